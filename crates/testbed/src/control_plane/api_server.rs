@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 
 use super::{ADMIN_TOKEN, etcd};
 use crate::seal::scratch_folder;
-use crate::{Api, Authority, Daemon, Etcd, Family, Host, ranges};
+use crate::{Api, Authority, Daemon, Etcd, Family, Host, eventually, ranges};
 
 const PORT: u16 = 6443;
 const FAULT_TABLE: &str = "inet testbed-fault";
+const IP_CHECK_GAVE_UP: &str = "Shutting down ipallocator-repair-controller";
 
 /// A kube-apiserver on a machine of its own, with RBAC and the Node authorizer.
 #[derive(Debug)]
@@ -155,12 +156,26 @@ impl ApiServer {
     }
 
     /// Waits until its `/readyz` says yes.
+    ///
+    /// A server whose first check of ClusterIPs races a new Service never gets ready, and exits after a minute.
+    /// Such a one is started again, as a kubelet would do.
     #[track_caller]
     pub fn wait_until_ready(&self) {
-        self.process().daemon().wait_until("ready", || match self.api.request("GET", "/readyz", None) {
-            Ok(response) if response.status == 200 => Ok(()),
-            other => Err(format!("{other:?}")),
+        let ended = eventually(&format!("kube-apiserver on {} is ready", self.host.name()), || {
+            if let Some(status) = self.process().daemon().exit_status() {
+                return Ok(Some(status));
+            }
+            match self.api.request("GET", "/readyz", None) {
+                Ok(response) if response.status == 200 => Ok(None),
+                _ if self.log().contains(IP_CHECK_GAVE_UP) => {
+                    self.kill();
+                    self.launch();
+                    Err("its first check of ClusterIPs failed".to_owned())
+                }
+                other => Err(format!("{other:?}")),
+            }
         });
+        assert_eq!(ended, None, "kube-apiserver on {} ended before it was ready", self.host.name());
     }
 
     /// What it has logged since it last started.
