@@ -2,6 +2,8 @@
 
 pub mod events;
 mod fetch;
+#[cfg(target_env = "gnu")]
+mod heap;
 pub mod metrics;
 mod process;
 pub mod server;
@@ -37,6 +39,11 @@ pub fn run_to_end<E: From<std::io::Error>>(
     main: impl AsyncFnOnce(StopSignals) -> Result<(), E>,
 ) -> Result<(), E> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    #[cfg(target_env = "gnu")]
+    {
+        heap::limit_spare_room();
+        runtime.spawn(heap::keep_trimming());
+    }
     let outcome = runtime.block_on(async {
         main(StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])).await
     });
