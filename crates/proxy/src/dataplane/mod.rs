@@ -15,6 +15,7 @@ mod slots;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use netfilter::nft::{Connection, Operation, Snapshot, Transaction};
 use netfilter::{Error, Family};
@@ -68,6 +69,8 @@ pub struct Dataplane {
     released: HashSet<EndpointId>,
     /// The UDP frontends that were found in the kernel and no longer exist.
     vanished: Vec<Frontend>,
+    /// The longest transaction of a new layout, which the next [`Self::apply`] reports with its own.
+    layout_time: Duration,
 }
 
 impl Dataplane {
@@ -91,6 +94,7 @@ impl Dataplane {
             set_aside: HashSet::new(),
             released: HashSet::new(),
             vanished: Vec::new(),
+            layout_time: Duration::ZERO,
         };
         // A transaction with a new rule makes the kernel check every chain that something leads to. So a load
         // from nothing writes the affinity chains first and leads to them last, or it would take quadratic time.
@@ -127,7 +131,8 @@ impl Dataplane {
                 self.update(&mut batcher, update, &mut [], Chains::Unwritten)?;
             }
         }
-        batcher.finish()
+        let written = batcher.finish()?;
+        Ok(Written { longest: written.longest.max(std::mem::take(&mut self.layout_time)), ..written })
     }
 
     /// Rewrites the fixed chains that differ in `layout`.
@@ -142,6 +147,7 @@ impl Dataplane {
                 entries::chain_steps(&self.layout.chains(*family), layout.chains(*family)),
             )?;
         }
+        self.layout_time = self.layout_time.max(batcher.finish()?.longest);
         self.layout = layout.clone();
         Ok(())
     }
@@ -200,7 +206,9 @@ impl Dataplane {
                 batcher.push(Some(&update.service), std::mem::take(&mut part))?;
             }
             part.append(steps);
-            kept_to_before.extend(installed.iter().flat_map(EndpointId::all_of));
+            // A Service that loses a frontend to this one keeps its clients on its other frontends.
+            let own = installed.filter(|route| route.service == update.service);
+            kept_to_before.extend(own.iter().flat_map(EndpointId::all_of));
             kept_to_now.extend(route.iter().flat_map(EndpointId::all_of));
             match frontend {
                 Frontend::OtherPorts(address) => self.cluster_ips.extend(route.map(|_| address)),

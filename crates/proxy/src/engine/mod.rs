@@ -219,21 +219,22 @@ impl Engine {
 
     fn reconcile(&mut self) -> Result<Written, netfilter::Error> {
         // With pending changes out of the way, whatever the comparison writes is a repair.
-        let _ = self.apply_changes();
+        let longest_pending = self.apply_changes().unwrap_or_default().longest;
         let Parts { view, connection, mute, effects, features, takeover, metrics, .. } = &mut self.parts;
         self.dataplane = None;
         let found = match self.found.take().filter(|_| self.drift.is_none()) {
             Some(found) => found,
             None => dataplane::read_tables(connection, &features.families)?,
         };
-        let on_refusal = if self.failures > 0 || !self.set_aside.is_empty() {
+        let is_from_nothing = found.iter().all(|(_, snapshot)| snapshot.is_none());
+        // A flush explains one refusal, and a load that looks for a Service at fault is much slower.
+        let on_refusal = if self.failures > u32::from(is_from_nothing) || !self.set_aside.is_empty() {
             OnRefusal::SetAside
         } else {
             OnRefusal::Fail
         };
         view.router.revisit_all();
         let mut updates = view.router.updates().inspect(|update| effects.note(update));
-        let is_from_nothing = found.iter().all(|(_, snapshot)| snapshot.is_none());
         let write = |connection: &mut Connection| {
             Dataplane::reconcile(connection, found, self.layout.clone(), &mut updates, on_refusal)
         };
@@ -264,7 +265,7 @@ impl Engine {
         }
         self.set_aside = written.refused.iter().map(|(service, _)| service.clone()).collect();
         metrics.set_aside.set(self.set_aside.len() as i64);
-        Ok(written)
+        Ok(Written { longest: written.longest.max(longest_pending), ..written })
     }
 
     fn succeed(&mut self, written: &Written, is_full: bool, duration: Duration) {

@@ -82,6 +82,26 @@ fn a_large_load_with_affinity_equals_adding_its_services_one_by_one() {
 }
 
 #[test]
+fn a_service_that_loses_an_address_to_another_keeps_its_clients() {
+    let claimant = |name, address, seconds| {
+        let mut service = web(name, address);
+        service.spec.session_affinity = "ClientIP".into();
+        service.spec.external_ips = vec!["198.51.100.1".into()];
+        service.metadata.creation_timestamp = Some(api::Time { seconds });
+        service
+    };
+    let (mut router, mut kernel) = (Router::default(), Model::default());
+    router.put_service(&claimant("young", "198.19.0.1", 2)).put_slice(&pods("young", 1..=3));
+    let mut dataplane = load(&mut kernel, &mut router, Layout::default());
+    router.put_service(&claimant("old", "198.19.0.2", 1)).put_slice(&pods("old", 4..=6));
+    dataplane.apply(&mut kernel, router.updates()).unwrap();
+    assert_eq!(dataplane.take_released(), [].into());
+
+    dataplane.apply(&mut kernel, router.put_slice(&pods("young", 1..=2)).updates()).unwrap();
+    assert_eq!(dataplane.take_released().len(), 1);
+}
+
+#[test]
 fn a_service_that_the_kernel_refuses_is_set_aside_and_the_rest_go_on() {
     let mut kernel = Model::default();
     kernel.poison = Some("198.19.0.2 ");
