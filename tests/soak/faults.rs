@@ -24,6 +24,8 @@ pub struct Faults<'a> {
     proxy: Proxy,
     canary: Canary,
     token: Token,
+    /// How many repairs the faults so far explain.
+    repairs: f64,
 }
 
 impl<'a> Faults<'a> {
@@ -35,7 +37,8 @@ impl<'a> Faults<'a> {
         proxy.flag("-v=2").start().wait_until_synced();
         let addresses = [0, 1].map(|index| site.server(index).address().to_string());
         proxy.daemon().wait_for_log(&format!("API servers are {}", addresses.join(", ")));
-        Self { site, churn, ledger, random, proxy, canary, token }
+        let repairs = proxy.metric(REPAIRS);
+        Self { site, churn, ledger, random, proxy, canary, token, repairs }
     }
 
     pub fn pid(&mut self) -> u32 {
@@ -49,10 +52,10 @@ impl<'a> Faults<'a> {
         let open =
             |path: &Path| path.client.open(path.target).unwrap_or_else(|error| panic!("{path}: {error:?}"));
         let held: Vec<_> = lasting.take(HELD).map(|path| (path, open(path))).collect();
-        let repairs = self.proxy.metric(REPAIRS);
+        self.assert_no_repair_of_own_work();
         match fault {
             Fault::KillProxy => self.kill_proxy(),
-            Fault::FlushRules => self.flush_rules(repairs),
+            Fault::FlushRules => self.flush_rules(),
             Fault::KillServer => self.lose_server(ApiServer::kill, ApiServer::start),
             Fault::BlackHoleServer => self.lose_server(ApiServer::black_hole, ApiServer::reconnect),
             Fault::ExpireWatches => self.expire_watches(),
@@ -62,9 +65,14 @@ impl<'a> Faults<'a> {
         for (path, mut flow) in held {
             assert_eq!(path.judge(flow.ask()), Ok(()), "a connection did not outlast {fault:?}");
         }
-        if !matches!(fault, Fault::KillProxy | Fault::FlushRules) {
-            assert_eq!(self.proxy.metric(REPAIRS), repairs, "the proxy had to repair its own work");
+        if matches!(fault, Fault::KillProxy | Fault::FlushRules) {
+            self.repairs = self.proxy.metric(REPAIRS);
         }
+    }
+
+    /// Such a repair would hide a wrong change from the comparison with a rebuild.
+    pub fn assert_no_repair_of_own_work(&mut self) {
+        assert_eq!(self.proxy.metric(REPAIRS), self.repairs, "the proxy had to repair its own work");
     }
 
     fn wait_until_current(&mut self) {
@@ -84,11 +92,11 @@ impl<'a> Faults<'a> {
         self.proxy.start().wait_until_synced();
     }
 
-    fn flush_rules(&mut self, repairs: f64) {
+    fn flush_rules(&mut self) {
         let repair = self.ledger.excusing(|| {
             self.site.node.exec("nft", &["flush ruleset"]);
             eventually("the proxy counts a repair", || {
-                (self.proxy.metric(REPAIRS) > repairs).then_some(()).ok_or(())
+                (self.proxy.metric(REPAIRS) > self.repairs).then_some(()).ok_or(())
             });
         });
         println!("{:11}repaired within {} ms", "", repair.as_millis());

@@ -74,6 +74,7 @@ fn soak(plan: &Plan) {
 
     churn.remove_transients();
     twin.assert_equals_node();
+    faults.assert_no_repair_of_own_work();
     usage::assert_descriptors_return_to(descriptors, faults.pid());
     if plan.is_strict() {
         usage::assert_memory_is_level(&memory);
