@@ -75,6 +75,10 @@ impl Workload {
         self.pods.len()
     }
 
+    pub fn slice_len(&self, index: usize) -> usize {
+        self.pods[index].len()
+    }
+
     pub fn expectation(&self, index: usize) -> Expectation {
         let endpoints = self.pods[index].iter().map(|pod| ranges::PODS.nth(*pod).v4).collect();
         let first =

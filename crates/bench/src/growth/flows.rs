@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use netfilter::conntrack::{self, Scope};
+use netfilter::conntrack::{self, Flow, Scope};
 use serde_json::json;
 use testbed::{Api, Endpoint, EndpointSlice, Family, Host, Service, ranges};
 
@@ -27,7 +27,8 @@ const FIRST_SOURCE: u32 = 31 << 8 | 1;
 const PORTS_PER_SOURCE: u32 = 25_000;
 const CHANGE_PAUSE: Duration = Duration::from_millis(20);
 
-/// A UDP Service of one endpoint. Its number gives it an address and a port of its own.
+/// A UDP Service of one endpoint. Its number gives it an address. All share a port, so the kernel cannot tell
+/// their flows apart for the proxy.
 #[derive(Clone, Copy)]
 struct UdpService(u16);
 
@@ -120,7 +121,7 @@ impl UdpService {
     }
 
     fn frontend(self) -> SocketAddr {
-        SocketAddr::new(self.address(), 5300 + self.0)
+        SocketAddr::new(self.address(), 5300)
     }
 
     fn lead_to(self, api: &Api, pod: u32) {
@@ -137,8 +138,8 @@ impl UdpService {
     fn flows(self, node: &Host) -> usize {
         let (family, protocol) = (netfilter::Family::Ipv4, netfilter::Protocol::Udp);
         let (scope, mut count) = (Scope { family, protocol, port: Some(self.frontend().port()) }, 0);
-        let count_and_keep = |_: &_| {
-            count += 1;
+        let count_and_keep = |flow: &Flow| {
+            count += usize::from(flow.destination == self.frontend());
             false
         };
         node.run(|| conntrack::delete_flows(scope, count_and_keep)).expect("list the node's flows");

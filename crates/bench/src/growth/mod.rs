@@ -55,7 +55,7 @@ fn measure(turn: &mut Turn<'_>) -> Result<(), scale::CutOff> {
     turn.require(summary::CHANGE_CPU, cpu.each_of(turn.effort.churn))?;
     turn.note_peak_memory(peak);
     turn.time_connections();
-    turn.note_longest_transaction();
+    turn.note_longest_transaction(scale::measures::LONGEST_TRANSACTION);
     turn.time_restart()?;
     turn.time_element_repair();
     Ok(())

@@ -22,9 +22,14 @@ impl Turn<'_> {
         let pause =
             Duration::from_millis(if self.station.contender == Contender::Nodegate { 20 } else { 1100 });
         let usual = self.workload.shape.slice_len();
-        let counts = [usual, usual + 1, usual, (usual - 1).max(1)].into_iter().cycle();
         let (mut writes, mut moves, start) = (Vec::new(), Vec::new(), Instant::now());
-        for (number, count) in counts.take(self.effort.timed_changes as usize).enumerate() {
+        for number in 0..self.effort.timed_changes as usize {
+            // Every change alters the count, whatever an earlier turn has left.
+            let count = match self.workload.slice_len(number * STRIDE % self.workload.len()) {
+                present if present != usual => usual,
+                _ if number % 2 == 0 || usual == 1 => usual + 1,
+                _ => usual - 1,
+            };
             thread::sleep(pause);
             let (write, moved) = self.move_traffic(number, count);
             writes.push(write);

@@ -55,10 +55,12 @@ pub fn run(options: &Options, services: u32) -> Table {
         turn.rest(options.scale.idle);
         turn.note_peak_memory(peak);
         turn.time_connections();
-        turn.note_longest_transaction();
+        turn.note_longest_transaction(LONGEST_TRANSACTION);
         turn.time_restart()?;
+        let peak = PeakMemory::watch(turn.pid());
         turn.time_element_repair();
         turn.time_flush_repair();
+        turn.note_cost_of_recovery(peak, options.scale.idle);
         Ok(())
     });
     for (measure, times) in
@@ -144,10 +146,10 @@ impl Turn<'_> {
         self.add(CONNECT, Unit::Seconds, percentile(&times, 50));
     }
 
-    pub fn note_longest_transaction(&mut self) {
+    pub fn note_longest_transaction(&mut self, measure: &str) {
         let metrics = self.station.proxy.metrics();
         if let Some((_, longest)) = metrics.series("nodegate_longest_transaction_seconds").pop() {
-            self.add_judged(LONGEST_TRANSACTION, Unit::Seconds, longest, Target::AtMost(0.25));
+            self.add_judged(measure, Unit::Seconds, longest, Target::AtMost(0.25));
         }
     }
 

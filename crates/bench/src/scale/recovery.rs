@@ -1,6 +1,7 @@
 //! Restarting over rules that are right, and repairing rules that are not.
 
 use std::thread;
+use std::time::Duration;
 
 use netfilter::nft::Connection;
 
@@ -8,6 +9,7 @@ use super::measures::{ELEMENT_REPAIR, RESTART};
 use super::{AFTERMATH, CutOff, Turn};
 use crate::reading::Stopwatch;
 use crate::table::Unit;
+use crate::usage::{self, PeakMemory};
 use crate::verdict::Target;
 
 impl Turn<'_> {
@@ -48,6 +50,14 @@ impl Turn<'_> {
         self.station.contender.flush(&self.station.node);
         let repaired = self.station.client.time_until(stopwatch, &sample);
         self.add("All rules flushed, until Services answer", Unit::Seconds, repaired);
+    }
+
+    pub fn note_cost_of_recovery(&mut self, peak: PeakMemory, rest: Duration) {
+        self.note_longest_transaction("Longest kernel transaction in the repairs");
+        self.add("Resident memory in the restart and repairs, peak", Unit::Bytes, peak.stop());
+        thread::sleep(rest);
+        let resident = usage::resident_bytes(self.pid());
+        self.add("Resident memory after them", Unit::Bytes, resident);
     }
 
     fn nftables_generation(&self) -> u32 {
