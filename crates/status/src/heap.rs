@@ -7,21 +7,20 @@
 use std::time::Duration;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
-/// How much may lie free at the end of a thread's heap. It is glibc's own first value.
-const SPARE_BYTES: libc::c_int = 128 << 10;
 
-/// Stops glibc from raising that limit after each large block, since trimming does not reach those ends. Its limit for
-/// mapping a block on its own then stays at 128 KiB too.
-pub fn limit_spare_room() {
+/// Makes all threads share the main heap, since trimming does not reach the free end of any other.
+///
+/// A fixed `M_TRIM_THRESHOLD` would, but then each change to a large Service maps and faults in its buffers afresh.
+pub fn share_between_threads() {
     // SAFETY: it takes no pointer, and sets one number before the daemon starts any thread.
-    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, SPARE_BYTES) };
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
-/// Releases the free pages between blocks, for ever.
+/// Releases the free pages, for ever.
 pub async fn keep_trimming() {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
-        // SAFETY: it takes no pointer, locks each heap in turn, and touches only memory that is free.
+        // SAFETY: it takes no pointer, holds the heap's lock, and touches only memory that is free.
         unsafe { libc::malloc_trim(0) };
     }
 }

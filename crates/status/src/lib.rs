@@ -41,7 +41,7 @@ pub fn run_to_end<E: From<std::io::Error>>(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     #[cfg(target_env = "gnu")]
     {
-        heap::limit_spare_room();
+        heap::share_between_threads();
         runtime.spawn(heap::keep_trimming());
     }
     let outcome = runtime.block_on(async {
