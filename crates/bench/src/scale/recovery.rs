@@ -53,9 +53,10 @@ impl Turn<'_> {
     }
 
     pub fn note_cost_of_recovery(&mut self, peak: PeakMemory, rest: Duration) {
+        // Traffic moves before a repair has ended, and only its end updates the metric.
+        thread::sleep(rest);
         self.note_longest_transaction("Longest kernel transaction in the repairs");
         self.add("Resident memory in the restart and repairs, peak", Unit::Bytes, peak.stop());
-        thread::sleep(rest);
         let resident = usage::resident_bytes(self.pid());
         self.add("Resident memory after them", Unit::Bytes, resident);
     }
