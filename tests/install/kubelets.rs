@@ -64,6 +64,13 @@ impl Kubelets {
         let Some(machine) = machine else { return };
         let mut container = pod["status"]["containerStatuses"][0].clone();
         if container.is_null() {
+            let first = &spec["containers"][0];
+            let is_confined = first["securityContext"]["seLinuxOptions"]["type"] != "spc_t"
+                && first["securityContext"]["privileged"] != true;
+            assert!(
+                !is_confined || !text(&metadata["name"]).starts_with("nodegate-"),
+                "SELinux would stop {pod}"
+            );
             send("PATCH", path + "/status", json!({"status": machine.start(spec)}));
         } else if container["state"]["waiting"]["reason"] == "CrashLoopBackOff" {
             // A kubelet never stops trying.

@@ -29,6 +29,7 @@ fn each_choice_has_its_objects_in_the_order_to_apply_them() {
             (1, &Value::Null)
         );
         assert_eq!(security["capabilities"], json!({"drop": ["ALL"], "add": ["NET_ADMIN"]}));
+        assert_eq!(security["seLinuxOptions"], json!({"type": "spc_t", "level": "s0"}));
         assert!(security["privileged"].is_null() && security["readOnlyRootFilesystem"] == true);
         assert_eq!(spec["tolerations"], json!([{"operator": "Exists"}]));
         let reads_a_credential_on_the_node = spec["volumes"].to_string().contains("/etc/kubernetes");

@@ -132,6 +132,7 @@ containers:
     capabilities: {drop: [ALL], add: [NET_ADMIN]}
     readOnlyRootFilesystem: true
     seccompProfile: {type: RuntimeDefault}
+    seLinuxOptions: {type: spc_t, level: s0}
   terminationMessagePolicy: FallbackToLogsOnError
   volumeMounts:
   - {name: nodegate-state, mountPath: {{ $state }}}

@@ -59,6 +59,8 @@ fn container(settings: &Settings, daemon: &Daemon, mounts: &[Value]) -> Value {
             "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN"]},
             "readOnlyRootFilesystem": true,
             "seccompProfile": {"type": "RuntimeDefault"},
+            // Under SELinux the default type may neither have nftables' modules loaded nor write the node's files.
+            "seLinuxOptions": {"type": "spc_t", "level": "s0"},
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,

@@ -85,7 +85,9 @@ fn static_pod(options: &Options, arguments: &[String], image: &str) -> String {
     let (user, files) = options.kubeconfig.as_ref().map_or((65534, String::new()), |kubeconfig| {
         let [kubeconfig, state] = [kubeconfig, &options.state_dir].map(|path| yaml(&path.to_string_lossy()));
         let files = format!(
-            "    # Add any file that the kubeconfig refers to.
+            "      # Under SELinux the default type may not use the node's files.
+      seLinuxOptions: {{type: spc_t, level: s0}}
+    # Add any file that the kubeconfig refers to.
     volumeMounts:
     - {{name: kubeconfig, mountPath: {kubeconfig}, readOnly: true}}
     - {{name: state, mountPath: {state}}}
@@ -195,6 +197,7 @@ mod tests {
         assert_eq!(container["image"], "x\nprivileged: true");
         assert_eq!(container["args"][3], "--kubeconfig=/etc/a: {b} \"c\" #$$(D)");
         assert_eq!(container["args"][5], "--v=2");
+        assert_eq!(container["securityContext"]["seLinuxOptions"]["type"], "spc_t");
         assert_eq!(pod["spec"]["volumes"][0]["hostPath"]["path"], "/etc/a: {b} \"c\" #$(D)");
     }
 

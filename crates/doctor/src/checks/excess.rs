@@ -204,7 +204,11 @@ fn check_container(scene: &Scene<'_>, subject: &Subject<'_>, report: &mut Report
         added.extend(
             capabilities.iter().map(|it| json!(it)).filter(|it| !added.contains(it)).collect::<Vec<_>>(),
         );
-        let context = json!({"securityContext": {"privileged": false, "capabilities": {"add": added}}});
+        // Under SELinux a privileged container has this type, without which no netfilter module is loaded for it.
+        let se_linux = json!({"type": "spc_t", "level": "s0"});
+        let context =
+            json!({"privileged": false, "capabilities": {"add": added}, "seLinuxOptions": se_linux});
+        let context = json!({"securityContext": context});
         let advice = format!("It needs only {}.", capabilities.join(" and "));
         (Severity::Warning, mender.change(subject, advice, [mender.merge_container(subject, context)]))
     };

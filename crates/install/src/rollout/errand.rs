@@ -122,6 +122,8 @@ impl Rollout<'_> {
             "terminationGracePeriodSeconds": 1,
             // It must not outlive a run that was killed by much.
             "activeDeadlineSeconds": self.pace.timeout.as_secs() + 30,
+            // A daemon that is not ours may have its SELinux type or its user here.
+            "securityContext": pod["securityContext"],
             "imagePullSecrets": pod["imagePullSecrets"],
             "containers": [container],
             "volumes": volumes,
