@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 
 use serde_json::{Value, json};
-use testbed::{EndpointSlice, Family, Object, PATIENCE, Program, Proxy, Service, eventually};
+use testbed::{EndpointSlice, Family, Object, PATIENCE, Program, Proxy, Service, Target, eventually};
 
-use crate::site::{Site, TARGET_PORT, metric, on_site};
+use crate::site::{Site, TARGET_PORT, await_backend, metric, on_site};
 
 /// Has every series appear that can without a failure, and returns the metrics and `/configz`.
 fn exercise(site: &Site, mut proxy: Proxy, mode: &str) -> (String, Value) {
@@ -81,6 +81,26 @@ fn metrics_and_configz_are_kube_proxys() {
         };
         let shapes: Vec<_> = events["items"].as_array().unwrap().iter().map(shape).collect();
         assert!(shapes.len() >= 3 && shapes.iter().all(|shape| *shape == shapes[0]), "{shapes:?}");
+    });
+}
+
+#[test]
+fn in_iptables_mode_primary_with_a_loopback_bind_address_means_every_address() {
+    on_site(|site| {
+        let (loopback, port) = (
+            Ipv4Addr::LOCALHOST.into(),
+            site.web.node_port_targets([site.node.ip(Family::V4)])[0].address.port(),
+        );
+        let shown = [site.nodegate(), site.cluster.proxy(&site.node, Program::KubeProxy)].map(|mut proxy| {
+            site.node.exec("nft", &["flush ruleset"]);
+            proxy.set("bindAddress", "127.0.0.1").set("nodePortAddresses", json!(["primary"]));
+            proxy.start().wait_until_synced();
+            await_backend(&site.client, Target::tcp(site.node.ip(Family::V4), port), "first");
+            await_backend(&site.node, Target::tcp(loopback, port), "first");
+            let configz = proxy.get(Proxy::METRICS_PORT, "/configz").unwrap().json();
+            configz["kubeproxy.config.k8s.io"]["NodePortAddresses"].clone()
+        });
+        assert_eq!(shown[0], shown[1]);
     });
 }
 

@@ -212,3 +212,29 @@ fn a_bad_question_or_file_exits_with_2_and_the_mend() {
     explain(&shop_with("{port: 80,", "{port: '80',"), "shop/web")
         .is(2, &["line 13: spec.ports[0].port: expected a whole number"]);
 }
+
+/// The shop with these flags for its proxy, and an externalIP for its Service.
+fn shop_with_an_external_ip(flags: &str) -> String {
+    shop_with(POLICY, "    externalIPs: [198.51.100.7]\n").replace(FLAGS, flags)
+}
+
+#[test]
+fn the_gate_that_turns_external_ips_off_is_named() {
+    let shop = shop_with_an_external_ip("--feature-gates=AllowServiceExternalIPs=false");
+    let phrases = [
+        "it is an externalIP, and the feature gate AllowServiceExternalIPs is off",
+        "use a Service of type LoadBalancer",
+    ];
+    explain(&shop, "198.51.100.7:80").is(1, &phrases);
+    explain(&shop, "shop/web").is(1, &phrases);
+}
+
+#[test]
+fn the_addresses_that_the_proxy_is_given_for_its_api_servers_count() {
+    for flag in ["--master=https://198.51.100.7:80", "--api-server=198.51.100.7:80"] {
+        explain(&shop_with_an_external_ip(flag), "198.51.100.7:80")
+            .is(1, &["the node reaches its API servers at this address"]);
+    }
+    explain(&shop_with_an_external_ip("--api-server=api.example:80"), "198.51.100.7:80")
+        .is(1, &["api.example:80, where the proxy reaches its API servers, is none of these addresses"]);
+}

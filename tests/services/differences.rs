@@ -65,6 +65,12 @@ pub const NODE_ADDRESS_CHANGE: Difference<Change> =
 pub const POD_CIDR_CHANGE: Difference<Change> =
     Difference { kube_proxy: Change::EndsTheProcess, nodegate: Change::AppliesAtOnce };
 
-/// A NodePort under `nodePortAddresses: [primary]`, when the Node has no address.
-pub const NODE_PORT_WITHOUT_A_NODE_ADDRESS: Difference<Verdict> =
-    Difference { kube_proxy: Verdict::Served, nodegate: Verdict::Ignored };
+/// Whether the proxy knows the feature gate `AllowServiceExternalIPs`. kube-proxy exits on one that it does not know.
+pub const KNOWS_THE_EXTERNAL_IPS_GATE: Difference<bool> = Difference { kube_proxy: false, nodegate: true };
+
+/// The status of a health probe that follows a PROXY protocol header, where it would otherwise be 200.
+pub const PROBE_AFTER_A_PROXY_HEADER: Difference<u16> = Difference { kube_proxy: 400, nodegate: 200 };
+
+/// A health-check port, where `nodePortAddresses` restricts only one family. In kube-proxy the families race for it.
+pub const BOTH_FAMILIES_ALWAYS_GET_THE_HEALTH_CHECK_PORT: Difference<bool> =
+    Difference { kube_proxy: false, nodegate: true };

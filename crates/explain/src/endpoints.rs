@@ -62,6 +62,9 @@ impl<'a> Directory<'a> {
                 Omission::HintedForOtherNodes => ("node-hint", "hinted for other nodes".into()),
                 Omission::HintedForOtherZones => ("zone-hint", "hinted for other zones".into()),
                 Omission::OverLimit => ("over-limit", format!("past the limit of {MAX_ENDPOINTS} endpoints")),
+                Omission::NotAnApiServer => {
+                    ("not-an-api-server", "not an API server, though the node reaches those here".into())
+                }
             };
             let (pod, node) = self.whose(address.ip());
             LeftOut { address: address.to_string(), pod, node, id, reason }

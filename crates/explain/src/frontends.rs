@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ops::terminal::short_list;
 use proxy_config::{Mode, NodePortAddresses};
-use routing::{Action, Entrance, Frontend, Protocol, Role};
+use routing::{Action, Entrance, Frontend, Notice, Protocol, Role};
 
 use crate::nodes::{Node, of_family};
 use crate::path::{Entry, ending};
@@ -47,17 +47,10 @@ impl View<'_> {
 
     fn of_service(&self, frontend: Frontend) -> Option<report::Frontend> {
         let Frontend::Port(entrance, protocol, port) = frontend else { return None };
-        Some(match entrance {
-            Entrance::Address(ip) => self.at_address(SocketAddr::new(ip, port), protocol),
-            Entrance::NodePort { is_ipv6 } => {
-                let mut shown = self.routed(frontend, None)?;
-                if !self.has_node_ports(is_ipv6) {
-                    let reason = format!("the Node has no {} address for it to answer on", shown.family);
-                    self.miss(&mut shown, None, (Verdict::Untouched, reason, Some("nodePortAddresses")));
-                }
-                shown
-            }
-        })
+        match entrance {
+            Entrance::Address(ip) => Some(self.at_address(SocketAddr::new(ip, port), protocol)),
+            Entrance::NodePort { .. } => self.routed(frontend, None),
+        }
     }
 
     fn at_address(&self, address: SocketAddr, protocol: Protocol) -> report::Frontend {
@@ -115,23 +108,12 @@ impl View<'_> {
             let is_from_node = self.from.is_none_or(|origin| node.client(origin, ip.is_ipv6()).is_node);
             return ip.is_ipv4() && layout.localhost_node_ports && is_from_node;
         }
-        node.holds(ip) && (layout.has_node_ports_on(ip) || self.falls_back_to_all(ip.is_ipv6()))
-    }
-
-    fn has_node_ports(&self, is_ipv6: bool) -> bool {
-        self.node.has_node_ports(is_ipv6) || self.falls_back_to_all(is_ipv6)
-    }
-
-    /// Under `primary`, kube-proxy answers everywhere if its Node has no address of the family.
-    fn falls_back_to_all(&self, is_ipv6: bool) -> bool {
-        self.node.proxy.is_kube_proxy() && !self.node.has_node_ports(is_ipv6)
+        node.holds(ip) && layout.has_node_ports_on(ip)
     }
 
     fn node_port_addresses(&self, is_ipv6: bool) -> String {
         match self.node.proxy.config.node_port_addresses() {
-            _ if self.falls_back_to_all(is_ipv6) => {
-                "every node address, as the Node lists none (nodegate would answer on none)".to_owned()
-            }
+            _ if self.node.has_node_ports_everywhere(is_ipv6) => "every node address".to_owned(),
             NodePortAddresses::Only { primary, cidrs } => {
                 let ranges = of_family(cidrs, is_ipv6).map(|range| format!("node addresses in {range}"));
                 let places =
@@ -178,9 +160,8 @@ impl View<'_> {
             return guarded(Verdict::Drop, reason, "spec.cidrs");
         }
         let Some(route) = self.routes.get(candidates(address, protocol)[1]) else {
-            let reason =
-                "the proxy serves nothing at this address and port, so the node routes it like any other";
-            return (Verdict::Untouched, reason.to_owned(), None);
+            let (cause, field) = self.why_unserved(address, protocol);
+            return (Verdict::Untouched, format!("{cause}, so the node routes it like any other"), field);
         };
         let fact = format!("{port} is a NodePort of {}", route.service);
         let (obstacle, field) = if ip.is_loopback() {
@@ -200,6 +181,18 @@ impl View<'_> {
             )
         };
         (Verdict::Untouched, format!("{fact}, {obstacle}"), Some(field))
+    }
+
+    fn why_unserved(&self, address: SocketAddr, protocol: Protocol) -> (&'static str, Option<&'static str>) {
+        let [exact, _] = candidates(address, protocol);
+        let role = self.routes.reasons(exact).map(|reasons| reasons.role);
+        if self.routes.notices.iter().any(|(_, notice)| *notice == Notice::CapturesApiServer(exact)) {
+            ("the node reaches its API servers at this address and port", Some("endpoints"))
+        } else if role == Some(Role::ExternalIp) && self.node.surroundings.ignores_external_ips {
+            ("it is an externalIP, and the feature gate AllowServiceExternalIPs is off", Some("featureGates"))
+        } else {
+            ("the proxy serves nothing at this address and port", None)
+        }
     }
 }
 

@@ -90,7 +90,7 @@ struct Sort<'a> {
     /// What its own endpoints, and those hinted for it, are like.
     ties: Option<&'a BTreeSet<Tie>>,
     has_host_network_endpoint: bool,
-    has_node_ports: [bool; 2],
+    has_node_ports_everywhere: [bool; 2],
     /// Whether it has the address that is asked about, and answers on NodePorts there.
     target: Option<(bool, bool)>,
     clients: Vec<(Client, Vec<Admission>)>,
@@ -126,7 +126,7 @@ fn sorts<'n>(subject: &Subject, nodes: Vec<&'n Node<'n>>, from: Option<Origin>) 
             zone: node.surroundings.zone.as_deref().filter(|_| has_zone_hints),
             ties: ties.get(node.name.as_str()),
             has_host_network_endpoint: node.addresses.iter().any(|address| addresses.contains(address)),
-            has_node_ports: [false, true].map(|is_ipv6| node.has_node_ports(is_ipv6)),
+            has_node_ports_everywhere: [false, true].map(|is_ipv6| node.has_node_ports_everywhere(is_ipv6)),
             target: match subject.target {
                 Target::Address(it, _) => Some((node.holds(it.ip()), node.layout.has_node_ports_on(it.ip()))),
                 Target::Service(..) => None,

@@ -5,6 +5,7 @@
 //! (`routes`), and each frontend's route (`frontends`) is followed for each kind of client (`path`). `mistakes` looks
 //! at the pods, and `kernel` at what some nodes really hold.
 
+mod api_servers;
 mod cluster;
 mod endpoints;
 mod frontends;

@@ -90,7 +90,7 @@ pub fn read<'p>(
         let unserved =
             if place.has_own_proxy() || place.is_virtual() { &mut managed } else { &mut uncovered };
         unserved.extend(proxy.is_none().then(|| place.name.clone()));
-        let mut node = Node::new(place.name, (&object).into(), proxy.unwrap_or(&proxies[0]), subject);
+        let mut node = Node::new(place.name, (&object).into(), proxy.unwrap_or(&proxies[0]));
         node.addresses
             .extend(object.status.addresses.iter().filter_map(|it| api::parse_address(&it.address)));
         nodes.push(Node { is_known: true, ..node });
@@ -143,15 +143,15 @@ fn inferred<'p>(only: Option<&str>, subject: &Subject, proxy: &'p Proxy) -> Vec<
     let names = only.map_or_else(|| hosts.chain([ANY_OTHER]).collect(), |name| vec![name]);
     let node = |name: &str| {
         let zone = zones.get(name).and_then(|zone| (*zone).clone());
-        Node::new(name.to_owned(), routing::Node { zone, ..routing::Node::default() }, proxy, subject)
+        Node::new(name.to_owned(), routing::Node { zone, ..routing::Node::default() }, proxy)
     };
     names.into_iter().map(node).collect()
 }
 
 impl<'p> Node<'p> {
-    fn new(name: String, node: routing::Node, proxy: &'p Proxy, subject: &Subject) -> Self {
+    fn new(name: String, node: routing::Node, proxy: &'p Proxy) -> Self {
         let surroundings =
-            proxy::intent::surroundings(&proxy.config, &node, BTreeSet::clone(&subject.api_servers));
+            proxy::intent::surroundings(&proxy.config, &node, proxy.api_servers.addresses.clone());
         Self {
             name,
             proxy,
@@ -171,9 +171,9 @@ impl<'p> Node<'p> {
         address.is_loopback() || self.addresses.contains(&address)
     }
 
-    /// Whether `nodePortAddresses` leaves any address of this family.
-    pub fn has_node_ports(&self, is_ipv6: bool) -> bool {
-        !self.is_known || of_family(&self.layout.node_port_networks, is_ipv6).next().is_some()
+    /// Whether NodePorts are known to answer on all its addresses of this family.
+    pub fn has_node_ports_everywhere(&self, is_ipv6: bool) -> bool {
+        self.is_known && of_family(&self.layout.node_port_networks, is_ipv6).any(|it| it.prefix_len() == 0)
     }
 
     pub fn client(&self, origin: Origin, is_ipv6: bool) -> Client {

@@ -7,6 +7,7 @@ use ops::json::text;
 use proxy_config::{Config, Invocation};
 use serde_json::Value;
 
+use crate::api_servers::ApiServers;
 use crate::cluster::{Cluster, Kind};
 use crate::{Report, report};
 
@@ -14,10 +15,11 @@ const SYSTEM: &str = "kube-system";
 /// The labels by which installers mark a kube-proxy that is a static pod.
 const STATIC_POD_LABELS: [(&str, &str); 2] = [("k8s-app", "kube-proxy"), ("component", "kube-proxy")];
 /// The flags that change where a connection goes, or its source.
-const DECISIVE_FLAGS: [&str; 6] = [
+const DECISIVE_FLAGS: [&str; 7] = [
     "bind-address",
     "cluster-cidr",
     "detect-local-mode",
+    "feature-gates",
     "masquerade-all",
     "nodeport-addresses",
     "proxy-mode",
@@ -38,6 +40,8 @@ pub struct Proxy {
     pub config: Config,
     /// Whether its settings are unknown, so that `config` holds the defaults.
     pub is_assumed: bool,
+    /// Empty for kube-proxy, which treats a Service on their address like any other.
+    pub api_servers: ApiServers,
 }
 
 impl Proxy {
@@ -62,6 +66,7 @@ impl Proxy {
             namespace: String::new(),
             pod_spec: None,
             only_on: None,
+            api_servers: ApiServers::default(),
             is_assumed: config.is_none(),
             config: config.unwrap_or_else(defaults),
         }
@@ -147,7 +152,12 @@ fn of_daemon(cluster: &dyn Cluster, daemon: &Daemon<'_>, report: &mut Report) ->
     } else if daemon.is_pod() {
         report.assumed.push(format!("Every proxy that is a static pod has the settings of {object}."));
     }
+    let api_servers = (daemon.program == Program::NodegateProxy).then(|| {
+        let path = config.as_ref().and_then(|config| config.kubeconfig()?.to_str());
+        ApiServers::of(daemon, path.and_then(|path| config_file(cluster, daemon, path).ok()).as_deref())
+    });
     Proxy {
+        api_servers: api_servers.unwrap_or_default(),
         program: Some(daemon.program),
         object: Some(object),
         namespace: daemon.namespace().to_owned(),

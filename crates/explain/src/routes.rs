@@ -31,7 +31,11 @@ impl Routes {
             subject.services.iter().filter_map(|it| routing::Service::new(&it.object)).collect(),
         );
         router.replace_slices(
-            subject.slices().filter_map(|it| routing::Slice::new(&it.object, &node.name)).collect(),
+            subject
+                .slices()
+                .chain(&subject.api_server_slices)
+                .filter_map(|it| routing::Slice::new(&it.object, &node.name))
+                .collect(),
         );
         let (mut routes, mut consulted, mut notices) = (BTreeMap::new(), Vec::new(), Vec::new());
         for update in router.updates() {

@@ -17,7 +17,8 @@ pub struct Subject {
     pub target: Target,
     /// For a named Service, it comes first.
     pub services: Vec<Service>,
-    pub api_servers: BTreeSet<SocketAddr>,
+    /// The slices of `default/kubernetes`, if an address might be the API servers'.
+    pub api_server_slices: Vec<Slice>,
     /// The ServiceCIDRs, for an address.
     pub service_networks: Vec<IpNet>,
 }
@@ -42,7 +43,7 @@ impl Subject {
         let mut subject = Self {
             target: target.clone(),
             services: Vec::new(),
-            api_servers: BTreeSet::new(),
+            api_server_slices: Vec::new(),
             service_networks: Vec::new(),
         };
         match target {
@@ -56,14 +57,8 @@ impl Subject {
         }
         if subject.services.iter().any(|service| service.chosen_addresses().next().is_some()) {
             let slices = slices_of(cluster, &ServiceName::new("default", "kubernetes"));
-            for Slice { object, .. } in
-                report.checking("Whether an address is an API server's", slices).unwrap_or_default()
-            {
-                let port = object.ports.first().and_then(|it| api::parse_port(it.port));
-                let servers =
-                    object.endpoints.iter().filter_map(|it| Some(SocketAddr::new(address(it)?, port?)));
-                subject.api_servers.extend(servers);
-            }
+            subject.api_server_slices =
+                report.checking("Whether an address is an API server's", slices).unwrap_or_default();
         }
         Ok(subject)
     }
@@ -178,12 +173,12 @@ impl Service {
     }
 
     /// The addresses that the API server did not allocate, and that others may therefore claim too.
-    fn chosen_addresses(&self) -> impl Iterator<Item = IpAddr> {
+    pub fn chosen_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let balancers = self.object.status.load_balancer.ingress.iter().map(|ingress| &ingress.ip);
         balancers.chain(&self.object.spec.external_ips).filter_map(|it| api::parse_address(it))
     }
 
-    fn has_port(&self, number: i32) -> bool {
+    pub fn has_port(&self, number: i32) -> bool {
         self.object.spec.ports.iter().any(|port| port.port == number)
     }
 }

@@ -57,9 +57,9 @@ pub enum LocalDetector {
 pub enum NodePortAddresses {
     /// Every one.
     All,
-    /// The union of two sets. Without `primary`, a family that has no range here is not restricted.
+    /// The union of two sets. A family that has nothing in either is not restricted.
     Only {
-        /// The Node's primary IP of each family.
+        /// The Node's primary IP of each family, unless that is loopback.
         primary: bool,
         /// The addresses within these ranges.
         cidrs: Vec<IpNet>,
@@ -153,11 +153,21 @@ impl Config {
         let covers_loopback = match &self.node_port_addresses {
             NodePortAddresses::All => true,
             NodePortAddresses::Only { primary, cidrs } => {
-                let is_unrestricted = !primary && cidrs.iter().all(|cidr| cidr.addr().is_ipv6());
+                let has_primary =
+                    *primary && !(self.bind_address.is_ipv4() && self.bind_address.is_loopback());
+                let is_unrestricted = !has_primary && cidrs.iter().all(|cidr| cidr.addr().is_ipv6());
                 is_unrestricted || cidrs.iter().any(|cidr| cidr.contains(&IpAddr::from(Ipv4Addr::LOCALHOST)))
             }
         };
         self.mode == Mode::Iptables && self.fields.localhost_node_ports && covers_loopback
+    }
+
+    /// Those of the node's primary addresses that `primary` stands for. Loopback, as one of them or as
+    /// [`Self::bind_address`], means that the family has none.
+    pub fn primary_node_port_addresses(&self, node_ips: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
+        let is_overridden =
+            |ip: &IpAddr| self.bind_address.is_loopback() && self.bind_address.is_ipv4() == ip.is_ipv4();
+        node_ips.iter().copied().filter(move |ip| !ip.is_loopback() && !is_overridden(ip))
     }
 
     /// Binds nothing. Unless it is unspecified, it replaces the Node's primary IP.
@@ -203,6 +213,11 @@ impl Config {
     /// The `PreferSameTrafficDistribution` gate: whether endpoints' hints for nodes are followed.
     pub fn prefer_same_traffic_distribution(&self) -> bool {
         gates::prefer_same_traffic_distribution(&self.fields.feature_gates)
+    }
+
+    /// The `AllowServiceExternalIPs` gate: whether Services' `externalIPs` are served.
+    pub fn allow_service_external_ips(&self) -> bool {
+        gates::allow_service_external_ips(&self.fields.feature_gates)
     }
 
     /// What to pass to [`logging::init`].

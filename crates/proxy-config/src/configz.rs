@@ -22,7 +22,7 @@ impl Config {
         let cluster_cidrs = Some(&self.fields.cluster_cidr).filter(|list| !list.is_empty());
         let resolve = |item: &String| match item.as_str() {
             "primary" if !node_ips.is_empty() => {
-                node_ips.iter().map(|&ip| IpNet::from(ip).to_string()).collect()
+                self.primary_node_port_addresses(node_ips).map(|ip| IpNet::from(ip).to_string()).collect()
             }
             _ => vec![item.clone()],
         };

@@ -7,11 +7,21 @@ use crate::report::excerpt;
 use crate::{WarningKind, suggest};
 
 const PREFER_SAME: &str = "PreferSameTrafficDistribution";
+const EXTERNAL_IPS: &str = "AllowServiceExternalIPs";
 const ALL_BETA: &str = "AllBeta";
 
 /// Followed, or harmless whichever way they are set.
-const EITHER_WAY: &[&str] =
-    &[PREFER_SAME, ALL_BETA, "AllAlpha", "ContextualLogging", "LoggingAlphaOptions", "LoggingBetaOptions"];
+const EITHER_WAY: &[&str] = &[
+    PREFER_SAME,
+    EXTERNAL_IPS,
+    ALL_BETA,
+    "AllAlpha",
+    "ContextualLogging",
+    "KubeProxyIPVS",
+    "LoggingAlphaOptions",
+    "LoggingBetaOptions",
+    "NFTablesNetlink",
+];
 
 const ALWAYS_ON: &[&str] = &[
     "EndpointSlice",
@@ -42,6 +52,11 @@ const ALWAYS_OFF: &[&str] = &[
 /// The gate is beta, and on by default.
 pub(crate) fn prefer_same_traffic_distribution(gates: &Gates) -> bool {
     gates.get(PREFER_SAME).or(gates.get(ALL_BETA)).copied().unwrap_or(true)
+}
+
+/// The gate is deprecated rather than beta, so `AllBeta` does not reach it.
+pub(crate) fn allow_service_external_ips(gates: &Gates) -> bool {
+    gates.get(EXTERNAL_IPS).copied().unwrap_or(true)
 }
 
 impl Draft {

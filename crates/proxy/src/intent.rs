@@ -26,7 +26,7 @@ fn pod_interface(config: &Config) -> Option<Interface> {
 
 /// The primary address of each family.
 pub(crate) fn node_addresses(config: &Config, node: &Node) -> Vec<IpAddr> {
-    let chosen = Some(config.bind_address()).filter(|address| !address.is_unspecified());
+    let chosen = Some(config.bind_address()).filter(|it| !it.is_unspecified() && !it.is_loopback());
     let others =
         node.addresses.iter().filter(|it| chosen.is_none_or(|chosen| chosen.is_ipv4() != it.is_ipv4()));
     chosen.into_iter().chain(others.copied()).collect()
@@ -39,6 +39,7 @@ pub fn surroundings(config: &Config, node: &Node, api_servers: BTreeSet<SocketAd
         node_addresses: node_addresses(config, node),
         api_servers,
         ignores_node_hints: !config.prefer_same_traffic_distribution(),
+        ignores_external_ips: !config.allow_service_external_ips(),
     }
 }
 
@@ -61,19 +62,17 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
     }
 }
 
+/// As in kube-proxy, a family for which nothing is listed is not restricted.
 fn node_port_networks(config: &Config, node: &Node) -> Vec<IpNet> {
-    match config.node_port_addresses() {
-        NodePortAddresses::All => Family::ALL.map(everywhere).into(),
-        NodePortAddresses::Only { primary: true, cidrs } => {
-            node_addresses(config, node).into_iter().map(IpNet::from).chain(cidrs.iter().copied()).collect()
-        }
-        NodePortAddresses::Only { primary: false, cidrs } => {
-            let unlisted = Family::ALL
-                .into_iter()
-                .filter(|family| cidrs.iter().all(|it| Family::of(it.addr()) != *family));
-            unlisted.map(everywhere).chain(cidrs.iter().copied()).collect()
+    let mut listed = Vec::new();
+    if let NodePortAddresses::Only { primary, cidrs } = config.node_port_addresses() {
+        listed.extend(cidrs);
+        if *primary {
+            listed.extend(config.primary_node_port_addresses(&node_addresses(config, node)).map(IpNet::from));
         }
     }
+    let is_unlisted = |family: &Family| listed.iter().all(|it: &IpNet| Family::of(it.addr()) != *family);
+    Family::ALL.into_iter().filter(is_unlisted).map(everywhere).chain(listed.iter().copied()).collect()
 }
 
 #[cfg(test)]

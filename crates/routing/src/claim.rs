@@ -1,23 +1,24 @@
 //! The frontends that a Service asks for, and the route that it wants for each.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::api_servers::ApiServers;
 use crate::select::Candidates;
 use crate::service::Port;
 use crate::{
-    Action, Affinity, Entrance, Exposure, Forward, Frontend, HealthCheck, Notice, Protocol, Route, Service,
-    Slice, Surroundings,
+    Action, Affinity, Entrance, Exposure, Forward, Frontend, HealthCheck, Notice, Protocol, Route, Selection,
+    Service, Slice, Surroundings,
 };
 
 /// The most frontends that one Service gets.
 const MAX_FRONTENDS: usize = 65_536;
-/// The most frontends times endpoints that one Service gets, so that none can use up a node's memory.
+/// The most frontends times usable endpoints that one Service gets, so that none can use up a node's memory.
 const MAX_SIZE: usize = 500_000;
 
-/// The most that it gets with session affinity, whose rules are all rewritten for each change.
+/// The most frontends times endpoints in use that it gets with session affinity, whose rules are all rewritten for each change.
 const MAX_SIZE_WITH_AFFINITY: usize = 10_000;
 
 /// By what right a Service asks for a frontend. An earlier one beats a later.
@@ -75,10 +76,15 @@ pub(crate) struct Wishes {
     pub without_local_endpoints: [[u32; 2]; 2],
 }
 
-pub(crate) fn wishes(service: &Service, slices: &[Slice], surroundings: &Surroundings) -> Wishes {
+pub(crate) fn wishes(
+    service: &Service,
+    slices: &[Slice],
+    surroundings: &Surroundings,
+    api_servers: &ApiServers,
+) -> Wishes {
     let mut wishes = Wishes::default();
     let mut candidates = BTreeMap::new();
-    let mut size = 0;
+    let (mut size, mut size_with_affinity) = (0, 0);
     for (count, (frontend, title, port)) in requests(service).enumerate() {
         if count == MAX_FRONTENDS || size > MAX_SIZE {
             wishes.notices.insert(Notice::TooLarge(if size > MAX_SIZE { MAX_SIZE } else { MAX_FRONTENDS }));
@@ -87,8 +93,8 @@ pub(crate) fn wishes(service: &Service, slices: &[Slice], surroundings: &Surroun
         if wishes.routes.contains_key(&frontend) {
             continue;
         }
-        if title != Title::Allocated && is_api_server(frontend, surroundings) {
-            wishes.notices.insert(Notice::CapturesApiServer(frontend));
+        if title == Title::ExternalIp && surroundings.ignores_external_ips {
+            wishes.notices.insert(Notice::ExternalIpsDisabled);
             continue;
         }
         let mut route = Route {
@@ -99,8 +105,24 @@ pub(crate) fn wishes(service: &Service, slices: &[Slice], surroundings: &Surroun
         };
         if let Some(index) = port {
             let (port, is_ipv6) = (&service.ports[index], frontend.is_ipv6());
-            let candidates =
-                candidates.entry((index, is_ipv6)).or_insert_with(|| Candidates::new(slices, port, is_ipv6));
+            let candidates = candidates
+                .entry((index, is_ipv6))
+                .or_insert_with(|| Candidates::usable(slices, port, is_ipv6));
+            size += candidates.len();
+            if let Some(allowed) =
+                api_servers.allowed_behind(frontend, surroundings).filter(|_| title != Title::Allocated)
+            {
+                let servers = candidates.among(allowed);
+                let route = to_api_servers(service, (frontend, title), &servers, surroundings);
+                wishes.notices.extend(match route {
+                    None => Some(Notice::CapturesApiServer(frontend)),
+                    Some(_) => {
+                        (servers.len() < candidates.len()).then_some(Notice::NotAllApiServers(frontend))
+                    }
+                });
+                wishes.routes.extend(route.map(|route| (frontend, route)));
+                continue;
+            }
             let is_cluster_ip =
                 title == Title::Allocated && matches!(frontend, Frontend::Port(Entrance::Address(_), ..));
             route.action = action(service, port, candidates, is_cluster_ip, surroundings);
@@ -120,16 +142,17 @@ pub(crate) fn wishes(service: &Service, slices: &[Slice], surroundings: &Surroun
                 route.serving = candidates.serving();
             }
             if title == Title::Balancer {
-                route.allowed_sources = allowed_sources(service, is_ipv6, surroundings);
+                route.allowed_sources = allowed_sources(service, is_ipv6, &[], surroundings);
             }
             if candidates.exceed_limit() {
                 wishes.notices.insert(Notice::TooManyEndpoints);
             }
-            size += candidates.len() + route.allowed_sources.as_ref().map_or(0, |ranges| ranges.len());
-            if let Action::Forward(forward) = &mut route.action
-                && forward.affinity.take_if(|_| size > MAX_SIZE_WITH_AFFINITY).is_some()
-            {
-                wishes.notices.insert(Notice::TooLargeForAffinity(MAX_SIZE_WITH_AFFINITY));
+            size += route.allowed_sources.as_ref().map_or(0, |ranges| ranges.len());
+            if let Action::Forward(forward) = &mut route.action {
+                size_with_affinity += largest_selection(forward);
+                if forward.affinity.take_if(|_| size_with_affinity > MAX_SIZE_WITH_AFFINITY).is_some() {
+                    wishes.notices.insert(Notice::TooLargeForAffinity(MAX_SIZE_WITH_AFFINITY));
+                }
             }
         }
         wishes.routes.insert(frontend, route);
@@ -137,9 +160,34 @@ pub(crate) fn wishes(service: &Service, slices: &[Slice], surroundings: &Surroun
     wishes
 }
 
-fn is_api_server(frontend: Frontend, surroundings: &Surroundings) -> bool {
-    matches!(frontend, Frontend::Port(Entrance::Address(address), Protocol::Tcp, port)
-        if surroundings.api_servers.contains(&SocketAddr::new(address, port)))
+fn largest_selection(forward: &Forward) -> usize {
+    let local = match &forward.exposure {
+        Exposure::ExternalLocal(Selection { targets, .. }) => targets.len(),
+        Exposure::Internal | Exposure::External => 0,
+    };
+    forward.endpoints.targets.len().max(local)
+}
+
+/// The route of a frontend through which the node reaches its API servers. With none of them to lead to, it has no
+/// route, and connections go on to whoever holds the address.
+fn to_api_servers(
+    service: &Service,
+    (frontend, title): (Frontend, Title),
+    servers: &Candidates<'_>,
+    surroundings: &Surroundings,
+) -> Option<Route> {
+    // Hints or affinity could tie the node to a server that has died.
+    let endpoints = Some(servers.without_hints()).filter(|it| !it.targets.is_empty())?;
+    // A Local policy does not apply to the node's own connections.
+    let exposure =
+        if service.external_is_local { Exposure::ExternalLocal(servers.local()) } else { Exposure::External };
+    let allowed = || allowed_sources(service, frontend.is_ipv6(), &surroundings.node_addresses, surroundings);
+    Some(Route {
+        service: service.name.clone(),
+        allowed_sources: (title == Title::Balancer).then(allowed).flatten(),
+        action: Action::Forward(Box::new(Forward { endpoints, exposure, affinity: None })),
+        serving: [].into(),
+    })
 }
 
 fn action(
@@ -165,9 +213,16 @@ fn action(
     Action::Forward(Box::new(Forward { endpoints, exposure, affinity }))
 }
 
-fn allowed_sources(service: &Service, is_ipv6: bool, surroundings: &Surroundings) -> Option<Box<[IpNet]>> {
+/// The Service's source ranges and the addresses in `exempt`; `None` if anyone may connect.
+fn allowed_sources(
+    service: &Service,
+    is_ipv6: bool,
+    exempt: &[IpAddr],
+    surroundings: &Surroundings,
+) -> Option<Box<[IpNet]>> {
     let external = service.external.as_deref()?;
     let mut ranges = external.source_ranges.as_deref()?.to_vec();
+    ranges.extend(exempt.iter().map(|address| IpNet::from(*address)));
     ranges.retain(|range| range.addr().is_ipv6() == is_ipv6);
     if ranges.iter().any(|range| range.prefix_len() == 0) {
         return None;

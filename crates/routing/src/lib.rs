@@ -3,6 +3,7 @@
 //! Services, EndpointSlices and the Node go in; routes come out, each with its reason. Nothing here
 //! opens a socket, reads a clock or waits.
 
+mod api_servers;
 mod claim;
 mod node;
 mod reasons;

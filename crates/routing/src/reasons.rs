@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use crate::api_servers::ApiServers;
 use crate::claim::{self, Title};
 use crate::select::Candidates;
 use crate::slice::Endpoint;
@@ -58,6 +59,8 @@ pub enum Omission {
     HintedForOtherZones,
     /// [`MAX_ENDPOINTS`](crate::MAX_ENDPOINTS) others come before it.
     OverLimit,
+    /// The node reaches its API servers at this frontend, and it is none of them.
+    NotAnApiServer,
 }
 
 /// What lies behind the route of one port.
@@ -81,6 +84,7 @@ pub(crate) fn reasons(
     service: &Service,
     slices: &[Slice],
     surroundings: &Surroundings,
+    api_servers: &ApiServers,
     frontend: Frontend,
 ) -> Option<Reasons> {
     let (_, title, port) = claim::requests(service).find(|(requested, ..)| *requested == frontend)?;
@@ -91,11 +95,19 @@ pub(crate) fn reasons(
         (Title::Allocated, Frontend::Port(Entrance::NodePort { .. }, ..)) => Role::NodePort,
         (Title::Allocated, _) => Role::ClusterIp,
     };
-    let candidates = Candidates::new(slices, port, frontend.is_ipv6());
-    let cluster = candidates.cluster(surroundings);
+    let candidates = Candidates::all(slices, port, frontend.is_ipv6());
+    let allowed = api_servers.allowed_behind(frontend, surroundings).filter(|_| title != Title::Allocated);
+    let (cluster, local) = match allowed.map(|allowed| candidates.among(allowed)) {
+        Some(servers) => (servers.without_hints(), servers.local()),
+        None => (candidates.cluster(surroundings), candidates.local()),
+    };
     let left_out = |chosen: &Selection, is_local: bool| {
+        let why = |target, endpoint| match allowed {
+            Some(allowed) if !allowed.contains(target) => Omission::NotAnApiServer,
+            _ => omission(endpoint, chosen.basis, is_local, surroundings),
+        };
         let others = candidates.iter().filter(|(target, _)| chosen.targets.binary_search(target).is_err());
-        others.map(|(target, it)| (*target, omission(it, chosen.basis, is_local, surroundings))).collect()
+        others.map(|(target, endpoint)| (*target, why(target, endpoint))).collect()
     };
     let has_hints = |it: &Endpoint| it.ready && (it.is_for_this_node.is_some() || !it.for_zones.is_empty());
     Some(Reasons {
@@ -106,9 +118,11 @@ pub(crate) fn reasons(
         } else {
             service.external_is_local
         },
-        ignores_hints: cluster.basis == Basis::Ready && candidates.iter().any(|(_, it)| has_hints(it)),
+        ignores_hints: allowed.is_none()
+            && cluster.basis == Basis::Ready
+            && candidates.iter().any(|(_, it)| has_hints(it)),
         left_out: left_out(&cluster, false),
-        left_out_locally: left_out(&candidates.local(), true),
+        left_out_locally: left_out(&local, true),
     })
 }
 

@@ -162,8 +162,12 @@ pub struct HealthCheck {
 pub enum Notice {
     /// Another Service has the better claim to this frontend.
     Taken(Frontend, ServiceName),
-    /// The frontend is an API server's address and port.
+    /// The node reaches its API servers at this frontend, and the Service would not lead it to them.
     CapturesApiServer(Frontend),
+    /// Likewise, but some of its endpoints are API servers. Only those are used.
+    NotAllApiServers(Frontend),
+    /// The `AllowServiceExternalIPs` gate is off.
+    ExternalIpsDisabled,
     /// A port has more endpoints than [`MAX_ENDPOINTS`].
     TooManyEndpoints,
     /// Its frontends times their endpoints exceed this limit, so some frontends are left out.
@@ -177,7 +181,8 @@ impl Notice {
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Taken(..) => "AddressConflict",
-            Self::CapturesApiServer(_) => "AddressRefused",
+            Self::CapturesApiServer(_) | Self::NotAllApiServers(_) => "AddressRefused",
+            Self::ExternalIpsDisabled => "ExternalIPsDisabled",
             Self::TooManyEndpoints => "TooManyEndpoints",
             Self::TooLarge(_) | Self::TooLargeForAffinity(_) => "ServiceTooLarge",
         }
@@ -194,8 +199,18 @@ impl Display for Notice {
             ),
             Self::CapturesApiServer(frontend) => write!(
                 f,
-                "{frontend} is not served: it is the address of an API server, and taking it would cut the node \
-                 off from the control plane; use another address or port"
+                "{frontend} is not served: it is the address of an API server or of their load balancer, and \
+                 taking it would cut the node off from the control plane; use another address or port or, for the \
+                 balancer, ready endpoints that EndpointSlice default/kubernetes lists"
+            ),
+            Self::NotAllApiServers(frontend) => write!(
+                f,
+                "{frontend} is the address of the API servers' load balancer, so it leads only to the endpoints \
+                 that EndpointSlice default/kubernetes lists; remove the others"
+            ),
+            Self::ExternalIpsDisabled => f.write_str(
+                "its externalIPs are not served, since the feature gate AllowServiceExternalIPs is off; use a \
+                 Service of type LoadBalancer",
             ),
             Self::TooManyEndpoints => write!(
                 f,
@@ -203,12 +218,12 @@ impl Display for Notice {
             ),
             Self::TooLargeForAffinity(limit) => write!(
                 f,
-                "its addresses times ports times endpoints exceed {limit}, so those past that limit are served \
+                "its addresses times ports times usable endpoints exceed {limit}, so those past that limit are served \
                  without session affinity (ClusterIPs come first); split the Service"
             ),
             Self::TooLarge(limit) => write!(
                 f,
-                "its addresses times ports times endpoints exceed {limit}, so those past that limit are not \
+                "its addresses times ports times usable endpoints exceed {limit}, so those past that limit are not \
                  served (ClusterIPs come first); split the Service"
             ),
         }

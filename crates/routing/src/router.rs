@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
 use std::net::{IpAddr, SocketAddr};
 
+use crate::api_servers::ApiServers;
 use crate::claim::{self, Title, Wishes};
 use crate::{Frontend, HealthCheck, Notice, Reasons, Route, Service, ServiceName, Slice, SliceName};
 
@@ -21,10 +22,12 @@ pub struct Surroundings {
     pub zone: Option<String>,
     /// This node's primary addresses.
     pub node_addresses: Vec<IpAddr>,
-    /// Where API servers listen. No externalIP or balancer address may take these.
+    /// Where the proxy connects to API servers. An externalIP or balancer address on one may lead only to them.
     pub api_servers: BTreeSet<SocketAddr>,
     /// Whether the `PreferSameTrafficDistribution` gate is off.
     pub ignores_node_hints: bool,
+    /// Whether the `AllowServiceExternalIPs` gate is off.
+    pub ignores_external_ips: bool,
 }
 
 /// All that follows from changes to one Service, to be applied together.
@@ -62,10 +65,13 @@ struct Entry {
 #[derive(Default)]
 pub struct Router {
     surroundings: Surroundings,
+    api_servers: ApiServers,
     entries: HashMap<ServiceName, Box<Entry>>,
     slice_owners: HashMap<SliceName, ServiceName>,
     /// Sorted, best first; nearly always of length one.
     claims: HashMap<Frontend, Vec<Claim>>,
+    /// For each claimed frontend of the API servers, the best claimant that leads to them, if any does.
+    api_owners: HashMap<Frontend, Option<ServiceName>>,
     /// The Services to work out again, with the frontends that each has given up.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
 }
@@ -106,6 +112,9 @@ impl Router {
         let is_news = old != slice;
         let owners = [&old, &slice].map(|slice| slice.as_ref().map(|slice| slice.service.clone()));
         if let Some(mut slice) = slice {
+            if self.api_servers.follow(&slice) {
+                self.revisit_where(|service| service.external.is_some());
+            }
             let entry = self.entries.entry(slice.service.clone());
             // Share the name's text with the Service.
             slice.service = entry.key().clone();
@@ -170,8 +179,14 @@ impl Router {
 
     /// What lies behind the route of a port that some Service claims.
     pub fn reasons(&self, frontend: Frontend) -> Option<Reasons> {
-        let entry = self.entries.get(&self.claims.get(&frontend)?.first()?.service)?;
-        crate::reasons::reasons(entry.service.as_ref()?, &entry.slices, &self.surroundings, frontend)
+        let entry = self.entries.get(self.winner(frontend)?)?;
+        crate::reasons::reasons(
+            entry.service.as_ref()?,
+            &entry.slices,
+            &self.surroundings,
+            &self.api_servers,
+            frontend,
+        )
     }
 
     /// Whether [`Self::updates`] has anything.
@@ -181,6 +196,7 @@ impl Router {
 
     /// Takes all pending updates, the essential Services' first. Each is worked out when it is asked for.
     pub fn updates(&mut self) -> impl Iterator<Item = Update> {
+        self.choose_api_owners();
         let mut changed = std::mem::take(&mut self.changed);
         let essential =
             ESSENTIAL.iter().filter(|_| changed.len() > 1).map(|(space, name)| ServiceName::new(space, name));
@@ -197,7 +213,7 @@ impl Router {
         let frontends: BTreeSet<_> = claimed.chain(given_up).collect();
         let mut others = BTreeMap::new();
         let mut route = |frontend: Frontend| {
-            let winner = &self.claims.get(&frontend)?.first()?.service;
+            let winner = self.winner(frontend)?;
             if *winner == name {
                 return own.remove(&frontend);
             }
@@ -217,10 +233,33 @@ impl Router {
         }
     }
 
+    fn winner(&self, frontend: Frontend) -> Option<&ServiceName> {
+        let api_owner = self.api_owners.get(&frontend).and_then(Option::as_ref);
+        api_owner.or_else(|| Some(&self.claims.get(&frontend)?.first()?.service))
+    }
+
+    /// A claim that is refused must not keep the frontend from a Service that does lead to the API servers.
+    fn choose_api_owners(&mut self) {
+        let mut old = std::mem::take(&mut self.api_owners);
+        for frontend in self.api_servers.frontends(&self.surroundings) {
+            let Some(claims) = self.claims.get(&frontend) else { continue };
+            let (claimants, known) =
+                (|| claims.iter().map(|claim| &claim.service), old.remove(&frontend).flatten());
+            let owner = match claimants().chain(&known).any(|name| self.changed.contains_key(name)) {
+                true => claimants().find(|name| self.wishes(name).routes.contains_key(&frontend)).cloned(),
+                false => known.clone(),
+            };
+            for name in claimants().filter(|_| owner != known) {
+                self.changed.entry(name.clone()).or_default();
+            }
+            self.api_owners.insert(frontend, owner);
+        }
+    }
+
     fn wishes(&self, name: &ServiceName) -> Wishes {
         match self.entries.get(name).map(Box::as_ref) {
             Some(Entry { service: Some(service), slices }) => {
-                claim::wishes(service, slices, &self.surroundings)
+                claim::wishes(service, slices, &self.surroundings, &self.api_servers)
             }
             _ => Wishes::default(),
         }

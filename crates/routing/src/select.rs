@@ -1,5 +1,6 @@
 //! Chooses among a port's endpoints.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use crate::Surroundings;
@@ -35,19 +36,40 @@ pub enum Basis {
 pub(crate) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint)>);
 
 impl<'a> Candidates<'a> {
-    pub fn new(slices: &'a [Slice], port: &Port, is_ipv6: bool) -> Self {
+    /// Every one, whatever its conditions.
+    pub fn all(slices: &'a [Slice], port: &Port, is_ipv6: bool) -> Self {
+        Self::new(slices, port, is_ipv6, |_| true)
+    }
+
+    /// Those that are ready or serving. No selection has any other.
+    pub fn usable(slices: &'a [Slice], port: &Port, is_ipv6: bool) -> Self {
+        Self::new(slices, port, is_ipv6, |endpoint| endpoint.ready || endpoint.serving)
+    }
+
+    fn new(slices: &'a [Slice], port: &Port, is_ipv6: bool, is_wanted: impl Fn(&Endpoint) -> bool) -> Self {
         let mut all = Vec::new();
         for slice in slices.iter().filter(|slice| slice.is_ipv6 == is_ipv6) {
             if let Some(target) =
                 slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)
             {
-                all.extend(slice.endpoints.iter().map(|it| (SocketAddr::new(it.address, target.number), it)));
+                let wanted = slice.endpoints.iter().filter(|it| is_wanted(it));
+                all.extend(wanted.map(|it| (SocketAddr::new(it.address, target.number), it)));
             }
         }
         // An endpoint is in two slices while it moves, or when its address is reused. The livelier copy counts.
         all.sort_by_key(|(target, it)| (*target, !it.ready, !it.serving, it.terminating, !it.is_local));
         all.dedup_by_key(|(target, _)| *target);
         Self(all)
+    }
+
+    /// Those that are among `targets`.
+    pub fn among(&self, targets: &BTreeSet<SocketAddr>) -> Self {
+        Self(self.0.iter().filter(|(target, _)| targets.contains(target)).copied().collect())
+    }
+
+    /// The endpoints for a Cluster policy, whatever their hints.
+    pub fn without_hints(&self) -> Selection {
+        self.ready_or_terminating(|_| true)
     }
 
     /// The endpoints for a Cluster policy.
@@ -65,7 +87,7 @@ impl<'a> Candidates<'a> {
         if ready().all(|endpoint| !endpoint.for_zones.is_empty()) && ready().any(is_for_zone) {
             return self.select(Basis::ZoneHint, |endpoint| endpoint.ready && is_for_zone(endpoint));
         }
-        self.ready_or_terminating(|_| true)
+        self.without_hints()
     }
 
     /// The endpoints for a Local policy.

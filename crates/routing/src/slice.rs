@@ -11,6 +11,12 @@ const TRIGGER_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-ti
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SliceName(Arc<str>);
 
+impl SliceName {
+    pub(crate) fn text(&self) -> &str {
+        &self.0
+    }
+}
+
 impl From<&api::ObjectMeta> for SliceName {
     fn from(metadata: &api::ObjectMeta) -> Self {
         Self([metadata.namespace.as_str(), &metadata.name].join("/").into())

@@ -6,6 +6,7 @@ mod fetch;
 mod heap;
 pub mod metrics;
 mod process;
+mod proxy_protocol;
 pub mod server;
 
 pub use fetch::fetch;

@@ -13,8 +13,11 @@ use http_body_util::Full;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use crate::proxy_protocol;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD_LEN: usize = 16 << 10;
@@ -81,7 +84,7 @@ impl Connections {
     }
 }
 
-/// Answers one request on each connection, by its path.
+/// Answers one request on each connection, by its path. A PROXY protocol header before it is skipped.
 pub async fn serve(
     listener: TcpListener,
     connections: Connections,
@@ -94,19 +97,25 @@ pub async fn serve(
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let answer = Arc::clone(&answer);
-        let service = hyper::service::service_fn(move |request: http::Request<_>| {
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
-        });
-        let connection = hyper::server::conn::http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_LIMIT)
-            .max_buf_size(MAX_HEAD_LEN)
-            .keep_alive(false)
-            .half_close(true)
-            .title_case_headers(true)
-            .serve_connection(TokioIo::new(stream), service);
-        let task = tokio::spawn(tokio::time::timeout(CONNECTION_LIMIT, connection));
+        let task = tokio::spawn(timeout(CONNECTION_LIMIT, exchange(stream, Arc::clone(&answer))));
         connections.admit(task.abort_handle(), MAX_CONNECTIONS);
     }
+}
+
+/// A failure concerns only the client, which sees the connection close.
+async fn exchange(mut stream: TcpStream, answer: Arc<impl Fn(&str) -> Response>) {
+    let (incoming, outgoing) = stream.split();
+    let Ok(Ok(incoming)) = timeout(HEAD_LIMIT, proxy_protocol::skip_header(incoming)).await else { return };
+    let service = hyper::service::service_fn(move |request: http::Request<_>| {
+        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
+    });
+    let _ = hyper::server::conn::http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_LIMIT)
+        .max_buf_size(MAX_HEAD_LEN)
+        .keep_alive(false)
+        .half_close(true)
+        .title_case_headers(true)
+        .serve_connection(TokioIo::new(tokio::io::join(incoming, outgoing)), service)
+        .await;
 }

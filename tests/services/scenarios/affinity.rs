@@ -6,7 +6,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use testbed::{Endpoint, Family, Host, Service, Target};
+use testbed::{Endpoint, Family, Host, Service, Target, ranges};
 
 use crate::harness::{BALANCER, EXTERNAL_IP, Scene, exposed};
 
@@ -17,6 +17,7 @@ scenarios![
     holds_within_the_local_endpoints,
     releases_an_unready_pod_for_good,
     survives_new_endpoints_and_restarts,
+    is_not_limited_by_endpoints_that_get_no_traffic,
 ];
 
 const LONG: u32 = 10_800;
@@ -133,4 +134,27 @@ fn survives_new_endpoints_and_restarts(scene @ &Scene { a, b, .. }: &Scene) {
     scene.set_endpoints(&web, [&three_pods(scene)[..], &[b.two.endpoint()]].concat());
     scene.proxy(a).start().wait_until_synced();
     assert_eq!(pins(scene, &a.client, &web.cluster_targets()), pinned, "after a crash and a change");
+}
+
+/// Counting all 1,000 endpoints on each of 11 ports would pass nodegate's limit for affinity.
+fn is_not_limited_by_endpoints_that_get_no_traffic(scene @ &Scene { a, b, .. }: &Scene) {
+    let service =
+        (1..=11).fold(Service::new("web"), |service, port| service.tcp(&format!("tcp-{port}"), port));
+    let idle = (0..997).map(|number| {
+        Endpoint::new(
+            &format!("idle-{number}"),
+            ranges::PODS.nth(50_000 + number),
+            b.node.name(),
+            b.node.zone(),
+        )
+        .unready()
+    });
+    let web = scene.deploy(service.affinity(LONG), Vec::from_iter(three_pods(scene).into_iter().chain(idle)));
+    let answerers = scene.flows(&a.client, web.cluster_targets()).answerers(16);
+    for (port, answerers) in (1..).zip(answerers.chunks(16)) {
+        assert!(
+            answerers.iter().all(|name| *name == answerers[0]),
+            "port {port} is not pinned: {answerers:?}"
+        );
+    }
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::json;
 use testbed::{Family, Host, Object, ranges};
 
-use crate::differences::SOURCE_RANGES_OF_THE_OTHER_FAMILY;
+use crate::differences::{KNOWS_THE_EXTERNAL_IPS_GATE, SOURCE_RANGES_OF_THE_OTHER_FAMILY};
 use crate::harness::Verdict::{Dropped, Ignored, Served};
 use crate::harness::{BALANCER, EXTERNAL_IP, Scene, dual_stack, exposed, tcp_and_udp};
 
@@ -14,6 +14,7 @@ scenarios![
     node_ports_answer_on_the_primary_addresses_only,
     node_port_addresses_choose_where_node_ports_answer,
     external_ips_work_whether_or_not_a_node_owns_them,
+    a_feature_gate_turns_external_ips_off,
     one_of_two_services_wins_a_shared_address,
     load_balancer_addresses_are_intercepted_unless_proxied,
     source_ranges_guard_only_load_balancer_addresses,
@@ -66,6 +67,31 @@ fn external_ips_work_whether_or_not_a_node_owns_them(scene @ &Scene { a, b, .. }
     }
     scene.apply(dual_stack("web"));
     scene.flows(&a.outsider, web.targets(ips)).are(Ignored);
+}
+
+fn a_feature_gate_turns_external_ips_off(scene @ &Scene { a, b, .. }: &Scene) {
+    let web = scene.deploy(exposed(dual_stack("web")), [b.one.endpoint()]);
+    scene.flows(&a.outsider, web.targets(*EXTERNAL_IP)).are(Served);
+
+    let config = scene.proxy(a).config_map().read("config.conf");
+    let gated = format!("{config}featureGates: {{AllowServiceExternalIPs: false}}\n");
+    scene.proxy(a).config_map().write("config.conf", &gated);
+    if !scene.outcome(KNOWS_THE_EXTERNAL_IPS_GATE) {
+        let mut proxy = scene.proxy(a);
+        proxy.stop();
+        proxy.start().daemon().wait_for_log("unrecognized feature gate: AllowServiceExternalIPs");
+        assert!(!proxy.daemon().wait_for_exit().success());
+        proxy.config_map().write("config.conf", &config);
+        proxy.start();
+        return;
+    }
+    scene.restart(a);
+    for client in a.clients() {
+        scene.flows(client, web.targets(*EXTERNAL_IP)).are(Ignored);
+        scene
+            .flows(client, [web.cluster_targets(), a.node_ports(&web), web.targets(*BALANCER)].concat())
+            .are(Served);
+    }
 }
 
 fn one_of_two_services_wins_a_shared_address(scene @ &Scene { a, b, .. }: &Scene) {

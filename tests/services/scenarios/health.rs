@@ -1,8 +1,11 @@
 //! What load balancers and the kubelet are told over HTTP.
 
-use serde_json::json;
-use testbed::{Failure, Object, Proxy, Response, Service, eventually_eq};
+use std::net::{Ipv4Addr, SocketAddr};
 
+use serde_json::json;
+use testbed::{Failure, Object, Proxy, Response, Service, eventually, eventually_eq};
+
+use crate::differences::PROBE_AFTER_A_PROXY_HEADER;
 use crate::harness::{BALANCER, Scene, Site, dual_stack};
 
 scenarios![
@@ -10,6 +13,7 @@ scenarios![
     a_node_on_its_way_out_fails_healthz_but_not_livez,
     the_health_check_port_counts_ready_local_endpoints,
     a_draining_node_fails_its_health_check_but_still_serves,
+    a_probe_may_follow_a_proxy_protocol_header,
 ];
 
 fn balanced() -> Service {
@@ -138,4 +142,24 @@ fn a_draining_node_fails_its_health_check_but_still_serves(scene @ &Scene { a, b
         .flows(&a.outsider, [web.targets(*BALANCER), a.node_ports(&web)].concat())
         .reach(&[&a.one])
         .unmasqueraded();
+}
+
+fn a_probe_may_follow_a_proxy_protocol_header(scene @ &Scene { a, .. }: &Scene) {
+    let web = scene.deploy(balanced(), [a.one.endpoint()]);
+    expect_local_endpoints(a, &web, 1);
+    let ports = [web.health_check_port(), Proxy::HEALTH_PORT];
+    let servers = a.node.ips().into_iter().flat_map(|ip| ports.map(|port| SocketAddr::new(ip, port)));
+    let versions = ["send-proxy", "send-proxy-v2 proxy-v2-options crc32c"];
+    let cases: Vec<_> =
+        (7000..).zip(servers.flat_map(|server| versions.map(|it| format!("{server} {it}")))).collect();
+    let sections = cases
+        .iter()
+        .map(|(port, server)| format!("listen {port}\n  bind 127.0.0.1:{port}\n  server node {server}\n"));
+    let _balancer = a.outsider.haproxy(&String::from_iter(sections));
+    for (port, server) in cases {
+        let reply = eventually("haproxy passes a probe on", || {
+            a.outsider.http_get((Ipv4Addr::LOCALHOST, port), "/healthz")
+        });
+        assert_eq!(reply.status, scene.outcome(PROBE_AFTER_A_PROXY_HEADER), "{server}");
+    }
 }

@@ -1,14 +1,20 @@
 //! What the proxy takes from its Node.
 
-use serde_json::json;
-use testbed::{NodeObject, Object, Proxy};
+use std::net::{IpAddr, Ipv4Addr};
 
-use crate::differences::{Change, NODE_ADDRESS_CHANGE, NODE_PORT_WITHOUT_A_NODE_ADDRESS, POD_CIDR_CHANGE};
+use serde_json::json;
+use testbed::{Family, NodeObject, Object, Proxy, Service, eventually};
+
+use crate::differences::{
+    BOTH_FAMILIES_ALWAYS_GET_THE_HEALTH_CHECK_PORT, Change, NODE_ADDRESS_CHANGE, POD_CIDR_CHANGE,
+};
 use crate::harness::Verdict::{Ignored, Served};
-use crate::harness::{Scene, Site, dual_stack};
+use crate::harness::{BALANCER, Scene, Site, dual_stack};
 
 scenarios![
     a_node_without_an_address_or_an_object,
+    a_loopback_bind_address_opens_node_ports_on_every_address,
+    a_family_without_a_node_address_has_node_ports_on_every_address,
     node_ports_follow_the_nodes_addresses,
     external_ips_of_the_node_stand_in_for_internal_ones,
     a_pod_cidr_that_comes_late_is_used,
@@ -23,10 +29,46 @@ fn a_node_without_an_address_or_an_object(scene @ &Scene { a, b, .. }: &Scene) {
     for (site, status) in [(a, 200), (b, 503)] {
         scene.flows(&site.client, web.cluster_targets()).reach(&[&a.one]);
         let anywhere = web.node_port_targets(site.node.ips().into_iter().chain(site.spare_ips));
-        scene.flows(&site.outsider, anywhere).are(scene.outcome(NODE_PORT_WITHOUT_A_NODE_ADDRESS));
+        scene.flows(&site.outsider, anywhere).are(Served);
         let health = scene.proxy(site).get(Proxy::HEALTH_PORT, "/healthz").expect("the health port is open");
         assert_eq!(health.status, status, "{health:?}");
     }
+}
+
+/// NodePorts and health-check ports answer on every address of `family`, and NodePorts of the other do not.
+#[track_caller]
+fn expect_unrestricted(scene: &Scene, site: &Site, family: Family) -> Service {
+    let web =
+        scene.deploy(dual_stack("web").load_balancer(*BALANCER).external_local(), [site.one.endpoint()]);
+    scene.flows(&site.outsider, site.node_ports(&web)).are(Served);
+    let other = Family::BOTH[usize::from(family == Family::V4)];
+    scene.flows(&site.outsider, web.node_port_targets([site.spare_ips[family]])).are(Served);
+    scene.flows(&site.outsider, web.node_port_targets([site.spare_ips[other]])).are(Ignored);
+
+    let probe = |ip| site.outsider.http_get((ip, web.health_check_port()), "/").map(|reply| reply.status);
+    let addresses = [site.node.ip(other), site.node.ip(family), site.spare_ips[family]];
+    let fewest =
+        if scene.outcome(BOTH_FAMILIES_ALWAYS_GET_THE_HEALTH_CHECK_PORT) { addresses.len() } else { 1 };
+    eventually("the health-check port answers", || {
+        let statuses = addresses.map(probe);
+        if statuses.iter().filter(|it| **it == Ok(200)).count() >= fewest { Ok(()) } else { Err(statuses) }
+    });
+    web
+}
+
+fn a_loopback_bind_address_opens_node_ports_on_every_address(scene @ &Scene { a, b, .. }: &Scene) {
+    scene.proxy(a).set("bindAddress", "127.0.0.1");
+    scene.proxy(b).set("bindAddress", "::1").set("metricsBindAddress", "127.0.0.1:10249");
+    let web = expect_unrestricted(scene, a, Family::V4);
+    scene.flows(&a.node, web.node_port_targets([IpAddr::from(Ipv4Addr::LOCALHOST)])).are(Ignored);
+    expect_unrestricted(scene, b, Family::V6);
+}
+
+fn a_family_without_a_node_address_has_node_ports_on_every_address(scene @ &Scene { a, b, .. }: &Scene) {
+    scene.register(a.node.object().addresses([a.node.ips().v4]));
+    scene.register(b.node.object().addresses([Ipv4Addr::LOCALHOST.into(), b.node.ips().v6]));
+    expect_unrestricted(scene, a, Family::V6);
+    expect_unrestricted(scene, b, Family::V4);
 }
 
 fn node_ports_follow_the_nodes_addresses(scene @ &Scene { a, b, .. }: &Scene) {

@@ -17,18 +17,32 @@ pub fn of_routing(subject: &Subject, node: &Node<'_>, routes: &Routes, report: &
     let is_kube_proxy = node.proxy.is_kube_proxy();
     for (service, notice) in &routes.notices {
         let (id, difference) = match notice {
-            Notice::Taken(..) => ("address-conflict", "kube-proxy may choose either Service"),
-            Notice::CapturesApiServer(_) => ("address-refused", "kube-proxy does take the address"),
-            _ => ("over-limit", "kube-proxy has no such limit"),
+            Notice::Taken(..) => ("address-conflict", Some("kube-proxy may choose either Service")),
+            Notice::CapturesApiServer(_) | Notice::NotAllApiServers(_) => {
+                ("address-refused", Some("kube-proxy does take the address"))
+            }
+            Notice::ExternalIpsDisabled => ("external-ips-disabled", None),
+            _ => ("over-limit", Some("kube-proxy has no such limit")),
         };
-        let aside =
-            if is_kube_proxy { format!(" That is nodegate's way; {difference}.") } else { String::new() };
+        let aside = difference
+            .filter(|_| is_kube_proxy)
+            .map(|it| format!(" That is nodegate's way; {it}."))
+            .unwrap_or_default();
         report.add(Problem::new(
             id,
             Warning,
             format!("Service {service}"),
             format!("{service}: {notice}.{aside}"),
         ));
+    }
+    for (name, port) in &node.proxy.api_servers.names {
+        let may_be_there =
+            |it: &subject::Service| it.has_port((*port).into()) && it.chosen_addresses().next().is_some();
+        let assumption =
+            format!("{name}:{port}, where the proxy reaches its API servers, is none of these addresses.");
+        if subject.asked().iter().any(may_be_there) && !report.assumed.contains(&assumption) {
+            report.assumed.push(assumption);
+        }
     }
     let differs = |message: String| {
         Problem::new("kube-proxy-differs", Note, node.proxy.object.as_deref().unwrap_or_default(), message)

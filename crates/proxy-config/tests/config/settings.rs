@@ -44,6 +44,8 @@ fn node_ports_answer_where_the_mode_had_them() {
         ("--proxy-mode=nftables", only(true, &[]), false),
         ("--proxy-mode=nftables --nodeport-addresses=all", NodePortAddresses::All, false),
         ("--nodeport-addresses=primary", only(true, &[]), false),
+        ("--nodeport-addresses=primary --bind-address=127.0.0.1", only(true, &[]), true),
+        ("--nodeport-addresses=primary --bind-address=::1", only(true, &[]), false),
         ("--nodeport-addresses=primary,localhost", only(true, &["127.0.0.0/8", "::1/128"]), true),
         ("--nodeport-addresses=203.0.113.9/24", only(false, &["203.0.113.0/24"]), false),
         ("--nodeport-addresses=0.0.0.0/0", only(false, &["0.0.0.0/0"]), true),
@@ -95,6 +97,18 @@ fn a_named_gate_beats_the_switch_for_all_beta_gates() {
             expected
         );
     }
+}
+
+#[test]
+fn the_gates_of_later_releases_need_no_warning() {
+    for is_on in [true, false] {
+        let gates =
+            ["AllowServiceExternalIPs", "KubeProxyIPVS", "NFTablesNetlink"].map(|it| format!("{it}={is_on}"));
+        let loaded = load("", &format!("--feature-gates={}", gates.join(","))).unwrap();
+        assert_warnings(&loaded, &[]);
+        assert_eq!(loaded.config.allow_service_external_ips(), is_on);
+    }
+    assert!(config("", "--feature-gates=AllBeta=false").allow_service_external_ips());
 }
 
 #[test]

@@ -124,6 +124,7 @@ fn surroundings() -> impl Strategy<Value = Surroundings> {
             node_addresses: vec![address.parse().unwrap()],
             api_servers: servers.iter().map(|server| server.parse().unwrap()).collect(),
             ignores_node_hints,
+            ignores_external_ips: false,
         })
 }
 
