@@ -42,13 +42,17 @@ fn trials() -> Vec<Trial> {
     let nodegate = Program::Nodegate(env!("CARGO_BIN_EXE_nodegate").into());
     let mut trials = Vec::new();
     for (label, program) in [("kube_proxy", Program::KubeProxy), ("nodegate", nodegate)] {
-        for &(name, scenario) in scenarios::ALL.iter().copied().flatten() {
+        let usual = scenarios::ALL.iter().copied().flatten().map(|it| (it, false));
+        for (&(name, scenario), is_ignored) in
+            usual.chain(scenarios::NEEDING_SCTP.iter().map(|it| (it, true)))
+        {
             let name = name.rsplit_once("scenarios::").map_or(name, |(_, name)| name);
             let program = program.clone();
-            trials.push(Trial::test(format!("{label}::{name}"), move || {
+            let trial = Trial::test(format!("{label}::{name}"), move || {
                 play(scenario, program);
                 Ok(())
-            }));
+            });
+            trials.push(trial.with_ignored_flag(is_ignored));
         }
     }
     trials

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::control_plane::kubeadm;
+use crate::guest::{self, Outside};
 use crate::network::Lan;
 use crate::seal::scratch_folder;
 use crate::{Api, ApiServer, Authority, Etcd, Host, Node, Program, Proxy, Volume, eventually};
@@ -12,27 +13,42 @@ use crate::{Api, ApiServer, Authority, Etcd, Host, Node, Program, Proxy, Volume,
 #[derive(Debug)]
 pub struct Cluster {
     servers: Vec<ApiServer>,
-    etcd: Etcd,
+    store: Store,
     authority: Authority,
     admin_kubeconfig: PathBuf,
     lan: Lan,
 }
 
+#[derive(Debug)]
+enum Store {
+    Etcd(Etcd),
+    /// etcd and the API servers run outside this guest, for as long as this is held.
+    Outside {
+        _control_plane: Outside,
+    },
+}
+
 impl Cluster {
     /// Starts etcd and `api_servers` API servers, and waits until all are ready.
+    ///
+    /// In a [`guest`] they run outside it, so a test can cut them off but cannot stop them or read their logs.
     #[track_caller]
     pub fn start(api_servers: usize) -> Self {
-        Self::start_with(api_servers, |_| {})
+        let Some(source) = guest::control_plane_source() else {
+            return Self::start_with(api_servers, |_| {});
+        };
+        let lan = Lan::new();
+        let (outside, servers, authority, admin_kubeconfig) =
+            Outside::start(source, control_plane_hosts(&lan, api_servers), lan.gateway());
+        Self { servers, store: Store::Outside { _control_plane: outside }, authority, admin_kubeconfig, lan }
     }
 
-    /// Like [`start`](Self::start), but `prepare` may first set each server's flags.
+    /// Like [`start`](Self::start), but `prepare` may first set each server's flags. They run in a guest too.
     #[track_caller]
     pub fn start_with(api_servers: usize, prepare: impl FnMut(&ApiServer)) -> Self {
-        assert!(api_servers > 0, "a cluster needs an API server");
         let lan = Lan::new();
         let etcd = Etcd::start(lan.gateway());
-        let hosts: Vec<_> =
-            (1..=api_servers).map(|n| lan.add_insider(&format!("control-plane-{n}"))).collect();
+        let hosts = control_plane_hosts(&lan, api_servers);
         let first = hosts[0].clone();
 
         let authority = Authority::new(&first);
@@ -47,8 +63,13 @@ impl Cluster {
         kubeadm::init_phase(&first, authority.folder(), &["kubeconfig", "super-admin", &destination]);
         servers.iter().for_each(ApiServer::wait_until_ready);
 
-        let cluster =
-            Self { servers, etcd, authority, admin_kubeconfig: folder.join("super-admin.conf"), lan };
+        let cluster = Self {
+            servers,
+            store: Store::Etcd(etcd),
+            authority,
+            admin_kubeconfig: folder.join("super-admin.conf"),
+            lan,
+        };
         cluster.wait_for_built_in_objects();
         let kubeconfig = format!("--kubeconfig={}", cluster.admin_kubeconfig.display());
         kubeadm::init_phase(&first, cluster.authority.folder(), &["addon", "kube-proxy", &kubeconfig]);
@@ -66,8 +87,12 @@ impl Cluster {
     }
 
     /// The store behind the API servers.
+    #[track_caller]
     pub fn etcd(&self) -> &Etcd {
-        &self.etcd
+        match &self.store {
+            Store::Etcd(etcd) => etcd,
+            Store::Outside { .. } => panic!("in a guest, only Cluster::start_with gives a test its etcd"),
+        }
     }
 
     /// The cluster's certificate authority.
@@ -135,4 +160,10 @@ impl Cluster {
             });
         }
     }
+}
+
+#[track_caller]
+fn control_plane_hosts(lan: &Lan, count: usize) -> Vec<Host> {
+    assert!(count > 0, "a cluster needs an API server");
+    (1..=count).map(|number| lan.add_insider(&format!("control-plane-{number}"))).collect()
 }

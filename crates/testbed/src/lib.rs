@@ -3,7 +3,7 @@
 //! A [`Cluster`] is a real etcd and real kube-apiservers on a LAN that exists only inside [`sealed`].
 //! Nodes, pods and outside clients are network namespaces. No kubelet or controller runs, so a test
 //! writes EndpointSlices itself, or starts controllers with [`Cluster::start_controllers`]. For real pods on
-//! real kubelets there is [`real`].
+//! real kubelets there is [`real`], and for other kernels [`guest`].
 //!
 //! ```no_run
 //! use testbed::{Cluster, EndpointSlice, Family, Program, Service, Target, eventually};
@@ -33,6 +33,7 @@ mod canary;
 mod cluster;
 mod control_plane;
 mod daemon;
+pub mod guest;
 mod haproxy;
 mod http;
 pub mod iam;

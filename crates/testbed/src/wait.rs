@@ -4,6 +4,8 @@ use std::fmt::Debug;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::guest::scaled;
+
 /// How long anything that is bound to happen may take. It is generous because only a failing test waits
 /// it out, and because the machine may be busy.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -35,7 +37,7 @@ pub fn eventually_within<T, E: Debug>(
     expectation: &str,
     mut attempt: impl FnMut() -> Result<T, E>,
 ) -> T {
-    let start = Instant::now();
+    let (start, patience) = (Instant::now(), scaled(patience));
     loop {
         match attempt() {
             Ok(value) => return value,

@@ -71,24 +71,24 @@ fn can_be_turned_off_and_on(scene @ &Scene { a, b, .. }: &Scene) {
 }
 
 fn lasts_while_used_and_then_expires(scene @ &Scene { a, .. }: &Scene) {
-    const TIMEOUT: Duration = Duration::from_secs(1);
-    let web = scene.deploy(many_ports().affinity(1), three_pods(scene));
+    let timeout = testbed::guest::scaled(Duration::from_secs(1));
+    let web = scene.deploy(many_ports().affinity(timeout.as_secs() as u32), three_pods(scene));
     let ask = || scene.flows(&a.client, web.cluster_targets()).answerers(1);
     scene.settle();
 
     let start = Instant::now();
     let (mut asked, mut pinned) = (start, ask());
-    while start.elapsed() < TIMEOUT * 3 / 2 {
-        thread::sleep(TIMEOUT / 10);
+    while start.elapsed() < timeout * 3 / 2 {
+        thread::sleep(timeout / 10);
         let (asking, answerers) = (Instant::now(), ask());
         // If a busy machine held this thread up, the pins had every right to lapse.
-        if asked.elapsed() < TIMEOUT * 3 / 4 {
+        if asked.elapsed() < timeout * 3 / 4 {
             assert_eq!(answerers, pinned, "each new flow renews its pin");
         }
         (asked, pinned) = (asking, answerers);
     }
 
-    thread::sleep(TIMEOUT * 5 / 4);
+    thread::sleep(timeout * 5 / 4);
     assert_ne!(ask(), pinned, "idle pins expire");
 }
 

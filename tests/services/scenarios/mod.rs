@@ -24,6 +24,7 @@ mod names;
 mod node;
 mod policy;
 mod restarts;
+mod sctp;
 mod tcp;
 mod udp;
 mod verdicts;
@@ -46,3 +47,6 @@ pub const ALL: &[&[Scenario]] = &[
     udp::ALL,
     verdicts::ALL,
 ];
+
+/// Those that run only when ignored tests are asked for, since not every kernel has SCTP sockets.
+pub const NEEDING_SCTP: &[Scenario] = sctp::ALL;

@@ -64,12 +64,9 @@ fn extreme_numbers_and_unusual_fields(scene @ &Scene { a, b, .. }: &Scene) {
     let service =
         exposed(dual_stack("edges")).spec(json!({"ports": ports})).external_ips(repeated).affinity(86_400);
     let edges = scene.deploy(service, [b.one.endpoint()]);
-    scene
-        .flows(
-            &a.outsider,
-            [edges.cluster_targets(), a.node_ports(&edges), edges.targets(*BALANCER)].concat(),
-        )
-        .reach(&[&b.one]);
+    let mut targets = [edges.cluster_targets(), a.node_ports(&edges), edges.targets(*BALANCER)].concat();
+    targets.retain(|target| target.protocol != testbed::Protocol::Sctp);
+    scene.flows(&a.outsider, targets).reach(&[&b.one]);
 
     let balancer = ranges::EXTERNAL.nth(30);
     let whole_families = ["0.0.0.0/0", "::/0"];

@@ -58,6 +58,12 @@ impl ApiServer {
         server
     }
 
+    /// A server whose process runs outside a guest, and which `host` stands for.
+    pub(crate) fn elsewhere(host: Host, admin: &Host, authority: &Authority) -> Self {
+        let api = Api::new(admin, SocketAddr::new(host.ip(Family::V4), PORT), authority);
+        Self { host, api, process: Mutex::default() }
+    }
+
     /// The machine that it runs on.
     pub fn host(&self) -> &Host {
         &self.host
@@ -208,6 +214,8 @@ impl ApiServer {
 
 impl Process {
     fn daemon(&mut self) -> &mut Daemon {
-        self.daemon.as_mut().expect("a cluster starts all its API servers")
+        self.daemon
+            .as_mut()
+            .expect("in a guest, only Cluster::start_with gives a test the servers' processes")
     }
 }

@@ -30,6 +30,11 @@ impl Authority {
         Self { folder }
     }
 
+    /// The one whose `ca.crt` and `ca.key` are in `folder`.
+    pub(crate) fn kept_in(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
     /// The folder that holds `ca.crt` and `ca.key`.
     pub fn folder(&self) -> &Path {
         &self.folder

@@ -35,6 +35,11 @@ impl Service {
         self.port(name, Protocol::Udp, port)
     }
 
+    /// Adds an SCTP port.
+    pub fn sctp(self, name: &str, port: u16) -> Self {
+        self.port(name, Protocol::Sctp, port)
+    }
+
     /// Asks for a ClusterIP in each of `families`, the primary one first.
     pub fn families(self, families: &[Family]) -> Self {
         let policy = if families.len() > 1 { "RequireDualStack" } else { "SingleStack" };
@@ -99,17 +104,17 @@ impl Service {
         found.expect("the API server has given the Service a ClusterIP of this family")
     }
 
-    /// Each of its TCP and UDP ports at each of `ips`.
+    /// Each of its ports at each of `ips`.
     pub fn targets(&self, ips: impl IntoIterator<Item = IpAddr>) -> Vec<Target> {
         self.targets_by("port", ips)
     }
 
-    /// Each of its TCP and UDP ports at each of its ClusterIPs.
+    /// Each of its ports at each of its ClusterIPs.
     pub fn cluster_targets(&self) -> Vec<Target> {
         self.targets(self.cluster_ips())
     }
 
-    /// Each of its TCP and UDP NodePorts at each of `ips`.
+    /// Each of its NodePorts at each of `ips`.
     pub fn node_port_targets(&self, ips: impl IntoIterator<Item = IpAddr>) -> Vec<Target> {
         self.targets_by("nodePort", ips)
     }
@@ -126,8 +131,9 @@ impl Service {
 
     fn targets_by(&self, field: &str, ips: impl IntoIterator<Item = IpAddr>) -> Vec<Target> {
         let target = |ip, port: &Value| {
-            let protocol =
-                [Protocol::Tcp, Protocol::Udp].into_iter().find(|it| port["protocol"] == it.to_string());
+            let protocol = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
+                .into_iter()
+                .find(|it| port["protocol"] == it.to_string());
             Some(Target { protocol: protocol?, address: SocketAddr::new(ip, number(&port[field])?) })
         };
         ips.into_iter().flat_map(|ip| self.ports().iter().filter_map(move |port| target(ip, port))).collect()

@@ -5,10 +5,12 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::thread::{self, JoinHandle};
 
-use rustix::net::{RecvFlags, Shutdown, recvfrom, shutdown};
+use rustix::net::{RecvFlags, Shutdown, SocketFlags, bind, listen, recvfrom, shutdown, sockopt};
 
 use super::LARGEST_MESSAGE;
 use crate::{Host, Protocol, Target};
+
+const BACKLOG: i32 = 4096;
 
 /// Echo servers on threads of the test. Dropping it closes their ports; open connections live on.
 #[derive(Debug)]
@@ -30,11 +32,17 @@ impl Host {
         Echo(targets.into_iter().map(listen).collect())
     }
 
-    fn listen(&self, Target { protocol, address }: Target) -> std::io::Result<(OwnedFd, JoinHandle<()>)> {
+    fn listen(
+        &self,
+        target @ Target { protocol, address }: Target,
+    ) -> std::io::Result<(OwnedFd, JoinHandle<()>)> {
         let identity = format!("{} {}", self.name(), address.port());
         Ok(match protocol {
-            Protocol::Tcp => {
-                let listener = self.run(|| TcpListener::bind(address))?;
+            Protocol::Tcp | Protocol::Sctp => {
+                let listener = TcpListener::from(self.run(|| target.socket(SocketFlags::empty()))?);
+                sockopt::set_socket_reuseaddr(&listener, true)?;
+                bind(&listener, &address)?;
+                listen(&listener, BACKLOG)?;
                 (listener.try_clone()?.into(), thread::spawn(move || accept(&listener, &identity)))
             }
             Protocol::Udp => {
@@ -48,6 +56,8 @@ impl Host {
 impl Drop for Echo {
     fn drop(&mut self) {
         for (socket, thread) in self.0.drain(..) {
+            // An SCTP socket stops listening only when its backlog is zero.
+            let _ = listen(&socket, 0);
             // This wakes the thread even for UDP, where the call itself reports an error.
             let _ = shutdown(socket, Shutdown::Read);
             let _ = thread.join();

@@ -10,6 +10,9 @@ mod probe;
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
 pub use echo::Echo;
 pub use generator::{Report, Traffic};
@@ -27,6 +30,8 @@ pub enum Protocol {
     Tcp,
     /// UDP.
     Udp,
+    /// SCTP, which needs a kernel with such sockets.
+    Sctp,
 }
 
 /// Somewhere to send a request.
@@ -73,9 +78,25 @@ impl Target {
         Self { protocol: Protocol::Udp, address: SocketAddr::new(ip, port) }
     }
 
+    /// An SCTP port.
+    pub fn sctp(ip: IpAddr, port: u16) -> Self {
+        Self { protocol: Protocol::Sctp, address: SocketAddr::new(ip, port) }
+    }
+
     /// The family of its address.
     pub fn family(self) -> Family {
         Family::of(self.address.ip())
+    }
+
+    /// A new socket of its family and protocol. One for SCTP holds one association, and is used like one for TCP.
+    fn socket(self, flags: SocketFlags) -> io::Result<OwnedFd> {
+        let family = if self.family() == Family::V4 { AddressFamily::INET } else { AddressFamily::INET6 };
+        let (kind, protocol) = match self.protocol {
+            Protocol::Tcp => (SocketType::STREAM, ipproto::TCP),
+            Protocol::Udp => (SocketType::DGRAM, ipproto::UDP),
+            Protocol::Sctp => (SocketType::STREAM, ipproto::SCTP),
+        };
+        Ok(socket_with(family, kind, flags | SocketFlags::CLOEXEC, Some(protocol))?)
     }
 }
 
@@ -84,6 +105,7 @@ impl Display for Protocol {
         formatter.write_str(match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
         })
     }
 }

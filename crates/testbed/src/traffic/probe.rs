@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with, sockopt};
+use rustix::net::{SocketFlags, bind, connect, sockopt};
 
 use super::LARGEST_MESSAGE;
-use crate::{Answer, Failure, Family, Host, Protocol, Target};
+use crate::guest::scaled;
+use crate::{Answer, Failure, Host, Protocol, Target};
 
 /// So long that silence means a lost packet, not a busy machine.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
@@ -18,7 +19,7 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
 const GLANCE: Duration = Duration::from_millis(100);
 const ERROR_CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
-/// One TCP connection, or one UDP socket with a fixed source port.
+/// One TCP connection or SCTP association, or one UDP socket with a fixed source port.
 #[derive(Debug)]
 pub struct Flow {
     socket: Socket,
@@ -27,7 +28,7 @@ pub struct Flow {
 
 #[derive(Debug)]
 enum Socket {
-    Tcp(BufReader<TcpStream>),
+    Stream(BufReader<TcpStream>),
     Udp(UdpSocket),
 }
 
@@ -54,7 +55,7 @@ impl Host {
 
     pub(crate) fn connect_tcp(&self, target: Target) -> io::Result<TcpStream> {
         let stream = TcpStream::from(self.connect(target, ANSWER_PATIENCE)?);
-        stream.set_read_timeout(Some(ANSWER_PATIENCE))?;
+        stream.set_read_timeout(Some(scaled(ANSWER_PATIENCE)))?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -62,7 +63,7 @@ impl Host {
     fn open_within(&self, target: Target, patience: Duration) -> Result<Flow, Failure> {
         let socket = self.connect(target, patience)?;
         let socket = match target.protocol {
-            Protocol::Tcp => Socket::Tcp(BufReader::new(socket.into())),
+            Protocol::Tcp | Protocol::Sctp => Socket::Stream(BufReader::new(socket.into())),
             Protocol::Udp => Socket::Udp(socket.into()),
         };
         Ok(Flow { socket, requests_sent: 0 })
@@ -73,7 +74,7 @@ impl Host {
         // Closing with a reset leaves nothing in TIME_WAIT, so the port can be used again in its turn.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match connect(&socket, &target.address) {
-            Err(Errno::INPROGRESS) => wait_for_handshake(&socket, patience)?,
+            Err(Errno::INPROGRESS) => wait_for_handshake(&socket, scaled(patience))?,
             other => other?,
         }
         rustix::io::ioctl_fionbio(&socket, false)?;
@@ -81,12 +82,15 @@ impl Host {
     }
 
     fn bound_socket(&self, target: Target) -> io::Result<OwnedFd> {
-        let family = if target.family() == Family::V4 { AddressFamily::INET } else { AddressFamily::INET6 };
-        let kind = if target.protocol == Protocol::Tcp { SocketType::STREAM } else { SocketType::DGRAM };
-        let socket =
-            self.run(|| socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None))?;
+        let socket = self.run(|| target.socket(SocketFlags::NONBLOCK))?;
+        // SCTP would offer the server all the host's addresses, which no proxy translates.
+        let source = if target.protocol == Protocol::Sctp {
+            self.ip(target.family())
+        } else {
+            target.family().unspecified()
+        };
         loop {
-            match bind(&socket, &SocketAddr::new(target.family().unspecified(), self.next_source_port())) {
+            match bind(&socket, &SocketAddr::new(source, self.next_source_port())) {
                 Err(Errno::ADDRINUSE) => {}
                 other => return Ok(other.map(|()| socket)?),
             }
@@ -115,7 +119,7 @@ impl Flow {
     /// The port that its packets leave from.
     pub fn source_port(&self) -> u16 {
         let address = match &self.socket {
-            Socket::Tcp(stream) => stream.get_ref().local_addr(),
+            Socket::Stream(stream) => stream.get_ref().local_addr(),
             Socket::Udp(socket) => socket.local_addr(),
         };
         address.expect("the socket is bound").port()
@@ -141,7 +145,7 @@ impl Flow {
         let request = format!("{}{padding}\n", self.requests_sent);
         self.socket.send(&request)?;
         loop {
-            let reply = match self.socket.receive(patience) {
+            let reply = match self.socket.receive(scaled(patience)) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 other => other?,
             };
@@ -157,7 +161,7 @@ impl Flow {
 impl Socket {
     fn send(&mut self, request: &str) -> io::Result<()> {
         match self {
-            Self::Tcp(stream) => stream.get_mut().write_all(request.as_bytes()),
+            Self::Stream(stream) => stream.get_mut().write_all(request.as_bytes()),
             Self::Udp(socket) => {
                 // An error still pending belongs to an earlier request.
                 socket.take_error()?;
@@ -172,7 +176,7 @@ impl Socket {
 
     fn receive(&mut self, patience: Duration) -> io::Result<String> {
         match self {
-            Self::Tcp(stream) => {
+            Self::Stream(stream) => {
                 stream.get_ref().set_read_timeout(Some(patience))?;
                 stream.lines().next().ok_or(ErrorKind::UnexpectedEof)?.map(|line| line + "\n")
             }
