@@ -64,7 +64,7 @@ fn an_unreachable_address_costs_nothing_and_an_impostor_gets_no_token() {
         host.exec("nft", &["flush ruleset"]);
         let impostor = front(&cluster, &host, &format!("IP:{}", host.ip(Family::V4)), "h2", "");
         server.kill();
-        proxy.daemon().wait_for_log(&format!("not valid for name \\\"{SERVER_NAME}"));
+        proxy.daemon().wait_for_log(&format!("not valid for {SERVER_NAME}"));
         impostor.wait_for_log("broke off the handshake");
         assert_eq!(impostor.lines_with("tokens="), [""; 0]);
 

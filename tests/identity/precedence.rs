@@ -136,7 +136,7 @@ fn complaint(flags: &[&str], environment: &[(&str, &str)]) -> String {
 }
 
 #[test]
-fn a_missing_or_mistaken_identity_is_an_error_and_never_a_fall_back() {
+fn a_missing_or_mistaken_identity_is_an_error_and_no_other_kubeconfig_is_read() {
     sealed(|| {
         // This covers the machine's own folder only inside the seal.
         rustix::mount::mount("tmpfs", "/etc", "tmpfs", rustix::mount::MountFlags::empty(), None).unwrap();
@@ -144,6 +144,9 @@ fn a_missing_or_mistaken_identity_is_an_error_and_never_a_fall_back() {
         assert!(said.contains("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT"), "{said}");
         let pod = [("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "1")];
         assert!(complaint(&[], &pod).contains("automountServiceAccountToken"));
+
+        let empty = format!("--kubeconfig={}", scratch_file("").display());
+        assert!(complaint(&[&empty], &pod).contains("is empty"));
 
         let account = Path::new("/run/secrets/kubernetes.io/serviceaccount");
         fs::create_dir_all(account).unwrap();
@@ -154,8 +157,7 @@ fn a_missing_or_mistaken_identity_is_an_error_and_never_a_fall_back() {
         );
         let configuration = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
         for (path, expected) in [
-            (scratch_file(""), "is empty"),
-            (scratch_file("kind: Config\n"), "has no current-context"),
+            (scratch_file("current-context: gone\n"), "does not define it"),
             (
                 scratch_file(configuration),
                 "is a KubeProxyConfiguration, not a kubeconfig: --config takes that file",

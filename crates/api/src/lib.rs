@@ -9,6 +9,7 @@ macro_rules! messages {
     ($($(#[$meta:meta])* pub struct $name:ident $fields:tt)*) => {$(
         $(#[$meta])*
         #[derive(Clone, PartialEq, prost::Message, serde::Deserialize)]
+        #[prost(prost_path = "crate::lossy")]
         #[serde(default, rename_all = "camelCase")]
         pub struct $name $fields
     )*};
@@ -16,6 +17,7 @@ macro_rules! messages {
 
 mod address;
 mod endpoint_slice;
+mod lossy;
 mod meta;
 mod node;
 mod pod;
@@ -29,7 +31,7 @@ pub use pod::*;
 pub use service::*;
 
 /// A kind of object that can be listed and watched.
-pub trait Object: prost::Message + Default + Send + 'static {
+pub trait Object: prost::Message + serde::de::DeserializeOwned + Default + Send + 'static {
     /// The path of its group and version, such as `/api/v1`.
     const API_PATH: &'static str;
     /// Its name in paths, such as `services`.

@@ -61,7 +61,7 @@ pub struct Statistics {
 pub struct Client(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
-    pub identity: Arc<Identity>,
+    pub identity: Identity,
     pub options: Options,
     pub current: watch::Sender<Option<Arc<Connection>>>,
     pub addresses: watch::Sender<BTreeSet<SocketAddr>>,
@@ -95,7 +95,7 @@ impl Client {
     /// Starts keeping a connection to the best server, on the current Tokio runtime.
     pub fn start(identity: Identity, options: Options) -> Self {
         let client = Self(Arc::new(Shared {
-            identity: Arc::new(identity),
+            identity,
             options,
             current: watch::Sender::new(None),
             addresses: watch::Sender::default(),

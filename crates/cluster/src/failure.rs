@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protobuf;
+use crate::wire::protobuf;
 
 /// No server is believed that asks for a longer pause than this.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);

@@ -11,10 +11,11 @@ mod failure;
 mod identity;
 mod machine;
 mod pool;
-mod protobuf;
+mod race;
 mod session;
 mod transport;
 mod watch;
+mod wire;
 
 pub use backoff::{Backoff, between};
 pub use client::{Client, Options, RequestCount, Statistics};
@@ -23,8 +24,8 @@ pub use identity::{
     Identity, IdentityError, IdentitySources, Kube2iamSources, OperatorContext, OperatorSources, ServerUrl,
 };
 pub use machine::{host_name, local_addresses};
-#[doc(hidden)]
-pub use protobuf::read_arbitrary;
 pub use session::{Call, Execution, Session};
 pub use transport::Connection;
 pub use watch::{Event, Query};
+#[doc(hidden)]
+pub use wire::read_arbitrary;

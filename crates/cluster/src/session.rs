@@ -46,7 +46,7 @@ pub struct Execution {
 
 /// A connection that is opened when it is needed, and again when it has broken.
 pub struct Session {
-    identity: Arc<Identity>,
+    identity: Identity,
     target: Target,
     connection: Mutex<Option<Arc<Connection>>>,
 }
@@ -57,7 +57,7 @@ impl Session {
         let url = identity.servers().next().cloned();
         let url = url.ok_or_else(|| Failure::Transport("no API server is named".into()))?;
         let target = Target { address: url.address(), url, is_seed: true };
-        Ok(Self { identity: Arc::new(identity), target, connection: Mutex::default() })
+        Ok(Self { identity, target, connection: Mutex::default() })
     }
 
     /// The server's URL.
@@ -123,7 +123,9 @@ impl Session {
     async fn connection(&self, keys: &Keys) -> Result<Arc<Connection>, Failure> {
         let mut current = self.connection.lock().await;
         let is_usable = |connection: &&Arc<Connection>| {
-            !matches!(connection.health(), Health::Closed(_)) && keys.has_same_certificate(&connection.keys)
+            !matches!(connection.health(), Health::Closed(_))
+                && keys.has_same_certificate(&connection.keys)
+                && keys.trusts_all_of(&connection.keys)
         };
         if let Some(connection) = current.as_ref().filter(is_usable) {
             return Ok(Arc::clone(connection));

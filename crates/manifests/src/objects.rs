@@ -1,6 +1,6 @@
 //! From settings to objects.
 
-use ring::digest::{SHA256, digest};
+use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};

@@ -8,13 +8,20 @@ use serde_json::Value;
 use crate::{Failure, Host, Target};
 
 /// A complete HTTP response.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Response {
     /// The status code.
     pub status: u16,
     /// The body, as text.
     pub body: String,
     headers: Vec<(String, String)>,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl std::fmt::Debug for Response {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {:?} {:?}", self.status, self.body, self.headers)
+    }
 }
 
 impl Response {
@@ -63,7 +70,7 @@ impl Host {
         let stream = self.connect_tcp(Target::tcp(address.ip(), address.port()))?;
         let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let head = format!("{request} HTTP/1.1\r\nHost: {address}\r\n{headers}");
-        Ok(exchange(&mut BufReader::new(stream), &head, body)?)
+        Ok(exchange(&mut BufReader::new(stream), &head, body.as_bytes())?)
     }
 }
 
@@ -71,25 +78,24 @@ impl Host {
 pub(crate) fn exchange(
     connection: &mut BufReader<impl Read + Write>,
     head: &str,
-    body: &str,
+    body: &[u8],
 ) -> io::Result<Response> {
-    connection
-        .get_mut()
-        .write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
+    let head = format!("{head}Content-Length: {}\r\n\r\n", body.len());
+    connection.get_mut().write_all(&[head.as_bytes(), body].concat())?;
     connection.get_mut().flush()?;
 
     let status = line(connection)?.split(' ').nth(1).and_then(|code| code.parse().ok());
-    let mut response =
-        Response { status: status.ok_or(ErrorKind::InvalidData)?, body: String::new(), headers: Vec::new() };
+    let status = status.ok_or(ErrorKind::InvalidData)?;
+    let mut response = Response { status, body: String::new(), headers: Vec::new(), bytes: Vec::new() };
     while let Some((name, value)) = line(connection)?.split_once(':') {
         response.headers.push((name.to_owned(), value.trim().to_owned()));
     }
-    let body = match (response.header("Transfer-Encoding"), response.header("Content-Length")) {
+    response.bytes = match (response.header("Transfer-Encoding"), response.header("Content-Length")) {
         (Some(_), _) => chunks(connection)?,
         (None, Some(length)) => bytes(connection, length, 10)?,
         (None, None) => Vec::new(),
     };
-    response.body = String::from_utf8_lossy(&body).into_owned();
+    response.body = String::from_utf8_lossy(&response.bytes).into_owned();
     Ok(response)
 }
 

@@ -20,30 +20,28 @@ use super::token::Token;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Plugin {
     pub command: PathBuf,
     api_version: String,
-    #[serde(default)]
     args: Vec<String>,
-    #[serde(default)]
     env: Vec<Variable>,
-    #[serde(default)]
     install_hint: String,
-    #[serde(default)]
     provide_cluster_info: bool,
-    #[serde(default)]
     interactive_mode: String,
     /// Whether a person runs us, who may have to log in.
     #[serde(skip)]
     pub is_attended: bool,
+    /// What the cluster's entry holds for plugins.
+    #[serde(skip)]
+    pub cluster_config: Option<serde_json::Value>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
 struct Variable {
     name: String,
-    #[serde(default)]
     value: String,
 }
 
@@ -76,6 +74,11 @@ impl Issued {
 }
 
 impl Plugin {
+    /// Only the plugin of the user that is chosen must be.
+    pub fn is_complete(&self) -> bool {
+        !self.command.as_os_str().is_empty() && !self.api_version.is_empty()
+    }
+
     pub async fn run(&self, profile: &Profile) -> Result<Issued, String> {
         let limit = if self.is_attended { LOGIN_LIMIT } else { TIME_LIMIT };
         let output = tokio::time::timeout(limit, self.output(profile)).await;
@@ -126,6 +129,7 @@ impl Plugin {
                 "insecure-skip-tls-verify": profile.skips_verification,
                 "certificate-authority-data": authority.map(|pem| BASE64_STANDARD.encode(pem)),
                 "proxy-url": profile.proxy_url,
+                "config": self.cluster_config,
             });
         }
         serde_json::json!({ "apiVersion": self.api_version, "kind": "ExecCredential", "spec": spec })

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
 
 use super::exec::Issued;
@@ -15,10 +16,12 @@ use super::tls::{self, Trust};
 use super::token::{Token, Verdicts};
 use crate::Failure;
 
-/// What to present to a server.
+/// What to present to a server, and how to verify it.
 #[derive(Clone)]
 pub struct Keys {
     pub trust: Arc<Trust>,
+    /// The name to verify, if it is not the server's own.
+    pub server_name: Option<ServerName<'static>>,
     pub certificate: Option<Arc<CertifiedKey>>,
     pub token: Option<Token>,
     pub impersonation: http::HeaderMap,
@@ -42,9 +45,13 @@ struct State {
 impl Keyring {
     /// Reads everything once. Only now is a file that cannot be used an error.
     pub fn open(profile: Profile, kubeconfig: Option<PathBuf>) -> Result<Self, String> {
-        let is_verified_by_machine = profile.authority.is_none() && !profile.skips_verification;
-        let trust = Arc::new(if is_verified_by_machine { Trust::machine()? } else { Trust::anyone() });
-        let mut keys = Keys { trust, certificate: None, token: None, impersonation: http::HeaderMap::new() };
+        let mut keys = Keys {
+            trust: Trust::nobody().into(),
+            server_name: None,
+            certificate: None,
+            token: None,
+            impersonation: http::HeaderMap::new(),
+        };
         if let Some(problem) = keys.refresh(&profile).into_iter().next() {
             return Err(problem);
         }
@@ -70,19 +77,8 @@ impl Keyring {
     fn reread(&self) -> (Profile, Keys) {
         let state = &mut *self.state.lock();
         let mut problems = BTreeSet::new();
-        let is_waived = state.profile.is_verification_waived;
-        let read = |path| kubeconfig::read(path).map(|new| new.waiving_verification(is_waived));
-        match self.kubeconfig.as_deref().map(read) {
-            Some(Ok(new)) if new.server == state.profile.server && new.parts() == state.profile.parts() => {
-                state.profile = new;
-            }
-            Some(Ok(_)) => {
-                problems.insert(
-                    "the kubeconfig names another server or kind of identity, which takes a restart".into(),
-                );
-            }
-            Some(Err(problem)) => drop(problems.insert(problem)),
-            None => {}
+        if let Some(path) = &self.kubeconfig {
+            problems.extend(kubeconfig::read(path).and_then(|new| state.adopt(new.profile)).err());
         }
         problems.extend(state.keys.refresh(&state.profile));
         for problem in problems.difference(&state.complaints) {
@@ -138,14 +134,38 @@ impl Keyring {
     }
 }
 
+impl State {
+    /// Takes over as much of a newly read kubeconfig as can be, and says if that is not all.
+    fn adopt(&mut self, new: Profile) -> Result<(), String> {
+        let old = &mut self.profile;
+        let mut new = new.waiving_verification(old.is_verification_waived);
+        if !new.resembles(old) {
+            // Whatever else has changed, a server is not believed blindly once the file says otherwise.
+            if old.skips_verification && !new.skips_verification && new.server.is_some() {
+                (old.skips_verification, old.authority, old.server_name) =
+                    (false, new.authority, new.server_name);
+            }
+            return Err(
+                "the kubeconfig names another server or kind of identity, which takes a restart".into()
+            );
+        }
+        let named_proxy = std::mem::replace(&mut new.proxy_url, old.proxy_url.take());
+        *old = new;
+        match named_proxy == old.proxy_url {
+            true => Ok(()),
+            false => Err("the kubeconfig has another proxy-url, which takes a restart".into()),
+        }
+    }
+}
+
 impl Keys {
     /// Reads each part, keeping the old value of those that cannot be used, and returns why.
     fn refresh(&mut self, profile: &Profile) -> Vec<String> {
         let mut problems = Vec::new();
-        match profile.authority.as_ref().map(Trust::read) {
-            Some(Ok(trust)) => self.trust = Arc::new(trust),
-            Some(Err(problem)) => problems.push(problem),
-            None => {}
+        problems.extend(self.refresh_trust(profile).err());
+        match profile.server_name.as_ref().map(|name| name.clone().try_into().map_err(|_| name)).transpose() {
+            Ok(name) => self.server_name = name,
+            Err(name) => problems.push(format!("tls-server-name {name:?} is no host name; correct it")),
         }
         match profile.certificate.as_ref().map(|(chain, key)| tls::read_certificate(chain, key)).transpose() {
             Ok(certificate) => self.certificate = certificate,
@@ -153,10 +173,34 @@ impl Keys {
         }
         match profile.token.as_ref().map(Token::read).transpose() {
             Ok(token) => self.token = token.or_else(|| Token::basic(profile.basic.as_ref()?)),
-            Err(problem) => problems.push(problem),
+            Err(problem) => {
+                match profile.spare_token.as_ref().filter(|_| self.token.is_none()).map(Token::read) {
+                    Some(Ok(spare)) => self.token = Some(spare),
+                    _ => problems.push(problem),
+                }
+            }
         }
         self.impersonation.clone_from(&profile.impersonation);
         problems
+    }
+
+    fn refresh_trust(&mut self, profile: &Profile) -> Result<(), String> {
+        // Believing anyone is never kept as the last good value.
+        if matches!(*self.trust, Trust::Anyone) {
+            self.trust = Trust::nobody().into();
+        }
+        self.trust = Arc::new(match (&profile.authority, &*self.trust) {
+            (Some(source), trust) => trust.reread(source)?,
+            (None, _) if profile.skips_verification => Trust::Anyone,
+            (None, Trust::Machine(_)) => return Ok(()),
+            (None, _) => Trust::machine()?,
+        });
+        Ok(())
+    }
+
+    /// Whether a server that was verified with `other` would pass with these.
+    pub fn trusts_all_of(&self, other: &Self) -> bool {
+        self.server_name == other.server_name && self.trust.includes(&other.trust)
     }
 
     /// Whether a connection made with `other` is as good as one made with these.

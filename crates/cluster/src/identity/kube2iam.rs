@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::profile::{Profile, Source};
-use super::{Identity, IdentityError, Origin, in_cluster, kubeconfig, listed};
+use super::{Identity, IdentityError, Origin, from_kubeconfig, in_cluster, listed};
 
 /// The settings that the identity of `nodegate iam` comes from.
 #[derive(Clone, Default)]
@@ -27,9 +27,7 @@ impl Kube2iamSources {
     fn choose(&self) -> Result<Identity, String> {
         let seeds = listed(&self.api_servers)?;
         let (mut profile, origin, mut description) = match (&self.kubeconfig, &self.token) {
-            (Some(path), _) => {
-                (kubeconfig::read(path)?, Origin::Configured, format!("the kubeconfig {}", path.display()))
-            }
+            (Some(path), _) => from_kubeconfig(path, false, &seeds)?,
             (None, Some(token)) if !seeds.is_empty() => {
                 let token = Some(Source::Text("--api-token", token.clone()));
                 (Profile { token, ..Profile::default() }, Origin::Configured, "--api-token".to_owned())
@@ -48,6 +46,7 @@ impl Kube2iamSources {
             description += ", without verifying any server, because of --insecure";
         }
         let seeds = Identity::put_first(profile.server.as_ref(), origin, &profile, seeds)?;
-        Identity::new(profile, self.kubeconfig.clone(), seeds, description)
+        let path = self.kubeconfig.clone().filter(|_| origin == Origin::Configured);
+        Identity::new(profile, path, seeds, description)
     }
 }

@@ -13,18 +13,29 @@ use super::profile::{Profile, Source};
 #[serde(default, rename_all = "kebab-case")]
 struct Kubeconfig {
     current_context: String,
-    contexts: Vec<Entry>,
-    clusters: Vec<Entry>,
-    users: Vec<Entry>,
+    contexts: Vec<NamedContext>,
+    clusters: Vec<NamedCluster>,
+    users: Vec<NamedUser>,
 }
 
-/// A member of any of the three lists, each of which fills its own field.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Entry {
+struct NamedContext {
     name: String,
     context: Context,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NamedCluster {
+    name: String,
     cluster: Cluster,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NamedUser {
+    name: String,
     user: User,
 }
 
@@ -45,9 +56,17 @@ struct Cluster {
     certificate_authority: String,
     certificate_authority_data: String,
     proxy_url: String,
+    extensions: Vec<Extension>,
     /// What its paths are relative to.
     #[serde(skip)]
     folder: PathBuf,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Extension {
+    name: String,
+    extension: serde_json::Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,9 +110,13 @@ pub struct Chosen {
     pub context: String,
     pub cluster: String,
     pub namespace: String,
+    /// Why it gives no cluster, which client-go does not take for an error.
+    pub cluster_gap: Option<String>,
+    /// Likewise for the user that it names.
+    pub user_gap: Option<String>,
 }
 
-pub fn read(path: &Path) -> Result<Profile, String> {
+pub fn read(path: &Path) -> Result<Chosen, String> {
     let (documents, folder) = open(path)?;
     interpret(&documents, &folder).map_err(|cause| format!("the kubeconfig {} {cause}", path.display()))
 }
@@ -125,7 +148,9 @@ pub fn read_merged(paths: &[PathBuf], context: Option<&str>) -> Result<Chosen, S
         }
     }
     let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
-    choose(merged).map_err(|cause| format!("the kubeconfig {} {cause}", names.join(":")))
+    let complete =
+        |mut chosen: Chosen| chosen.cluster_gap.take().or(chosen.user_gap.take()).map_or(Ok(chosen), Err);
+    choose(merged).and_then(complete).map_err(|cause| format!("the kubeconfig {} {cause}", names.join(":")))
 }
 
 fn open(path: &Path) -> Result<(Vec<document::Node>, PathBuf), String> {
@@ -135,8 +160,8 @@ fn open(path: &Path) -> Result<(Vec<document::Node>, PathBuf), String> {
     Ok((documents, folder))
 }
 
-fn interpret(documents: &[document::Node], folder: &Path) -> Result<Profile, String> {
-    choose(load(documents, folder)?).map(|chosen| chosen.profile)
+fn interpret(documents: &[document::Node], folder: &Path) -> Result<Chosen, String> {
+    choose(load(documents, folder)?)
 }
 
 fn load(documents: &[document::Node], folder: &Path) -> Result<Kubeconfig, String> {
@@ -144,7 +169,7 @@ fn load(documents: &[document::Node], folder: &Path) -> Result<Kubeconfig, Strin
         |document: &document::Node| document.get("kind").and_then(document::Node::as_str).map(str::to_owned);
     let Some(document) = documents.iter().find(|it| kind(it).is_none_or(|kind| kind == "Config")) else {
         return Err(match documents.first().and_then(kind).as_deref() {
-            None => "is empty; fill it in, or name no kubeconfig to use the pod's ServiceAccount".to_owned(),
+            None => return Ok(Kubeconfig::default()),
             Some("KubeProxyConfiguration") => "is a KubeProxyConfiguration, not a kubeconfig: --config takes that \
                 file, and --kubeconfig or clientConnection.kubeconfig takes the one with the server and credentials"
                 .to_owned(),
@@ -161,34 +186,40 @@ fn load(documents: &[document::Node], folder: &Path) -> Result<Kubeconfig, Strin
     Ok(file)
 }
 
-fn choose(mut file: Kubeconfig) -> Result<Chosen, String> {
-    if file.current_context.is_empty() {
-        let names: Vec<_> = file.contexts.iter().map(|entry| &entry.name).collect();
-        return Err(format!("has no current-context; set it to one of its contexts, which are {names:?}"));
-    }
-    let context = take(&mut file.contexts, "context", &file.current_context)?.context;
-    let cluster = take(&mut file.clusters, "cluster", &context.cluster)?.cluster;
-    let user = if context.user.is_empty() {
-        User::default()
-    } else {
-        take(&mut file.users, "user", &context.user)?.user
+/// As in client-go, a name that is left out is the empty name, and an entry may bear that one.
+fn choose(file: Kubeconfig) -> Result<Chosen, String> {
+    let is_empty = file.contexts.is_empty() && file.clusters.is_empty() && file.users.is_empty();
+    let names: Vec<_> = file.contexts.iter().map(|entry| entry.name.clone()).collect();
+    let contexts = file.contexts.into_iter().map(|entry| (entry.name, entry.context));
+    let (context, context_gap) = match find(contexts, "context", &file.current_context) {
+        Ok(context) => (context, None),
+        Err(gap) if !file.current_context.is_empty() => return Err(gap),
+        Err(_) if is_empty => {
+            (Context::default(), Some("is empty; fill it in, or name no kubeconfig".to_owned()))
+        }
+        Err(_) => (
+            Context::default(),
+            Some(format!("has no current-context; set it to one of its contexts, which are {names:?}")),
+        ),
     };
+    let cluster =
+        find(file.clusters.into_iter().map(|it| (it.name, it.cluster)), "cluster", &context.cluster);
+    let user = find(file.users.into_iter().map(|it| (it.name, it.user)), "user", &context.user);
     Ok(Chosen {
-        profile: profile(cluster, user)?,
+        cluster_gap: cluster.as_ref().err().map(|gap| context_gap.unwrap_or_else(|| gap.clone())),
+        user_gap: user.as_ref().err().filter(|_| !context.user.is_empty()).cloned(),
+        profile: profile(cluster.unwrap_or_default(), user.unwrap_or_default())?,
         context: file.current_context,
         cluster: context.cluster,
         namespace: context.namespace,
     })
 }
 
-fn take(entries: &mut Vec<Entry>, kind: &str, name: &str) -> Result<Entry, String> {
-    let Some(index) = entries.iter().rposition(|entry| entry.name == name) else {
-        let names: Vec<_> = entries.iter().map(|entry| &entry.name).collect();
-        return Err(format!(
-            "refers to the {kind} {name:?} but does not define it; add it, or use one of {names:?}"
-        ));
-    };
-    Ok(entries.swap_remove(index))
+fn find<T>(entries: impl Iterator<Item = (String, T)>, kind: &str, name: &str) -> Result<T, String> {
+    let (names, mut values): (Vec<_>, Vec<_>) = entries.unzip();
+    names.iter().rposition(|it| it == name).map(|index| values.swap_remove(index)).ok_or_else(|| {
+        format!("refers to the {kind} {name:?} but does not define it; add it, or use one of {names:?}")
+    })
 }
 
 fn profile(cluster: Cluster, user: User) -> Result<Profile, String> {
@@ -218,16 +249,26 @@ fn profile(cluster: Cluster, user: User) -> Result<Profile, String> {
         file(folder, user.client_certificate),
     );
     let key = inline_or("client-key-data", user.client_key_data, file(folder, user.client_key));
-    if chain.is_some() != key.is_some() {
-        return Err("has only one of client-certificate and client-key; give both".to_owned());
+    if chain.is_some() && key.is_none() {
+        return Err("has a client-certificate but no client-key; give both".to_owned());
     }
+    if user.exec.as_ref().is_some_and(|plugin| !plugin.is_complete()) {
+        return Err("has an exec plugin that lacks its command or apiVersion; give both".to_owned());
+    }
+    let for_plugin = cluster.extensions.into_iter().find(|it| it.name == "client.authentication.k8s.io/exec");
     let plugin = user.exec.map(|mut plugin| {
         // A bare name is looked up on PATH.
         if plugin.command.components().count() > 1 {
             plugin.command = PathBuf::from_iter([folder, &plugin.command]);
         }
+        plugin.cluster_config = for_plugin.map(|it| it.extension);
         plugin
     });
+    let inline_token = given(user.token).map(|token| Source::Text("token", token));
+    let (token, spare_token) = match file(folder, user.token_file) {
+        Some(file) => (Some(file), inline_token),
+        None => (inline_token, None),
+    };
     Ok(Profile {
         server: given(cluster.server),
         server_name: given(cluster.tls_server_name),
@@ -236,8 +277,8 @@ fn profile(cluster: Cluster, user: User) -> Result<Profile, String> {
         is_verification_waived: false,
         authority,
         certificate: chain.zip(key),
-        token: file(folder, user.token_file)
-            .or_else(|| given(user.token).map(|token| Source::Text("token", token))),
+        token,
+        spare_token,
         basic: given(user.username).map(|name| format!("{name}:{}", user.password)),
         plugin,
         impersonation,
@@ -272,7 +313,9 @@ mod tests {
     }
 
     fn interpreted(text: &str) -> Result<Profile, String> {
-        interpret(&document::parse(text.as_bytes(), "kubeconfig").unwrap(), Path::new("/etc/proxy"))
+        let chosen =
+            interpret(&document::parse(text.as_bytes(), "kubeconfig").unwrap(), Path::new("/etc/proxy"))?;
+        chosen.cluster_gap.or(chosen.user_gap).map_or(Ok(chosen.profile), Err)
     }
 
     #[test]
@@ -304,7 +347,9 @@ mod tests {
             ("kind: Config\ncontexts: [{name: c}]".to_owned(), "has no current-context"),
             (with("", "").replace("name: u", "name: v"), "the user \"u\""),
             (with("", "token: [hunter2]"), "is not valid"),
-            (with("", "client-key: key.pem"), "give both"),
+            (with("", "client-certificate: chain.pem"), "give both"),
+            (with("", "exec: {command: plugin}"), "apiVersion"),
+            (with("", "").replace("name: c", "name: d"), "the context \"c\""),
             (with("", "auth-provider: {name: oidc}"), "auth-provider"),
             (with("", "as: \"a\\nb\""), "header"),
             (with("insecure-skip-tls-verify: true, certificate-authority: ca", ""), "remove the latter"),

@@ -12,13 +12,11 @@ mod url;
 
 use std::path::{Path, PathBuf};
 
-use rustls::pki_types::ServerName;
-
 pub(crate) use keyring::{Keyring, Keys};
 pub use kube2iam::Kube2iamSources;
 pub use operator::{OperatorContext, OperatorSources};
 use profile::{Profile, Source};
-pub(crate) use tls::Trust;
+pub(crate) use tls::{Trust, client_config};
 pub use url::ServerUrl;
 
 use crate::transport::Proxies;
@@ -64,8 +62,6 @@ pub(crate) struct Seed {
 /// Credentials, the servers to try first, and how to reach and verify them.
 pub struct Identity {
     pub(crate) seeds: Vec<Seed>,
-    /// The name to verify, if it is not the server's own.
-    pub(crate) server_name: Option<ServerName<'static>>,
     pub(crate) proxies: Proxies,
     pub(crate) keyring: Keyring,
     description: String,
@@ -89,7 +85,7 @@ impl Identity {
 
     /// Ignores `proxy-url` and the proxies of the environment.
     pub fn without_proxies(self) -> Self {
-        Self { proxies: Proxies::none(), ..self }
+        Self { proxies: Proxies::None, ..self }
     }
 
     /// Which credentials are used and why, for the log.
@@ -105,9 +101,7 @@ impl Identity {
     fn from_sources(sources: &IdentitySources) -> Result<Self, String> {
         let seeds = listed(&sources.api_servers)?;
         let (profile, origin, description) = match (&sources.kubeconfig, &sources.master) {
-            (Some(path), _) => {
-                (kubeconfig::read(path)?, Origin::Configured, format!("the kubeconfig {}", path.display()))
-            }
+            (Some(path), master) => from_kubeconfig(path, master.is_some(), &seeds)?,
             (None, Some(_)) => (
                 Profile::default(),
                 Origin::Configured,
@@ -121,7 +115,8 @@ impl Identity {
         };
         let server = sources.master.as_ref().or(profile.server.as_ref());
         let seeds = Self::put_first(server, origin, &profile, seeds)?;
-        Self::new(profile, sources.kubeconfig.clone(), seeds, description)
+        let path = sources.kubeconfig.clone().filter(|_| origin == Origin::Configured);
+        Self::new(profile, path, seeds, description)
     }
 
     fn put_first(
@@ -153,23 +148,14 @@ impl Identity {
             );
         }
         let proxies = Proxies::new(profile.proxy_url.as_deref())?;
-        let server_name = profile.server_name.clone().map(|name| {
-            ServerName::try_from(name.clone())
-                .map_err(|_| format!("tls-server-name {name:?} is no host name; correct it"))
-        });
         if seeds.iter().all(|seed| !seed.url.is_tls) {
             if path.take().is_some() {
                 description += ", without its credentials, which are never sent over plain HTTP";
             }
-            profile = Profile { skips_verification: true, ..Profile::default() };
+            let impersonation = profile.impersonation;
+            profile = Profile { skips_verification: true, impersonation, ..Profile::default() };
         }
-        Ok(Self {
-            seeds,
-            server_name: server_name.transpose()?,
-            proxies,
-            keyring: Keyring::open(profile, path)?,
-            description,
-        })
+        Ok(Self { seeds, proxies, keyring: Keyring::open(profile, path)?, description })
     }
 }
 
@@ -182,6 +168,25 @@ fn listed(api_servers: &[String]) -> Result<Vec<Seed>, String> {
         }
     }
     Ok(seeds)
+}
+
+/// Like client-go, turns to the pod's own ServiceAccount if neither the file nor `--master` gives a cluster.
+fn from_kubeconfig(
+    path: &Path,
+    has_master: bool,
+    seeds: &[Seed],
+) -> Result<(Profile, Origin, String), String> {
+    let (chosen, file) = (kubeconfig::read(path)?, format!("the kubeconfig {}", path.display()));
+    if let Some(gap) = chosen.cluster_gap.filter(|_| !has_master) {
+        let profile = in_cluster(!seeds.is_empty()).map_err(|_| format!("{file} {gap}"))?;
+        return Ok((
+            profile,
+            Origin::InCluster,
+            format!("the pod's ServiceAccount (in-cluster), since {file} {gap}"),
+        ));
+    }
+    let remark = chosen.user_gap.map(|gap| format!(", with no credentials, since it {gap}"));
+    Ok((chosen.profile, Origin::Configured, file + &remark.unwrap_or_default()))
 }
 
 fn in_cluster(has_other_servers: bool) -> Result<Profile, String> {
@@ -205,5 +210,7 @@ fn in_cluster(has_other_servers: bool) -> Result<Profile, String> {
         ));
     }
     let file = |name| Some(Source::File(folder.join(name)));
-    Ok(Profile { server, authority: file("ca.crt"), token: file("token"), ..Profile::default() })
+    // As in client-go, a token that is mounted alone goes with the machine's roots.
+    let authority = file("ca.crt").filter(|_| folder.join("ca.crt").try_exists().unwrap_or(true));
+    Ok(Profile { server, authority, token: file("token"), ..Profile::default() })
 }

@@ -40,7 +40,7 @@ impl Identity {
 fn resolve(sources: &OperatorSources) -> Result<(Identity, OperatorContext), String> {
     let (mut profile, names, namespace) = match find_files(sources) {
         Ok(paths) => {
-            let Chosen { profile, context, cluster, namespace } =
+            let Chosen { profile, context, cluster, namespace, .. } =
                 kubeconfig::read_merged(&paths, sources.context.as_deref())?;
             (profile, Some((context, cluster)), namespace)
         }

@@ -24,6 +24,8 @@ pub struct Profile {
     /// The certificate chain and its key.
     pub certificate: Option<(Source, Source)>,
     pub token: Option<Source>,
+    /// Used until `token`, which is then a file, can be read.
+    pub spare_token: Option<Source>,
     /// `user:password`.
     pub basic: Option<String>,
     pub plugin: Option<Plugin>,
@@ -39,9 +41,10 @@ impl Profile {
         }
     }
 
-    /// Which parts are given. A kubeconfig that is caught half-written lacks some.
-    pub fn parts(&self) -> [bool; 3] {
-        [self.authority.is_some(), self.has_credentials(), !self.impersonation.is_empty()]
+    /// Whether it has the same server and kind of identity. A kubeconfig that is caught half-written has not.
+    pub fn resembles(&self, other: &Self) -> bool {
+        let parts = |it: &Self| [it.has_credentials(), it.impersonation.is_empty()];
+        self.server == other.server && parts(self) == parts(other)
     }
 
     pub fn has_credentials(&self) -> bool {

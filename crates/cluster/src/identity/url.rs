@@ -6,12 +6,14 @@ use std::net::{IpAddr, SocketAddr};
 use http::Uri;
 
 /// An API server's URL.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 pub struct ServerUrl {
     pub(crate) is_tls: bool,
     /// A name, or an address without brackets.
     pub(crate) host: String,
     pub(crate) port: u16,
+    /// The host and port as they were written, which is how Go sends them. A front may route by that text.
+    pub(crate) host_header: String,
     /// What precedes every path, without a final slash.
     pub(crate) prefix: String,
 }
@@ -47,12 +49,18 @@ impl ServerUrl {
             is_tls,
             host: host.trim_matches(['[', ']']).to_ascii_lowercase(),
             port: port.ok_or_else(|| invalid("its port is not from 1 to 65535"))?,
+            host_header: uri.port().map_or_else(|| host.to_owned(), |port| format!("{host}:{port}")),
             prefix: uri.path().trim_end_matches('/').to_owned(),
         })
     }
 
     pub(crate) fn of(address: SocketAddr) -> Self {
-        Self { is_tls: true, host: address.ip().to_string(), port: address.port(), prefix: String::new() }
+        let (host, host_header) = (address.ip().to_string(), address.to_string());
+        Self { is_tls: true, host, port: address.port(), host_header, prefix: String::new() }
+    }
+
+    pub(crate) fn scheme(&self) -> &'static str {
+        if self.is_tls { "https" } else { "http" }
     }
 
     /// Its address, unless it has a name.
@@ -66,9 +74,17 @@ impl ServerUrl {
     }
 }
 
+/// Two spellings of one URL are the same server.
+impl PartialEq for ServerUrl {
+    fn eq(&self, other: &Self) -> bool {
+        (self.is_tls, &self.host, self.port, &self.prefix)
+            == (other.is_tls, &other.host, other.port, &other.prefix)
+    }
+}
+
 impl fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}{}", if self.is_tls { "https" } else { "http" }, self.authority(), self.prefix)
+        write!(f, "{}://{}{}", self.scheme(), self.authority(), self.prefix)
     }
 }
 
@@ -88,6 +104,15 @@ mod tests {
             assert_eq!(ServerUrl::parse(text, true).unwrap().to_string(), expected);
         }
         assert_eq!(ServerUrl::parse("localhost:8080", false).unwrap().to_string(), "http://localhost:8080");
+    }
+
+    #[test]
+    fn the_host_header_has_a_port_only_if_one_was_written() {
+        for (written, sent) in
+            [("API.example", "API.example"), ("a:443", "a:443"), ("a:", "a"), ("[::1]", "[::1]")]
+        {
+            assert_eq!(ServerUrl::parse(&format!("https://{written}/b"), true).unwrap().host_header, sent);
+        }
     }
 
     #[test]

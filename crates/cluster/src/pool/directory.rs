@@ -20,7 +20,8 @@ pub struct Directory {
     client: Client,
     seeds: Vec<(Seed, watch::Sender<Resolution>)>,
     pub members: watch::Receiver<Members>,
-    discovers: bool,
+    /// Held until discovery starts.
+    publisher: Option<watch::Sender<Members>>,
 }
 
 #[derive(Default)]
@@ -33,33 +34,43 @@ struct Resolution {
 
 impl Directory {
     pub fn open(client: &Client) -> Self {
-        let (identity, options) = (&client.0.identity, &client.0.options);
-        // Without the cluster's own authority, nothing shows that a discovered address is an API server.
-        let discovers = options.discovers && !identity.keyring.fingerprints().is_empty();
-        let members = watch::Sender::default();
-        if discovers {
-            let file = StateFile::within(&options.state_dir);
-            match file.load(&identity.keyring.fingerprints()) {
-                Ok(remembered) => drop(members.send_replace(remembered)),
-                Err(cause) => tracing::warn!("Starting with no remembered API servers: {cause}"),
-            }
-            let (found, to_save) = watch::channel(None);
-            tokio::spawn(discover(client.clone(), members.clone(), found));
-            tokio::spawn(keep_saved(client.clone(), file, to_save));
-        } else if options.discovers {
-            tracing::info!(
-                "No API servers are discovered, since no certificate authority of the cluster's own is given"
-            );
-        }
         let resolution = |seed: &Seed| Resolution {
             addresses: seed.url.address().into_iter().collect(),
             ..Resolution::default()
         };
-        let seeds =
-            identity.seeds.iter().map(|seed| (seed.clone(), watch::Sender::new(resolution(seed)))).collect();
-        let directory = Self { client: client.clone(), seeds, members: members.subscribe(), discovers };
+        let seeds = client.0.identity.seeds.iter();
+        let seeds = seeds.map(|seed| (seed.clone(), watch::Sender::new(resolution(seed)))).collect();
+        let (publisher, members) = watch::channel(Members::default());
+        let mut directory = Self { client: client.clone(), seeds, members, publisher: Some(publisher) };
+        if client.0.options.discovers && !directory.may_discover() {
+            tracing::info!(
+                "No API servers are discovered, since no certificate authority of the cluster's own is given"
+            );
+        }
+        directory.start_discovery();
         directory.publish_addresses();
         directory
+    }
+
+    /// Without the cluster's own authority, nothing shows that a discovered address is an API server.
+    fn may_discover(&self) -> bool {
+        self.client.0.options.discovers && !self.client.0.identity.keyring.fingerprints().is_empty()
+    }
+
+    /// Starts it once, as soon as it is allowed: a kubeconfig may gain its authority later.
+    pub fn start_discovery(&mut self) {
+        let is_allowed = self.may_discover();
+        let Some(members) = self.publisher.take_if(|_| is_allowed) else { return };
+        let file = StateFile::within(&self.client.0.options.state_dir);
+        match file.load(&self.client.0.identity.keyring.fingerprints()) {
+            Ok(remembered) => drop(members.send_replace(remembered)),
+            Err(cause) => tracing::warn!("Starting with no remembered API servers: {cause}"),
+        }
+        self.members.mark_unchanged();
+        self.publish_addresses();
+        let (found, to_save) = watch::channel(None);
+        tokio::spawn(discover(self.client.clone(), members, found));
+        tokio::spawn(keep_saved(self.client.clone(), file, to_save));
     }
 
     /// Looks the seeds' names up again.
@@ -100,13 +111,13 @@ impl Directory {
     /// Every way to reach a server, best first.
     pub fn candidates(&self) -> Vec<Candidate> {
         let options = &self.client.0.options;
-        let local_addresses = local_addresses();
+        let (local_addresses, discovers) = (local_addresses(), self.may_discover());
         let outlook = Outlook {
             node_name: &options.node_name,
             seeds: &self.seed_targets(),
             members: &self.members.borrow(),
             local_addresses: &local_addresses,
-            may_guess: self.discovers,
+            may_guess: discovers,
         };
         let mut candidates = outlook.rank();
         let is_own = |(address, own): (SocketAddr, SocketAddr)| {
@@ -114,6 +125,7 @@ impl Directory {
             address == own || own.ip().is_unspecified() && own.port() == address.port() && is_here
         };
         candidates.retain(|candidate| !candidate.target.address.zip(options.own_address).is_some_and(is_own));
+        candidates.retain(|candidate| candidate.target.is_seed || discovers);
         candidates
     }
 

@@ -4,7 +4,6 @@
 
 mod directory;
 mod probe;
-mod race;
 mod ranking;
 mod search;
 mod state_file;
@@ -16,11 +15,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::backoff::{Backoff, Repeats, between};
 use crate::client::Doubt;
+use crate::race::race;
 use crate::transport::{Health, Target};
 use crate::{Client, Connection, Failure};
 use directory::Directory;
 use probe::Prober;
-use race::race;
 use ranking::{Candidate, Role};
 
 /// An idle node makes one request in this time. With its watches' renewals that stays under one in 5 s.
@@ -79,6 +78,7 @@ impl Pool {
         let new_backoff = || Backoff::new(Duration::from_millis(20), Duration::from_secs(4));
         let mut flaps = new_backoff();
         loop {
+            self.directory.start_discovery();
             self.client.0.current.send_replace(Some(Arc::clone(&current)));
             let adopted = Instant::now();
             current = Arc::new(self.successor(&current).await);

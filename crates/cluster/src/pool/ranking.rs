@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::identity::Origin;
@@ -147,8 +148,7 @@ impl Outlook<'_> {
             return 0;
         }
         let server = target.address.map_or_else(|| target.url.authority(), |address| address.to_string());
-        let digest =
-            ring::digest::digest(&ring::digest::SHA256, format!("{} {server}", self.node_name).as_bytes());
+        let digest = digest(&SHA256, format!("{} {server}", self.node_name).as_bytes());
         digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
     }
 }

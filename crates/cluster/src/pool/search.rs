@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::race::race;
 use super::ranking::{Candidate, Role};
 use super::{Pool, probe};
 use crate::backoff::Backoff;
 use crate::identity::Keys;
+use crate::race::race;
 use crate::transport::{Health, Target};
 use crate::{Connection, Failure};
 

@@ -1,20 +1,21 @@
 //! HTTP with one API server, and whether that server is still there.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Method;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, USER_AGENT};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 
 use super::dial::Dialer;
 use super::health::{Health, Vitals};
 use super::http2::Links;
+use super::proxies::ProxyUrl;
 use super::{Stream, Target};
 use crate::identity::Keys;
-use crate::{Failure, Identity, ServerUrl, protobuf};
+use crate::wire::{self, Encoding};
+use crate::{Failure, Identity, ServerUrl};
 
 const AGENT: &str = concat!("nodegate/", env!("CARGO_PKG_VERSION"));
 
@@ -26,6 +27,14 @@ pub struct Request {
     pub body: Option<(&'static str, Bytes)>,
     /// The media types that the answer may have; without them, protobuf is preferred.
     pub accept: Option<&'static str>,
+}
+
+/// How a request names its server.
+pub enum Form<'a> {
+    Http2,
+    Http1,
+    /// HTTP/1.1, for this proxy to pass on.
+    Forwarded(&'a ProxyUrl),
 }
 
 impl Request {
@@ -44,18 +53,24 @@ impl Request {
     }
 
     /// The request's head, with its credentials.
-    pub fn head(&self, url: &ServerUrl, keys: &Keys, is_http2: bool) -> http::Result<http::Request<()>> {
+    pub fn head(&self, url: &ServerUrl, keys: &Keys, form: Form<'_>) -> http::Result<http::Request<()>> {
         let mut head = http::Request::builder().method(&self.method).header(USER_AGENT, AGENT);
-        head = match is_http2 {
-            true => head.uri(format!("{url}{}", self.path)),
-            false => head.uri(format!("{}{}", url.prefix, self.path)).header(HOST, url.authority()),
+        let path = format!("{}{}", url.prefix, self.path);
+        let absolute = format!("{}://{}{path}", url.scheme(), url.host_header);
+        head = match form {
+            Form::Http2 => head.uri(absolute),
+            Form::Http1 => head.uri(path).header(HOST, &url.host_header),
+            Form::Forwarded(proxy) => {
+                head = head.uri(absolute).header(HOST, &url.host_header);
+                proxy.authorization().into_iter().fold(head, |head, it| head.header(PROXY_AUTHORIZATION, it))
+            }
         };
         if let Some((media_type, _)) = self.body {
             head = head.header(CONTENT_TYPE, media_type);
         }
         head = match self.accept {
             Some(media_types) => head.header(ACCEPT, media_types),
-            None => head.header(ACCEPT, format!("{}, */*", protobuf::MEDIA_TYPE)),
+            None => head.header(ACCEPT, format!("{}, */*", wire::PROTOBUF)),
         };
         let mut head = head.body(())?;
         head.headers_mut().extend(keys.impersonation.clone());
@@ -78,19 +93,15 @@ pub struct Connection {
 enum Sender {
     Http2(Links),
     /// Each request takes a stream of its own; this is one that is still unused.
-    Http1(Dialer, parking_lot::Mutex<Option<Stream>>),
+    Http1(Box<Dialer>, parking_lot::Mutex<Option<Stream>>),
 }
 
 impl Connection {
-    pub(crate) async fn open(
-        identity: &Arc<Identity>,
-        target: &Target,
-        keys: &Keys,
-    ) -> Result<Self, Failure> {
+    pub(crate) async fn open(identity: &Identity, target: &Target, keys: &Keys) -> Result<Self, Failure> {
         let (dialer, vitals) = (Dialer::new(identity, target, keys)?, Vitals::default());
         let sender = match dialer.open().await? {
             (stream, true) => Sender::Http2(Links::start(stream, dialer, vitals.clone()).await?),
-            (stream, false) => Sender::Http1(dialer, Some(stream).into()),
+            (stream, false) => Sender::Http1(dialer.into(), Some(stream).into()),
         };
         Ok(Self { target: target.clone(), keys: keys.clone(), sender, vitals })
     }
@@ -128,10 +139,19 @@ impl Connection {
     }
 
     pub(crate) async fn send(&self, request: &Request, keys: &Keys) -> Result<http::Response<Body>, Failure> {
+        // Closing also ends the open watches, whose server is no longer believed.
+        if !keys.trusts_all_of(&self.keys) {
+            let reason = "the settings for verifying it have changed";
+            self.close(reason);
+            return Err(Failure::Transport(reason.to_owned()));
+        }
         let answer = async {
-            let is_http2 = matches!(self.sender, Sender::Http2(_));
+            let form = match &self.sender {
+                Sender::Http2(_) => Form::Http2,
+                Sender::Http1(dialer, _) => dialer.forwarder().map_or(Form::Http1, Form::Forwarded),
+            };
             let head =
-                request.head(&self.target.url, keys, is_http2).map_err(|error| Failure::transport(&error))?;
+                request.head(&self.target.url, keys, form).map_err(|error| Failure::transport(&error))?;
             match &self.sender {
                 Sender::Http2(links) => Ok(links.send(head, request.content()).await?.map(Frames::Http2)),
                 Sender::Http1(dialer, unused) => {
@@ -148,7 +168,8 @@ impl Connection {
         };
         tokio::select! {
             answer = answer => answer.map(|answer: http::Response<Frames>| {
-                answer.map(|frames| Body { frames, vitals: self.vitals.clone() })
+                let encoding = Encoding::of(answer.headers().get(CONTENT_TYPE));
+                answer.map(|frames| Body { encoding, frames, vitals: self.vitals.clone() })
             }),
             reason = self.closed() => Err(Failure::Transport(reason)),
         }
@@ -172,6 +193,7 @@ pub(super) async fn send_http1(
 
 /// The body of an answer.
 pub struct Body {
+    pub encoding: Encoding,
     frames: Frames,
     vitals: Vitals,
 }

@@ -5,6 +5,7 @@ mod dial;
 mod health;
 mod http2;
 mod proxies;
+mod tunnel;
 pub(crate) mod websocket;
 
 pub use connection::Connection;

@@ -1,129 +1,182 @@
-//! Reaches a server through an HTTP, HTTPS or SOCKS5 proxy.
+//! Which servers are reached through which proxy, by the rules of Go's clients.
 
-use std::convert::Infallible;
-use std::future::{Ready, ready};
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::net::IpAddr;
 
-use http::Uri;
-use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
-use hyper_util::client::proxy::matcher::{Builder, Intercept, Matcher};
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use tower_service::Service;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use http::HeaderValue;
+use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
 
-use super::{Stream, dial};
-use crate::identity::Trust;
-use crate::{Failure, ServerUrl};
+use crate::ServerUrl;
 
-/// Which servers are reached through which proxy.
-pub struct Proxies {
-    matcher: Matcher,
-    /// The entries of `NO_PROXY`, if the proxies come from the environment.
-    exceptions: Option<Vec<String>>,
+pub enum Proxies {
+    None,
+    /// The kubeconfig's `proxy-url`, which has no exceptions.
+    Always(ProxyUrl),
+    Environment {
+        https: Option<ProxyUrl>,
+        http: Option<ProxyUrl>,
+        exceptions: Vec<Exception>,
+    },
 }
 
 impl Proxies {
-    pub fn none() -> Self {
-        Self { matcher: Matcher::builder().build(), exceptions: None }
-    }
-
     /// The kubeconfig's `proxy-url` for every server, or else what the environment says.
     pub fn new(proxy_url: Option<&str>) -> Result<Self, String> {
-        let Some(url) = proxy_url else {
-            let variable = |name: &str| {
-                let value = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-                value(name).or_else(|| value(&name.to_lowercase())).unwrap_or_default()
-            };
-            let matcher = Matcher::builder().https(variable("HTTPS_PROXY")).http(variable("HTTP_PROXY"));
-            return Ok(Self::with_exceptions(matcher, &variable("NO_PROXY")));
+        let Some(text) = proxy_url else {
+            return Ok(Self::from_environment(|name| std::env::var(name).ok()));
         };
-        if !["http://", "https://", "socks5://", "socks5h://"].iter().any(|scheme| url.starts_with(scheme))
-            || url.parse::<Uri>().is_err()
-        {
-            return Err(
-                "the kubeconfig's proxy-url is not an http://, https:// or socks5:// URL; correct it"
-                    .to_owned(),
-            );
+        let scheme = text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
+        let is_known = matches!(scheme.as_deref(), Some("http" | "https" | "socks5" | "socks5h"));
+        ProxyUrl::parse(text).filter(|_| is_known).map(Self::Always).ok_or_else(|| {
+            "the kubeconfig's proxy-url is not an http://, https:// or socks5:// URL; correct it".to_owned()
+        })
+    }
+
+    fn from_environment(read: impl Fn(&str) -> Option<String>) -> Self {
+        let variable = |name: &str| {
+            let value = |name: &str| read(name).filter(|value| !value.is_empty());
+            value(name).or_else(|| value(&name.to_lowercase()))
+        };
+        let proxy = |name| {
+            let proxy = ProxyUrl::parse(&variable(name)?);
+            if proxy.is_none() {
+                tracing::warn!(
+                    "Ignoring {name}, which is not a URL; write it as http://USER:PASSWORD@HOST:PORT, with any /, ? \
+                     or # in the password percent-encoded"
+                );
+            }
+            proxy
+        };
+        let exceptions =
+            variable("NO_PROXY").unwrap_or_default().split(',').filter_map(Exception::parse).collect();
+        Self::Environment { https: proxy("HTTPS_PROXY"), http: proxy("HTTP_PROXY"), exceptions }
+    }
+
+    pub fn for_server(&self, server: &ServerUrl) -> Option<&ProxyUrl> {
+        match self {
+            Self::None => None,
+            Self::Always(proxy) => Some(proxy),
+            Self::Environment { https, http, exceptions } => {
+                let address = server.address().map(|address| address.ip().to_canonical());
+                let is_direct = server.host == "localhost"
+                    || address.is_some_and(|address| address.is_loopback())
+                    || exceptions.iter().any(|exception| exception.covers(server, address));
+                if server.is_tls { https } else { http }.as_ref().filter(|_| !is_direct)
+            }
         }
-        Ok(Self { matcher: Matcher::builder().all(url.to_owned()).build(), exceptions: None })
     }
+}
 
-    /// Go's clients also take `*.domain`, `host:port`, and `*` for addresses. The library does not.
-    fn with_exceptions(matcher: Builder, no_proxy: &str) -> Self {
-        let entries = no_proxy.split(',').map(|entry| entry.trim().trim_start_matches("*.").to_lowercase());
-        let entries: Vec<_> = entries.collect();
-        Self { matcher: matcher.no(entries.join(",")).build(), exceptions: Some(entries) }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http,
+    Https,
+    Socks5,
+}
 
-    pub fn for_server(&self, server: &ServerUrl) -> Option<Intercept> {
-        let is_loopback =
-            server.host == "localhost" || server.address().is_some_and(|it| it.ip().is_loopback());
-        let names_it = |entry: &String| entry == "*" || *entry == server.authority();
-        if self.exceptions.as_ref().is_some_and(|entries| is_loopback || entries.iter().any(names_it)) {
+/// No `Debug`, since it may hold a password.
+#[derive(Clone)]
+pub struct ProxyUrl {
+    pub protocol: Protocol,
+    /// A name, or an address without brackets.
+    pub host: String,
+    pub port: u16,
+    /// The user and the password.
+    pub login: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl ProxyUrl {
+    /// As in Go, a missing or unknown scheme means HTTP, and a path is ignored.
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim();
+        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+        let (protocol, usual_port) = match scheme.to_ascii_lowercase().as_str() {
+            "https" => (Protocol::Https, 443),
+            "socks5" | "socks5h" => (Protocol::Socks5, 1080),
+            _ => (Protocol::Http, 80),
+        };
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        // Part of a password would be taken for the host, and reach the log.
+        if path.contains('@') {
             return None;
         }
-        self.matcher.intercept(&server.to_string().parse().ok()?)
+        let (login, place) = authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
+        let login = login.map(|login| {
+            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+            (percent_decode_str(user).collect(), percent_decode_str(password).collect())
+        });
+        let (host, port) = split_port(place)?;
+        // Go dials this machine when only a port is given.
+        let host = if host.is_empty() { port.and(Some("localhost"))? } else { host };
+        Some(Self { protocol, host: host.to_owned(), port: port.unwrap_or(usual_port), login })
+    }
+
+    /// The value of `Proxy-Authorization`.
+    pub fn authorization(&self) -> Option<HeaderValue> {
+        let (user, password) = self.login.as_ref()?;
+        let secret = BASE64_STANDARD.encode([user.as_slice(), b":", password].concat());
+        let mut value = HeaderValue::try_from(format!("Basic {secret}")).ok()?;
+        value.set_sensitive(true);
+        Some(value)
     }
 }
 
-/// Opens a stream to `server` through `proxy`.
-pub async fn tunnel(proxy: &Intercept, server: &ServerUrl) -> Result<Stream, Failure> {
-    let (uri, scheme) = (proxy.uri().clone(), proxy.uri().scheme_str().unwrap_or("http"));
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-    let is_socks = scheme.starts_with("socks");
-    let port = uri.port_u16().unwrap_or(if is_socks {
-        1080
-    } else if scheme == "https" {
-        443
-    } else {
-        80
-    });
-    let through = async {
-        let mut stream = dial::tcp((host.as_str(), port)).await?;
-        if scheme == "https" {
-            let config = Arc::new(Trust::machine().map_err(Failure::Transport)?).client(None);
-            let name = ServerName::try_from(host.clone()).map_err(|error| Failure::transport(&error))?;
-            stream =
-                Box::new(dial::tls(stream, config.map_err(|error| Failure::transport(&error))?, name).await?);
-        }
-        let destination = server.to_string().parse::<Uri>().map_err(|error| Failure::transport(&error))?;
-        let opened = Opened(Arc::new(parking_lot::Mutex::new(Some(stream))));
-        let tunnelled = if is_socks {
-            let mut socks = SocksV5::new(uri.clone(), opened);
-            if let Some((user, password)) = proxy.raw_auth() {
-                socks = socks.with_auth(user.to_owned(), password.to_owned());
-            }
-            socks.call(destination).await.map_err(|error| Failure::transport(&error))?
-        } else {
-            let mut connect = Tunnel::new(uri.clone(), opened);
-            if let Some(credentials) = proxy.basic_auth() {
-                connect = connect.with_auth(credentials.clone());
-            }
-            connect.call(destination).await.map_err(|error| Failure::transport(&error))?
-        };
-        Ok(tunnelled.into_inner())
+/// Splits `host`, `host:port`, `[address]:port` or a bare IPv6 address.
+fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
+    let (host, port) = match text.strip_prefix('[') {
+        Some(rest) => rest.split_once(']').map(|(host, port)| (host, port.trim_start_matches(':')))?,
+        None if text.parse::<IpAddr>().is_ok() => (text, ""),
+        None => text.split_once(':').unwrap_or((text, "")),
     };
-    through
-        .await
-        .map_err(|failure: Failure| Failure::Transport(format!("through the proxy {host}:{port}: {failure}")))
+    Some((host, if port.is_empty() { None } else { Some(port.parse().ok()?) }))
 }
 
-/// Hands the library's handshakes a stream that is already open.
-#[derive(Clone)]
-struct Opened(Arc<parking_lot::Mutex<Option<Stream>>>);
+/// An entry of `NO_PROXY`.
+pub struct Exception {
+    hosts: Hosts,
+    port: Option<u16>,
+}
 
-impl Service<Uri> for Opened {
-    type Response = TokioIo<Stream>;
-    type Error = Infallible;
-    type Future = Ready<Result<Self::Response, Infallible>>;
+enum Hosts {
+    All,
+    Network(IpNet),
+    /// This name, and all below it.
+    Domain(String),
+    /// The names that end so. It starts with a dot.
+    Subdomains(String),
+}
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+impl Exception {
+    fn parse(entry: &str) -> Option<Self> {
+        let entry = entry.trim().to_lowercase();
+        if let Some(network) = api::parse_network(&entry) {
+            return Some(Self { hosts: Hosts::Network(network), port: None });
+        }
+        let (host, port) = split_port(&entry)?;
+        let hosts = match host.parse::<IpAddr>() {
+            Ok(address) => Hosts::Network(address.to_canonical().into()),
+            Err(_) if entry == "*" => Hosts::All,
+            Err(_) if host.is_empty() => return None,
+            Err(_) if host.starts_with("*.") => Hosts::Subdomains(host[1..].to_owned()),
+            Err(_) if host.starts_with('.') => Hosts::Subdomains(host.to_owned()),
+            Err(_) => Hosts::Domain(host.to_owned()),
+        };
+        Some(Self { hosts, port })
     }
 
-    fn call(&mut self, _: Uri) -> Self::Future {
-        ready(Ok(TokioIo::new(self.0.lock().take().unwrap_or_else(|| Box::new(tokio::io::empty())))))
+    fn covers(&self, server: &ServerUrl, address: Option<IpAddr>) -> bool {
+        let has_host = match (&self.hosts, address) {
+            (Hosts::All, _) => true,
+            (Hosts::Network(network), Some(address)) => network.contains(&address),
+            (Hosts::Domain(name), None) => {
+                server.host.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+            }
+            (Hosts::Subdomains(ending), None) => server.host.ends_with(ending),
+            _ => false,
+        };
+        has_host && self.port.is_none_or(|port| port == server.port)
     }
 }
 
@@ -132,21 +185,61 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_proxy_takes_the_forms_that_go_takes() {
-        let is_direct = |no_proxy, server| {
-            let matcher = Matcher::builder().https("http://proxy.example:3128");
-            let server = ServerUrl::parse(server, true).unwrap();
-            Proxies::with_exceptions(matcher, no_proxy).for_server(&server).is_none()
+    fn a_proxy_url_takes_the_forms_that_go_takes() {
+        let read = |text| {
+            let ProxyUrl { protocol, host, port, login } = ProxyUrl::parse(text)?;
+            let login =
+                login.map(|(user, password)| format!("{}|{}", user.escape_ascii(), password.escape_ascii()));
+            Some(format!("{protocol:?} {host} {port} {}", login.unwrap_or_default()))
         };
-        for no_proxy in ["*", "other, 203.0.113.1", "203.0.113.0/24", "203.0.113.1:6443"] {
-            assert!(is_direct(no_proxy, "203.0.113.1:6443"), "{no_proxy}");
+        for (text, expected) in [
+            ("gate.example:3128", "Http gate.example 3128 "),
+            ("me:p@ss:w%2Frd%ff@gate:3128/path", r"Http gate 3128 me|p@ss:w/rd\xff"),
+            ("HTTPS://me@gate", "Https gate 443 me|"),
+            ("socks5h://[2001:db8::1]", "Socks5 2001:db8::1 1080 "),
+            ("tcp://gate:", "Http gate 80 "),
+            ("http://:3128", "Http localhost 3128 "),
+        ] {
+            assert_eq!(read(text).as_deref(), Some(expected));
         }
-        for no_proxy in ["example", ".example", "*.example", "API.example:443"] {
-            assert!(is_direct(no_proxy, "api.example"), "{no_proxy}");
+        for text in ["http://", "gate:port", "gate:99999", "http://me:12/34@gate", "[::1"] {
+            assert_eq!(read(text), None, "{text}");
         }
-        for no_proxy in ["", "203.0.113.1:443", "203.0.113.11", "*.example"] {
-            assert!(!is_direct(no_proxy, "203.0.113.1:6443"), "{no_proxy}");
+    }
+
+    #[test]
+    fn no_proxy_takes_the_forms_that_go_takes() {
+        let is_direct = |no_proxy: &str, server| {
+            let variables = [("https_proxy", "gate:3128"), ("NO_PROXY", ""), ("no_proxy", no_proxy)];
+            let read = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+            Proxies::from_environment(read).for_server(&ServerUrl::parse(server, true).unwrap()).is_none()
+        };
+        for (server, covering, others) in [
+            (
+                "203.0.113.1:6443",
+                "*|other, 203.0.113.1|203.0.113.77/24|203.000.113.0/24|203.0.113.1:6443|::ffff:203.0.113.1",
+                "|203.0.113.1:443|203.0.113.11|113.1|.1|203.0.113.*|*:6443|a 203.0.113.1",
+            ),
+            (
+                "[2001:db8::1]:6443",
+                "2001:DB8:0::1|[2001:db8::1]:6443|2001:db8::/32",
+                "[2001:db8::1]:443|0.0.0.0/0",
+            ),
+            (
+                "a.api.example",
+                "example|.example|*.api.example|A.API.example:443|.example:443",
+                ".a.api.example|*.a.api.example|pi.example|example:6443|*example|.",
+            ),
+        ] {
+            for no_proxy in covering.split('|') {
+                assert!(is_direct(no_proxy, server), "{no_proxy}");
+            }
+            for no_proxy in others.split('|') {
+                assert!(!is_direct(no_proxy, server), "{no_proxy}");
+            }
         }
-        assert!(is_direct("", "127.0.0.1:6443"));
+        for server in ["127.0.0.2:6443", "[::1]", "localhost", "http://api.example"] {
+            assert!(is_direct("", server), "{server}");
+        }
     }
 }

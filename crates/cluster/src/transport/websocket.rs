@@ -1,7 +1,5 @@
 //! Opens a WebSocket to an API server, as `pods/exec` needs.
 
-use std::sync::Arc;
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, UPGRADE};
@@ -11,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::connection::send_http1;
+use super::connection::{Form, send_http1};
 use super::dial::Dialer;
 use super::{Request, Stream, Target};
 use crate::identity::Keys;
@@ -20,14 +18,15 @@ use crate::{Failure, Identity};
 const MAX_ERROR_LEN: usize = 64 << 10;
 
 pub async fn open(
-    identity: &Arc<Identity>,
+    identity: &Identity,
     target: &Target,
     keys: &Keys,
     path: &str,
     protocol: &'static str,
 ) -> Result<WebSocketStream<Stream>, Failure> {
     let request = Request { accept: Some("*/*"), ..Request::get(path) };
-    let mut head = request.head(&target.url, keys, false).map_err(|error| Failure::transport(&error))?;
+    let mut head =
+        request.head(&target.url, keys, Form::Http1).map_err(|error| Failure::transport(&error))?;
     let nonce = BASE64_STANDARD.encode(fastrand::u128(..).to_le_bytes());
     head.headers_mut().extend([
         (CONNECTION, HeaderValue::from_static("Upgrade")),

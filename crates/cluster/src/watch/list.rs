@@ -5,8 +5,8 @@ use std::time::Duration;
 use api::Object;
 
 use crate::client::within;
-use crate::protobuf::{self, ListReader};
 use crate::transport::Request;
+use crate::wire::{Encoded, ListReader};
 use crate::{Client, Connection, Failure};
 
 const PAGE_LEN: &str = "2000";
@@ -101,8 +101,8 @@ impl Client {
         };
         let mut request = query.request::<K>(&[first]);
         loop {
-            let (mut body, mut reader) =
-                (self.send(connection, &request, ANSWER_LIMIT).await?, ListReader::default());
+            let mut body = self.send(connection, &request, ANSWER_LIMIT).await?;
+            let mut reader = ListReader::new(body.encoding);
             while let Some(piece) = within(ANSWER_LIMIT, body.next()).await? {
                 reader.push(&piece);
                 while let Some(item) = reader.next()? {
@@ -121,10 +121,10 @@ impl Client {
 }
 
 /// An object that cannot be read harms only itself.
-pub(super) fn decode<K: Object>(object: &[u8]) -> Option<K> {
-    let complain = |error: &prost::DecodeError| {
-        let api::ObjectMeta { namespace, name, .. } = protobuf::names(object).unwrap_or_default();
+pub(super) fn decode<K: Object>(object: &Encoded) -> Option<K> {
+    let complain = |error: &String| {
+        let api::ObjectMeta { namespace, name, .. } = object.names().unwrap_or_default();
         tracing::warn!("Skipping {} {namespace}/{name} until it is corrected: {error}", K::PLURAL);
     };
-    K::decode(object).inspect_err(complain).ok()
+    object.decode().inspect_err(complain).ok()
 }

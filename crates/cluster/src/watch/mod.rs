@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::backoff::{Backoff, Repeats, between};
 use crate::client::Doubt;
-use crate::protobuf::{self, Frame, WatchReader};
 use crate::transport::Health;
+use crate::wire::{Frame, WatchReader};
 use crate::{Client, Connection, Failure};
 pub use list::Query;
 use list::{ANSWER_LIMIT, Freshness, decode};
@@ -208,7 +208,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
         let mut body = client.send(connection, &request, ANSWER_LIMIT).await?;
         client.note_access(&self.name);
         self.doubt = None;
-        let (mut reader, mut patience) = (WatchReader::default(), lifetime + ANSWER_LIMIT);
+        let (mut reader, mut patience) = (WatchReader::new(body.encoding), lifetime + ANSWER_LIMIT);
         let read = async {
             loop {
                 let Ok(piece) = timeout(patience, body.next()).await else {
@@ -238,7 +238,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
 
     fn apply(&mut self, frame: Frame) -> Result<(), Failure> {
         let (Frame::Changed(object) | Frame::Deleted(object) | Frame::Bookmark(object)) = &frame;
-        let metadata = protobuf::names(object)?;
+        let metadata = object.names()?;
         if !metadata.resource_version.is_empty() {
             self.step = Step::Watch(metadata.resource_version.clone());
         }

@@ -40,7 +40,7 @@ impl Sts {
         let connector = Connector::builder()
             .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
             .proxy_config(ProxyConfig::from_env())
-            .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
+            .tls_provider(tls::Provider::Rustls(CryptoMode::AwsLc))
             .build();
         let connector = SharedHttpConnector::new(connector);
         let http = http_client_fn(move |_, _| connector.clone());

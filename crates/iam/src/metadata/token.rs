@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use aws_lc_rs::hmac;
+use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use jiff::Timestamp;
-use ring::hmac;
-use ring::rand::{SecureRandom, SystemRandom};
 
 pub const MAX_TOKEN_SECONDS: u16 = 21_600;
 /// The file is the bare key, so its name carries the format's version.

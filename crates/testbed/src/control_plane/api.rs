@@ -100,14 +100,32 @@ impl Api {
     /// Makes any request. The body of a `PATCH` is a JSON merge patch.
     pub fn request(&self, method: &str, path: &str, body: Option<&Value>) -> io::Result<Response> {
         let content_type = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let body = body.map(Value::to_string).unwrap_or_default();
+        self.send(method, path, &format!("Content-Type: application/{content_type}"), body.as_bytes())
+    }
+
+    /// Turns each `marker` in the object at `path` into bytes that are not UTF-8, which only protobuf can carry.
+    #[track_caller]
+    pub fn put_invalid_utf_8(&self, path: &str, marker: &str) {
+        let protobuf = "application/vnd.kubernetes.protobuf";
+        let read =
+            || self.send("GET", path, &format!("Accept: {protobuf}"), &[]).expect("read an object").bytes;
+        let (mut object, invalid) = (read(), vec![0xff; marker.len()]);
+        while let Some(start) = object.windows(marker.len()).position(|part| part == marker.as_bytes()) {
+            object[start..][..marker.len()].copy_from_slice(&invalid);
+        }
+        accepted("PUT", path, self.send("PUT", path, &format!("Content-Type: {protobuf}"), &object));
+        assert!(read().windows(marker.len()).any(|part| part == invalid), "{path} was stored without them");
+    }
+
+    fn send(&self, method: &str, path: &str, header: &str, body: &[u8]) -> io::Result<Response> {
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: {}\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\
-             User-Agent: testbed\r\nContent-Type: application/{content_type}\r\n",
+             User-Agent: testbed\r\n{header}\r\n",
             self.server
         );
         let mut connection = self.connection()?;
-        let response =
-            http::exchange(&mut connection, &head, &body.map(Value::to_string).unwrap_or_default())?;
+        let response = http::exchange(&mut connection, &head, body)?;
         self.pool().idle.push(connection);
         Ok(response)
     }
@@ -171,13 +189,13 @@ fn accepted(method: &str, path: &str, outcome: io::Result<Response>) -> Value {
     }
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, which a sealed LAN does not need")]
 fn tls(authority: &Authority) -> Arc<ClientConfig> {
     let certificate = CertificateDer::from_pem_slice(authority.certificate().as_bytes());
     let mut roots = RootCertStore::empty();
     roots.add(certificate.expect("kubeadm writes PEM")).expect("kubeadm writes a valid CA");
-    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let builder = builder.with_safe_default_protocol_versions().expect("ring supports TLS 1.3");
+    let builder =
+        ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    let builder = builder.with_safe_default_protocol_versions().expect("the provider supports TLS 1.3");
     Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
 }
 

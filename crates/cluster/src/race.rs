@@ -1,4 +1,4 @@
-//! Tries servers in order of preference without waiting for the slow ones.
+//! Tries servers or addresses in order of preference without waiting for the slow ones.
 
 use std::time::Duration;
 

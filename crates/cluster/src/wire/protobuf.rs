@@ -3,16 +3,10 @@
 use bytes::{Buf, Bytes, BytesMut};
 use prost::Message;
 
+use super::{Encoded, Frame, MAX_OBJECT_LEN, malformed};
 use crate::Failure;
 
-pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
-/// Ten times what etcd stores by default.
-const MAX_OBJECT_LEN: usize = 16 << 20;
-
-fn malformed(cause: impl ToString) -> Failure {
-    Failure::Malformed(cause.to_string())
-}
 
 #[derive(Message)]
 struct Envelope {
@@ -30,28 +24,6 @@ fn open_envelope(mut body: Bytes) -> Result<Bytes, Failure> {
 
 pub fn decode<M: Message + Default>(body: &[u8]) -> Result<M, Failure> {
     M::decode(open_envelope(Bytes::copy_from_slice(body))?).map_err(malformed)
-}
-
-/// Just enough of any object to name it when the rest cannot be read.
-#[derive(Message)]
-struct Named {
-    #[prost(message, required, tag = "1")]
-    metadata: Names,
-}
-
-#[derive(Message)]
-struct Names {
-    #[prost(string, tag = "1")]
-    name: String,
-    #[prost(string, tag = "3")]
-    namespace: String,
-    #[prost(string, tag = "6")]
-    resource_version: String,
-}
-
-pub fn names(object: &[u8]) -> Result<api::ObjectMeta, Failure> {
-    let Names { name, namespace, resource_version } = Named::decode(object).map_err(malformed)?.metadata;
-    Ok(api::ObjectMeta { name, namespace, resource_version, ..api::ObjectMeta::default() })
 }
 
 /// Reads a list as it arrives, holding one item at a time.
@@ -153,14 +125,6 @@ fn take_frame(buffer: &mut BytesMut, header_len: usize, len: usize) -> Result<Op
     Ok(Some(buffer.split_to(len).freeze()))
 }
 
-/// One event of a watch, with its object still encoded.
-#[derive(Debug, PartialEq)]
-pub enum Frame {
-    Changed(Bytes),
-    Deleted(Bytes),
-    Bookmark(Bytes),
-}
-
 #[derive(Message)]
 struct WatchEvent {
     #[prost(string, tag = "1")]
@@ -186,42 +150,15 @@ impl WatchReader {
         self.buffer.extend_from_slice(chunk);
     }
 
-    /// The next event, if all of it has arrived. An ERROR event becomes the failure that it describes.
+    /// The next event, if all of it has arrived.
     pub fn next(&mut self) -> Result<Option<Frame>, Failure> {
         let Some(len) = self.buffer.first_chunk().map(|len| u32::from_be_bytes(*len)) else {
             return Ok(None);
         };
         let Some(frame) = take_frame(&mut self.buffer, 4, len as usize)? else { return Ok(None) };
         let event = WatchEvent::decode(frame).map_err(malformed)?;
-        let object = open_envelope(event.object.envelope)?;
-        match event.kind.as_str() {
-            "ADDED" | "MODIFIED" => Ok(Some(Frame::Changed(object))),
-            "DELETED" => Ok(Some(Frame::Deleted(object))),
-            "BOOKMARK" => Ok(Some(Frame::Bookmark(object))),
-            "ERROR" => Err(Failure::from(&api::Status::decode(object).map_err(malformed)?)),
-            _ => Err(malformed("a watch event is of an unknown type")),
-        }
+        Frame::new(&event.kind, Encoded::Protobuf(open_envelope(event.object.envelope)?)).map(Some)
     }
-}
-
-/// Reads `bytes` as a list, a watch and an error, and passes on each object found. For fuzzing.
-pub fn read_arbitrary(bytes: &[u8], chunk_len: usize, mut visit: impl FnMut(&[u8])) {
-    let _ = Failure::from_answer(500, None, bytes);
-    let (mut list, mut watch) = (ListReader::default(), WatchReader::default());
-    for chunk in bytes.chunks(chunk_len.max(1)) {
-        list.push(chunk);
-        while let Ok(Some(item)) = list.next() {
-            visit(&item);
-        }
-        watch.push(chunk);
-        while let Ok(Some(Frame::Changed(object) | Frame::Deleted(object) | Frame::Bookmark(object))) =
-            watch.next()
-        {
-            let _ = names(&object);
-            visit(&object);
-        }
-    }
-    let _ = list.finish();
 }
 
 #[cfg(test)]
