@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use testbed::{
-    Daemon, Endpoint, EndpointSlice, Failure, Family, Host, Object, Program, Proxy, Service, Target,
+    Cluster, Daemon, Endpoint, EndpointSlice, Failure, Family, Host, Object, Program, Proxy, Service, Target,
     eventually_eq, ranges,
 };
 
@@ -64,6 +64,14 @@ fn of_two_services_with_one_address_the_older_keeps_it_until_it_goes() {
 /// An API server's answer to plain HTTP.
 const API_SERVER: Result<u16, Failure> = Ok(400);
 
+/// Puts `address` in place of `server` in the proxy's kubeconfig, and returns that.
+fn redirect(proxy: &mut Proxy, server: &str, address: SocketAddr) -> String {
+    let entry = format!("https://{address}\n    tls-server-name: kubernetes");
+    let kubeconfig = proxy.config_map().read("kubeconfig.conf").replace(server, &entry);
+    proxy.config_map().write("kubeconfig.conf", &kubeconfig);
+    kubeconfig
+}
+
 /// The control plane's address, published as a LoadBalancer Service on another port than the server's own.
 struct Published<'s> {
     site: &'s Site,
@@ -101,9 +109,7 @@ impl<'s> Published<'s> {
     fn start(&self, program: Program) -> Proxy {
         let (api, server) = (self.site.cluster.api(), self.site.cluster.servers()[0].url());
         let mut proxy = self.site.cluster.proxy(&self.site.node, program.clone());
-        let entry = format!("https://{}\n    tls-server-name: kubernetes", self.address);
-        let kubeconfig = proxy.config_map().read("kubeconfig.conf").replace(&server, &entry);
-        proxy.config_map().write("kubeconfig.conf", &kubeconfig);
+        let kubeconfig = redirect(&mut proxy, &server, self.address);
         if program != Program::KubeProxy {
             proxy.flag("--no-api-discovery");
             let config_map = api.get("/api/v1/namespaces/kube-system/configmaps/kube-proxy");
@@ -210,5 +216,40 @@ fn a_service_on_the_kubeconfigs_address_cannot_cut_the_node_off() {
         server.stop();
         server.start();
         published.expect_connected(&mut proxy);
+    });
+}
+
+#[test]
+fn rules_that_lead_the_kubeconfigs_address_to_a_dead_server_do_not_stop_a_start() {
+    testbed::sealed(|| {
+        let cluster = Cluster::start(2);
+        let ([old, new], node) = ([0, 1].map(|index| &cluster.servers()[index]), cluster.add_node("node-1"));
+        let (gateway, address) = (cluster.gateway(), SocketAddr::new(ranges::EXTERNAL.nth(6).v4, 443));
+        gateway.namespace().add_address("lo", address.ip().into()).unwrap();
+        let _balancer =
+            gateway.haproxy(&format!("listen api\n  bind {address}\n  server api {}", new.address()));
+        let service = new.api().create(Service::new("api").tcp("https", 443).load_balancer([address.ip()]));
+        let lead_to = |server: &testbed::ApiServer| {
+            let endpoint = Endpoint::new("api-server", server.host().ips(), server.host().name(), "zone-0");
+            new.api().apply(
+                EndpointSlice::new(&service, Family::V4, server.address().port()).endpoints([endpoint]),
+            );
+        };
+        lead_to(old);
+        let mut proxy = cluster.proxy(&node, Program::Nodegate(BINARY.into()));
+        redirect(&mut proxy, &old.url(), address);
+        proxy.start().wait_until_synced();
+        let state = node.var_lib().join("nodegate/api-servers.json");
+        eventually_eq("the other server is remembered", true, || {
+            std::fs::read_to_string(&state).is_ok_and(|text| text.contains(&new.address().to_string()))
+        });
+
+        proxy.stop();
+        old.kill();
+        lead_to(new);
+        let status = || node.http_get(address, "/").map(|reply| reply.status);
+        assert_eq!(status(), Err(Failure::Refused));
+        proxy.start().wait_until_synced();
+        eventually_eq("the address leads to the other server", API_SERVER, status);
     });
 }

@@ -134,6 +134,10 @@ impl Cluster {
 
     /// Prepares a proxy on `node` with what kubeadm's DaemonSet would give its pod.
     pub fn proxy(&self, node: &Node, program: Program) -> Proxy {
+        if program == Program::KubeProxy && guest::control_plane_source().is_some() {
+            // Without this module's sysctls kube-proxy exits. nodegate must have it loaded by itself.
+            node.exec("modprobe", &["nf_conntrack"]);
+        }
         let stored = self.api().get("/api/v1/namespaces/kube-system/configmaps/kube-proxy");
         let file = |name| (name, stored["data"][name].as_str().expect("kubeadm writes both files"));
         let config_map = Volume::new(&[file("config.conf"), file("kubeconfig.conf")]);

@@ -10,8 +10,11 @@ use std::{env, fs, thread};
 use super::{EMULATOR, PORT_VARIABLE, control_plane};
 use crate::seal::scratch_folder;
 
-const MOST_CORES: usize = 4;
-const MEMORY: &str = "3G";
+/// With more, QEMU 7.2 can keep the breakpoint by which the kernel patches a netfilter hook in, and the guest hangs.
+const CORES: &str = "1";
+const MEMORY: &str = "2G";
+/// A kernel that fails or hangs ends the guest.
+const KERNEL_OPTIONS: &str = "console=ttyS0 panic=-1 oops=panic softlockup_panic=1 mitigations=off";
 const CONSOLE_LINES: usize = 40;
 /// How the names of the variables that the guest inherits begin.
 const INHERITED: [&str; 5] = ["PATH", "HOME", "RUST_", "CARGO_", "NODEGATE_"];
@@ -27,13 +30,12 @@ pub fn run(boot: &Path, command: &[OsString]) -> Result<u8, String> {
     thread::spawn(move || control_plane::serve(&listener));
     fs::write(job.join("arguments"), arguments_of_env(port, command)).expect("write a file");
 
-    let cores = thread::available_parallelism().map_or(1, usize::from).min(MOST_CORES);
     let (console, status) = (job.join("console"), job.join("status"));
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-accel", "tcg", "-cpu", "max"])
-        .args(["-smp", &cores.to_string(), "-m", MEMORY])
+        .args(["-smp", CORES, "-m", MEMORY])
         .args(["-kernel".into(), boot.join("vmlinuz"), "-initrd".into(), boot.join("initrd")])
-        .args(["-append", &format!("console=ttyS0 panic=-1 mitigations=off job={}", job.display())])
+        .args(["-append", &format!("{KERNEL_OPTIONS} job={}", job.display())])
         .args(["-serial", &format!("file:{}", console.display())])
         .args(["-serial", "stdio"])
         .args(["-serial", &format!("file:{}", status.display())])
