@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
-use testbed::{Failure, Family, Host, Proxy, Target, eventually_eq};
+use testbed::{Failure, Family, Host, Proxy, Target};
 
 use crate::site::{Site, await_backend, on_site};
 
@@ -80,32 +80,35 @@ fn node_ports_on_localhost_do_not_open_loopback_to_neighbours() {
 }
 
 #[test]
-fn invalid_packets_are_dropped_in_iptables_mode_only() {
+fn only_invalid_packets_to_a_service_are_dropped() {
     on_site(|site| {
-        let count = "add table ip count; add chain ip count in { type filter hook input priority 0; }; \
-                     add rule ip count in tcp dport 7 counter";
-        site.servers[0].exec("nft", &[count]);
-        let arrived = || site.servers[0].exec("nft", &["list table ip count"]).contains("packets 1 ");
-        for (mode, is_forwarded) in [("iptables", false), ("nftables", true)] {
+        let count = "add table ip count; add chain ip count in { type filter hook prerouting priority 0; }; \
+                     flush chain ip count in; add rule ip count in tcp sport 12345 tcp flags & (fin|syn) == fin|syn counter";
+        // What the node does not translate goes to the gateway.
+        let receivers = [
+            (&*site.servers[0], site.servers[0].ip(Family::V4), 1),
+            (site.cluster.gateway(), site.web.cluster_ip(Family::V4), 0),
+        ];
+        for mode in ["iptables", "nftables"] {
             let mut proxy = site.nodegate();
             proxy.set("mode", mode).start().wait_until_synced();
             // No flow has a segment with both SYN and FIN.
-            let segment = [0x30, 0x39, 0, 7, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x03, 0x10, 0, 0, 0, 0, 0];
-            let socket = site
-                .client
-                .run(|| rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::TCP)))
-                .unwrap();
-            site.await_answer(&site.web, "first");
-            rustix::net::sendto(
-                &socket,
-                &segment,
-                SendFlags::empty(),
-                &SocketAddr::new(site.servers[0].ip(Family::V4), 0),
-            )
-            .unwrap();
-            // What follows it on the same path has arrived, so it has or never will.
-            site.await_answer(&site.web, "first");
-            eventually_eq(&format!("{mode} mode forwards it"), is_forwarded, arrived);
+            let segment = [0x30, 0x39, 0, 80, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x03, 0x10, 0, 0, 0, 0, 0];
+            let open = || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::TCP));
+            let socket = site.client.run(open).unwrap();
+            for (receiver, destination, packets) in receivers {
+                receiver.exec("nft", &[count]);
+                let _echo = receiver.serve(7);
+                let behind_it =
+                    || await_backend(&site.client, Target::tcp(receiver.ip(Family::V4), 7), receiver.name());
+                behind_it();
+                rustix::net::sendto(&socket, &segment, SendFlags::empty(), &SocketAddr::new(destination, 0))
+                    .unwrap();
+                // What follows it on the same path has arrived, so it has or never will.
+                behind_it();
+                let counted = receiver.exec("nft", &["list table ip count"]);
+                assert!(counted.contains(&format!("packets {packets} ")), "{mode} mode: {counted}");
+            }
         }
     });
 }

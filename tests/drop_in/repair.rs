@@ -1,6 +1,6 @@
 //! Rules that someone else changes are put right, with no word from the API server.
 
-use testbed::{Family, Traffic, endpoint_map, eventually, eventually_eq};
+use testbed::{Family, Traffic, eventually, eventually_eq, set_endpoint_slot};
 
 use crate::site::{metric, on_site};
 
@@ -11,22 +11,19 @@ fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
     on_site(|site| {
         let mut proxy = site.started();
         site.cluster.servers()[0].black_hole();
-        let address = site.web.cluster_ip(Family::V4);
-        let (map, slot) = (endpoint_map(address), format!("{address} . tcp . 80 . 0"));
+        let (frontend, stranger) =
+            (site.web.cluster_targets()[0], (site.servers[1].ip(Family::V4), 8080).into());
         let edits = [
             "flush ruleset".to_owned(),
             "delete table ip6 nodegate".to_owned(),
             "delete chain ip nodegate nat-prerouting".to_owned(),
             "flush chain ip nodegate services".to_owned(),
-            "insert rule ip nodegate filter-forward drop".to_owned(),
-            format!("delete element {map} {{ {slot} }}"),
-            format!(
-                "delete element {map} {{ {slot} }}; add element {map} {{ {slot} : {} . 8080 }}",
-                site.servers[1].ip(Family::V4)
-            ),
+            "insert rule ip nodegate check-forward drop".to_owned(),
+            set_endpoint_slot(frontend, 0, None),
+            set_endpoint_slot(frontend, 1, Some(stranger)),
         ];
         for (count, edit) in (1..).zip(&edits) {
-            site.node.exec("nft", &[edit]);
+            site.node.exec("nft", &["--json", edit]);
             eventually_eq(&format!("`{edit}` is repaired"), Some(f64::from(count)), || {
                 metric(&proxy, REPAIRS)
             });
@@ -60,7 +57,7 @@ fn other_tables_are_left_alone_and_an_edit_hidden_in_a_flood_of_events_is_found(
             let elements: Vec<_> = (1..=2500).map(|port| format!("198.18.1.{host} . {port}")).collect();
             site.node.exec("nft", &[&format!("add element ip other big {{ {} }}", elements.join(", "))]);
         }
-        site.node.exec("nft", &["flush map", &endpoint_map(site.web.cluster_ip(Family::V4))]);
+        site.node.exec("nft", &["--json", &set_endpoint_slot(site.web.cluster_targets()[0], 0, None)]);
         site.node.exec("sh", &["-c", &format!("kill -CONT {pid}")]);
         proxy.daemon().wait_for_log("more changes to nftables than could be followed");
         site.await_answer(&site.web, "second");

@@ -1,6 +1,6 @@
 //! From each of kube-proxy's back ends to nodegate, and back, while a client keeps connecting.
 
-use testbed::{Failure, Family, Object, Program, Proxy, Service, Traffic, eventually_eq};
+use testbed::{Failure, Family, Iptables, Object, Program, Proxy, Service, Traffic, eventually_eq};
 
 use crate::site::{Site, await_backend, metric, on_site};
 
@@ -14,19 +14,7 @@ enum BackEnd {
 fn kube_proxy(site: &Site, back_end: BackEnd) -> Proxy {
     let mut proxy = site.cluster.proxy(&site.node, Program::KubeProxy);
     proxy.set("mode", if back_end == BackEnd::Nftables { "nftables" } else { "iptables" });
-    // kube-proxy runs whichever iptables it finds first.
-    let flavour = if back_end == BackEnd::IptablesLegacy { "legacy" } else { "nft" };
-    let folder = std::env::temp_dir().join(flavour);
-    if std::fs::create_dir(&folder).is_ok() {
-        for name in ["iptables", "ip6tables"]
-            .into_iter()
-            .flat_map(|it| ["", "-save", "-restore"].map(|end| format!("{it}{end}")))
-        {
-            std::os::unix::fs::symlink(format!("/usr/sbin/xtables-{flavour}-multi"), folder.join(name))
-                .unwrap();
-        }
-    }
-    proxy.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
+    proxy.iptables(if back_end == BackEnd::IptablesLegacy { Iptables::Legacy } else { Iptables::Nft });
     proxy
 }
 
@@ -34,9 +22,11 @@ fn iptables(site: &Site, command: &str) -> String {
     site.node.exec("iptables-nft", &command.split(' ').collect::<Vec<_>>())
 }
 
-fn translates_at(site: &Site) -> &'static str {
-    let chain = site.node.exec("nft", &["list chain ip nodegate nat-prerouting"]);
-    if chain.contains("priority dstnat + 1;") { "behind" } else { "ahead" }
+fn nodegate(site: &Site, back_end: BackEnd) -> Proxy {
+    let mut proxy = site.nodegate();
+    proxy.set("mode", if back_end == BackEnd::Nftables { "nftables" } else { "iptables" });
+    proxy.start().wait_until_synced();
+    proxy
 }
 
 /// `while_in_charge` runs once nodegate has taken over.
@@ -50,14 +40,13 @@ fn there_and_back(site: &Site, back_end: BackEnd, while_in_charge: impl FnOnce(&
     traffic.let_run(20);
     old.stop();
 
-    let mut new = site.started();
+    let mut new = nodegate(site, back_end);
     // Its old rule refuses this one, and sends the other to the wrong pod.
     site.point(&idle, &site.servers[..1]);
     site.point(&site.web, &site.servers[1..]);
     site.await_answer(&idle, "first");
     site.await_answer(&site.web, "second");
     while_in_charge(&mut new);
-    eventually_eq("our rules step behind", "behind", || translates_at(site));
 
     // Our table stays, and goes stale.
     new.kill();
@@ -76,7 +65,7 @@ fn there_and_back(site: &Site, back_end: BackEnd, while_in_charge: impl FnOnce(&
 fn from_nftables_mode_and_back() {
     on_site(|site| {
         there_and_back(site, BackEnd::Nftables, |_| {
-            eventually_eq("its tables are gone", false, || site.ruleset().contains("kube-proxy"));
+            assert!(!site.ruleset().contains("map service-ips"));
         });
     });
 }
@@ -89,7 +78,7 @@ fn uninstall_removes_our_rules_only_after_kube_proxys_first_sync() {
             command.args(["on-node", "hand-back", "proxy", "--address=127.0.0.1", "--port=10249"]);
             site.node.start("hand-back", &mut command)
         };
-        let mut new = site.started();
+        let mut new = nodegate(site, BackEnd::Nftables);
         site.await_answer(&site.web, "first");
         let traffic = Traffic::start(&site.client, site.web.cluster_targets());
         // A nodegate that runs is no kube-proxy.
@@ -138,14 +127,16 @@ fn from_iptables_mode_and_back_keeping_what_others_need() {
                 names.dedup();
                 names.join(" ")
             };
-            eventually_eq("only others' chains are left", "FIREWALL KUBELET-CANARY MARK-MASQ", chains);
+            let left =
+                "FIREWALL FORWARD KUBELET-CANARY MARK-MASQ NODEPORTS POSTROUTING PROXY-FIREWALL SERVICES";
+            assert_eq!(chains(), left, "only ours and others' are left");
             assert!(iptables(site, "-t nat -S KUBE-MARK-MASQ").contains("-j MARK"));
         });
     });
 }
 
 #[test]
-fn where_the_firewall_drops_forwarded_packets_the_old_accept_rules_stay() {
+fn in_nftables_mode_where_the_firewall_drops_forwarded_packets_the_old_accept_rules_stay() {
     on_site(|site| {
         let outsider = site.cluster.add_outsider("outsider", &site.node);
         let target = site.web.node_port_targets([site.node.ip(Family::V4)])[0];
@@ -155,8 +146,8 @@ fn where_the_firewall_drops_forwarded_packets_the_old_accept_rules_stay() {
             site.node.exec("nft", &["flush ruleset"]);
             iptables(site, firewall);
             kube_proxy(site, BackEnd::IptablesNft).start().wait_until_synced().stop();
-            let mut new = site.started();
-            new.daemon().wait_for_log("so kube-proxy's chain KUBE-FORWARD is kept");
+            let mut new = nodegate(site, BackEnd::Nftables);
+            new.daemon().wait_for_log("so the chain KUBE-FORWARD is kept");
             assert!(!iptables(site, "-t nat -S").contains("KUBE-SERVICES"));
             await_backend(&outsider, target, "first");
 
@@ -167,31 +158,12 @@ fn where_the_firewall_drops_forwarded_packets_the_old_accept_rules_stay() {
 }
 
 #[test]
-fn iptables_legacy_is_outranked_until_it_is_cleaned_up() {
+fn from_iptables_legacy_and_back() {
     on_site(|site| {
-        let [emptied, deleted] =
-            ["emptied", "deleted"].map(|name| site.cluster.api().create(Service::new(name).tcp("http", 80)));
-        [&emptied, &deleted].into_iter().for_each(|service| site.point(service, &site.servers[..1]));
-        there_and_back(site, BackEnd::IptablesLegacy, |new| {
-            new.daemon().wait_for_log(
-                "iptables-legacy rules, which nodegate cannot remove. Run `kube-proxy --cleanup`",
-            );
-            assert_eq!(translates_at(site), "ahead");
-            site.point(&emptied, &[]);
-            site.cluster.api().delete(&deleted);
-            for (service, failure) in [(&emptied, Failure::Refused), (&deleted, Failure::TimedOut)] {
-                eventually_eq("the old rules do not serve it", Err(failure), || {
-                    site.client.glance(service.cluster_targets()[0])
-                });
-            }
-            assert!(
-                kube_proxy(site, BackEnd::IptablesLegacy)
-                    .flag("--cleanup")
-                    .start()
-                    .daemon()
-                    .wait_for_exit()
-                    .success()
-            );
+        there_and_back(site, BackEnd::IptablesLegacy, |_| {
+            let saved = Iptables::Legacy.save(&site.node);
+            assert!(saved.contains("-A KUBE-SERVICES") && !saved.contains("KUBE-SVC-"), "{saved}");
+            assert!(!Iptables::Nft.save(&site.node).contains("KUBE"));
         });
     });
 }

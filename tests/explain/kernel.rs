@@ -101,10 +101,9 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
         // The proxy would repair it at once.
         proxy.kill();
         let (ip, balancer) = (web.cluster_ip(Family::V4), ranges::EXTERNAL.nth(20).v4);
-        let map = testbed::endpoint_map(ip);
         for command in [
-            format!("delete element {map} {{ {ip} . tcp . 80 . 3 }}"),
-            format!("add element {map} {{ {ip} . udp . 53 . 9 : 198.18.9.9 . 1 }}"),
+            testbed::set_endpoint_slot(testbed::Target::tcp(ip, 80), 3, None),
+            testbed::set_endpoint_slot(testbed::Target::udp(ip, 53), 9, "198.18.9.9:1".parse().ok()),
             format!("delete element ip nodegate address-over-8 {{ {ip} . udp . 53 }}"),
             format!("delete element ip nodegate address-guarded {{ {balancer} . tcp . 80 }}"),
             format!("delete element ip nodegate address-external-local {{ {balancer} . tcp . 80 }}"),
@@ -113,7 +112,7 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
             "flush chain ip nodegate services; insert rule ip nodegate address-pick drop".to_owned(),
             "delete table ip6 nodegate".to_owned(),
         ] {
-            node.exec("nft", &[&command]);
+            node.exec("nft", &["--json", &command]);
         }
         let before = node.exec("nft", &["list ruleset"]);
         let differences = [

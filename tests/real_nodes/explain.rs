@@ -30,8 +30,8 @@ pub fn kernels_are_read_through_pods_exec(cluster: &RealCluster, address: Socket
     let worker = cluster.worker();
     let process = worker.shell("busybox pidof kube-proxy");
     worker.shell(&format!("kill -STOP {process}"));
-    let key = format!("{} . tcp . {} . 1", address.ip(), address.port());
-    worker.exec("nft", &[&format!("delete element {} {{ {key} }}", testbed::endpoint_map(address.ip()))]);
+    let frontend = testbed::Target::tcp(address.ip(), address.port());
+    worker.exec("nft", &["--json", &testbed::set_endpoint_slot(frontend, 1, None)]);
     let (outcome, kernels) = states(&[]);
     worker.shell(&format!("kill -CONT {process}"));
     assert_eq!(outcome, json!([1, ["agrees", "differs"], []]), "{kernels}");

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ops::terminal::short_list;
-use proxy_config::{Mode, NodePortAddresses};
+use proxy_config::NodePortAddresses;
 use routing::{Action, Entrance, Frontend, Notice, Protocol, Role};
 
 use crate::nodes::{Node, of_family};
@@ -127,19 +127,21 @@ impl View<'_> {
     }
 
     fn why_unrouted(&self, address: SocketAddr, protocol: Protocol) -> Miss {
-        let (ip, port, proxy) = (address.ip(), address.port(), self.node.proxy);
-        // Only in nftables mode does kube-proxy guard what no Service has.
-        let is_lax = proxy.is_kube_proxy() && proxy.config.mode() != Mode::Nftables;
-        let guarded = |verdict, reason: String, field| match is_lax {
-            true => {
-                let mode = proxy.config.mode();
-                let would = if verdict == Verdict::Drop { "drop" } else { "reject" };
-                let reason = format!(
-                    "{reason}; kube-proxy in {mode} mode has no rule for that (nodegate would {would} it)"
-                );
-                (Verdict::Untouched, reason, Some(field))
+        let (ip, port, layout) = (address.ip(), address.port(), &self.node.layout);
+        let guarded = |verdict, reason: String, field| {
+            let has_rule =
+                if verdict == Verdict::Drop { layout.drops_unallocated } else { layout.refuses_other_ports };
+            match has_rule {
+                true => (verdict, reason, Some(field)),
+                false => {
+                    let mode = self.node.proxy.config.mode();
+                    (
+                        Verdict::Untouched,
+                        format!("{reason}; in {mode} mode there is no rule for that"),
+                        Some(field),
+                    )
+                }
             }
-            false => (verdict, reason, Some(field)),
         };
         let owner =
             self.routes.get(Frontend::OtherPorts(ip)).and_then(|it| self.subject.service(&it.service));

@@ -1,11 +1,12 @@
-//! nftables and conntrack over netlink. This crate knows nothing of Kubernetes.
+//! nftables, iptables and conntrack, spoken to directly. This crate knows nothing of Kubernetes.
 //!
 //! Every call blocks, and acts on the network namespace in which its connection was opened.
 
 pub mod conntrack;
 pub mod forward;
-pub mod legacy;
+pub mod iptables;
 pub mod nft;
+pub mod peers;
 mod socket;
 mod wire;
 
@@ -116,7 +117,7 @@ impl Error {
 /// Runs every reader of kernel messages over `datagram`, for fuzzing.
 #[doc(hidden)]
 pub fn read_arbitrary(datagram: &[u8]) {
-    legacy::read_arbitrary(datagram);
+    iptables::legacy::read_arbitrary(datagram);
     for message in wire::messages(datagram) {
         let _ = message.error();
         let _ = conntrack::Flow::decode(Family::Ipv6, message.attributes());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 
+use crate::peers::Registration;
 use crate::wire::{self, Header, Message, Writer};
 
 /// Larger than any datagram that the kernel builds for a dump or an event.
@@ -16,6 +17,7 @@ pub struct Socket {
     datagram: Box<[u8]>,
     send_capacity: usize,
     sequence: u32,
+    _registration: Registration,
 }
 
 pub fn errno(error: std::io::Error) -> Errno {
@@ -25,6 +27,7 @@ pub fn errno(error: std::io::Error) -> Errno {
 impl Socket {
     pub fn open() -> Result<Self, Errno> {
         let mut inner = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER).map_err(errno)?;
+        let registration = Registration::new(&inner)?;
         let port = inner.bind_auto().map_err(errno)?.port_number();
         // Otherwise each error carries a copy of its request.
         inner.set_cap_ack(true).map_err(errno)?;
@@ -34,6 +37,7 @@ impl Socket {
             datagram: vec![0; DATAGRAM_LEN].into(),
             send_capacity: 0,
             sequence: 0,
+            _registration: registration,
         })
     }
 

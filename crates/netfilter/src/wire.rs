@@ -6,6 +6,8 @@ use rustix::io::Errno;
 
 pub const REQUEST: u16 = 0x1;
 pub const ACKNOWLEDGE: u16 = 0x4;
+/// On a deletion: fail, rather than delete what is inside too.
+pub const NOT_RECURSIVE: u16 = 0x100;
 pub const DUMP: u16 = 0x300;
 pub const CREATE: u16 = 0x400;
 pub const APPEND: u16 = 0x800;

@@ -16,9 +16,9 @@ use crate::host::settings;
 use crate::janitor::Janitor;
 use crate::metrics::Metrics;
 use crate::node_name::{self, Sighting};
-use crate::takeover::{Takeover, leftovers};
+use crate::takeover::{self, Edit, Takeover};
 use crate::web::{HealthPorts, Port, Routes};
-use crate::{Error, Features, reload};
+use crate::{Error, Features, reload, shared};
 
 /// Runs the proxy until it is told to stop. The rules stay.
 pub fn run(invocation: Invocation, config: Config) -> Result<(), Error> {
@@ -61,12 +61,19 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     let (configs, published) =
         (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(Published::default()));
 
-    let (for_janitor, for_takeover) = (Connection::open()?, Connection::open()?);
+    let (for_janitor, for_takeover) = (connection.open_sibling()?, connection.open_sibling()?);
     let monitor = Monitor::open(&[connection.author(), for_janitor.author(), for_takeover.author()])?;
     let families = || features.families.clone();
     let janitor = Janitor::start(for_janitor, families(), Arc::clone(&metrics))?;
-    let (takeover, outranks) =
-        Takeover::start(for_takeover, families(), inputs.clone(), events.clone(), Arc::clone(&metrics))?;
+    let (takeover, conditions) = Takeover::start(takeover::Parts {
+        connection: for_takeover,
+        families: families(),
+        settings: shared::Settings::new(&config, features.can_reject),
+        engine: inputs.clone(),
+        events: events.clone(),
+        health: Arc::clone(&health),
+        metrics: Arc::clone(&metrics),
+    })?;
     let (mute, to_engine, to_takeover) = (monitor.mute(), inputs.clone(), takeover.clone());
     crate::spawn_thread("monitor", move || relay_kernel_events(monitor, &to_engine, &to_takeover))?;
 
@@ -89,7 +96,7 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     tokio::spawn(async move { client.log_identity().await });
     events.starting();
 
-    let (view, effects) = (View::new(config, outranks), Effects::new(janitor, health_ports, events));
+    let (view, effects) = (View::new(config, conditions), Effects::new(janitor, health_ports, events));
     Ok(Engine::start(
         Parts { view, connection, mute, features, effects, takeover, health, metrics, published },
         inbox,
@@ -178,14 +185,18 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &mpsc::Sender<Input>, takeo
     loop {
         let drift = match monitor.wait() {
             Ok(Change::Committed { tables, chains, process }) => {
-                if leftovers::is_kube_proxys_work(&tables, &chains) {
-                    takeover.note_activity(Some(process.clone()));
-                }
                 let ours = tables.iter().find(|table| **table == sets::table(table.family));
+                if shared::may_affect_ours(&tables, &chains) {
+                    takeover.note_edit(Edit {
+                        process: Some(process.clone()),
+                        looks_like_kube_proxy: shared::is_kube_proxys_work(&tables, &chains),
+                        touches_our_tables: ours.is_some(),
+                    });
+                }
                 ours.map(|table| format!("{process} changed the table {table}"))
             }
             Ok(Change::Overflow) => {
-                takeover.note_activity(None);
+                takeover.note_edit(Edit::UNKNOWN);
                 Some("they differed after more changes to nftables than could be followed".to_owned())
             }
             Err(error) => {

@@ -8,14 +8,14 @@ use netfilter::nft::Connection;
 
 use crate::Error;
 use crate::dataplane::sets;
-use crate::one_shot::remove_our_tables;
-use crate::takeover::leftovers;
+use crate::one_shot::remove_our_rules;
+use crate::shared;
 
 const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 const PAUSE: Duration = Duration::from_millis(500);
 
 /// Waits until the kube-proxy with its metrics at `address` has synced each IP family that we serve, and then
-/// removes our tables.
+/// removes our rules.
 pub fn hand_back(address: SocketAddr) -> Result<(), Error> {
     let mut connection = Connection::open()?;
     let mut families = Vec::new();
@@ -32,10 +32,12 @@ pub fn hand_back(address: SocketAddr) -> Result<(), Error> {
                 return Ok(());
             }
             Ok(page) => {
-                let has_rules =
-                    |it: &&Family| has_synced(&page, **it) && leftovers::exist(&mut connection, **it);
+                let has_rules = |it: &&Family| {
+                    has_synced(&page, **it)
+                        && shared::kube_proxys_stores(&mut connection, &[**it]).is_ok_and(|it| !it.is_empty())
+                };
                 match families.iter().filter(has_rules).count() == families.len() {
-                    true => return remove_our_tables(&mut connection),
+                    true => return remove_our_rules(&mut connection, false),
                     false => "it has not finished its first sync".to_owned(),
                 }
             }

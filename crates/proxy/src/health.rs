@@ -18,6 +18,8 @@ struct Facts {
     node_is_eligible: bool,
     /// What the first sync waits for.
     awaited: Vec<&'static str>,
+    /// Whether our rules in shared tables are needed and are not in place.
+    is_sharing_pending: bool,
 }
 
 /// Whether the answer is good, and its body.
@@ -37,6 +39,10 @@ impl Health {
 
     pub fn set_awaited(&self, awaited: Vec<&'static str>) {
         self.0.lock().awaited = awaited;
+    }
+
+    pub fn set_sharing_pending(&self, is_pending: bool) {
+        self.0.lock().is_sharing_pending = is_pending;
     }
 
     pub fn set_node_eligible(&self, is_eligible: bool) {
@@ -77,9 +83,13 @@ impl Health {
     pub fn readiness(&self) -> Verdict {
         let is_live = self.is_live();
         let facts = self.0.lock();
-        let is_ready = is_live && facts.last_sync.is_some();
-        let awaited =
-            if is_ready || !facts.awaited.is_empty() { &facts.awaited[..] } else { &["the kernel"] };
+        let has_own_tables = is_live && facts.last_sync.is_some();
+        let is_ready = has_own_tables && !facts.is_sharing_pending;
+        let awaited = match has_own_tables {
+            _ if is_ready || !facts.awaited.is_empty() => &facts.awaited[..],
+            true => &["the shared tables"],
+            false => &["the kernel"],
+        };
         (is_ready, json!({ "ready": is_ready, "waitingFor": awaited }))
     }
 }

@@ -6,11 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netfilter::Family;
 use netfilter::nft::Interface;
-use proxy_config::{Config, LocalDetector, NodePortAddresses};
+use proxy_config::{Config, LocalDetector, Mode, NodePortAddresses};
 use routing::{Node, Surroundings};
 
 use crate::dataplane::layout::everywhere;
-use crate::dataplane::{Layout, PodTraffic};
+use crate::dataplane::{Layout, PodTraffic, Sharing};
 
 /// The interface by which pods are recognised, if the configuration goes by one.
 fn pod_interface(config: &Config) -> Option<Interface> {
@@ -58,6 +58,12 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
         pods,
         node_port_networks: IpNet::aggregate(&node_port_networks(config, node)),
         localhost_node_ports: config.localhost_node_ports(),
+        sharing: match config.mode() {
+            Mode::Nftables => Sharing::Nftables,
+            mode => Sharing::Iptables { keeps_claims: mode == Mode::Ipvs },
+        },
+        refuses_other_ports: config.mode() != Mode::Iptables,
+        drops_unallocated: config.mode() == Mode::Nftables,
         ..Layout::default()
     }
 }

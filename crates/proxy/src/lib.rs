@@ -16,6 +16,7 @@ mod metrics;
 mod node_name;
 mod one_shot;
 mod reload;
+mod shared;
 pub mod survey;
 mod takeover;
 mod web;

@@ -6,9 +6,9 @@ use proxy_config::Config;
 
 use crate::dataplane::{layout, sets};
 use crate::host::settings;
-use crate::takeover::leftovers;
+use crate::takeover::ipvs;
 use crate::web::Port;
-use crate::{Error, Features};
+use crate::{Error, Features, shared};
 
 /// `--init-only`: does what takes more than `CAP_NET_ADMIN`, so that the proxy itself needs no more.
 pub fn init_only(config: &Config) -> Result<(), Error> {
@@ -24,38 +24,35 @@ pub fn init_only(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// `--cleanup`: removes our tables, and what a stopped kube-proxy left that netlink can reach.
+/// `--cleanup`: removes our rules, and those that a stopped kube-proxy left.
 pub fn cleanup(config: &Config) -> Result<(), Error> {
     // After going back to kube-proxy, its rules are the ones in use, and it would not repair them.
     let has_successor = [Port::Health, Port::Metrics].into_iter().any(|port| port.is_taken(config));
     if has_successor {
         tracing::info!(
-            "A proxy seems to be running, since its port is taken, so only nodegate's tables are removed"
+            "A proxy seems to be running, since its port is taken, so only nodegate's rules are removed"
         );
     }
-    let mut connection = Connection::open()?;
-    let ours = remove_our_tables(&mut connection);
-    if has_successor {
-        return ours;
+    if !has_successor && ipvs::has_leftovers() {
+        tracing::warn!("{}", ipvs::ADVICE);
     }
-    let theirs = Family::ALL.map(|family| leftovers::remove(&mut connection, family).map(drop));
-    if let Some(advice) = leftovers::Unreachable::default().describe() {
-        tracing::warn!("{advice}");
-    }
-    ours.and(theirs.into_iter().collect::<Result<(), _>>().map_err(Error::from))
+    remove_our_rules(&mut Connection::open()?, !has_successor)
 }
 
-pub(crate) fn remove_our_tables(connection: &mut Connection) -> Result<(), Error> {
+/// Goes on after a failure, and returns the first.
+pub(crate) fn remove_our_rules(connection: &mut Connection, with_kube_proxys: bool) -> Result<(), Error> {
     let had_guard = connection.has_chain(&sets::table(Family::Ipv4), layout::LOOPBACK_GUARD_CHAIN)?;
-    if had_guard && !leftovers::loopback_is_guarded(connection) {
+    if had_guard && !shared::loopback_is_guarded(connection) {
         settings::set_route_localnet(false);
     }
-    let mut remove = |table| -> Result<(), Error> {
+    // Our tables go first: without the shared rules they would serve again what a successor does not.
+    let mut remove = |family| -> Result<(), Error> {
+        let table = sets::table(family);
         if connection.has_table(&table)? {
             connection.commit(&Transaction::on(&table, [Operation::DeleteTable]))?;
             tracing::info!("Removed the table {table}");
         }
-        Ok(())
+        Ok(shared::remove(connection, family, with_kube_proxys)?)
     };
-    Family::ALL.map(|family| remove(sets::table(family))).into_iter().collect()
+    Family::ALL.map(&mut remove).into_iter().collect()
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread;
 
 use serde_json::Value;
 
 use crate::volume::mount_for_this_thread;
-use crate::{Daemon, Failure, Family, Host, Node, Response, Volume, eventually, ranges};
+use crate::{Daemon, Failure, Family, Host, Iptables, Node, Response, Volume, eventually, ranges};
 
 const CONFIG_MAP: &str = "/var/lib/kube-proxy";
 pub(crate) const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -38,6 +38,7 @@ pub struct Proxy {
     service_account: Volume,
     flags: Vec<String>,
     environment: BTreeMap<String, String>,
+    mounts: Vec<(PathBuf, &'static str)>,
     daemon: Option<Daemon>,
 }
 
@@ -61,6 +62,7 @@ impl Proxy {
                 format!("--hostname-override={}", node.name()),
             ],
             environment: environment.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
+            mounts: Vec::new(),
             daemon: None,
         }
     }
@@ -90,6 +92,17 @@ impl Proxy {
     /// Sets an environment variable. Besides `PATH`, there are only those that a pod would have.
     pub fn env(&mut self, name: &str, value: impl ToString) -> &mut Self {
         self.environment.insert(name.to_owned(), value.to_string());
+        self
+    }
+
+    /// Chooses the back end of kube-proxy's iptables mode, as its image does. It runs the first on its `PATH`.
+    pub fn iptables(&mut self, back_end: Iptables) -> &mut Self {
+        self.env("PATH", back_end.path())
+    }
+
+    /// Has it see a file or folder at `target`.
+    pub fn mount(&mut self, source: &Path, target: &'static str) -> &mut Self {
+        self.mounts.push((source.to_owned(), target));
         self
     }
 
@@ -222,11 +235,13 @@ impl Proxy {
     }
 
     fn mount_volumes(&self) {
-        mount_for_this_thread(&[
+        let usual = [
             (self.var_lib.as_path(), "/var/lib"),
             (self.config_map.path(), CONFIG_MAP),
             (self.service_account.path(), SERVICE_ACCOUNT),
-        ]);
+        ];
+        let further = self.mounts.iter().map(|(source, target)| (source.as_path(), *target));
+        mount_for_this_thread(&Vec::from_iter(usual.into_iter().chain(further)));
     }
 }
 

@@ -1,24 +1,38 @@
 //! Rulesets in a form that can be compared.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::Target;
 use crate::objects::items;
 
-/// The map in which nodegate keeps the endpoints of this address, with its table, as `nft` names them.
-pub fn endpoint_map(address: IpAddr) -> String {
-    match address {
-        IpAddr::V4(address) => format!("ip nodegate address-endpoints-{}", address.to_bits() % 8),
-        IpAddr::V6(address) => format!("ip6 nodegate address-endpoints-{}", address.to_bits() % 8),
-    }
+/// A command for `nft --json` that fills an empty slot of nodegate's endpoints for `frontend`, or without `endpoint`
+/// empties a full one. Only JSON can name those maps, whose names end in a space.
+pub fn set_endpoint_slot(frontend: Target, slot: u32, endpoint: Option<SocketAddr>) -> String {
+    let (family, last_byte) = match frontend.address.ip() {
+        IpAddr::V4(address) => ("ip", address.octets()[3]),
+        IpAddr::V6(address) => ("ip6", address.octets()[15]),
+    };
+    let protocol = frontend.protocol.to_string().to_lowercase();
+    let key = json!({"concat": [frontend.address.ip(), protocol, frontend.address.port(), slot]});
+    let name = format!("address-endpoints-{} ", last_byte % 8);
+    let element =
+        |it| json!({"element": {"family": family, "table": "nodegate", "name": name, "elem": [it]}});
+    let command = match endpoint {
+        Some(endpoint) => json!({"add": element(json!([key, {"concat": [endpoint.ip(), endpoint.port()]}]))}),
+        None => json!({"delete": element(key)}),
+    };
+    json!({"nftables": [command]}).to_string()
 }
 
 /// Each object in the output of `nft --json list ruleset`, less what depends on history: handles, the clients that
 /// affinity has learnt, and which endpoint has which slot.
 pub fn ruleset_contents(listing: &str) -> BTreeSet<String> {
-    let listing: Value = serde_json::from_str(listing).expect("nft prints JSON");
+    // A set that `nft` made lacks the space at the end of its name.
+    let listing: Value = serde_json::from_str(&listing.replace(" \",", "\",").replace(" \"}", "\"}"))
+        .expect("nft prints JSON");
     let (mut contents, mut position) = (BTreeSet::new(), (Value::Null, 0));
     for (kind, object) in items(&listing["nftables"]).iter().filter_map(Value::as_object).flatten() {
         let mut object = object.as_object().expect("nft lists objects").clone();

@@ -67,7 +67,11 @@ impl Volume {
 pub(crate) fn mount_for_this_thread(mounts: &[(&Path, &str)]) {
     netns::isolate_mounts().expect("give a daemon mounts of its own");
     for (source, target) in mounts {
-        fs::create_dir_all(target).expect("create a mount point");
+        let created = match source.is_dir() {
+            true => fs::create_dir_all(target),
+            false => fs::File::options().append(true).create(true).open(target).map(drop),
+        };
+        created.expect("create a mount point");
         mount_bind(*source, *target).expect("mount a volume");
     }
 }

@@ -4,8 +4,8 @@ use super::code::{self, chain, element, rule, set, table};
 use super::compile::compile;
 use super::element::{comment_note, encode_key};
 use super::transaction::runs;
-use super::{Chain, Operation, Set, Table, Transaction};
-use crate::wire::{APPEND, CREATE, Header, Writer};
+use super::{Chain, Hook, Operation, Rule, Set, Statement, Table, Transaction};
+use crate::wire::{APPEND, CREATE, Header, NOT_RECURSIVE, Writer};
 
 const BEGIN: u16 = 0x10;
 const END: u16 = 0x11;
@@ -86,9 +86,12 @@ impl<'a> Batch<'a> {
     /// What must happen to every chain of a run before the rest happens to any, since they may lead to each other.
     fn prepare(&mut self, table: &'a Table, step: &'a Operation) {
         match step {
-            Operation::WriteChain(written) => {
-                self.message(table, step, 0, chain::NEW, |it| declare(written, it))
-            }
+            Operation::WriteChain(written) => self.message(table, step, 0, chain::NEW, |it| {
+                declare(&written.name, written.hook, it);
+                if written.hook.is_some() {
+                    it.number(chain::POLICY, code::data::ACCEPT.cast_unsigned());
+                }
+            }),
             Operation::DeleteChain(name) => self.flush(table, step, name),
             _ => {}
         }
@@ -100,6 +103,7 @@ impl<'a> Batch<'a> {
                 self.message(table, step, 0, table::NEW, |_| {});
                 self.message(table, step, 1, table::DELETE, |_| {});
             }
+            Operation::AddTable("") => self.message(table, step, 0, table::NEW, |_| {}),
             Operation::AddTable(comment) => self.message(table, step, 0, table::NEW, |it| {
                 it.raw(table::USER_DATA, &comment_note(comment));
             }),
@@ -121,11 +125,26 @@ impl<'a> Batch<'a> {
             Operation::WriteChain(Chain { name, rules, .. }) => {
                 self.flush(table, step, name);
                 for (line, written) in (1..).zip(rules) {
-                    self.message(table, step, line, rule::NEW, |it| {
-                        it.text(rule::CHAIN, name)
-                            .nested(rule::EXPRESSIONS, |it| compile(table.family, written, it));
+                    self.message(table, step, line, rule::NEW, |it| encode_rule(table, name, written, it));
+                }
+            }
+            Operation::FlushChain(name) => self.flush(table, step, name),
+            Operation::AddChain(name, hook) => {
+                self.message(table, step, 0, chain::NEW, |it| declare(name, *hook, it))
+            }
+            Operation::InsertRule { chain, before, rule } => self.message(table, step, 0, rule::NEW, |it| {
+                encode_rule(table, chain, rule, it);
+                if let Some(handle) = before {
+                    it.raw(rule::POSITION, &handle.to_be_bytes());
+                }
+            }),
+            Operation::DeleteEmptyTable(chains) => {
+                for (line, name) in chains.iter().enumerate() {
+                    self.message(table, step, line, chain::DELETE, |it| {
+                        it.text(chain::NAME, name);
                     });
                 }
+                self.message(table, step, chains.len(), table::DELETE, |_| {});
             }
             Operation::AddElement(..) | Operation::DeleteElement(..) | Operation::ForgetElement(..) => {}
         }
@@ -140,7 +159,7 @@ impl<'a> Batch<'a> {
     fn elements(&mut self, table: &'a Table, set: &Set, run: &[&'a Operation], kind: u16) {
         for steps in run.chunks(ELEMENTS_PER_MESSAGE) {
             self.message(table, steps[0], 0, kind, |it| {
-                it.text(set::NAME, set.name).nested(element::LIST, |list| {
+                it.text(set::NAME, &set.kernel_name()).nested(element::LIST, |list| {
                     steps.iter().for_each(|step| encode_element(step, kind, list));
                 });
             });
@@ -155,9 +174,11 @@ impl<'a> Batch<'a> {
         kind: u16,
         rest: impl FnOnce(&mut Writer),
     ) {
-        let flags = match kind {
-            rule::NEW => CREATE | APPEND,
-            table::NEW | chain::NEW | set::NEW | element::NEW => CREATE,
+        let flags = match (kind, step) {
+            (rule::NEW, Operation::InsertRule { before: Some(_), .. }) => CREATE,
+            (rule::NEW, _) => CREATE | APPEND,
+            (table::NEW | chain::NEW | set::NEW | element::NEW, _) => CREATE,
+            (_, Operation::DeleteEmptyTable(_)) => NOT_RECURSIVE,
             _ => 0,
         };
         let sequence = self.first_sequence.wrapping_add(self.sequence_count());
@@ -178,10 +199,22 @@ fn encode_element(step: &Operation, kind: u16, list: &mut Writer) {
     }
 }
 
-fn declare(declared: &Chain, writer: &mut Writer) {
-    writer.text(chain::NAME, &declared.name);
-    if let Some(hook) = declared.hook {
-        writer.text(chain::TYPE, hook.kind.name()).number(chain::POLICY, code::data::ACCEPT.cast_unsigned());
+fn encode_rule(table: &Table, chain: &str, written: &Rule, writer: &mut Writer) {
+    writer.text(rule::CHAIN, chain).nested(rule::EXPRESSIONS, |it| compile(table.family, written, it));
+    // iptables' extensions check that the rule is limited to their protocol.
+    let has_extension =
+        written.0.iter().any(|it| matches!(it, Statement::XtMatch(_) | Statement::XtTarget(_)));
+    if let Some(Statement::Protocol(protocol)) = written.0.first().filter(|_| has_extension) {
+        writer.nested(rule::COMPAT, |it| {
+            it.number(rule::COMPAT_PROTOCOL, *protocol as u32).number(rule::COMPAT_FLAGS, 0);
+        });
+    }
+}
+
+fn declare(name: &str, hook: Option<Hook>, writer: &mut Writer) {
+    writer.text(chain::NAME, name);
+    if let Some(hook) = hook {
+        writer.text(chain::TYPE, hook.kind.name());
         writer.nested(chain::HOOK, |it| {
             it.number(chain::HOOK_NUMBER, hook.point as u32)
                 .number(chain::HOOK_PRIORITY, hook.priority.cast_unsigned());

@@ -12,6 +12,7 @@ use super::code::{self, data};
 use super::rule::{ending_in, masks};
 use super::{Field, FlowState, Rule, Set, Side, Statement};
 use crate::Family;
+use crate::iptables::Extension;
 use crate::wire::{Attributes, Writer, address_bytes};
 
 const VERDICT_REGISTER: u32 = 0;
@@ -27,6 +28,7 @@ const META_INPUT_NAME: u32 = 6;
 const META_INPUT_TYPE: u32 = 8;
 const META_OUTPUT_TYPE: u32 = 9;
 const META_PROTOCOL: u32 = 16;
+const CONNECTION_MARK: u32 = 3;
 const LOOPBACK_HARDWARE: u16 = 772;
 
 /// The register at a byte offset. Those on a 16-byte boundary have two numbers; the kernel lists the lower.
@@ -45,7 +47,11 @@ pub fn compile(family: Family, rule: &Rule, writer: &mut Writer) {
 pub fn fingerprint(expressions: Attributes<'_>) -> u64 {
     let mut hasher = DefaultHasher::new();
     for expression in expressions.members() {
-        expression.text(code::rule::EXPRESSION_NAME).hash(&mut hasher);
+        let name = expression.text(code::rule::EXPRESSION_NAME);
+        name.hash(&mut hasher);
+        if name == Some("counter") {
+            continue;
+        }
         let arguments = expression.nested(code::rule::EXPRESSION_DATA).iter();
         let mut arguments: Vec<_> = arguments.filter(|(_, value)| *value != [0; 4]).collect();
         arguments.sort_unstable();
@@ -147,7 +153,7 @@ impl Program<'_> {
                 self.key(key);
                 let (update, milliseconds) = (1, timeout.as_secs() * 1000);
                 self.expression("dynset", |it| {
-                    it.text(1, set.name).number(3, update).number(4, FIRST_REGISTER);
+                    it.text(1, &set.kernel_name()).number(3, update).number(4, FIRST_REGISTER);
                     it.raw(6, &milliseconds.to_be_bytes());
                 });
             }
@@ -169,6 +175,26 @@ impl Program<'_> {
                 let (with_icmp, port_unreachable) = (0, family.choose(3, 4));
                 it.number(1, with_icmp).raw(2, &[port_unreachable]);
             }),
+            Statement::ResetTcp => self.plain("reject", &[(1, 1)]),
+            Statement::TcpFlags { value, mask } => {
+                self.payload(TRANSPORT_HEADER, 13, 1, FIRST_REGISTER);
+                self.bitwise(FIRST_REGISTER, &[*mask], &[0]);
+                self.compare(EQUAL, &[*value]);
+            }
+            Statement::ConnectionMark { value, mask } => {
+                self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
+                self.bitwise(FIRST_REGISTER, &mask.to_ne_bytes(), &[0; 4]);
+                self.compare(EQUAL, &value.to_ne_bytes());
+            }
+            Statement::SetConnectionMark { value, mask } => {
+                self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
+                self.bitwise(FIRST_REGISTER, &(!mask).to_ne_bytes(), &value.to_ne_bytes());
+                self.plain("ct", &[(2, CONNECTION_MARK), (4, FIRST_REGISTER)]);
+            }
+            Statement::Count => self.plain("counter", &[]),
+            Statement::XtMatch(extension) => self.extension("match", extension),
+            Statement::XtTarget(extension) => self.extension("target", extension),
+            Statement::Accept => self.verdict(data::ACCEPT, None),
             Statement::Drop => self.verdict(data::DROP, None),
             Statement::Return => self.verdict(data::RETURN, None),
             Statement::Jump(chain) => self.verdict(data::JUMP, Some(chain)),
@@ -199,6 +225,7 @@ impl Program<'_> {
             }
             Field::Protocol => self.meta(META_PROTOCOL, into),
             Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, into),
+            Field::SourcePort => self.payload(TRANSPORT_HEADER, 0, 2, into),
             Field::Random(modulus) => self.plain("numgen", &[(1, into), (2, modulus), (3, random)]),
             Field::Constant(value) => self.plain("numgen", &[(1, into), (2, 1), (3, random), (4, value)]),
             Field::HeaderByte(offset) => self.payload(NETWORK_HEADER, offset, 1, into),
@@ -262,7 +289,7 @@ impl Program<'_> {
     fn lookup(&mut self, key: &[Field], set: &Set, into: Option<u32>) {
         self.key(key);
         self.expression("lookup", |it| {
-            it.text(1, set.name).number(2, FIRST_REGISTER);
+            it.text(1, &set.kernel_name()).number(2, FIRST_REGISTER);
             if let Some(into) = into {
                 it.number(3, into);
             }
@@ -277,6 +304,12 @@ impl Program<'_> {
             "nat",
             &[&[(1, destination), (2, family), (7, address_and_port_given)], &ranges[..]].concat(),
         );
+    }
+
+    fn extension(&mut self, kind: &str, extension: &Extension) {
+        self.expression(kind, |it| {
+            it.text(1, extension.name).number(2, extension.revision.into()).raw(3, &extension.settings);
+        });
     }
 
     fn immediate(&mut self, into: u32, value: &[u8]) {

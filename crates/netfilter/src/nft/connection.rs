@@ -1,5 +1,8 @@
 //! Commits transactions and lists what the kernel holds.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use rustix::io::Errno;
 
 use super::batch::Batch;
@@ -8,8 +11,8 @@ use super::element::{decode_list, read_comment};
 use super::set::Shape;
 use super::snapshot::ListedTable;
 use super::{
-    Author, Element, ListedChain, ListedRule, Listing, Set, SetKind, Snapshot, StoredElements, Table,
-    Transaction,
+    Author, Element, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot, StoredElements,
+    Table, Transaction,
 };
 use crate::socket::Socket;
 use crate::wire::{Attributes, DUMP, Header, Writer};
@@ -18,7 +21,8 @@ use crate::{Error, Family};
 /// A connection to nftables. Keep it open: closing one that has committed waits for the kernel's clean-up.
 pub struct Connection {
     pub(super) socket: Socket,
-    commits: u32,
+    /// How many transactions this connection and its siblings have committed.
+    commits: Arc<AtomicU32>,
 }
 
 impl Connection {
@@ -26,8 +30,13 @@ impl Connection {
     pub fn open() -> Result<Self, Error> {
         Ok(Self {
             socket: Socket::open().map_err(Error::during("open a netfilter netlink socket"))?,
-            commits: 0,
+            commits: Arc::default(),
         })
+    }
+
+    /// Another connection, whose commits this one does not count as [foreign](Self::foreign_generation).
+    pub fn open_sibling(&self) -> Result<Self, Error> {
+        Ok(Self { commits: Arc::clone(&self.commits), ..Self::open()? })
     }
 
     /// How a [`Monitor`](super::Monitor) recognises this connection's changes.
@@ -38,7 +47,7 @@ impl Connection {
     /// Applies all of `transaction`, or none of it.
     pub fn commit(&mut self, transaction: &Transaction) -> Result<(), Error> {
         self.submit(transaction, true)?;
-        self.commits = self.commits.wrapping_add((!transaction.is_empty()).into());
+        self.commits.fetch_add((!transaction.is_empty()).into(), Ordering::Relaxed);
         Ok(())
     }
 
@@ -75,7 +84,7 @@ impl Connection {
         self.socket
             .ask(header, |_| {}, |reply| current = reply.attributes().number(generation::ID).unwrap_or(0))
             .map_err(Error::during("read the nftables generation"))?;
-        Ok(current.wrapping_sub(self.commits))
+        Ok(current.wrapping_sub(self.commits.load(Ordering::Relaxed)))
     }
 
     /// Whether the table exists.
@@ -102,29 +111,56 @@ impl Connection {
 
     /// The chains and rules of any table; none if it does not exist.
     pub fn chains(&mut self, table: &Table) -> Result<Listing, Error> {
-        let mut chains = Listing::new();
-        self.ask(table, chain::GET, DUMP, |_| {}, |listed| chains.extend(ListedChain::decode(listed)))?;
+        let mut chains = self.chains_without_rules(table)?;
         // Chain by chain, since the kernel starts each part of a listing by walking past all the earlier rules.
         for (name, chain) in &mut chains {
-            let select = |request: &mut Writer| {
-                request.text(rule::CHAIN, name);
-            };
-            self.ask(table, rule::GET, DUMP, select, |listed| {
-                chain.rules.extend(ListedRule::decode(listed))
-            })?;
+            chain.rules = self.rules(table, name)?;
         }
         Ok(chains)
     }
 
+    /// The chains of any table, with no rules.
+    pub fn chains_without_rules(&mut self, table: &Table) -> Result<Listing, Error> {
+        let mut chains = Listing::new();
+        // The kernel lists the chains of the whole family, which may be many.
+        if self.has_table(table)? {
+            self.ask(table, chain::GET, DUMP, |_| {}, |listed| chains.extend(ListedChain::decode(listed)))?;
+        }
+        Ok(chains)
+    }
+
+    /// The rules of one chain; none if it does not exist.
+    pub fn rules(&mut self, table: &Table, chain: &str) -> Result<Vec<ListedRule>, Error> {
+        let mut rules = Vec::new();
+        let select = |request: &mut Writer| {
+            request.text(rule::CHAIN, chain);
+        };
+        self.ask(table, rule::GET, DUMP, select, |listed| rules.extend(ListedRule::decode(listed)))?;
+        Ok(rules)
+    }
+
     /// Visits each element of a set, without keeping any.
-    pub fn elements(
+    pub fn elements(&mut self, table: &Table, set: &Set, visit: impl FnMut(Element)) -> Result<(), Error> {
+        self.elements_of(table, &set.kernel_name(), visit)
+    }
+
+    /// Creates `set` with the elements of [its copy](Snapshot::has_only_a_copy_of), in one transaction.
+    pub fn fill_from_copy(&mut self, table: &Table, set: &'static Set) -> Result<(), Error> {
+        let mut transaction = Transaction::on(table, [Operation::AddSet(set)]);
+        self.elements_of(table, set.name, |element| {
+            transaction.push(table, Operation::AddElement(set, element))
+        })?;
+        self.commit(&transaction)
+    }
+
+    fn elements_of(
         &mut self,
         table: &Table,
-        set: &Set,
+        name: &str,
         mut visit: impl FnMut(Element),
     ) -> Result<(), Error> {
         let select = |request: &mut Writer| {
-            request.text(set::NAME, set.name);
+            request.text(set::NAME, name);
         };
         self.ask(table, element::GET, DUMP, select, |listed| decode_list(listed).for_each(&mut visit))
     }
@@ -139,9 +175,8 @@ impl Connection {
             DUMP,
             |_| {},
             |listed| {
-                snapshot
-                    .shapes
-                    .extend(listed.text(set::NAME).map(|name| (name.to_owned(), Shape::decode(listed))));
+                let Some(name) = listed.text(set::NAME) else { return };
+                snapshot.shapes.insert(name.to_owned(), Shape::decode(listed));
             },
         )?;
         for set in sets.iter().filter(|set| set.kind != SetKind::Recent) {

@@ -91,7 +91,7 @@ impl Key {
         let mut reader = self.read();
         let mut text = |field: &Field| match field {
             Field::Protocol => reader.protocol().map(|it| it.to_string()),
-            Field::Port => reader.port().map(|it| it.to_string()),
+            Field::Port | Field::SourcePort => reader.port().map(|it| it.to_string()),
             Field::Random(_) | Field::Constant(_) => reader.number().map(|it| it.to_string()),
             Field::HeaderByte(_) => reader.word().map(|[byte, ..]| byte.to_string()),
             _ => reader.address(family).map(|it| it.to_string()),
@@ -169,12 +169,14 @@ pub struct Element {
     /// What the map gives for it.
     pub value: Value,
     comment: Option<Arc<str>>,
+    /// The seconds that it had left when it was listed, or 0 if it does not expire.
+    seconds_left: u32,
 }
 
 impl Element {
     /// An element with no comment.
     pub fn new(key: Key, value: Value) -> Self {
-        Self { key, value, comment: None }
+        Self { key, value, comment: None, seconds_left: 0 }
     }
 
     /// Adds a comment for those who list the set, shortened and made plain where `nft` needs that.
@@ -211,7 +213,11 @@ impl Element {
             Value::Target(target) => 12 + Family::of(target.ip()).address_len(),
             Value::Jump(chain) => 24 + chain.len(),
         };
-        12 + self.key.bytes().len() + value_len + self.comment().map_or(0, |comment| 10 + comment.len())
+        let timeout_len = if self.seconds_left > 0 { 12 } else { 0 };
+        12 + self.key.bytes().len()
+            + timeout_len
+            + value_len
+            + self.comment().map_or(0, |comment| 10 + comment.len())
     }
 
     pub(super) fn encode(&self, writer: &mut Writer) {
@@ -222,6 +228,9 @@ impl Element {
                     write_value(writer, element::DATA, Value::target_key(*target).bytes())
                 }
                 Value::Jump(chain) => write_verdict(writer, element::DATA, data::JUMP, Some(chain)),
+            }
+            if self.seconds_left > 0 {
+                writer.raw(element::TIMEOUT, &(u64::from(self.seconds_left) * 1000).to_be_bytes());
             }
             if let Some(comment) = self.comment() {
                 writer.raw(element::USER_DATA, &comment_note(comment));
@@ -251,7 +260,9 @@ pub(super) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Eleme
             _ => Value::None,
         };
         let comment = member.raw(element::USER_DATA).and_then(read_comment).map(Arc::from);
-        Some(Element { key, value, comment })
+        let milliseconds = member.array(element::EXPIRATION).map(u64::from_be_bytes);
+        let seconds_left = milliseconds.map_or(0, |it| u32::try_from(it / 1000 + 1).unwrap_or(u32::MAX));
+        Some(Element { key, value, comment, seconds_left })
     })
 }
 

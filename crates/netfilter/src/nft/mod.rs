@@ -1,7 +1,7 @@
 //! nftables: rules and sets as values, atomic transactions, and what the kernel holds.
 //!
-//! Everything here prints as the text that `nft -f` reads, and is encoded the way `nft` would, so that
-//! a host's `nft list ruleset` shows it truthfully.
+//! Everything here but iptables' extensions prints as the text that `nft -f` reads, and is encoded the way `nft`
+//! would, so that a host's `nft list ruleset` shows it truthfully.
 
 mod batch;
 mod compile;
@@ -22,7 +22,7 @@ pub use element::{Element, Key, KeyReader, Value};
 pub use monitor::{Author, Change, Monitor, Mute};
 pub use rule::{Field, FlowState, Interface, Rule, Side, Statement};
 pub use set::{Set, SetKind};
-pub use snapshot::{ListedChain, ListedRule, Listing, Snapshot, StoredElements};
+pub use snapshot::{ListedChain, ListedRule, Listing, Snapshot, StoredElements, Verdict};
 pub use transaction::{Chain, ChainKind, Hook, HookPoint, Operation, Transaction};
 
 use crate::Family;
@@ -85,6 +85,10 @@ mod code {
         pub const CHAIN: u16 = 2;
         pub const HANDLE: u16 = 3;
         pub const EXPRESSIONS: u16 = 4;
+        pub const COMPAT: u16 = 5;
+        pub const POSITION: u16 = 6;
+        pub const COMPAT_PROTOCOL: u16 = 1;
+        pub const COMPAT_FLAGS: u16 = 2;
         pub const EXPRESSION_NAME: u16 = 1;
         pub const EXPRESSION_DATA: u16 = 2;
     }
@@ -112,6 +116,7 @@ mod code {
         pub const DATA: u16 = 2;
         pub const FLAGS: u16 = 3;
         pub const TIMEOUT: u16 = 4;
+        pub const EXPIRATION: u16 = 5;
         pub const USER_DATA: u16 = 6;
     }
     pub mod generation {

@@ -7,6 +7,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::Set;
+use super::compile::{compile, fingerprint};
+use crate::iptables::Extension;
+use crate::wire::{Attributes, Writer};
 use crate::{Family, Protocol};
 
 /// One end of a packet.
@@ -46,6 +49,8 @@ pub enum Field {
     Protocol,
     /// The destination port.
     Port,
+    /// The source port.
+    SourcePort,
     /// A random number below this one.
     Random(u32),
     /// This number. A key cannot hold a literal, so it is written as a random choice among one.
@@ -84,6 +89,7 @@ pub(super) fn key_text(family: Family, key: &[Field]) -> String {
         Field::SourceNetworkEnd(len) => format!("{family} saddr | {}", masks(family, len).hostmask()),
         Field::Protocol => "meta l4proto".to_owned(),
         Field::Port => "th dport".to_owned(),
+        Field::SourcePort => "th sport".to_owned(),
         Field::Random(modulus) => format!("numgen random mod {modulus}"),
         Field::Constant(value) => format!("numgen random mod 1 offset {value}"),
         Field::HeaderByte(offset) => format!("@nh,{},8", u32::from(offset) * 8),
@@ -160,6 +166,9 @@ pub enum Statement {
     Protocol(Protocol),
     /// The destination port is this one. It must follow a [`Protocol`](Self::Protocol).
     ToPort(u16),
+    /// Some of the TCP flags have a value. It must follow a [`Protocol`](Self::Protocol).
+    #[allow(missing_docs)]
+    TcpFlags { value: u8, mask: u8 },
     /// A reply would not leave through the interface that the packet came in by.
     FailsReversePath,
     /// The packet's flow is in this state.
@@ -168,6 +177,12 @@ pub enum Statement {
     OneIn(u32),
     /// One of these bits is set in the packet mark.
     Marked(u32),
+    /// Some bits of the connection mark have a value.
+    #[allow(missing_docs)]
+    ConnectionMark { value: u32, mask: u32 },
+    /// Gives some bits of the connection mark a value.
+    #[allow(missing_docs)]
+    SetConnectionMark { value: u32, mask: u32 },
     /// The key is in the set.
     In(Vec<Field>, &'static Set),
     /// Sets these bits of the packet mark.
@@ -186,6 +201,16 @@ pub enum Statement {
     Masquerade,
     /// Answers that the port is unreachable.
     Reject,
+    /// Answers with a TCP reset. It must follow a [`Protocol`](Self::Protocol).
+    ResetTcp,
+    /// Counts the packet.
+    Count,
+    /// One of iptables' matches.
+    XtMatch(Extension),
+    /// One of iptables' targets.
+    XtTarget(Extension),
+    /// Ends the hooked chain. Those of later priorities still run.
+    Accept,
     /// Discards the packet.
     Drop,
     /// Leaves the chain.
@@ -230,6 +255,17 @@ impl Statement {
             Self::Translate(target) => format!("dnat to {target}"),
             Self::Masquerade => "masquerade fully-random".to_owned(),
             Self::Reject => "reject".to_owned(),
+            Self::ResetTcp => "reject with tcp reset".to_owned(),
+            Self::TcpFlags { value, mask } => format!("tcp flags & {mask:#x} == {value:#x}"),
+            Self::ConnectionMark { value, mask } => format!("ct mark & {mask:#x} == {value:#x}"),
+            Self::SetConnectionMark { value: 0, mask } => format!("ct mark set ct mark & {:#x}", !mask),
+            Self::SetConnectionMark { value, mask } => {
+                format!("ct mark set ct mark & {:#x} | {value:#x}", !mask)
+            }
+            Self::Count => "counter".to_owned(),
+            Self::XtMatch(extension) => format!("xt match \"{}\"", extension.name),
+            Self::XtTarget(extension) => format!("xt target \"{}\"", extension.name),
+            Self::Accept => "accept".to_owned(),
             Self::Drop => "drop".to_owned(),
             Self::Return => "return".to_owned(),
             Self::Jump(chain) => format!("jump {chain}"),
@@ -243,6 +279,13 @@ impl Statement {
 pub struct Rule(pub Vec<Statement>);
 
 impl Rule {
+    /// The same as that of a listed rule that does just this.
+    pub(crate) fn fingerprint(&self, family: Family) -> u64 {
+        let mut expressions = Writer::default();
+        compile(family, self, &mut expressions);
+        fingerprint(Attributes(expressions.bytes()))
+    }
+
     /// The rule as `nft` reads it.
     pub fn text(&self, family: Family) -> String {
         self.0.iter().map(|statement| statement.text(family)).collect::<Vec<_>>().join(" ")

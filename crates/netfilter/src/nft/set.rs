@@ -1,5 +1,7 @@
 //! The definitions of sets and maps.
 
+use std::borrow::Cow;
+
 use super::code::set as code;
 use super::rule::key_text;
 use super::{Field, Side};
@@ -23,7 +25,7 @@ const TARGET: &[Field] = &[Field::Address(Side::Destination), Field::Port];
 /// A named set or map. One definition serves both families.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Set {
-    /// Its name in the table.
+    /// Its name as `nft` reads it.
     pub name: &'static str,
     /// The fields of its keys: at most five, which is all that `nft` can print.
     pub key: &'static [Field],
@@ -74,6 +76,16 @@ impl Shape {
 }
 
 impl Set {
+    /// Its name in the kernel, which ends in a space if its key holds a bare number.
+    ///
+    /// `nft` cannot load its own listing of such a set while the set exists, and then loads none of the file, which
+    /// may be the host's firewall. It declares another type than [`MARK_TYPE`], 1.0.6 cannot translate by a map that
+    /// it did not create in the same file, and the kernel refuses a slot that has another endpoint by now. `nft`
+    /// prints the space but does not read it, so the file makes a copy of the set instead.
+    pub fn kernel_name(&self) -> Cow<'static, str> {
+        if self.needs_typeof() { format!("{} ", self.name).into() } else { self.name.into() }
+    }
+
     pub(super) fn shape(&self, family: Family) -> Shape {
         let (flags, data_type, size) = match self.kind {
             SetKind::Plain => (0, 0, 0),
@@ -92,7 +104,7 @@ impl Set {
 
     pub(super) fn encode(&self, family: Family, id: u32, writer: &mut Writer) {
         let shape = self.shape(family);
-        writer.text(code::NAME, self.name).number(code::ID, id).number(code::FLAGS, shape.flags);
+        writer.text(code::NAME, &self.kernel_name()).number(code::ID, id).number(code::FLAGS, shape.flags);
         writer.number(code::KEY_TYPE, shape.key_type).number(code::KEY_LEN, shape.key_len);
         match self.kind {
             SetKind::Plain | SetKind::Recent => &mut *writer,
@@ -144,7 +156,7 @@ fn datatype(family: Family, field: Field) -> (u32, Option<&'static str>) {
             family.choose((7, Some("ipv4_addr")), (8, Some("ipv6_addr")))
         }
         Field::Protocol => (12, Some("inet_proto")),
-        Field::Port => (13, Some("inet_service")),
+        Field::Port | Field::SourcePort => (13, Some("inet_service")),
         Field::Random(_) | Field::Constant(_) | Field::HeaderByte(_) => (MARK_TYPE, None),
     }
 }
@@ -182,6 +194,7 @@ fn typeof_note(family: Family, fields: &[Field]) -> Vec<u8> {
             }
             Field::Protocol => (meta, vec![16]),
             Field::Port => (payload, vec![11, 2]),
+            Field::SourcePort => (payload, vec![11, 1]),
             Field::Random(modulus) => (numgen, vec![1, modulus, 0]),
             Field::Constant(value) => (numgen, vec![1, 1, value]),
             Field::HeaderByte(offset) => (payload, vec![0, 0, 2, u32::from(offset) * 8, 8]),

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::code::{self, chain, rule};
-use super::compile::{compile, fingerprint, read_verdict};
+use super::compile::{fingerprint, read_verdict};
 use super::set::Shape;
 use super::{Chain, Element, Hook, Key, Set, Value};
 use crate::Family;
-use crate::wire::{Attributes, Writer};
+use crate::wire::Attributes;
 
 /// The chains of a table, by name.
 pub type Listing = BTreeMap<String, ListedChain>;
@@ -48,14 +48,34 @@ impl ListedChain {
 
     /// Whether it does exactly what `wanted` does.
     pub fn equals(&self, family: Family, wanted: &Chain) -> bool {
-        let wanted_rules = wanted.rules.iter().map(|rule| {
-            let mut expressions = Writer::default();
-            compile(family, rule, &mut expressions);
-            fingerprint(Attributes(expressions.bytes()))
-        });
+        let wanted_rules = wanted.rules.iter().map(|rule| rule.fingerprint(family));
         self.has_hook(wanted.hook)
             && !self.drops_by_default
             && wanted_rules.eq(self.rules.iter().map(|rule| rule.fingerprint))
+    }
+}
+
+/// What a listed rule does with a packet that it matches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Accepts it.
+    Accept,
+    /// Drops or rejects it.
+    Discard,
+    /// Leaves the chain.
+    Return,
+    /// Jumps to this chain.
+    Jump(Box<str>),
+    /// Goes on in this chain.
+    Goto(Box<str>),
+    /// Anything else, such as marking or translating.
+    Other,
+}
+
+impl Verdict {
+    /// The chain that it leads to.
+    pub fn chain(&self) -> Option<&str> {
+        if let Self::Jump(chain) | Self::Goto(chain) = self { Some(chain) } else { None }
     }
 }
 
@@ -64,37 +84,40 @@ impl ListedChain {
 pub struct ListedRule {
     /// The number by which it can be deleted.
     pub handle: u64,
-    /// The chain that it jumps or goes to.
-    pub target: Option<Box<str>>,
-    /// Whether it drops or rejects what it matches.
-    pub discards: bool,
-    fingerprint: u64,
+    /// What it does.
+    pub verdict: Verdict,
+    /// The text of iptables' `comment` match.
+    pub(crate) comment: Option<Box<str>>,
+    pub(crate) fingerprint: u64,
 }
 
 impl ListedRule {
     pub(super) fn decode(listed: Attributes<'_>) -> Option<Self> {
         let expressions = listed.nested(rule::EXPRESSIONS);
-        let (immediate_value, target_name) = (2, 1);
-        let (mut target, mut discards) = (None, false);
+        let (immediate_value, extension_name, extension_settings) = (2, 1, 3);
+        let (mut verdict, mut comment) = (Verdict::Other, None);
         for expression in expressions.members() {
             let arguments = expression.nested(rule::EXPRESSION_DATA);
-            match expression.text(rule::EXPRESSION_NAME) {
-                Some("immediate") => match read_verdict(arguments.nested(immediate_value)) {
-                    Some((code::data::DROP, _)) => discards = true,
-                    Some((_, chain)) => target = chain,
-                    None => {}
-                },
-                Some("reject") => discards = true,
-                Some("target") => discards |= arguments.text(target_name) == Some("REJECT"),
+            match (expression.text(rule::EXPRESSION_NAME), arguments.text(extension_name)) {
+                (Some("immediate"), _) => {
+                    verdict = match read_verdict(arguments.nested(immediate_value)) {
+                        Some((code::data::ACCEPT, _)) => Verdict::Accept,
+                        Some((code::data::DROP, _)) => Verdict::Discard,
+                        Some((code::data::RETURN, _)) => Verdict::Return,
+                        Some((code::data::JUMP, Some(chain))) => Verdict::Jump(chain.into()),
+                        Some((code::data::GOTO, Some(chain))) => Verdict::Goto(chain.into()),
+                        _ => verdict,
+                    };
+                }
+                (Some("reject"), _) | (Some("target"), Some("REJECT")) => verdict = Verdict::Discard,
+                (Some("match"), Some("comment")) => {
+                    comment = arguments.text(extension_settings).map(Into::into)
+                }
                 _ => {}
             }
         }
-        Some(Self {
-            handle: u64::from_be_bytes(listed.array(rule::HANDLE)?),
-            target: target.map(Into::into),
-            discards,
-            fingerprint: fingerprint(expressions),
-        })
+        let handle = u64::from_be_bytes(listed.array(rule::HANDLE)?);
+        Some(Self { handle, verdict, comment, fingerprint: fingerprint(expressions) })
     }
 }
 
@@ -130,7 +153,12 @@ impl Snapshot {
 
     /// Whether the set of that name has this definition; `None` if there is none.
     pub fn defines(&self, set: &Set) -> Option<bool> {
-        self.shapes.get(set.name).map(|shape| *shape == set.shape(self.family))
+        self.shapes.get(&*set.kernel_name()).map(|shape| *shape == set.shape(self.family))
+    }
+
+    /// Whether the set is missing, but is there under the name that `nft` would give it.
+    pub fn has_only_a_copy_of(&self, set: &Set) -> bool {
+        self.defines(set).is_none() && self.shapes.get(set.name) == Some(&set.shape(self.family))
     }
 
     /// The names of its sets, apart from those that are part of a rule.

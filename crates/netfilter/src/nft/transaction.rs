@@ -57,7 +57,7 @@ pub struct Chain {
 pub enum Operation {
     /// Deletes the table, if it exists, and all that is in it.
     DeleteTable,
-    /// Creates the table with this comment, if it does not exist.
+    /// Creates the table with this comment, which may be empty, if it does not exist.
     AddTable(&'static str),
     /// Deletes an element, which must exist.
     DeleteElement(&'static Set, Key),
@@ -65,18 +65,27 @@ pub enum Operation {
     ForgetElement(&'static Set, Key),
     /// Deletes the rule with this handle from the chain.
     DeleteRule(String, u64),
+    /// Deletes all the rules of a chain.
+    FlushChain(String),
     /// Deletes a hooked chain, so that it can be written with another hook.
     Unhook(String),
     /// Creates a set, if it does not exist.
     AddSet(&'static Set),
+    /// Creates a chain if it does not exist. One that does keeps its rules and its policy.
+    AddChain(String, Option<Hook>),
     /// Creates a chain, or replaces the rules of one that has the same hook.
     WriteChain(Chain),
+    /// Adds a rule before the one with this handle, or else at the end.
+    #[allow(missing_docs)]
+    InsertRule { chain: String, before: Option<u64>, rule: Rule },
     /// Adds an element. If the key exists, the value must be the same.
     AddElement(&'static Set, Element),
     /// Deletes a set, to which no remaining rule may refer.
     DeleteSet(String),
     /// Deletes a chain, to which nothing that remains may lead.
     DeleteChain(String),
+    /// Deletes these chains and the table, or fails with `EBUSY` if anything else is in it.
+    DeleteEmptyTable(Vec<String>),
 }
 
 impl Operation {
@@ -87,12 +96,14 @@ impl Operation {
             Self::AddTable(_) => (1, ""),
             Self::DeleteElement(set, _) => (2, set.name),
             Self::ForgetElement(set, _) => (3, set.name),
-            Self::DeleteRule(..) => (4, ""),
+            Self::DeleteRule(..) | Self::FlushChain(_) => (4, ""),
             Self::Unhook(_) => (5, ""),
-            Self::AddSet(_) => (6, ""),
+            Self::AddSet(_) | Self::AddChain(..) => (6, ""),
             Self::WriteChain(_) => (7, ""),
-            Self::AddElement(set, _) => (8, set.name),
-            Self::DeleteSet(_) | Self::DeleteChain(_) => (9, ""),
+            Self::InsertRule { .. } => (8, ""),
+            Self::AddElement(set, _) => (9, set.name),
+            Self::DeleteSet(_) | Self::DeleteChain(_) => (10, ""),
+            Self::DeleteEmptyTable(_) => (11, ""),
         }
     }
 
@@ -111,16 +122,13 @@ impl Operation {
 
     /// Chains may lead to each other, so all are created before any is filled, and emptied before any is deleted.
     fn preparation(&self, table: &Table) -> Option<String> {
-        let (name, hook) = match self {
-            Self::WriteChain(Chain { name, hook, .. }) => (name, hook),
-            Self::DeleteChain(name) => return Some(format!("flush chain {table} {name}")),
-            _ => return None,
-        };
-        let hook = hook.map(|Hook { kind, point, priority }| {
-            let point = format!("{point:?}").to_lowercase();
-            format!(" {{ type {} hook {point} priority {priority}; policy accept; }}", kind.name())
-        });
-        Some(format!("add chain {table} {name}{}", hook.unwrap_or_default()))
+        match self {
+            Self::WriteChain(Chain { name, hook, .. }) => {
+                Some(declaration(table, name, *hook, " policy accept;"))
+            }
+            Self::DeleteChain(name) => Some(format!("flush chain {table} {name}")),
+            _ => None,
+        }
     }
 
     pub(super) fn lines(&self, table: &Table) -> Vec<String> {
@@ -131,6 +139,7 @@ impl Operation {
         };
         match self {
             Self::DeleteTable => vec![format!("add table {table}"), format!("delete table {table}")],
+            Self::AddTable("") => vec![format!("add table {table}")],
             Self::AddTable(comment) => vec![format!("add table {table} {{ comment \"{comment}\"; }}")],
             Self::DeleteElement(set, key) => vec![delete(set, key)],
             Self::ForgetElement(set, key) => vec![add(set, key.text(family, set)), delete(set, key)],
@@ -145,8 +154,28 @@ impl Operation {
             }
             Self::AddElement(set, element) => vec![add(set, element.text(family, set))],
             Self::DeleteSet(set) => vec![format!("delete set {table} {set}")],
+            Self::FlushChain(chain) => vec![format!("flush chain {table} {chain}")],
+            Self::AddChain(chain, hook) => vec![declaration(table, chain, *hook, "")],
+            Self::InsertRule { chain, before: None, rule } => {
+                vec![format!("add rule {table} {chain} {}", rule.text(family))]
+            }
+            Self::InsertRule { chain, before: Some(handle), rule } => {
+                vec![format!("insert rule {table} {chain} handle {handle} {}", rule.text(family))]
+            }
+            Self::DeleteEmptyTable(chains) => {
+                let chains = chains.iter().map(|chain| format!("delete chain {table} {chain}"));
+                chains.chain([format!("delete table {table}")]).collect()
+            }
         }
     }
+}
+
+fn declaration(table: &Table, chain: &str, hook: Option<Hook>, policy: &str) -> String {
+    let hook = hook.map(|Hook { kind, point, priority }| {
+        let point = format!("{point:?}").to_lowercase();
+        format!(" {{ type {} hook {point} priority {priority};{policy} }}", kind.name())
+    });
+    format!("add chain {table} {chain}{}", hook.unwrap_or_default())
 }
 
 /// Changes that the kernel makes all at once or not at all.

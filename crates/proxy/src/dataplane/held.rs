@@ -9,9 +9,9 @@ use netfilter::{Error, Family};
 use routing::{Action, Entrance, Exposure, Frontend, Route};
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
 use super::ladder::TIERS;
 use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, GUARDED, Pool};
+use super::{Layout, Sharing};
 
 /// A route as the kernel has it, in terms that do not depend on the tables' format.
 ///
@@ -183,7 +183,22 @@ fn table_faults(family: Family, snapshot: &Snapshot) -> Vec<String> {
     if let Some(other) = snapshot.comment().filter(|comment| *comment != FORMAT) {
         faults.push(format!("it says {other:?}, not {FORMAT:?}"));
     }
-    for chain in (Layout { node_port_networks: Vec::new(), ..Layout::default() }).chains(family) {
+    let in_each_mode = [Sharing::Iptables { keeps_claims: true }, Sharing::Nftables, Sharing::Nothing]
+        .map(|sharing| chain_faults(family, snapshot, sharing));
+    faults.extend(in_each_mode.into_iter().min_by_key(Vec::len).unwrap_or_default());
+    faults
+}
+
+fn chain_faults(family: Family, snapshot: &Snapshot, sharing: Sharing) -> Vec<String> {
+    let least = Layout {
+        node_port_networks: Vec::new(),
+        sharing,
+        refuses_other_ports: false,
+        can_reject: false,
+        ..Layout::default()
+    };
+    let mut faults = Vec::new();
+    for chain in least.chains(family) {
         let is_invariable = chain.name.contains("-pick") || chain.name == "source-ranges";
         match snapshot.chains.get(&chain.name) {
             None => faults.push(format!("chain {} is missing", chain.name)),
@@ -198,7 +213,7 @@ fn table_faults(family: Family, snapshot: &Snapshot) -> Vec<String> {
 fn has_outline(listed: &ListedChain, least: &Chain) -> bool {
     let leads_on = |statement: &Statement| match statement {
         Statement::Jump(next) | Statement::Goto(next) => {
-            listed.rules.iter().any(|rule| rule.target.as_deref() == Some(next))
+            listed.rules.iter().any(|rule| rule.verdict.chain() == Some(next))
         }
         _ => true,
     };

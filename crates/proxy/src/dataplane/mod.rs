@@ -17,7 +17,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netfilter::nft::{Connection, Operation, Snapshot, Transaction};
+use netfilter::nft::{Connection, Operation, Set, Snapshot, Transaction};
 use netfilter::{Error, Family};
 use routing::{Action, Frontend, Route, ServiceName, Update};
 
@@ -25,7 +25,7 @@ pub use affinity::EndpointId;
 use batcher::{Batcher, MAX_WEIGHT};
 pub use batcher::{Kernel, Written};
 use entries::Entries;
-pub use layout::{Layout, PodTraffic};
+pub use layout::{Layout, PodTraffic, Sharing};
 use reconcile::Survey;
 
 /// This many Services are loaded at once even if they have affinity, so the essential ones never wait.
@@ -38,6 +38,35 @@ pub type Found = (Family, Option<Snapshot>);
 pub fn read_tables(connection: &mut Connection, families: &[Family]) -> Result<Vec<Found>, Error> {
     let sets = sets::all();
     families.iter().map(|family| Ok((*family, connection.snapshot(&sets::table(*family), &sets)?))).collect()
+}
+
+/// Where a table has only the copy of a set, as after `nft` has restored it, makes the set from that. The rules can
+/// then move to it with no connection and no client's affinity lost. Returns the tables as they now are.
+pub fn adopt_copies(connection: &mut Connection, mut found: Vec<Found>) -> Result<Vec<Found>, Error> {
+    for (family, snapshot) in &mut found {
+        let (table, sets) = (sets::table(*family), sets::all());
+        let is_copied = |set: &&&Set| snapshot.as_ref().is_some_and(|it| it.has_only_a_copy_of(set));
+        let copied: Vec<_> = sets.iter().filter(is_copied).collect();
+        for set in &copied {
+            // Reconciliation makes the set too, only not without a gap.
+            if let Err(error) = connection.fill_from_copy(&table, set) {
+                tracing::warn!("The set {} of {table} starts empty: {error}", set.name);
+            }
+        }
+        if !copied.is_empty() {
+            *snapshot = connection.snapshot(&table, &sets)?;
+        }
+    }
+    Ok(found)
+}
+
+/// Stops dropping unallocated addresses until the next reconciliation. Returns whether any were dropped.
+pub fn admit_unallocated(connection: &mut Connection, family: Family) -> Result<bool, Error> {
+    let table = sets::table(family);
+    let drops = !connection.rules(&table, layout::UNALLOCATED_CHAIN)?.is_empty();
+    let flush = drops.then(|| Operation::FlushChain(layout::UNALLOCATED_CHAIN.to_owned()));
+    connection.commit(&Transaction::on(&table, flush))?;
+    Ok(drops)
 }
 
 /// What is to be done when the kernel refuses a transaction.
@@ -142,10 +171,12 @@ impl Dataplane {
         }
         let mut batcher = Batcher::new(kernel, false);
         for family in &self.families {
-            batcher.commit(
-                *family,
-                entries::chain_steps(&self.layout.chains(*family), layout.chains(*family)),
-            )?;
+            // A packet that is between two hooks must meet a chain or the one that replaces it.
+            let steps = entries::chain_steps(&self.layout.chains(*family), layout.chains(*family));
+            let (deletions, others): (Vec<_>, Vec<_>) =
+                steps.into_iter().partition(|step| matches!(step, Operation::DeleteChain(_)));
+            batcher.commit(*family, others)?;
+            batcher.commit(*family, deletions)?;
         }
         self.layout_time = self.layout_time.max(batcher.finish()?.longest);
         self.layout = layout.clone();

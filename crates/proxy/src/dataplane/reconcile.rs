@@ -60,8 +60,8 @@ impl Survey {
                 }
                 _ => {}
             }
-            // Until a Service is loaded, the leftovers that we run ahead of should go on serving it.
-            if layout.outranks && chain.name == UNALLOCATED_CHAIN && !chain.rules.is_empty() {
+            // Until a Service is loaded, the leftovers of IPVS should go on serving it.
+            if layout.has_ipvs_leftovers && chain.name == UNALLOCATED_CHAIN && !chain.rules.is_empty() {
                 let rules = std::mem::take(&mut chain.rules);
                 postponed = Some(Chain { rules, ..chain.clone() });
             }
@@ -86,12 +86,16 @@ impl Survey {
                 batcher.push(None, Transaction::on(&table, [Operation::DeleteElement(set, element.key)]))?;
             }
         }
-        let strangers = snapshot.set_names().filter(|name| sets.iter().all(|set| set.name != *name));
+        let strangers = snapshot.set_names().filter(|name| sets.iter().all(|set| set.kernel_name() != *name));
         let mut steps: Vec<_> = strangers.map(|name| Operation::DeleteSet(name.to_owned())).collect();
         // Ours lead nowhere and may be many. A stranger's may lead to each other, and so go together.
         let (ours, others): (Vec<_>, Vec<_>) =
             snapshot.chains.into_keys().partition(|name| name.starts_with("affinity/"));
         steps.extend(others.into_iter().map(Operation::DeleteChain));
+        // Ours may use the copy of a set, which can go only after them.
+        for name in ours.iter().filter(|_| !steps.is_empty()) {
+            batcher.push(None, Transaction::on(&table, [Operation::FlushChain(name.clone())]))?;
+        }
         batcher.commit(self.family, steps)?;
         ours.into_iter()
             .try_for_each(|name| batcher.push(None, Transaction::on(&table, [Operation::DeleteChain(name)])))

@@ -135,6 +135,13 @@ pub static CLIENTS: [Set; 16] = client_sets!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 
 pub static SAME_BYTE: Set =
     Set { name: "same-byte", key: &[Field::HeaderByte(0), Field::HeaderByte(0)], kind: SetKind::Plain };
 
+/// The addresses and ports of recent TCP segments that fit no flow.
+pub static INVALID_SEGMENTS: Set = Set {
+    name: "invalid-segments",
+    key: &[Field::Address(Side::Source), DESTINATION, Field::SourcePort, Field::Port],
+    kind: SetKind::Recent,
+};
+
 impl FrontendSets {
     /// Its sets, with those of each pool's shards that `shards` picks.
     fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
@@ -155,7 +162,7 @@ pub fn all() -> Vec<&'static Set> {
         &[&CLUSTER_IPS][..],
         &ADDRESS.all(|pool| pool.shards),
         &NODE_PORT.all(|pool| pool.shards),
-        &[&GUARDED, &ALLOWED_SOURCES, &SAME_BYTE],
+        &[&GUARDED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
         &CLIENTS.each_ref(),
     ]
     .concat()

@@ -1,6 +1,6 @@
 //! What a sync brings about besides rules: clean-up, health-check ports and Events.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use routing::{Frontend, HealthCheck, Notice, Router, ServiceName, Update};
 
@@ -89,12 +89,17 @@ impl Effects {
         self.stale.extend(self.janitor.frontends().into_iter().chain(vanished));
     }
 
-    pub fn release(&mut self, router: &Router, work: Work) {
+    /// Returns whether the health-check ports changed.
+    pub fn release(&mut self, router: &Router, work: Work) -> bool {
         self.janitor.request(Work { frontends: std::mem::take(&mut self.stale), ..work });
-        self.health_ports.update(std::mem::take(&mut self.checks));
         for (service, notice) in std::mem::take(&mut self.untold) {
             self.warn(router, &service, notice.reason(), &notice.to_string());
         }
+        self.health_ports.update(std::mem::take(&mut self.checks))
+    }
+
+    pub fn health_ports(&self) -> [BTreeSet<u16>; 2] {
+        self.health_ports.numbers()
     }
 
     pub fn warn(&self, router: &Router, service: &ServiceName, reason: &str, note: &str) {

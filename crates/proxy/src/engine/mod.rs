@@ -1,6 +1,7 @@
 //! The thread that owns the rules: it takes in changes and writes what differs.
 
 mod effects;
+mod pacing;
 mod view;
 
 use std::collections::BTreeSet;
@@ -22,11 +23,15 @@ use crate::health::Health;
 use crate::host::settings;
 use crate::janitor::Work;
 use crate::metrics::Metrics;
-use crate::takeover::Takeover;
+use crate::shared;
+use crate::takeover::{Conditions, Edit, Takeover};
 use crate::{Error, Features};
+use pacing::Pacer;
 
 /// The least pause between two comparisons with the kernel, so that fighting a rival cannot take a whole core.
 const COMPARISON_GAP: Duration = Duration::from_millis(100);
+/// If no API server has answered this long after the start, our own rules may be in the way.
+const SILENCE: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 
 /// Something that the engine needs to know.
@@ -37,10 +42,9 @@ pub enum Input {
     Networks(Event<(String, Vec<IpNet>)>),
     ApiServers(BTreeSet<SocketAddr>),
     Config(Arc<Config>),
-    /// Whether there are leftover rules to run ahead of.
-    Outrank(bool),
-    /// Rules that ran ahead of ours are gone, and may have pinned UDP flows to the wrong endpoints.
-    PredecessorRemoved,
+    Conditions(Conditions),
+    /// Ours have replaced other rules, or none, which may have pinned UDP flows to the wrong place.
+    SharedRulesChanged,
     /// Our tables may have been changed, for this reason.
     Drift(String),
 }
@@ -81,6 +85,9 @@ pub struct Engine {
     next_change: Instant,
     next_comparison: Instant,
     next_retry: Option<Instant>,
+    pacer: Pacer,
+    /// What the takeover thread was last told.
+    shared: Option<shared::Settings>,
     /// When the changes that led to pending slices happened, and whether each is of IPv6.
     triggers: Vec<(jiff::Timestamp, bool)>,
 }
@@ -101,6 +108,8 @@ impl Engine {
             next_change: Instant::now(),
             next_comparison: Instant::now(),
             next_retry: None,
+            pacer: Pacer::new(Instant::now(), &peers()),
+            shared: None,
             triggers: Vec::new(),
         };
         crate::spawn_thread("engine", move || engine.run(&inputs))
@@ -109,9 +118,10 @@ impl Engine {
     fn run(&mut self, inputs: &mpsc::Receiver<Input>) {
         // A failure will come again, and be reported, when the tables are needed.
         self.found = dataplane::read_tables(&mut self.parts.connection, &self.parts.features.families).ok();
+        let mut silence_ends = Some(Instant::now() + SILENCE);
         loop {
-            let patience =
-                self.next_sync().map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let due = self.next_sync().or(silence_ends);
+            let patience = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             match inputs.recv_timeout(patience) {
                 Ok(first) => {
                     std::iter::once(first).chain(inputs.try_iter()).for_each(|input| self.absorb(input))
@@ -119,12 +129,29 @@ impl Engine {
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
+            if silence_ends.take_if(|end| *end <= Instant::now()).is_some()
+                && self.parts.view.has_heard_nothing()
+            {
+                self.admit_unallocated();
+            }
             if self.parts.view.awaited.is_empty() && (self.has_changes() || self.needs_comparison()) {
                 self.parts.health.note_pending(self.parts.view.config.sync_period().saturating_mul(2));
                 self.parts.metrics.note_queued();
             }
             if self.next_sync().is_some_and(|due| due <= Instant::now()) {
                 self.sync();
+            }
+        }
+    }
+
+    /// A ServiceCIDR may cover an address that an API server has since moved to, or one on the way there.
+    fn admit_unallocated(&mut self) {
+        for family in &self.parts.features.families {
+            if dataplane::admit_unallocated(&mut self.parts.connection, *family).unwrap_or(false) {
+                tracing::info!(
+                    "No API server answers, so {family} packets to unallocated ClusterIPs pass until one does"
+                );
+                self.found = None;
             }
         }
     }
@@ -145,8 +172,8 @@ impl Engine {
             Input::Networks(event) => view.take_networks(event),
             Input::ApiServers(addresses) => view.api_servers = addresses,
             Input::Config(config) => view.config = config,
-            Input::Outrank(outranks) => view.outranks = outranks,
-            Input::PredecessorRemoved => self.is_layout_pending = true,
+            Input::Conditions(conditions) => view.conditions = conditions,
+            Input::SharedRulesChanged => self.is_layout_pending = true,
             Input::Drift(cause) => self.drift = self.drift.take().or(Some(cause)),
         }
         if !self.has_synced {
@@ -178,6 +205,10 @@ impl Engine {
         let start = Instant::now();
         let is_full = self.needs_comparison() && self.next_comparison <= start
             || self.next_retry.is_some_and(|due| due <= start);
+        if !is_full && self.pacer.must_wait(start, peers) {
+            self.next_change = start + pacing::RECHECK;
+            return;
+        }
         let outcome = if is_full { self.reconcile() } else { self.apply_changes() };
         let config = Arc::clone(&self.parts.view.config);
         let after = |pause: Duration| Instant::now() + pause.min(Duration::from_secs(86_400));
@@ -226,6 +257,7 @@ impl Engine {
             Some(found) => found,
             None => dataplane::read_tables(connection, &features.families)?,
         };
+        let found = dataplane::adopt_copies(connection, found)?;
         let is_from_nothing = found.iter().all(|(_, snapshot)| snapshot.is_none());
         // A flush explains one refusal, and a load that looks for a Service at fault is much slower.
         let on_refusal = if self.failures > u32::from(is_from_nothing) || !self.set_aside.is_empty() {
@@ -253,7 +285,7 @@ impl Engine {
         }
         if has_missed_events {
             self.drift = Some("someone changed nftables while they were being loaded".to_owned());
-            takeover.note_activity(None);
+            takeover.note_edit(Edit::UNKNOWN);
         }
         for (service, error) in
             written.refused.iter().filter(|(service, _)| !self.set_aside.contains(service))
@@ -271,7 +303,8 @@ impl Engine {
     fn succeed(&mut self, written: &Written, is_full: bool, duration: Duration) {
         let Parts { view, effects, takeover, health, metrics, published, .. } = &mut self.parts;
         let Some(dataplane) = &mut self.dataplane else { return };
-        if std::mem::take(&mut self.is_layout_pending) {
+        let is_new_layout = std::mem::take(&mut self.is_layout_pending);
+        if is_new_layout {
             effects.doubt_all_flows(Vec::new());
             if self.layout.localhost_node_ports {
                 settings::set_route_localnet(true);
@@ -283,10 +316,21 @@ impl Engine {
         }
         let (released, only_kept) =
             (dataplane.take_released(), is_full.then(|| dataplane.affinity_endpoints()));
-        effects.release(
-            &view.router,
-            Work { released, only_kept, layout: Some(self.layout.clone()), ..Work::default() },
-        );
+        let work = Work { released, only_kept, layout: Some(self.layout.clone()), ..Work::default() };
+        let new_ports = effects.release(&view.router, work);
+        if is_new_layout || new_ports {
+            let health_ports = Some(effects.health_ports());
+            let settings = shared::Settings {
+                health_ports,
+                ..shared::Settings::new(&view.config, self.layout.can_reject)
+            };
+            if self.shared.replace(settings.clone()).as_ref() != Some(&settings) {
+                takeover.note_settings(settings);
+            }
+        }
+        if written.steps > 0 {
+            self.pacer.note_commit(Instant::now());
+        }
         metrics.note_sync(
             is_full,
             duration,
@@ -298,7 +342,6 @@ impl Engine {
         health.note_synced();
         if !std::mem::replace(&mut self.has_synced, true) {
             tracing::info!(steps = written.steps, elapsed = ?duration, "The rules are in place");
-            takeover.note_rules_in_place();
         } else if written.steps > 0 {
             tracing::debug!(steps = written.steps, elapsed = ?duration, "Synced");
             // A rival has no reason to follow a repair.
@@ -307,4 +350,9 @@ impl Engine {
             }
         }
     }
+}
+
+/// Without `/proc` nobody is known to be reading.
+fn peers() -> Vec<netfilter::peers::Peer> {
+    netfilter::peers::list().unwrap_or_default()
 }

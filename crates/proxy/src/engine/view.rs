@@ -9,9 +9,10 @@ use ipnet::IpNet;
 use proxy_config::{Config, Mode};
 use routing::{Node, Router, Service, Slice};
 
-use crate::dataplane::Layout;
+use crate::dataplane::{Layout, Sharing};
 use crate::host::settings;
 use crate::intent;
+use crate::takeover::Conditions;
 
 /// The lists without which nothing is written: an empty one would remove rules that are right.
 const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, NETWORKS];
@@ -27,19 +28,22 @@ pub struct View {
     node: Node,
     networks: BTreeMap<String, Vec<IpNet>>,
     pub api_servers: BTreeSet<SocketAddr>,
-    pub outranks: bool,
+    /// An API server's name may have to be looked up again.
+    name_servers: Vec<IpAddr>,
+    pub conditions: Conditions,
     pub awaited: Vec<&'static str>,
 }
 
 impl View {
-    pub fn new(config: Arc<Config>, outranks: bool) -> Self {
+    pub fn new(config: Arc<Config>, conditions: Conditions) -> Self {
         Self {
             router: Router::default(),
             config,
             node: Node::default(),
             networks: BTreeMap::new(),
             api_servers: BTreeSet::new(),
-            outranks,
+            name_servers: settings::name_servers(),
+            conditions,
             awaited: REQUIRED.into(),
         }
     }
@@ -101,15 +105,29 @@ impl View {
         ));
     }
 
+    /// Whether no list at all has come, as when no API server can be reached.
+    pub fn has_heard_nothing(&self) -> bool {
+        self.awaited == REQUIRED
+    }
+
     pub fn layout(&self, can_reject: bool) -> Layout {
-        let config = &self.config;
-        Layout {
-            guards_loopback: config.localhost_node_ports() || settings::routes_localnet(),
-            drops_invalid: config.mode() == Mode::Iptables && !settings::conntrack_is_liberal(),
+        let Conditions { has_ipvs_leftovers, shared_mode } = self.conditions;
+        let mut layout = Layout {
+            guards_loopback: self.config.localhost_node_ports() || settings::routes_localnet(),
             service_networks: IpNet::aggregate(&self.networks.values().flatten().copied().collect()),
-            outranks: self.outranks,
+            has_ipvs_leftovers,
             can_reject,
-            ..intent::layout(config, &self.node)
+            ..intent::layout(&self.config, &self.node)
+        };
+        // In nftables mode nothing is served until the shared rules confirm it, so a change to it waits for them.
+        if shared_mode.is_none() || layout.sharing == Sharing::Nftables && shared_mode != Some(Mode::Nftables)
+        {
+            layout.sharing = Sharing::Nothing;
         }
+        let needed = self.api_servers.iter().map(SocketAddr::ip).chain(self.node.addresses.iter().copied());
+        let needed: BTreeSet<_> = needed.chain(self.name_servers.iter().copied()).collect();
+        let is_covered = |address: &IpAddr| layout.service_networks.iter().any(|it| it.contains(address));
+        layout.spared = needed.into_iter().filter(is_covered).collect();
+        layout
     }
 }

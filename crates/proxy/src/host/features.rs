@@ -8,6 +8,7 @@ use netfilter::nft::{
 use netfilter::{Errno, Family};
 
 use crate::Error;
+use crate::dataplane::layout::Claim;
 use crate::dataplane::sets::{self, ADDRESS, CLIENTS};
 
 pub const REJECT: &str = "CONFIG_NFT_REJECT (modules nft_reject_ipv4 and nft_reject_ipv6)";
@@ -112,6 +113,7 @@ fn trials(family: Family) -> Vec<(&'static str, Transaction)> {
             trial("filter", Some((ChainKind::Filter, HookPoint::Input)), vec![Statement::Marked(1)]),
         ),
         ("CONFIG_NFT_CT (module nft_ct)", trial("ct", None, vec![Statement::Flow(FlowState::New)])),
+        ("CONFIG_NF_CONNTRACK_MARK", trial("claim", None, vec![Claim::CLEAR])),
         ("CONFIG_NFT_NUMGEN (module nft_numgen)", trial("numgen", None, vec![Statement::OneIn(2)])),
         (
             "CONFIG_NFT_NAT (modules nft_nat and nft_chain_nat)",
@@ -152,6 +154,7 @@ mod tests {
             ("fib daddr", "CONFIG_NFT_FIB_IPV4"),
             ("numgen random", "CONFIG_NFT_NUMGEN"),
             ("ct state", "CONFIG_NFT_CT"),
+            ("ct mark", "CONFIG_NF_CONNTRACK_MARK"),
             ("type nat", "CONFIG_NFT_NAT"),
             ("fully-random", "CONFIG_NFT_MASQ"),
             ("add table", "CONFIG_NF_TABLES"),

@@ -1,5 +1,6 @@
 //! Sysctls and process limits. One that cannot be set is a warning, since Services work without it.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use proxy_config::Config;
@@ -76,8 +77,10 @@ pub fn apply_to_process(config: &Config) {
     }
 }
 
-pub fn conntrack_is_liberal() -> bool {
-    read(BE_LIBERAL).is_some_and(|value| value != 0)
+pub fn name_servers() -> Vec<IpAddr> {
+    let file = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let address = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    file.lines().filter_map(address).collect()
 }
 
 pub fn routes_localnet() -> bool {

@@ -1,18 +1,18 @@
-//! What the host's firewall would do to Service traffic without kube-proxy's help.
+//! What the host's firewall would do to Service traffic without a proxy's help.
 
 use netfilter::forward::{Disregard, Fate, Filter};
-use netfilter::legacy::LegacyTable;
+use netfilter::iptables::legacy;
 use netfilter::nft::Connection;
 use netfilter::{Error, Family};
 use serde::{Deserialize, Serialize};
 
 use super::shortened;
 use crate::dataplane::sets;
-use crate::takeover::{iptables, leftovers};
+use crate::shared::{KUBE_PROXY_TABLE, names};
 
 /// Docker's bridges carry no pods, so the rules that it adds for them do not soften its DROP policy.
 const DISREGARD: Disregard = Disregard {
-    chain: iptables::is_kube_proxys,
+    chain: names::is_a_proxys,
     interface: |name| name == "docker0" || name.starts_with("br-") && name.len() == 15,
 };
 
@@ -24,10 +24,9 @@ pub struct Forward {
     pub chain: String,
     /// Whether its policy is DROP.
     pub policy_drops: bool,
-    /// Whether it leads to `KUBE-FORWARD`, where kube-proxy accepts Service traffic. Where the chain drops,
-    /// the takeover keeps that, but nothing brings it back after a reboot.
+    /// Whether it leads to `KUBE-FORWARD`, where a proxy that is not in nftables mode accepts Service traffic.
     pub has_kube_forward: bool,
-    /// What becomes of a translated connection once kube-proxy's chains are gone.
+    /// What becomes of a translated connection without a proxy's chains.
     pub without_kube_proxy: Outcome,
 }
 
@@ -50,7 +49,7 @@ impl From<&Filter> for Forward {
         Self {
             chain: shortened(&filter.name),
             policy_drops: filter.drops_by_default,
-            has_kube_forward: filter.leads_to(iptables::FORWARD_ACCEPTS),
+            has_kube_forward: filter.leads_to(names::FORWARD),
             without_kube_proxy: match filter.fate(&DISREGARD) {
                 Fate { is_dropped: false, has_exceptions: false } => Outcome::Accepted,
                 Fate { is_dropped: false, has_exceptions: true } => Outcome::AcceptedUnlessMatched,
@@ -63,14 +62,12 @@ impl From<&Filter> for Forward {
 
 /// iptables' chain, and the strictest of the others.
 pub fn in_nftables(connection: &mut Connection, family: Family) -> Result<[Option<Forward>; 2], Error> {
-    let filters =
-        connection.forward_filters(family, &[leftovers::NFTABLES_MODE, &sets::table(family).name])?;
+    let filters = connection.forward_filters(family, &[KUBE_PROXY_TABLE, &sets::table(family).name])?;
     let (iptables, others): (Vec<_>, Vec<_>) =
         filters.iter().map(Forward::from).partition(|it| it.chain == format!("{family} filter FORWARD"));
     Ok([iptables, others].map(|chains| chains.into_iter().max_by_key(|chain| chain.without_kube_proxy)))
 }
 
 pub fn in_legacy(family: Family) -> Result<Option<Forward>, Error> {
-    let table = LegacyTable::open(family, "filter")?;
-    table.map(|table| Ok(Forward::from(&table.forward_filter()?))).transpose()
+    Ok(legacy::forward_filter(family)?.as_ref().map(Forward::from))
 }

@@ -2,13 +2,13 @@
 
 use std::io::ErrorKind;
 
-use netfilter::legacy::LegacyTable;
+use netfilter::iptables::BackEnd;
 use netfilter::nft::{Connection, Table};
 use netfilter::{Errno, Error, Family};
 
 use super::{Conntrack, FamilySurvey, Support, Survey, Tables, VERSION, firewall};
 use crate::host::features;
-use crate::takeover::{iptables, leftovers};
+use crate::shared::Store;
 
 /// Those of the bridge plugin and flannel, kubenet, kube-router and Weave.
 const POD_BRIDGES: [&str; 4] = ["cni0", "cbr0", "kube-bridge", "weave"];
@@ -36,15 +36,15 @@ fn family(family: Family) -> FamilySurvey {
     let forward = Connection::open().and_then(|mut it| firewall::in_nftables(&mut it, family));
     let [forward_iptables_nft, forward_nftables] =
         [0, 1].map(|index| forward.as_ref().map(|chains| chains[index].clone()).into());
-    let has_services =
-        |table: Option<LegacyTable>| table.map_or(Ok(false), |it| it.has_chain(iptables::SERVICES));
+    let has_legacy =
+        |mut connection| Store::Iptables(BackEnd::Legacy).has_kube_proxy(&mut connection, family);
     FamilySurvey {
         in_use: in_use(family).into(),
         support: support(family).into(),
         forwarding: is_on(family.choose("ipv4/ip_forward", "ipv6/conf/all/forwarding")).into(),
         bridge_netfilter: is_on(&format!("bridge/bridge-nf-call-{family}tables")).into(),
         tables: tables(family).into(),
-        kube_proxy_legacy: LegacyTable::open(family, "nat").and_then(has_services).into(),
+        kube_proxy_legacy: Connection::open().and_then(has_legacy).into(),
         forward_iptables_nft,
         forward_iptables_legacy: firewall::in_legacy(family).into(),
         forward_nftables,
@@ -66,8 +66,8 @@ fn support(family: Family) -> Result<Support, Error> {
 fn tables(family: Family) -> Result<Tables, Error> {
     let mut connection = Connection::open()?;
     Ok(Tables {
-        kube_proxy_nftables: connection.has_table(&Table::new(family, leftovers::NFTABLES_MODE))?,
-        kube_proxy_iptables: connection.has_chain(&Table::new(family, "nat"), iptables::SERVICES)?,
+        kube_proxy_nftables: Store::Nftables.has_kube_proxy(&mut connection, family)?,
+        kube_proxy_iptables: Store::Iptables(BackEnd::Nft).has_kube_proxy(&mut connection, family)?,
         nodegate_proxy: connection.has_table(&crate::dataplane::sets::table(family))?,
         nodegate_iam: connection.has_table(&Table::new(family, "nodegate-iam"))?,
     })

@@ -1,6 +1,6 @@
 //! Each Service's `healthCheckNodePort`, which tells its load balancer whether this node has endpoints.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,8 +45,16 @@ impl HealthPorts {
         self.0.borrow().contains_key(service)
     }
 
-    /// Replaces the checks of these Services.
-    pub fn update(&self, changes: Checks) {
+    /// The ports of IPv4 and of IPv6.
+    pub fn numbers(&self) -> [BTreeSet<u16>; 2] {
+        let all = self.0.borrow();
+        let ports =
+            |is_ipv6| all.values().flatten().filter(|it| it.is_ipv6 == is_ipv6).map(|it| it.port).collect();
+        [false, true].map(ports)
+    }
+
+    /// Replaces the checks of these Services. Returns whether any port changed.
+    pub fn update(&self, changes: Checks) -> bool {
         let ports = |checks: &[HealthCheck]| {
             checks.iter().map(|check| (check.is_ipv6, check.port)).collect::<Vec<_>>()
         };
@@ -59,7 +67,7 @@ impl HealthPorts {
                 }
             }
             ports_changed
-        });
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! The tables outlive the process, so their format is pinned here. A change to this snapshot must still take
 //! over the earlier tables in place, or comes with a new format version.
 
-use proxy::dataplane::{Layout, PodTraffic};
+use proxy::dataplane::{Layout, PodTraffic, Sharing};
 use routing::Router;
 use serde_json::json;
 
@@ -33,11 +33,13 @@ fn format_1() {
         let layout = Layout {
             pods: PodTraffic::Networks(vec!["198.18.0.0/16".parse().unwrap()]),
             service_networks: vec!["198.19.0.0/16".parse().unwrap()],
+            sharing: Sharing::Iptables { keeps_claims: false },
             ..Layout::default()
         };
         let mut kernel = RealKernel::new();
         load(&mut kernel, &mut router, layout);
-        let clients = kernel.nft(&["list", "set", "ip", "nodegate", "affinity-clients-10"], "");
+        let clients = kernel.nft(&["list", "sets", "ip"], "");
+        let clients = clients.split("set ").find(|set| set.starts_with("affinity-clients-10 ")).unwrap();
         assert!(clients.contains("size 65535"), "the kernel does not limit a set in use: {clients}");
 
         // Of each long run of lines that differ only in their numbers, the first will do.

@@ -7,7 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
-use proxy::dataplane::{Layout, PodTraffic};
+use proxy::dataplane::{Layout, PodTraffic, Sharing};
 use routing::{Router, Service, Slice, Surroundings};
 use serde_json::json;
 
@@ -136,9 +136,21 @@ fn layout() -> impl Strategy<Value = Layout> {
     let interface =
         any::<bool>().prop_map(|is_prefix| PodTraffic::Interface(Interface::new("pod", is_prefix).unwrap()));
     let pods = prop_oneof![networks().prop_map(PodTraffic::Networks), interface];
-    (0..32u32, pods, networks(), networks(), any::<[bool; 5]>()).prop_map(
-        |(bit, pods, node_port_networks, service_networks, flags)| {
-            let [masquerades_all, localhost_node_ports, drops_invalid, outranks, can_reject] = flags;
+    let sharing = prop_oneof![
+        Just(Sharing::Nothing),
+        Just(Sharing::Nftables),
+        any::<bool>().prop_map(|keeps_claims| Sharing::Iptables { keeps_claims }),
+    ];
+    (0..32u32, pods, networks(), networks(), sharing, any::<[bool; 6]>()).prop_map(
+        |(bit, pods, node_port_networks, service_networks, sharing, flags)| {
+            let [
+                masquerades_all,
+                localhost_node_ports,
+                has_ipvs_leftovers,
+                can_reject,
+                refuses_other_ports,
+                drops_unallocated,
+            ] = flags;
             Layout {
                 masquerade_mark: 1 << bit,
                 masquerades_all,
@@ -146,9 +158,12 @@ fn layout() -> impl Strategy<Value = Layout> {
                 node_port_networks,
                 localhost_node_ports,
                 guards_loopback: localhost_node_ports,
-                drops_invalid,
+                sharing,
+                refuses_other_ports,
+                drops_unallocated,
+                spared: service_networks.iter().map(|network| network.addr()).collect(),
                 service_networks,
-                outranks,
+                has_ipvs_leftovers,
                 can_reject,
             }
         },

@@ -47,6 +47,7 @@ impl RealKernel {
     /// Starts over whatever is there, and returns how many steps that took.
     pub fn restart(&mut self, mut router: Router, layout: &Layout) -> usize {
         let found = dataplane::read_tables(&mut self.connection, &Family::ALL).unwrap();
+        let found = dataplane::adopt_copies(&mut self.connection, found).unwrap();
         Dataplane::reconcile(self, found, layout.clone(), router.updates(), OnRefusal::Fail).unwrap().1.steps
     }
 
@@ -140,6 +141,7 @@ fn nft_prints_the_rules_truthfully_and_reads_our_text_and_its_own() {
                 !from_its_listing.transcript.concat().contains("element"),
                 "a restored table was rebuilt"
             );
+            kernel.assert_same(&from_its_listing);
         }
     });
 }
@@ -171,15 +173,18 @@ fn any_edit_by_someone_else_is_undone() {
     let edits = [
         "flush ruleset",
         "flush table ip nodegate",
-        "flush map ip nodegate address-endpoints-1",
-        "add element ip nodegate address-endpoints-2 { 198.19.0.1 . tcp . 80 . 0 : 198.18.9.9 . 1 }",
-        "flush set ip6 nodegate same-byte",
-        "delete chain ip nodegate nat-prerouting",
+        r#"{"nftables": [{"flush": {"map": {"family": "ip", "table": "nodegate", "name": "address-endpoints-1 "}}}]}"#,
+        r#"{"nftables": [{"add": {"element": {"family": "ip", "table": "nodegate", "name": "address-endpoints-2 ",
+            "elem": [[{"concat": ["198.19.0.1", "tcp", 80, 0]}, {"concat": ["198.18.9.9", 1]}]]}}}]}"#,
+        r#"{"nftables": [{"flush": {"set": {"family": "ip6", "table": "nodegate", "name": "same-byte "}}}]}"#,
+        "flush chain ip nodegate services",
+        "delete chain ip nodegate check-input",
         "add table ip nodegate { flags dormant; }",
-        "add chain ip nodegate filter-forward { policy drop; }",
+        "add chain ip nodegate check-forward { policy drop; }",
         "insert rule ip nodegate services tcp dport { 1, 2 } counter drop",
         "add element ip nodegate address-refused { 198.19.9.9 . icmp . 1 }",
-        "add element ip nodegate nodeport-endpoints { tcp . 30000 . 77 : 198.18.9.9 . 1 }",
+        r#"{"nftables": [{"add": {"element": {"family": "ip", "table": "nodegate", "name": "nodeport-endpoints ",
+            "elem": [[{"concat": ["tcp", 30000, 77]}, {"concat": ["198.18.9.9", 1]}]]}}}]}"#,
         "add element ip nodegate cluster-ips { * }",
         "add chain ip nodegate in { type filter hook input priority 0; policy drop; }; add chain ip nodegate a; \
          add map ip nodegate m { type ipv4_addr : verdict; elements = { 198.18.0.1 : jump a } }; \
@@ -189,12 +194,12 @@ fn any_edit_by_someone_else_is_undone() {
     ];
     testbed::sealed(|| {
         let serves_something = |(_, kernel): &(_, RealKernel)| {
-            kernel.nft(&["list", "map", "ip", "nodegate", "address-endpoints-1"], "").contains("elements")
+            kernel.contents().iter().any(|it| it.starts_with(r#""ip" "address-endpoints-1" "#))
         };
         let (cluster, mut kernel) = sample(12).map(follow).find(serves_something).unwrap();
         let reference = rebuild(&cluster);
         for edit in edits {
-            kernel.nft(&["-f", "-"], edit);
+            kernel.nft(&["--json", edit], "");
             assert!(kernel.restart(cluster.fresh_router(), &cluster.layout) > 0, "{edit}");
             kernel.assert_same(&reference);
         }

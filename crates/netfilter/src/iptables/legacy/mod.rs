@@ -1,0 +1,100 @@
+//! iptables' legacy back end, which netlink cannot see. A table can only be read and replaced as a whole.
+
+mod blob;
+mod forward;
+mod socket;
+
+use std::fs::{File, TryLockError};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+pub(super) use blob::fingerprint;
+pub use socket::Summary;
+
+use super::{BUILT_IN, BackEnd, Chains, TableId, TableName};
+use crate::forward::Filter;
+use crate::{Error, Family};
+use blob::Blob;
+use socket::Socket;
+
+/// The file on which iptables, and so every other writer, holds a lock from reading a table until replacing it.
+pub const LOCK_FILE: &str = "/run/xtables.lock";
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// The sizes of those tables of a family that exist. They are cheap to ask for, and change with nearly any edit.
+pub fn summaries(family: Family) -> Result<Vec<Summary>, Error> {
+    let names = socket::existing_tables(family)?;
+    let existing = TableName::ALL.into_iter().filter(|name| names.lines().any(|it| it == name.text()));
+    existing
+        .map(|name| Socket::open(TableId { back_end: BackEnd::Legacy, family, name })?.summary())
+        .collect()
+}
+
+/// The `FORWARD` chain, if there is a filter table.
+pub fn forward_filter(family: Family) -> Result<Option<Filter>, Error> {
+    let id = TableId { back_end: BackEnd::Legacy, family, name: TableName::Filter };
+    let Some(socket) = Socket::open_existing(id)? else { return Ok(None) };
+    let blob = socket.read()?;
+    blob.parse().and_then(|chains| forward::filter(family, &chains)).map(Some).ok_or_else(|| malformed(id))
+}
+
+pub(super) fn read(id: TableId) -> Result<Chains, Error> {
+    let Some(socket) = Socket::open_existing(id)? else { return Ok(Chains::new()) };
+    Ok(blob::listing(&socket.read()?.parse().ok_or_else(|| malformed(id))?))
+}
+
+pub(super) fn is_in_use(id: TableId) -> Result<bool, Error> {
+    let Some(socket) = Socket::open_existing(id)? else { return Ok(false) };
+    let summary = socket.summary()?;
+    // An empty table has a policy for each built-in chain, and an entry that ends it.
+    Ok(summary.entries > summary.hooks.count_ones() + 1
+        || read(id)?.values().any(|chain| chain.drops_by_default))
+}
+
+/// Creates the table if it does not exist.
+pub(super) fn edit<T>(id: TableId, change: impl Fn(&mut Chains) -> T) -> Result<T, Error> {
+    let _lock = lock()?;
+    let socket = Socket::open(id)?;
+    let old = socket.read()?;
+    let parsed = old.parse().ok_or_else(|| malformed(id))?;
+    let mut chains = blob::listing(&parsed);
+    let result = change(&mut chains);
+    let (new, origins) = Blob::assemble(&old, &parsed, &chains).ok_or_else(|| malformed(id))?;
+    socket.replace(&old.summary, &new, &origins)?;
+    Ok(result)
+}
+
+/// Where the file cannot be opened, as in a container without it, the kernel still refuses to replace a table
+/// whose number of rules has changed since it was read.
+fn lock() -> Result<Option<File>, Error> {
+    let opened = File::open(LOCK_FILE).or_else(|_| File::options().append(true).create(true).open(LOCK_FILE));
+    let (Ok(file), start) = (opened, Instant::now()) else { return Ok(None) };
+    loop {
+        let errno = match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(LOCK_RETRY);
+                continue;
+            }
+            Err(TryLockError::WouldBlock) => Errno::AGAIN,
+            Err(TryLockError::Error(error)) => crate::socket::errno(error),
+        };
+        return Err(Error { action: format!("lock {LOCK_FILE} within {LOCK_PATIENCE:?}"), errno });
+    }
+}
+
+fn malformed(id: TableId) -> Error {
+    Error { action: format!("decode {id}"), errno: Errno::BADMSG }
+}
+
+pub(crate) fn read_arbitrary(bytes: &[u8]) {
+    for family in Family::ALL {
+        let summary = Summary { hooks: 1 << 2, ..Summary::default() };
+        let blob = Blob { family, summary, bytes: bytes.to_vec() };
+        if let Some(chains) = blob.parse() {
+            drop((forward::filter(family, &chains), Blob::assemble(&blob, &chains, &blob::listing(&chains))));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! iptables' nft back end: ordinary nftables tables, whose rules call iptables' extensions.
+
+use std::collections::HashSet;
+
+use rustix::io::Errno;
+
+use super::{BUILT_IN, Chain, Chains, Entry, Origin, Outline, Rule, TableId, Target};
+use crate::nft::{self, Connection, ListedRule, Operation, Statement, Table, Transaction};
+use crate::{Error, Family};
+
+/// A transaction blocks every other user of nftables, and kube-proxy may have left 100,000 chains.
+const CHAINS_PER_TRANSACTION: usize = 500;
+
+fn table(id: TableId) -> Table {
+    Table::new(id.family, id.name.text())
+}
+
+fn entry(rule: ListedRule) -> Entry {
+    let origin = Origin::Listed { id: rule.handle, fingerprint: rule.fingerprint };
+    Entry { verdict: rule.verdict, comment: rule.comment, origin }
+}
+
+pub fn read(connection: &mut Connection, id: TableId) -> Result<Chains, Error> {
+    let chains = connection.chains(&table(id))?.into_iter().map(|(name, listed)| {
+        let rules = listed.rules.into_iter().map(entry).collect();
+        (name, Chain { drops_by_default: listed.drops_by_default, rules })
+    });
+    Ok(chains.collect())
+}
+
+pub fn read_chain(connection: &mut Connection, id: TableId, name: &str) -> Result<Vec<Entry>, Error> {
+    Ok(connection.rules(&table(id), name)?.into_iter().map(entry).collect())
+}
+
+pub fn is_in_use(connection: &mut Connection, id: TableId) -> Result<bool, Error> {
+    for (name, chain) in connection.chains_without_rules(&table(id))? {
+        if !chain.is_hooked() || chain.drops_by_default || !connection.rules(&table(id), &name)?.is_empty() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub fn delete_if_unused(connection: &mut Connection, id: TableId) -> Result<(), Error> {
+    if !connection.has_table(&table(id))? || is_in_use(connection, id)? {
+        return Ok(());
+    }
+    let chains = connection.chains_without_rules(&table(id))?.into_keys().collect();
+    match connection.commit(&Transaction::on(&table(id), [Operation::DeleteEmptyTable(chains)])) {
+        // Someone has begun to use it meanwhile.
+        Err(error) if error.errno == Errno::BUSY => Ok(()),
+        other => other,
+    }
+}
+
+/// In the order in which iptables writes a rule's parts.
+fn translate(family: Family, rule: &Rule) -> nft::Rule {
+    let action = match &rule.target {
+        Target::Return => Statement::Return,
+        Target::Jump(chain) => Statement::Jump((*chain).to_owned()),
+        other => other.extension(family).map_or(Statement::Accept, Statement::XtTarget),
+    };
+    let matches = rule.matches.iter().map(|it| Statement::XtMatch(it.extension()));
+    let protocol = rule.protocol().map(Statement::Protocol);
+    nft::Rule(protocol.into_iter().chain(matches).chain([Statement::Count, action]).collect())
+}
+
+pub fn fingerprint(family: Family, rule: &Rule) -> u64 {
+    translate(family, rule).fingerprint(family)
+}
+
+pub fn write(
+    connection: &mut Connection,
+    id: TableId,
+    before: &Outline,
+    after: &Chains,
+) -> Result<(), Error> {
+    let mut steps = vec![Operation::AddTable("")];
+    for (name, chain) in after {
+        steps.extend(chain_steps(id, name, before.get(name), chain));
+    }
+    let table = table(id);
+    connection.commit(&Transaction::on(&table, steps))?;
+
+    // Nothing that remains leads to these, but they may lead to each other, so all are emptied first.
+    let gone: Vec<_> = before.keys().filter(|name| !after.contains_key(*name)).collect();
+    for operation in [Operation::FlushChain, Operation::DeleteChain] {
+        for names in gone.chunks(CHAINS_PER_TRANSACTION) {
+            connection
+                .commit(&Transaction::on(&table, names.iter().map(|name| operation((*name).clone()))))?;
+        }
+    }
+    Ok(())
+}
+
+fn chain_steps(id: TableId, name: &str, before: Option<&Vec<Option<u64>>>, chain: &Chain) -> Vec<Operation> {
+    let kept: HashSet<_> = chain.rules.iter().filter_map(Entry::id).collect();
+    let removed = before.into_iter().flatten().flatten().filter(|handle| !kept.contains(handle));
+    let mut steps: Vec<_> = removed.map(|handle| Operation::DeleteRule(name.to_owned(), *handle)).collect();
+    // The kernel searches a chain for each handle. A built-in chain may have gained a rule since it was read.
+    if kept.is_empty() && !steps.is_empty() && !BUILT_IN.contains(&name) {
+        steps = vec![Operation::FlushChain(name.to_owned())];
+    }
+    let (mut insertions, mut next_handle) = (Vec::new(), None);
+    for entry in chain.rules.iter().rev() {
+        match &entry.origin {
+            Origin::Listed { id, .. } => next_handle = Some(*id),
+            Origin::New(rule) => insertions.push(Operation::InsertRule {
+                chain: name.to_owned(),
+                before: next_handle,
+                rule: translate(id.family, rule),
+            }),
+        }
+    }
+    if before.is_none() || kept.is_empty() && !insertions.is_empty() {
+        let hook = id.name.built_in_chains().into_iter().find(|(known, _)| *known == name).map(|it| it.1);
+        steps.push(Operation::AddChain(name.to_owned(), hook));
+    }
+    steps.extend(insertions.into_iter().rev());
+    steps
+}

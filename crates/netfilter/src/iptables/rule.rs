@@ -1,0 +1,160 @@
+//! The rules that we write in iptables' tables, and the kernel's structures for their matches and targets.
+
+use std::ops::RangeInclusive;
+
+use crate::nft::Verdict;
+use crate::{Family, Protocol};
+
+/// Matches, and what to do if all of them hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Rule {
+    pub matches: Vec<Match>,
+    pub target: Target,
+}
+
+/// A condition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Match {
+    /// `-m comment`, of at most 255 bytes.
+    Comment(&'static str),
+    /// `-m mark`: these bits of the packet mark are set.
+    Marked(u32),
+    /// `-m mark !`: they are not.
+    NotMarked(u32),
+    /// `-m connmark --mark VALUE/MASK`.
+    #[allow(missing_docs)]
+    ConnectionMark { value: u32, mask: u32 },
+    /// `-m conntrack --ctstate NEW`.
+    New,
+    /// `-m conntrack --ctstate RELATED,ESTABLISHED`.
+    Established,
+    /// `-p tcp --dport`.
+    TcpPorts(RangeInclusive<u16>),
+}
+
+/// An action.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// `ACCEPT`.
+    Accept,
+    /// `RETURN`.
+    Return,
+    /// A jump to this chain.
+    Jump(&'static str),
+    /// `MARK --or-mark`.
+    SetMark(u32),
+    /// `MARK --xor-mark`.
+    FlipMark(u32),
+    /// `CONNMARK --set-xmark VALUE/MASK`.
+    #[allow(missing_docs)]
+    SetConnectionMark { value: u32, mask: u32 },
+    /// `MASQUERADE --random-fully`.
+    Masquerade,
+    /// `REJECT`, with ICMP port-unreachable.
+    Reject,
+    /// `-p tcp -j REJECT --reject-with tcp-reset`.
+    ResetTcp,
+}
+
+/// A match or target as the kernel takes it, which is the same on both back ends. Each has the revision that
+/// iptables 1.8 writes, since its legacy programs can print no other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extension {
+    pub(crate) name: &'static str,
+    pub(crate) revision: u8,
+    pub(crate) settings: Vec<u8>,
+}
+
+impl Extension {
+    /// `len` is the size of its C structure, and `fields` what is not zero in it, by offset.
+    fn new(name: &'static str, revision: u8, len: usize, fields: &[(usize, &[u8])]) -> Self {
+        let mut settings = vec![0; len.next_multiple_of(8)];
+        for (offset, bytes) in fields {
+            settings[*offset..][..bytes.len()].copy_from_slice(bytes);
+        }
+        Self { name, revision, settings }
+    }
+
+    /// One whose structure is a run of 32-bit numbers.
+    fn of_numbers(name: &'static str, revision: u8, numbers: &[u32]) -> Self {
+        let bytes: Vec<_> = numbers.iter().flat_map(|number| number.to_ne_bytes()).collect();
+        Self::new(name, revision, bytes.len(), &[(0, &bytes)])
+    }
+}
+
+impl Match {
+    pub(super) fn extension(&self) -> Extension {
+        // `xt_mark_mtinfo1` and `xt_connmark_mtinfo1`.
+        let mark = |name, value: u32, mask: u32, is_inverted: bool| {
+            let fields: [(_, &[u8]); 3] =
+                [(0, &value.to_ne_bytes()), (4, &mask.to_ne_bytes()), (8, &[is_inverted.into()])];
+            Extension::new(name, 1, 12, &fields)
+        };
+        // `xt_conntrack_mtinfo3`, with its flag for matching by state.
+        let state = |states: u16| {
+            Extension::new("conntrack", 3, 164, &[(146, &1u16.to_ne_bytes()), (150, &states.to_ne_bytes())])
+        };
+        match self {
+            Self::Comment(text) => Extension::new("comment", 0, 256, &[(0, text.as_bytes())]),
+            Self::Marked(bits) => mark("mark", *bits, *bits, false),
+            Self::NotMarked(bits) => mark("mark", *bits, *bits, true),
+            Self::ConnectionMark { value, mask } => mark("connmark", *value, *mask, false),
+            Self::New => state(0x8),
+            Self::Established => state(0x6),
+            Self::TcpPorts(ports) => {
+                let bounds = [0, u16::MAX, *ports.start(), *ports.end()].map(u16::to_ne_bytes);
+                Extension::new("tcp", 0, 12, &[(0, bounds.as_flattened())])
+            }
+        }
+    }
+}
+
+impl Target {
+    /// `None` for those that are a plain verdict.
+    pub(super) fn extension(&self, family: Family) -> Option<Extension> {
+        let fully_random = 0x10;
+        Some(match self {
+            Self::Accept | Self::Return | Self::Jump(_) => return None,
+            Self::SetMark(bits) => Extension::of_numbers("MARK", 2, &[*bits, *bits]),
+            Self::FlipMark(bits) => Extension::of_numbers("MARK", 2, &[*bits, 0]),
+            Self::SetConnectionMark { value, mask } => {
+                Extension::of_numbers("CONNMARK", 2, &[*value, *mask, u32::MAX, 0])
+            }
+            Self::Masquerade => Extension::of_numbers(
+                "MASQUERADE",
+                0,
+                family.choose(&[1, fully_random, 0, 0, 0][..], &[fully_random, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+            ),
+            Self::Reject => Extension::of_numbers("REJECT", 0, &[family.choose(3, 4)]),
+            Self::ResetTcp => Extension::of_numbers("REJECT", 0, &[family.choose(7, 6)]),
+        })
+    }
+}
+
+impl Rule {
+    /// A rule.
+    pub fn new(matches: impl Into<Vec<Match>>, target: Target) -> Self {
+        Self { matches: matches.into(), target }
+    }
+
+    /// Its `-p`.
+    pub(super) fn protocol(&self) -> Option<Protocol> {
+        let has_ports = self.matches.iter().any(|it| matches!(it, Match::TcpPorts(_)));
+        (has_ports || self.target == Target::ResetTcp).then_some(Protocol::Tcp)
+    }
+
+    pub(super) fn comment(&self) -> Option<&'static str> {
+        self.matches.iter().find_map(|it| if let Match::Comment(text) = it { Some(*text) } else { None })
+    }
+
+    pub(super) fn verdict(&self) -> Verdict {
+        match self.target {
+            Target::Accept => Verdict::Accept,
+            Target::Return => Verdict::Return,
+            Target::Jump(chain) => Verdict::Jump(chain.into()),
+            Target::Reject | Target::ResetTcp => Verdict::Discard,
+            _ => Verdict::Other,
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Keeps a stream of changes from starving other users of nftables.
+//!
+//! Every commit, to any table, makes `nft` and iptables-nft start their reading again. So while changes keep coming,
+//! the next one waits for any process that seems to be reading. A change after a quiet second never waits.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use netfilter::peers::Peer;
+
+/// kube-proxy's usual `minSyncPeriod`, and so the quiet that its neighbours can count on.
+const QUIET: Duration = Duration::from_secs(1);
+/// The quiet that one socket gets each time that it needs some. After the last it must wait for [`REST`].
+const TURNS: [Duration; 4] = [QUIET, QUIET, Duration::from_secs(2), Duration::from_secs(4)];
+const REST: Duration = Duration::from_secs(10);
+/// How often to look whether the readers have finished.
+pub const RECHECK: Duration = Duration::from_millis(10);
+
+/// What we know of another process's socket.
+#[derive(Clone, Copy)]
+struct History {
+    /// How many of [`TURNS`] it has had.
+    turns: usize,
+    last_turn: Instant,
+    /// The end of the quiet that it is having now.
+    until: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Pacer {
+    last_commit: Option<Instant>,
+    sockets: HashMap<u64, History>,
+}
+
+impl Pacer {
+    /// The sockets that are open before any change belong to daemons.
+    pub fn new(now: Instant, peers: &[Peer]) -> Self {
+        let daemon = History { turns: 1, last_turn: now, until: None };
+        Self { last_commit: None, sockets: peers.iter().map(|peer| (peer.inode, daemon)).collect() }
+    }
+
+    pub fn note_commit(&mut self, now: Instant) {
+        self.last_commit = Some(now);
+        self.sockets.values_mut().for_each(|history| history.until = None);
+    }
+
+    /// Whether a change should wait, and be asked about again after [`RECHECK`].
+    ///
+    /// A new socket is taken for a command that reads. One that is still open after a quiet second belongs to a
+    /// daemon, and counts only when it is seen in the middle of a listing.
+    pub fn must_wait(&mut self, now: Instant, peers: impl FnOnce() -> Vec<Peer>) -> bool {
+        let Some(last_commit) = self.last_commit else { return false };
+        let is_due = |history: &History| history.until.is_some_and(|until| now < until);
+        let is_churning = now < last_commit + QUIET;
+        if !is_churning && !self.sockets.values().any(is_due) {
+            return false;
+        }
+        let peers = peers();
+        self.sockets.retain(|inode, _| peers.iter().any(|peer| peer.inode == *inode));
+        for peer in peers.iter().filter(|_| is_churning) {
+            let new = History { turns: 0, last_turn: now, until: None };
+            let history = self.sockets.entry(peer.inode).or_insert(new);
+            if history.last_turn + REST < now {
+                history.turns = history.turns.min(1);
+            }
+            if let Some(turn) = TURNS.get(history.turns)
+                && history.until.is_none()
+                && (history.turns == 0 || peer.is_listing)
+            {
+                *history =
+                    History { turns: history.turns + 1, last_turn: now, until: Some(last_commit + *turn) };
+            }
+        }
+        self.sockets.values().any(is_due)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const IDLE: Peer = Peer { inode: 1, is_listing: false };
+    const LISTING: Peer = Peer { inode: 1, is_listing: true };
+
+    /// The pauses of over 50 ms between commits, in ms, with a change every 50 ms for this many seconds.
+    fn pauses(at_start: &[Peer], seconds: u64, peers: impl Fn(u64) -> Vec<Peer>) -> Vec<u64> {
+        let start = Instant::now();
+        let (mut pacer, mut last, mut pauses) = (Pacer::new(start, at_start), 0, Vec::new());
+        for millisecond in (0..seconds * 1000).step_by(50) {
+            let now = start + Duration::from_millis(millisecond);
+            if !pacer.must_wait(now, || peers(millisecond)) {
+                pacer.note_commit(now);
+                pauses.extend(
+                    Some(millisecond - std::mem::replace(&mut last, millisecond)).filter(|it| *it > 50),
+                );
+            }
+        }
+        pauses
+    }
+
+    #[test]
+    fn a_command_gets_quiet_until_it_ends() {
+        assert_eq!(pauses(&[], 3, |at| Vec::from_iter((500..800).contains(&at).then_some(IDLE))), [350]);
+    }
+
+    #[test]
+    fn an_idle_daemon_costs_one_second_once_or_nothing_if_it_was_there_first() {
+        assert_eq!(pauses(&[], 30, |_| vec![IDLE]), [1000]);
+        assert_eq!(pauses(&[IDLE], 30, |_| vec![IDLE]), [0; 0]);
+    }
+
+    #[test]
+    fn a_daemon_gets_quiet_each_time_that_it_lists() {
+        let lists_twice = |at| vec![if [1000, 20_000].contains(&at) { LISTING } else { IDLE }];
+        assert_eq!(pauses(&[IDLE], 30, lists_twice), [1000, 1000]);
+    }
+
+    #[test]
+    fn a_slow_reader_gets_more_and_a_stuck_one_does_not_stop_changes() {
+        assert_eq!(pauses(&[], 14, |_| vec![LISTING]), [1000, 1000, 2000, 4000]);
+    }
+
+    #[test]
+    fn commands_without_end_leave_one_commit_a_second() {
+        assert_eq!(pauses(&[], 4, |at| vec![Peer { inode: at, ..LISTING }]), [1000; 3]);
+    }
+
+    #[test]
+    fn a_lone_change_does_not_even_look() {
+        let (mut pacer, start) = (Pacer::default(), Instant::now());
+        pacer.note_commit(start);
+        assert!(!pacer.must_wait(start + QUIET, || unreachable!()));
+    }
+}

@@ -1,0 +1,64 @@
+//! Whose chains and rules are whose in iptables.
+
+use netfilter::iptables::{Chains, Entry};
+
+pub const SERVICES: &str = "KUBE-SERVICES";
+pub const POSTROUTING: &str = "KUBE-POSTROUTING";
+pub const MARK_MASQUERADE: &str = "KUBE-MARK-MASQ";
+pub const FORWARD: &str = "KUBE-FORWARD";
+pub const NODE_PORTS: &str = "KUBE-NODEPORTS";
+pub const PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
+/// Our own chains, which kube-proxy does not know and so leaves in place.
+pub const OUR_CLAIMS: &str = "NODEGATE-CLAIMS";
+pub const OUR_FORWARD: &str = "NODEGATE-FORWARD";
+/// What the comment on each rule of ours starts with, apart from those that are the same as kube-proxy's.
+pub const OUR_COMMENT: &str = "nodegate ";
+
+/// The chains that kube-proxy hooks into the built-in ones. The kubelet's have other names.
+const ENTRANCES: [&str; 9] = [
+    SERVICES,
+    FORWARD,
+    NODE_PORTS,
+    POSTROUTING,
+    PROXY_FIREWALL,
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-NODE-PORT",
+    "KUBE-IPVS-FILTER",
+    "KUBE-IPVS-OUT-FILTER",
+];
+const INNER: [&str; 4] =
+    [MARK_MASQUERADE, "KUBE-PROXY-CANARY", "KUBE-LOAD-BALANCER", "KUBE-SOURCE-RANGES-FIREWALL"];
+const PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-XLB-", "KUBE-FW-"];
+
+pub fn is_our_chain(chain: &str) -> bool {
+    [OUR_CLAIMS, OUR_FORWARD].contains(&chain)
+}
+
+/// Whether a proxy, kube-proxy or nodegate, would own a chain of this name.
+pub fn is_a_proxys(chain: &str) -> bool {
+    is_entrance(chain) || INNER.contains(&chain) || PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
+}
+
+/// Whether a built-in chain's jump to this one is a proxy's.
+pub fn is_entrance(chain: &str) -> bool {
+    ENTRANCES.contains(&chain) || is_our_chain(chain)
+}
+
+pub fn is_our_rule(rule: &Entry) -> bool {
+    rule.comment.as_deref().is_some_and(|comment| comment.starts_with(OUR_COMMENT))
+}
+
+/// Whether kube-proxy wrote these rules of `KUBE-SERVICES` in the nat table. In every mode some lead on to
+/// another of its chains, or have its comment.
+pub fn are_kube_proxys(services: &[Entry]) -> bool {
+    services.iter().any(|rule| rule.verdict.chain().is_some_and(is_a_proxys) || has_kubernetes_comment(rule))
+}
+
+pub fn has_kubernetes_comment(rule: &Entry) -> bool {
+    rule.comment.as_deref().is_some_and(|it| it.starts_with("kubernetes ") || it.starts_with("Kubernetes "))
+}
+
+/// The chains of this table that the kubelet owns too. Before 1.27 it has these, and shows it by `KUBE-MARK-DROP`.
+pub fn of_the_kubelet(chains: &Chains) -> &'static [&'static str] {
+    if chains.contains_key("KUBE-MARK-DROP") { &[POSTROUTING, MARK_MASQUERADE] } else { &[] }
+}

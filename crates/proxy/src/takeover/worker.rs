@@ -1,0 +1,360 @@
+//! The takeover thread.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use netfilter::Error;
+use netfilter::iptables::{BackEnd, legacy};
+use netfilter::nft::{ChainKind, Hook, HookPoint};
+use proxy_config::Mode;
+
+use super::{Conditions, Edit, Parts, Signal, ipvs};
+use crate::dataplane::layout::priority;
+use crate::dataplane::sets;
+use crate::engine::Input;
+use crate::shared::{self, BackEnds, Repair, Store};
+use crate::web::Port;
+
+/// A rival that has not followed a change within this time is taken to have stopped.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(5);
+/// One that holds our ports gets longer, but not for ever: the holder may be something else.
+const PORT_HOLDER_PATIENCE: Duration = Duration::from_secs(60);
+/// iptables-legacy and IPVS send no events, so they are looked at: this often, or that often where we have rules.
+const POLL: Duration = Duration::from_secs(1);
+const LEGACY_POLL: Duration = Duration::from_millis(250);
+/// An edit that leaves a legacy table's size as it was is found by reading the table this often.
+const LEGACY_REREAD: Duration = Duration::from_secs(30);
+/// The least pause between two comparisons, and the first before a retry.
+const COMPARISON_GAP: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// Fewer failures in a row are most likely races with another writer.
+const LASTING_FAILURES: u32 = 3;
+
+/// Why the shared rules are to be compared with what they should be.
+enum Cause {
+    Settings,
+    Edit(Edit),
+    LegacyChange,
+}
+
+pub struct Worker {
+    parts: Parts,
+    back_ends: BackEnds,
+    has_rival: Arc<AtomicBool>,
+    taken_ports: Vec<Port>,
+    /// What the engine was last told.
+    conditions: Conditions,
+    tables_are_complete: bool,
+    /// When to replace whatever kube-proxy has left.
+    take_over_at: Option<Instant>,
+    comparison: Option<Cause>,
+    next_comparison: Instant,
+    failures: u32,
+    legacy_sizes: Vec<legacy::Summary>,
+    next_legacy_read: Instant,
+    /// Of a rival's rules in iptables-legacy, when they were last read.
+    rivals_fingerprint: Option<u64>,
+}
+
+impl Worker {
+    pub fn new(parts: Parts, has_rival: Arc<AtomicBool>) -> Self {
+        Self {
+            parts,
+            back_ends: BackEnds::default(),
+            has_rival,
+            taken_ports: Vec::new(),
+            conditions: Conditions { has_ipvs_leftovers: ipvs::has_leftovers(), shared_mode: None },
+            tables_are_complete: false,
+            take_over_at: None,
+            comparison: None,
+            next_comparison: Instant::now(),
+            failures: 0,
+            legacy_sizes: Vec::new(),
+            next_legacy_read: Instant::now() + LEGACY_REREAD,
+            rivals_fingerprint: None,
+        }
+    }
+
+    /// Runs before our tables are written. kube-proxy's rules must serve until those are complete.
+    pub fn prepare(&mut self) -> Conditions {
+        self.parts.health.set_sharing_pending(true);
+        let outcome = match self.tables_ran_ahead() {
+            true => self.take_over(),
+            false => self.kube_proxys_stores().and_then(|stores| match stores.is_empty() {
+                true => self.repair().map(drop),
+                false => Ok(()),
+            }),
+        };
+        // It is tried again, and reported, once the tables are complete.
+        self.conditions.shared_mode = outcome.is_ok().then_some(self.parts.settings.mode);
+        if self.conditions.has_ipvs_leftovers {
+            self.warn_of_ipvs();
+        }
+        self.conditions
+    }
+
+    /// The first tables of format 1 ran ahead of leftovers in iptables-legacy, which must go before those move.
+    fn tables_ran_ahead(&mut self) -> bool {
+        let priority = priority::BEFORE_DESTINATION_NAT;
+        let ahead = Some(Hook { kind: ChainKind::Nat, point: HookPoint::Prerouting, priority });
+        self.parts.families.iter().any(|family| {
+            let chain = self.parts.connection.chain(&sets::table(*family), "nat-prerouting");
+            chain.is_ok_and(|chain| chain.is_some_and(|chain| chain.has_hook(ahead)))
+        })
+    }
+
+    pub fn run(&mut self, inbox: &mpsc::Receiver<Signal>) {
+        let mut next_poll = Instant::now() + POLL;
+        loop {
+            let comparison = self.comparison.as_ref().map(|_| self.next_comparison);
+            let due = [self.take_over_at, comparison].into_iter().flatten().fold(next_poll, Instant::min);
+            match inbox.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(first) => std::iter::once(first).chain(inbox.try_iter()).for_each(|it| self.hear(it)),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+            if next_poll <= Instant::now() {
+                self.poll();
+                let has_legacy_rules = self.back_ends.chosen.contains(&BackEnd::Legacy);
+                next_poll = Instant::now() + if has_legacy_rules { LEGACY_POLL } else { POLL };
+            }
+            self.work();
+        }
+    }
+
+    fn hear(&mut self, signal: Signal) {
+        match signal {
+            Signal::Settings(settings) => {
+                let old = std::mem::replace(&mut self.parts.settings, settings);
+                let is_first = !std::mem::replace(&mut self.tables_are_complete, true);
+                if is_first
+                    && !self.taken_ports.is_empty()
+                    && self.kube_proxys_stores().is_ok_and(|it| !it.is_empty())
+                {
+                    self.note_rival("it holds our ports");
+                } else if is_first || old.mode != self.parts.settings.mode && !self.has_rival() {
+                    self.take_over_at = Some(Instant::now());
+                }
+                self.comparison.get_or_insert(Cause::Settings);
+            }
+            Signal::Port(port, is_taken) => {
+                self.taken_ports.retain(|taken| *taken != port);
+                self.taken_ports.extend(is_taken.then_some(port));
+                if self.has_rival() && self.taken_ports.is_empty() {
+                    self.take_over_at = Some(Instant::now());
+                    self.rivals_fingerprint = None;
+                }
+            }
+            Signal::Change => {
+                let patience =
+                    if self.taken_ports.is_empty() { RIVAL_PATIENCE } else { PORT_HOLDER_PATIENCE };
+                self.take_over_at = self.take_over_at.or(Some(Instant::now() + patience));
+            }
+            Signal::Edit(edit) => {
+                if edit.looks_like_kube_proxy && self.has_rival() {
+                    self.take_over_at = None;
+                }
+                self.comparison = Some(Cause::Edit(edit));
+            }
+        }
+    }
+
+    fn poll(&mut self) {
+        let has_ipvs_leftovers = ipvs::has_leftovers();
+        match (self.conditions.has_ipvs_leftovers, has_ipvs_leftovers) {
+            (false, true) => self.warn_of_ipvs(),
+            (true, false) => tracing::info!("kube-proxy's leftovers are gone"),
+            _ => {}
+        }
+        self.tell_engine(Conditions { has_ipvs_leftovers, ..self.conditions });
+
+        let sizes = self.legacy_sizes();
+        let is_reread_due = !sizes.is_empty() && self.next_legacy_read <= Instant::now();
+        // A policy changes no size, and an iptables table that we have not chosen may come into use.
+        let is_shared_now = self.parts.settings.mode != Mode::Nftables
+            && self.back_ends.update(&mut self.parts.connection, &self.parts.families).unwrap_or(false);
+        if sizes != self.legacy_sizes || is_reread_due || is_shared_now {
+            self.next_legacy_read = Instant::now() + LEGACY_REREAD;
+            self.comparison.get_or_insert(if is_shared_now { Cause::Settings } else { Cause::LegacyChange });
+        }
+    }
+
+    fn legacy_sizes(&self) -> Vec<legacy::Summary> {
+        self.parts.families.iter().flat_map(|family| legacy::summaries(*family).unwrap_or_default()).collect()
+    }
+
+    /// Does what is due.
+    fn work(&mut self) {
+        let start = Instant::now();
+        let is_takeover = self.take_over_at.take_if(|due| *due <= start).is_some();
+        let Some(cause) = self
+            .comparison
+            .take_if(|_| self.next_comparison <= start)
+            .or(is_takeover.then_some(Cause::Settings))
+        else {
+            return;
+        };
+        // Before the reading, so that no change can fall between the two.
+        self.legacy_sizes = self.legacy_sizes();
+        let outcome =
+            if is_takeover && !self.rival_has_written() { self.take_over() } else { self.compare(&cause) };
+        // Reading a CNI's large table again and again must not take much of a core.
+        let mut pause = (start.elapsed() * 4).clamp(COMPARISON_GAP, Duration::from_secs(1));
+        match outcome {
+            Ok(()) => {
+                self.failures = 0;
+                self.tell_engine(Conditions {
+                    shared_mode: Some(self.parts.settings.mode),
+                    ..self.conditions
+                });
+                self.parts.health.set_sharing_pending(!self.tables_are_complete);
+            }
+            Err(error) => {
+                pause = (COMPARISON_GAP * (1 << self.failures.min(8))).min(LONGEST_RETRY);
+                self.take_over_at = self.take_over_at.or(is_takeover.then(|| Instant::now() + pause));
+                self.comparison.get_or_insert(cause);
+                self.note_failure(&error);
+            }
+        }
+        self.next_comparison = Instant::now() + pause;
+    }
+
+    fn compare(&mut self, cause: &Cause) -> Result<(), Error> {
+        let process = match cause {
+            Cause::Edit(Edit { process: Some(process), .. }) => process,
+            _ => "something",
+        };
+        let has_kube_proxy = !self.kube_proxys_stores()?.is_empty();
+        let repair = if has_kube_proxy { Repair::MetKubeProxy } else { self.repair()? };
+        match repair {
+            Repair::MetKubeProxy if !self.tables_are_complete => return Ok(()),
+            Repair::MetKubeProxy if self.has_rival() => {
+                self.take_over_at = self.take_over_at.filter(|_| !self.rival_has_written());
+                return Ok(());
+            }
+            // Our own takeover is under way.
+            Repair::MetKubeProxy if self.take_over_at.is_some() => return Ok(()),
+            Repair::MetKubeProxy => {
+                self.note_rival(&format!("{process} wrote its rules"));
+                return Ok(());
+            }
+            Repair::Translation => drop(self.parts.engine.send(Input::SharedRulesChanged)),
+            Repair::Filtering | Repair::Unneeded => {}
+        }
+        self.set_rival(false);
+        if repair != Repair::Unneeded && !matches!(cause, Cause::Settings) {
+            tracing::warn!(
+                "Repaired our rules in shared tables: {process} changed them, or what comes before them"
+            );
+            if !matches!(cause, Cause::Edit(Edit { touches_our_tables: true, .. })) {
+                self.parts.metrics.repairs.inc();
+            }
+        }
+        Ok(())
+    }
+
+    fn repair(&mut self) -> Result<Repair, Error> {
+        self.choose_back_ends()?;
+        let Parts { connection, families, settings, .. } = &mut self.parts;
+        families.iter().try_fold(Repair::Unneeded, |worst, family| {
+            Ok(worst.max(shared::repair(connection, *family, &self.back_ends, settings)?))
+        })
+    }
+
+    fn take_over(&mut self) -> Result<(), Error> {
+        self.set_rival(false);
+        self.choose_back_ends()?;
+        let Parts { connection, families, settings, engine, metrics, .. } = &mut self.parts;
+        for family in families {
+            let outcome = shared::take_over(connection, *family, &self.back_ends, settings);
+            if outcome.inspect_err(|_| metrics.note_cleanup_failure(*family))? {
+                let _ = engine.send(Input::SharedRulesChanged);
+            }
+        }
+        Ok(())
+    }
+
+    fn choose_back_ends(&mut self) -> Result<(), Error> {
+        let Parts { connection, families, settings, .. } = &mut self.parts;
+        if settings.mode == Mode::Nftables {
+            Ok(())
+        } else {
+            self.back_ends.update(connection, families).map(drop)
+        }
+    }
+
+    fn kube_proxys_stores(&mut self) -> Result<Vec<Store>, Error> {
+        shared::kube_proxys_stores(&mut self.parts.connection, &self.parts.families)
+    }
+
+    fn has_rival(&self) -> bool {
+        self.has_rival.load(Ordering::Relaxed)
+    }
+
+    fn set_rival(&mut self, has_rival: bool) {
+        self.has_rival.store(has_rival, Ordering::Relaxed);
+        self.parts.metrics.rival.set(has_rival.into());
+        self.rivals_fingerprint = has_rival.then(|| self.read_rivals_fingerprint()).flatten();
+    }
+
+    fn read_rivals_fingerprint(&mut self) -> Option<u64> {
+        shared::kube_proxys_legacy_fingerprint(&mut self.parts.connection, &self.parts.families).ok()
+    }
+
+    /// Whether a rival has changed its rules in iptables-legacy since the last call.
+    fn rival_has_written(&mut self) -> bool {
+        let Some(before) = self.rivals_fingerprint else { return false };
+        self.rivals_fingerprint = self.read_rivals_fingerprint().or(Some(before));
+        self.rivals_fingerprint != Some(before)
+    }
+
+    fn note_rival(&mut self, sign: &str) {
+        let Parts { connection, families, settings, events, .. } = &mut self.parts;
+        let note = format!(
+            "A rival proxy, kube-proxy, is running on this node ({sign}). A node needs only one: stop it, for \
+             instance by deleting its DaemonSet, and nodegate takes over"
+        );
+        events.warn_of_node("RivalProxy", &note);
+        for family in families.iter().filter(|_| settings.mode == Mode::Nftables) {
+            // Should we stop now, what we leave must not override it. It may not have synced this family yet.
+            if shared::kube_proxys_stores(connection, &[*family]).is_ok_and(|stores| !stores.is_empty())
+                && let Err(error) = shared::give_way(connection, *family)
+            {
+                tracing::warn!("Our rules still come before the rival's: {error}");
+            }
+        }
+        self.set_rival(true);
+    }
+
+    fn note_failure(&mut self, error: &Error) {
+        self.failures += 1;
+        if self.failures != LASTING_FAILURES {
+            return tracing::debug!("Will try the shared rules again: {error}");
+        }
+        self.tell_engine(Conditions { shared_mode: None, ..self.conditions });
+        let is_needed = self.back_ends.are_in_use || self.parts.settings.mode == Mode::Nftables;
+        self.parts.health.set_sharing_pending(is_needed);
+        if !is_needed {
+            return tracing::info!("Going on without rules in iptables, which nothing here uses: {error}");
+        }
+        let note = format!(
+            "Our rules in shared tables cannot be written, so a CNI's or firewall's rules may take or drop Service \
+             traffic: {error}. Check that the kernel has nft_compat, xt_connmark, xt_mark, xt_conntrack and xt_comment, \
+             and that no process owns the table or holds {}",
+            legacy::LOCK_FILE
+        );
+        self.parts.events.warn_of_node("SharedRulesFailed", &note);
+    }
+
+    fn warn_of_ipvs(&self) {
+        let note = format!("{}. Until then it gets no new connections", ipvs::ADVICE);
+        self.parts.events.warn_of_node("LeftoverRules", &note);
+    }
+
+    fn tell_engine(&mut self, conditions: Conditions) {
+        if std::mem::replace(&mut self.conditions, conditions) != conditions {
+            let _ = self.parts.engine.send(Input::Conditions(conditions));
+        }
+    }
+}
