@@ -11,6 +11,7 @@ mod doctor;
 mod failover;
 mod growth;
 mod iam;
+mod neighbours;
 mod options;
 mod page;
 mod reading;
@@ -56,6 +57,10 @@ fn measure(options: &Options) -> Report {
             Part::Failover => add(failover::run(options)),
             Part::Doctor => add(doctor::run(options)),
             Part::Iam => add(iam::run(options)),
+            Part::Neighbours => {
+                add(neighbours::run(options));
+                options.previous.iter().for_each(|binary| add(neighbours::previous::run(options, binary)));
+            }
             Part::Scale => options.scale.services.iter().for_each(|count| add(scale::run(options, *count))),
             Part::Growth => options.growth.shapes.iter().for_each(|case| add(growth::run(options, *case))),
         }

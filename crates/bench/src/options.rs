@@ -25,12 +25,15 @@ pub struct Options {
     /// How often to repeat each measurement [default: 1 for scale and growth, else 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10))]
     repeats: Option<u32>,
-    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth]
+    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth, 15 for neighbours]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     cut_off: Option<Duration>,
     /// The binary to measure
     #[arg(long, value_name = "FILE", default_value_os_t = built("nodegate"), value_parser = |text: &str| path::absolute(text))]
     pub nodegate: PathBuf,
+    /// The binary of an earlier release, for neighbours to compare with
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| path::absolute(text))]
+    pub previous: Option<PathBuf>,
     /// Where to write results.json, results.md and the charts
     #[arg(long, value_name = "FOLDER", default_value_os_t = built("bench"))]
     pub output: PathBuf,
@@ -55,6 +58,8 @@ pub enum Part {
     Scale,
     /// The same at other sizes and in other shapes
     Growth,
+    /// Other readers of nftables while endpoints change
+    Neighbours,
     /// Serving AWS credentials to 250 pods
     Iam,
     /// Auditing 5,000 Nodes
@@ -135,7 +140,7 @@ impl Options {
 
     pub fn repeats(&self, part: Part) -> u32 {
         self.repeats.unwrap_or(match part {
-            Part::Failover | Part::Iam | Part::Doctor => 3,
+            Part::Failover | Part::Neighbours | Part::Iam | Part::Doctor => 3,
             Part::Scale | Part::Growth => 1,
         })
     }
@@ -143,6 +148,7 @@ impl Options {
     pub fn cut_off(&self, part: Part) -> Duration {
         self.cut_off.unwrap_or(Duration::from_secs(match part {
             Part::Failover | Part::Iam | Part::Doctor => 30,
+            Part::Neighbours => 15,
             Part::Scale => 300,
             Part::Growth => 120,
         }))

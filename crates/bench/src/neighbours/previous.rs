@@ -1,0 +1,63 @@
+//! A connection and a lone change, beside an earlier release. Both run at once and are asked in turn, since the
+//! machine's speed drifts by more than they differ.
+
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use testbed::Cluster;
+
+use crate::contender::Contender;
+use crate::options::{Options, Part};
+use crate::reading::{Reading, Stopwatch, percentile};
+use crate::shape::Shape;
+use crate::station::Station;
+use crate::table::{Table, Unit};
+use crate::verdict::Target;
+use crate::workload::Workload;
+
+const SHAPE: Shape = Shape::plain(1000, 5);
+const TURNS: usize = 400;
+const CONNECTIONS_IN_A_TURN: usize = 42;
+const TIMED_CHANGES: usize = 200;
+
+pub fn run(options: &Options, previous: &Path) -> Table {
+    let contenders = [(Contender::Nodegate, &*options.nodegate), (Contender::Previous, previous)];
+    let mut table =
+        Table::new(format!("Against an earlier release, with {SHAPE}"), &contenders.map(|it| it.0));
+    let cluster = Cluster::start(1);
+    let mut workload = Workload::create(&cluster, SHAPE);
+    let cut_off = options.cut_off(Part::Neighbours);
+    for (number, mode) in
+        (0..options.repeats(Part::Neighbours)).flat_map(|_| ["iptables", "nftables"]).enumerate()
+    {
+        let mut stations = contenders.map(|(contender, binary)| {
+            let name = format!("{contender:?}-{number}").to_lowercase();
+            let mut station = Station::new(&cluster, &name, contender, binary);
+            station.proxy.set("mode", mode).start().wait_until_synced();
+            station
+        });
+        let (sample, mut connections, mut changes) = (workload.sample(), [vec![], vec![]], [vec![], vec![]]);
+        for side in (0..2).cycle().take(2 * TURNS) {
+            let frontends = sample.iter().map(|it| it.frontend).cycle().take(CONNECTIONS_IN_A_TURN);
+            let times = stations[side].client.connect(frontends).into_iter();
+            connections[side].extend(times.map(|time| Reading::from(time.expect("no connection fails"))));
+        }
+        for (slice, side) in (0..2).cycle().take(2 * TIMED_CHANGES).enumerate() {
+            thread::sleep(Duration::from_millis(20));
+            let change = workload.replace_all(slice, SHAPE.slice_len());
+            let stopwatch = Stopwatch::start(cut_off);
+            change.write(cluster.api());
+            changes[side].push(stations[side].client.time_until(stopwatch, &[workload.expectation(slice)]));
+        }
+        let connect = format!("TCP connect through a Service in {mode} mode, median");
+        let change = format!("Slice write begun until traffic moves in {mode} mode, median");
+        for (side, station) in stations.iter_mut().enumerate() {
+            table.add(station.contender, &connect, Unit::Seconds, percentile(&connections[side], 50));
+            table.add(station.contender, &change, Unit::Seconds, percentile(&changes[side], 50));
+            station.clear();
+        }
+        table.set_target(&connect, Target::WithinPercent(3.0));
+    }
+    table
+}
