@@ -31,7 +31,7 @@ enum Store {
 impl Cluster {
     /// Starts etcd and `api_servers` API servers, and waits until all are ready.
     ///
-    /// In a [`guest`] they run outside it, so a test can cut them off but cannot stop them or read their logs.
+    /// In a [`guest`] they run outside it, so a test cannot set their flags or read their logs.
     #[track_caller]
     pub fn start(api_servers: usize) -> Self {
         let Some(source) = guest::control_plane_source() else {

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 use super::{ADMIN_TOKEN, etcd};
+use crate::guest::{Order, Remote};
 use crate::seal::scratch_folder;
 use crate::{Api, Authority, Daemon, Etcd, Family, Host, eventually, ranges};
 
@@ -23,6 +24,8 @@ pub struct ApiServer {
     host: Host,
     api: Api,
     process: Mutex<Process>,
+    /// In a guest, the process outside it.
+    remote: Option<Remote>,
 }
 
 #[derive(Debug, Default)]
@@ -36,7 +39,7 @@ impl ApiServer {
     pub(crate) fn new(host: Host, admin: &Host, etcd: &Etcd, authority: &Authority, keys: &Path) -> Self {
         let ip = host.ip(Family::V4);
         let api = Api::new(admin, SocketAddr::new(ip, PORT), authority);
-        let server = Self { host, api, process: Mutex::default() };
+        let server = Self { host, api, process: Mutex::default(), remote: None };
 
         let tokens = scratch_folder("tokens").join("tokens.csv");
         fs::write(&tokens, format!("{ADMIN_TOKEN},admin,admin,system:masters\n")).expect("write a file");
@@ -59,9 +62,9 @@ impl ApiServer {
     }
 
     /// A server whose process runs outside a guest, and which `host` stands for.
-    pub(crate) fn elsewhere(host: Host, admin: &Host, authority: &Authority) -> Self {
+    pub(crate) fn elsewhere(host: Host, admin: &Host, authority: &Authority, remote: Remote) -> Self {
         let api = Api::new(admin, SocketAddr::new(host.ip(Family::V4), PORT), authority);
-        Self { host, api, process: Mutex::default() }
+        Self { host, api, process: Mutex::default(), remote: Some(remote) }
     }
 
     /// The machine that it runs on.
@@ -123,6 +126,9 @@ impl ApiServer {
     /// Starts the stopped server and waits until it is ready.
     #[track_caller]
     pub fn start(&self) {
+        if let Some(remote) = &self.remote {
+            return remote.order(Order::Start);
+        }
         self.launch();
         self.wait_until_ready();
     }
@@ -130,11 +136,17 @@ impl ApiServer {
     /// Stops it with SIGTERM, so that it withdraws from the `kubernetes` Service and ends its watches.
     #[track_caller]
     pub fn stop(&self) {
+        if let Some(remote) = &self.remote {
+            return remote.order(Order::Stop);
+        }
         self.process().daemon().stop();
     }
 
     /// Ends it with SIGKILL. Its machine lives on, and resets its connections.
     pub fn kill(&self) {
+        if let Some(remote) = &self.remote {
+            return remote.order(Order::Kill);
+        }
         self.process().daemon().kill();
     }
 
@@ -207,15 +219,18 @@ impl ApiServer {
         self.host.exec("nft", &[&format!("table {FAULT_TABLE} {{ {chains} }}")]);
     }
 
+    #[track_caller]
     fn process(&self) -> MutexGuard<'_, Process> {
+        assert!(
+            self.remote.is_none(),
+            "in a guest, only Cluster::start_with gives a test a server's flags and log"
+        );
         self.process.lock().expect("no earlier panic")
     }
 }
 
 impl Process {
     fn daemon(&mut self) -> &mut Daemon {
-        self.daemon
-            .as_mut()
-            .expect("in a guest, only Cluster::start_with gives a test the servers' processes")
+        self.daemon.as_mut().expect("a cluster starts all its API servers")
     }
 }

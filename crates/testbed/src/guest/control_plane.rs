@@ -1,13 +1,17 @@
 //! A control plane outside the guest, from both sides.
 //!
 //! The guest connects and sends the number of API servers, as one byte. The answer is one line of JSON, with a port
-//! for each server and the cluster's files. The control plane lasts until the guest closes that connection.
+//! for each server and the cluster's files. Each further request is two bytes, an [`Order`] and a server's
+//! number, and is answered by one once it is done.
+//!
+//! The control plane lasts until the guest closes that connection.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -21,8 +25,33 @@ use crate::{ApiServer, Authority, Cluster, Host};
 /// The guest's hold on a control plane.
 #[derive(Debug)]
 pub(crate) struct Outside {
-    _connection: TcpStream,
+    _connection: Arc<Mutex<TcpStream>>,
     _forwarders: Vec<Forwarder>,
+}
+
+/// What a guest can have done to an API server's process.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Order {
+    Start,
+    Stop,
+    Kill,
+}
+
+/// The guest's handle on one API server's process.
+#[derive(Debug)]
+pub(crate) struct Remote {
+    connection: Arc<Mutex<TcpStream>>,
+    number: u8,
+}
+
+impl Remote {
+    /// Returns once it is done.
+    pub fn order(&self, order: Order) {
+        let mut connection = self.connection.lock().expect("no earlier panic");
+        let done =
+            connection.write_all(&[order as u8, self.number]).and_then(|()| connection.read_exact(&mut [0]));
+        done.expect("the API server outside the guest obeys");
+    }
 }
 
 impl Outside {
@@ -47,8 +76,16 @@ impl Outside {
         }
         let kubeconfig = folder.join("admin.conf");
         let authority = Authority::kept_in(folder);
-        let servers: Vec<_> =
-            hosts.into_iter().map(|host| ApiServer::elsewhere(host, admin, &authority)).collect();
+        let connection = Arc::new(Mutex::new(connection));
+        let server = |(host, number)| {
+            ApiServer::elsewhere(
+                host,
+                admin,
+                &authority,
+                Remote { connection: Arc::clone(&connection), number },
+            )
+        };
+        let servers: Vec<_> = hosts.into_iter().zip(0..count).map(server).collect();
         let ports: Vec<u16> = serde_json::from_value(reply["ports"].clone()).expect("a port for each server");
         let forward = |(server, port): (&ApiServer, u16)| {
             let everywhere = (Ipv4Addr::UNSPECIFIED, server.address().port());
@@ -92,5 +129,16 @@ fn run_for(mut guest: TcpStream) -> io::Result<()> {
         "admin.conf": fs::read_to_string(cluster.admin_kubeconfig())?,
     });
     guest.write_all(format!("{}\n", json!({"ports": ports, "files": files})).as_bytes())?;
-    io::copy(&mut guest, &mut io::sink()).map(drop)
+    let mut request = [0; 2];
+    while guest.read_exact(&mut request).is_ok() {
+        let [order, number] = request.map(usize::from);
+        let server = &cluster.servers()[number];
+        match [Order::Start, Order::Stop, Order::Kill][order] {
+            Order::Start => server.start(),
+            Order::Stop => server.stop(),
+            Order::Kill => server.kill(),
+        }
+        guest.write_all(&[0])?;
+    }
+    Ok(())
 }

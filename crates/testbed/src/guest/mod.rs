@@ -13,7 +13,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub(crate) use control_plane::Outside;
+pub(crate) use control_plane::{Order, Outside, Remote};
 pub use emulator::run;
 
 /// Set only in a guest: the port at [`EMULATOR`] that hands out control planes.
