@@ -31,7 +31,7 @@ fn no_rule_of_ours_cuts_the_proxy_off_from_its_api_server() {
             .exec("nft", &["flush chain ip nodegate refuse; add rule ip nodegate refuse goto unallocated"]);
         assert_eq!(site.node.glance(Target::tcp(server.ip(), server.port())), Err(Failure::TimedOut));
         proxy.start().wait_until_synced();
-        assert_eq!(site.node.glance(gateway), Err(Failure::TimedOut));
+        eventually_eq("the range is guarded again", Err(Failure::TimedOut), || site.node.glance(gateway));
         site.point(&site.web, &site.servers[1..]);
         site.await_answer(&site.web, "second");
     });

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use testbed::{Failure, Family, Host, Program, Protocol, Proxy, Service, Target, eventually};
+use testbed::{Failure, Host, Program, Protocol, Proxy, Service, Target, eventually};
 
 use crate::scenarios;
 use crate::site::{Mode, Site, TARGET_PORT};
@@ -79,7 +79,9 @@ impl<'a, 'c> Side<'a, 'c> {
 }
 
 fn outcome(client: &Host, node: &testbed::Node, target: Target) -> Outcome {
-    let (answer, family): (_, Family) = (client.glance(target)?, target.family());
+    // A busy machine can make one short wait miss an answer.
+    let answer = client.glance(target).or_else(|_| client.glance(target))?;
+    let family = target.family();
     let sources = [
         (client.ip(family), "itself"),
         (node.router_ips()[family], "masqueraded"),

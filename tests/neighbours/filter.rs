@@ -3,14 +3,15 @@
 use std::net::TcpStream;
 use std::time::Duration;
 
-use testbed::{Failure, Family, Host, Protocol, Target, eventually, eventually_eq, ranges};
+use testbed::{Failure, Family, Host, Iptables, Protocol, Target, eventually, eventually_eq, ranges};
 
 use crate::scenarios;
-use crate::site::{Mode, Site, TARGET_PORT, expect, tcp_and_udp};
+use crate::site::{Mode, Site, TARGET_PORT, await_outcome, expect, tcp_and_udp};
 
 scenarios! {
     service_traffic_passes_a_forward_policy_of_drop: Both in IPTABLES,
     in_ipvs_mode_so_does_unmasqueraded_traffic_but_no_rule_is_overridden: Nodegate in IPTABLES,
+    in_the_other_back_end_only_the_policy_is_overridden: Nodegate in IPTABLES,
     health_check_ports_pass_an_input_policy_of_drop: Both in IPTABLES,
     replies_to_untracked_packets_pass: Both in ALL,
     a_segment_far_outside_the_window_ends_no_connection: Both in ALL,
@@ -48,6 +49,35 @@ fn in_ipvs_mode_so_does_unmasqueraded_traffic_but_no_rule_is_overridden(site: &S
     expect(&site.client, &web.cluster_targets(), Ok("server"));
     expect(&site.other, &web.cluster_targets(), Err(Failure::TimedOut));
     expect(&site.outsider, &[Target::tcp(site.node.ip(Family::V4), 81)], Err(Failure::TimedOut));
+
+    // A flow that gets no reply stays new, as syslog's does.
+    let mut one_way = site.client.open(web.cluster_targets()[1]).unwrap();
+    site.server.filter_input("udp dport 8080 drop");
+    assert_eq!(one_way.glance(), Err(Failure::TimedOut));
+    site.server.exec("nft", &["delete table inet test"]);
+    assert_eq!(one_way.ask().unwrap().backend, "server");
+    assert_eq!(site.node.exec("conntrack", &["--dump", "--mark", "0x8000/0x8000"]), "");
+
+    site.iptables("-A FORWARD -i pod+ -j REJECT");
+    await_outcome(&site.client, &web.cluster_targets(), Err(Failure::Refused));
+    // Calico insists on being last.
+    site.iptables("-N cali-FORWARD");
+    site.iptables("-A FORWARD -j cali-FORWARD");
+    eventually_eq("our rule goes", false, || site.saved().contains("NODEGATE-FORWARD"));
+}
+
+fn in_the_other_back_end_only_the_policy_is_overridden(site: &Site) {
+    let other = if site.mode.back_end() == Iptables::Nft { Iptables::Legacy } else { Iptables::Nft };
+    let firewall = |rule: &str| Family::BOTH.map(|family| other.run(&site.node, family, rule));
+    firewall("-P FORWARD DROP");
+    let web = site.deploy(site.service("web"));
+    let (tcp, udp): (Vec<_>, Vec<_>) =
+        site.node_ports(&web).into_iter().partition(|it| it.protocol == Protocol::Tcp);
+    let _proxy = site.start();
+    expect(&site.outsider, &site.node_ports(&web), Ok("server"));
+    firewall("-A FORWARD -p udp -j REJECT");
+    await_outcome(&site.outsider, &udp, Err(Failure::Refused));
+    expect(&site.outsider, &tcp, Ok("server"));
 }
 
 fn health_check_ports_pass_an_input_policy_of_drop(site: &Site) {

@@ -157,7 +157,7 @@ fn services_outlast_a_flush_of_iptables_with_no_daemon(site: &Site) {
 
 fn iptables_reads_our_rules_as_those_that_it_would_write(site: &Site) {
     let web = site.deploy(site.service("web").load_balancer([]).external_local());
-    site.start().kill();
+    let mut proxy = site.start();
     let rules =
         || Vec::from_iter(site.saved().lines().filter(|line| !line.starts_with(':')).map(str::to_owned));
     let ours = rules();
@@ -173,6 +173,13 @@ fn iptables_reads_our_rules_as_those_that_it_would_write(site: &Site) {
         site.node.exec("sh", &["-c", &format!("saved=$({save}) && echo \"$saved\" | {restore}")]);
     }
     assert_eq!(BTreeSet::from_iter(rules()), BTreeSet::from_iter(ours));
+    // A restart compares everything, and must find nothing to write.
+    let handles = || site.node.exec("nft", &["--handle", "--stateless", "list ruleset"]);
+    let restored = handles();
+    assert_eq!(proxy.daemon().lines_with("Repaired"), [""; 0]);
+    proxy.restart();
+    assert_eq!(handles(), restored);
+    assert!(site.mode == Mode::IptablesLegacy || restored.contains("meta mark & 0x00004000 != 0x00004000"));
     expect(&site.outsider, &site.node_ports(&web), Ok("server"));
 }
 

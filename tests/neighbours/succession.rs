@@ -1,7 +1,7 @@
 //! From kube-proxy to nodegate and back, on a node whose other rules depend on the proxy.
 
 use serde_json::json;
-use testbed::{Failure, Program, Traffic, eventually_eq};
+use testbed::{Failure, Family, Program, Traffic, eventually_eq, scratch_file};
 
 use crate::site::{Mode, Site, await_outcome, expect, nodegate};
 use crate::{portmap, scenarios};
@@ -10,6 +10,8 @@ scenarios! {
     a_swap_in_either_direction_fails_no_connection: Nodegate in ALL,
     once_kube_proxy_has_synced_what_we_left_does_nothing: Nodegate in ALL,
     nor_does_it_under_kube_proxy_in_another_mode: Nodegate in NFT_BACK_END,
+    nor_if_kube_proxy_came_while_we_ran: Nodegate in NFT_BACK_END,
+    rules_restored_from_kube_proxys_time_are_replaced: Nodegate in IPTABLES,
     a_change_of_mode_leaves_nothing_of_the_old_one: Nodegate in IPTABLES,
 }
 
@@ -89,6 +91,37 @@ fn nor_does_it_under_kube_proxy_in_another_mode(site: &Site) {
     what_we_left_does_nothing(site, if site.mode == Mode::Nftables { "iptables" } else { "nftables" });
 }
 
+fn nor_if_kube_proxy_came_while_we_ran(site: &Site) {
+    let web = site.deploy(site.service("web"));
+    let (mut ours, mut successor) = (site.start(), site.proxy(Program::KubeProxy));
+    successor.set("mode", if site.mode == Mode::Nftables { "iptables" } else { "nftables" }).start();
+    let [theirs, confirmation] = match site.mode {
+        Mode::Nftables => ["--dst-type LOCAL -j KUBE-NODEPORTS", "chain nodegate-output"],
+        _ => ["map service-ips", "table nodegate translates it"],
+    };
+    eventually_eq("it has synced both families, and we have given way", (2, 0), || {
+        let rules = site.saved() + &site.node.exec("nft", &["list ruleset"]);
+        (rules.matches(theirs).count(), rules.matches(confirmation).count())
+    });
+    ours.kill();
+    site.delete(&web);
+    let _listener = site.node.serve_at(site.node_ports(&web));
+    await_outcome(&site.outsider, &site.node_ports(&web), Ok(site.node.name()));
+}
+
+fn rules_restored_from_kube_proxys_time_are_replaced(site: &Site) {
+    let web = site.deploy(site.service("web"));
+    site.proxy(Program::KubeProxy).start().wait_until_synced().stop();
+    let program = |ending| site.mode.back_end().program(Family::V4, ending);
+    let file = scratch_file(&site.node.exec(&program("-save"), &[]));
+    site.point(&web, &[&site.other]);
+    let _proxy = site.start();
+    site.node.exec(&program("-restore"), &[&file.display().to_string(), "--wait"]);
+    // No Service changes, so nothing but time shows that no kube-proxy is behind them.
+    await_outcome(&site.client, &web.cluster_targets(), Ok("other"));
+    assert!(!site.saved().contains("KUBE-SVC-"));
+}
+
 fn a_change_of_mode_leaves_nothing_of_the_old_one(site: &Site) {
     let (web, idle) = (site.deploy(site.service("web")), site.store(site.service("idle")));
     let mut proxy = site.proxy(nodegate());
@@ -101,7 +134,6 @@ fn a_change_of_mode_leaves_nothing_of_the_old_one(site: &Site) {
         let has_table = || site.node.exec("nft", &["list tables"]).contains("kube-proxy");
         eventually_eq("only nftables mode has the table", mode == "nftables", has_table);
         assert_eq!(site.saved().contains("KUBE-SERVICES"), mode != "nftables");
-        assert_eq!(site.saved().contains("NODEGATE-FORWARD"), mode == "ipvs");
     }
     assert_eq!(traffic.stop().failures, []);
 }

@@ -7,6 +7,7 @@ use cluster::{Client, Event, Identity, IdentitySources, Query};
 use netfilter::nft::{Change, Connection, Monitor};
 use proxy_config::{Config, Invocation};
 use tokio::sync::watch;
+use tokio::time::{Instant, interval_at};
 
 use crate::dataplane::{layout, sets};
 use crate::engine::{Effects, Engine, Input, Parts, Published, View};
@@ -19,6 +20,9 @@ use crate::node_name::{self, Sighting};
 use crate::takeover::{self, Edit, Takeover};
 use crate::web::{HealthPorts, Port, Routes};
 use crate::{Error, Features, reload, shared};
+
+/// How often the engine hears whether an API server can be reached.
+const CONNECTION_CHECK: Duration = Duration::from_secs(3);
 
 /// Runs the proxy until it is told to stop. The rules stay.
 pub fn run(invocation: Invocation, config: Config) -> Result<(), Error> {
@@ -165,6 +169,8 @@ async fn follow_settings(
 ) {
     let mut servers = client.server_addresses();
     servers.mark_changed();
+    let mut checks = interval_at(Instant::now() + CONNECTION_CHECK, CONNECTION_CHECK);
+    let mut was_connected = true;
     loop {
         let input = tokio::select! {
             Ok(()) = servers.changed() => Input::ApiServers(servers.borrow_and_update().clone()),
@@ -175,7 +181,13 @@ async fn follow_settings(
                 settings::apply_to_process(&config);
                 Input::Config(config)
             }
-            else => return,
+            _ = checks.tick() => {
+                let is_connected = client.statistics().server.is_some();
+                if std::mem::replace(&mut was_connected, is_connected) == is_connected {
+                    continue;
+                }
+                Input::Connected(is_connected)
+            }
         };
         let _ = inputs.send(input);
     }

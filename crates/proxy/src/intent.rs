@@ -60,7 +60,7 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
         localhost_node_ports: config.localhost_node_ports(),
         sharing: match config.mode() {
             Mode::Nftables => Sharing::Nftables,
-            mode => Sharing::Iptables { keeps_claims: mode == Mode::Ipvs },
+            mode => Sharing::Iptables { keeps_claims: mode == Mode::Ipvs, is_written: true },
         },
         refuses_other_ports: config.mode() != Mode::Iptables,
         drops_unallocated: config.mode() == Mode::Nftables,

@@ -122,17 +122,17 @@ impl From<Rule> for Entry {
 }
 
 impl Entry {
-    /// Whether this rule of `table` is `rule`, in the very form in which we would write it.
+    /// Whether this rule of `table` is `rule`.
     pub fn is(&self, table: TableId, rule: &Rule) -> bool {
         let fingerprint = match &self.origin {
             Origin::New(own) => return own == rule,
             Origin::Listed { fingerprint, .. } => *fingerprint,
         };
-        let wanted = match table.back_end {
-            BackEnd::Nft => nft::fingerprint(table.family, rule),
-            BackEnd::Legacy => legacy::fingerprint(table.family, rule),
-        };
-        fingerprint == wanted && self.verdict == rule.verdict()
+        self.verdict == rule.verdict()
+            && match table.back_end {
+                BackEnd::Nft => nft::has_fingerprint(table.family, rule, fingerprint),
+                BackEnd::Legacy => legacy::fingerprint(table.family, rule) == fingerprint,
+            }
     }
 
     /// Changes with nearly any change to a rule that was read.
@@ -197,7 +197,7 @@ impl TableId {
             BackEnd::Nft => nft::write(connection, self, &before, &chains).map(|()| (result, true)),
             BackEnd::Legacy => {
                 drop(chains);
-                Ok((legacy::edit(self, change)?, true))
+                Ok(legacy::edit(self, change)?.map_or((result, false), |result| (result, true)))
             }
         }
     }

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 
 use rustix::io::Errno;
 
-use super::{BUILT_IN, Chain, Chains, Entry, Origin, Outline, Rule, TableId, Target};
+use super::{BUILT_IN, Chain, Chains, Entry, Match, Origin, Outline, Rule, TableId, Target};
 use crate::nft::{self, Connection, ListedRule, Operation, Statement, Table, Transaction};
 use crate::{Error, Family};
 
 /// A transaction blocks every other user of nftables, and kube-proxy may have left 100,000 chains.
 const CHAINS_PER_TRANSACTION: usize = 500;
+const MOST_HANDLES: usize = 16;
 
 fn table(id: TableId) -> Table {
     Table::new(id.family, id.name.text())
@@ -53,20 +54,37 @@ pub fn delete_if_unused(connection: &mut Connection, id: TableId) -> Result<(), 
     }
 }
 
+/// Every release of iptables can read this.
+fn as_extension(condition: &Match) -> Statement {
+    Statement::XtMatch(condition.extension())
+}
+
+/// What iptables 1.8.9 and later make of it, as when a firewall saves and restores the table.
+fn as_rewritten(condition: &Match) -> Statement {
+    match condition {
+        Match::Marked(bits) => Statement::AllMarked(*bits, true),
+        Match::NotMarked(bits) => Statement::AllMarked(*bits, false),
+        Match::TcpPort(port) => Statement::ToPort(*port),
+        other => as_extension(other),
+    }
+}
+
 /// In the order in which iptables writes a rule's parts.
-fn translate(family: Family, rule: &Rule) -> nft::Rule {
+fn translate(family: Family, rule: &Rule, form: fn(&Match) -> Statement) -> nft::Rule {
     let action = match &rule.target {
         Target::Return => Statement::Return,
         Target::Jump(chain) => Statement::Jump((*chain).to_owned()),
         other => other.extension(family).map_or(Statement::Accept, Statement::XtTarget),
     };
-    let matches = rule.matches.iter().map(|it| Statement::XtMatch(it.extension()));
+    let matches = rule.matches.iter().map(form);
     let protocol = rule.protocol().map(Statement::Protocol);
     nft::Rule(protocol.into_iter().chain(matches).chain([Statement::Count, action]).collect())
 }
 
-pub fn fingerprint(family: Family, rule: &Rule) -> u64 {
-    translate(family, rule).fingerprint(family)
+pub fn has_fingerprint(family: Family, rule: &Rule, fingerprint: u64) -> bool {
+    [as_extension, as_rewritten]
+        .into_iter()
+        .any(|form| translate(family, rule, form).fingerprint(family) == fingerprint)
 }
 
 pub fn write(
@@ -79,11 +97,17 @@ pub fn write(
     for (name, chain) in after {
         steps.extend(chain_steps(id, name, before.get(name), chain));
     }
+    let mut gone: Vec<_> = before.keys().filter(|name| !after.contains_key(*name)).collect();
+    if gone.len() <= CHAINS_PER_TRANSACTION {
+        for name in gone.drain(..) {
+            steps.extend(chain_steps(id, name, before.get(name), &Chain::default()));
+            steps.push(Operation::DeleteChain(name.clone()));
+        }
+    }
     let table = table(id);
     connection.commit(&Transaction::on(&table, steps))?;
 
     // Nothing that remains leads to these, but they may lead to each other, so all are emptied first.
-    let gone: Vec<_> = before.keys().filter(|name| !after.contains_key(*name)).collect();
     for operation in [Operation::FlushChain, Operation::DeleteChain] {
         for names in gone.chunks(CHAINS_PER_TRANSACTION) {
             connection
@@ -97,8 +121,9 @@ fn chain_steps(id: TableId, name: &str, before: Option<&Vec<Option<u64>>>, chain
     let kept: HashSet<_> = chain.rules.iter().filter_map(Entry::id).collect();
     let removed = before.into_iter().flatten().flatten().filter(|handle| !kept.contains(handle));
     let mut steps: Vec<_> = removed.map(|handle| Operation::DeleteRule(name.to_owned(), *handle)).collect();
-    // The kernel searches a chain for each handle. A built-in chain may have gained a rule since it was read.
-    if kept.is_empty() && !steps.is_empty() && !BUILT_IN.contains(&name) {
+    // A handle that is gone fails the transaction, which shows that someone has rewritten the chain since it was
+    // read. But the kernel searches the chain for each.
+    if kept.is_empty() && steps.len() > MOST_HANDLES && !BUILT_IN.contains(&name) {
         steps = vec![Operation::FlushChain(name.to_owned())];
     }
     let (mut insertions, mut next_handle) = (Vec::new(), None);
@@ -108,7 +133,7 @@ fn chain_steps(id: TableId, name: &str, before: Option<&Vec<Option<u64>>>, chain
             Origin::New(rule) => insertions.push(Operation::InsertRule {
                 chain: name.to_owned(),
                 before: next_handle,
-                rule: translate(id.family, rule),
+                rule: translate(id.family, rule, as_extension),
             }),
         }
     }

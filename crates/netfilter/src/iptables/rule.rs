@@ -1,7 +1,5 @@
 //! The rules that we write in iptables' tables, and the kernel's structures for their matches and targets.
 
-use std::ops::RangeInclusive;
-
 use crate::nft::Verdict;
 use crate::{Family, Protocol};
 
@@ -29,8 +27,10 @@ pub enum Match {
     New,
     /// `-m conntrack --ctstate RELATED,ESTABLISHED`.
     Established,
+    /// `-m conntrack --ctstate DNAT --ctstatus CONFIRMED`: a translated flow whose first packet has passed.
+    TranslatedEarlier,
     /// `-p tcp --dport`.
-    TcpPorts(RangeInclusive<u16>),
+    TcpPort(u16),
 }
 
 /// An action.
@@ -91,19 +91,22 @@ impl Match {
                 [(0, &value.to_ne_bytes()), (4, &mask.to_ne_bytes()), (8, &[is_inverted.into()])];
             Extension::new(name, 1, 12, &fields)
         };
-        // `xt_conntrack_mtinfo3`, with its flag for matching by state.
-        let state = |states: u16| {
-            Extension::new("conntrack", 3, 164, &[(146, &1u16.to_ne_bytes()), (150, &states.to_ne_bytes())])
+        // `xt_conntrack_mtinfo3`, whose flags say whether the state and the status count.
+        let conntrack = |states: u16, status: u16| {
+            let flags: u16 = if status == 0 { 0x1 } else { 0x41 };
+            let fields = [flags, 0, states, status].map(u16::to_ne_bytes);
+            Extension::new("conntrack", 3, 164, &[(146, fields.as_flattened())])
         };
         match self {
             Self::Comment(text) => Extension::new("comment", 0, 256, &[(0, text.as_bytes())]),
             Self::Marked(bits) => mark("mark", *bits, *bits, false),
             Self::NotMarked(bits) => mark("mark", *bits, *bits, true),
             Self::ConnectionMark { value, mask } => mark("connmark", *value, *mask, false),
-            Self::New => state(0x8),
-            Self::Established => state(0x6),
-            Self::TcpPorts(ports) => {
-                let bounds = [0, u16::MAX, *ports.start(), *ports.end()].map(u16::to_ne_bytes);
+            Self::New => conntrack(0x8, 0),
+            Self::Established => conntrack(0x6, 0),
+            Self::TranslatedEarlier => conntrack(0x80, 0x8),
+            Self::TcpPort(port) => {
+                let bounds = [0, u16::MAX, *port, *port].map(u16::to_ne_bytes);
                 Extension::new("tcp", 0, 12, &[(0, bounds.as_flattened())])
             }
         }
@@ -140,7 +143,7 @@ impl Rule {
 
     /// Its `-p`.
     pub(super) fn protocol(&self) -> Option<Protocol> {
-        let has_ports = self.matches.iter().any(|it| matches!(it, Match::TcpPorts(_)));
+        let has_ports = self.matches.iter().any(|it| matches!(it, Match::TcpPort(_)));
         (has_ports || self.target == Target::ResetTcp).then_some(Protocol::Tcp)
     }
 

@@ -191,6 +191,11 @@ impl Program<'_> {
                 self.bitwise(FIRST_REGISTER, &(!mask).to_ne_bytes(), &value.to_ne_bytes());
                 self.plain("ct", &[(2, CONNECTION_MARK), (4, FIRST_REGISTER)]);
             }
+            Statement::AllMarked(bits, are_set) => {
+                self.meta(META_MARK, FIRST_REGISTER);
+                self.bitwise(FIRST_REGISTER, &bits.to_ne_bytes(), &[0; 4]);
+                self.compare(if *are_set { EQUAL } else { NOT_EQUAL }, &bits.to_ne_bytes());
+            }
             Statement::Count => self.plain("counter", &[]),
             Statement::XtMatch(extension) => self.extension("match", extension),
             Statement::XtTarget(extension) => self.extension("target", extension),

@@ -177,6 +177,8 @@ pub enum Statement {
     OneIn(u32),
     /// One of these bits is set in the packet mark.
     Marked(u32),
+    /// These bits of the packet mark are all set or, with `false`, are not.
+    AllMarked(u32, bool),
     /// Some bits of the connection mark have a value.
     #[allow(missing_docs)]
     ConnectionMark { value: u32, mask: u32 },
@@ -261,6 +263,9 @@ impl Statement {
             Self::SetConnectionMark { value: 0, mask } => format!("ct mark set ct mark & {:#x}", !mask),
             Self::SetConnectionMark { value, mask } => {
                 format!("ct mark set ct mark & {:#x} | {value:#x}", !mask)
+            }
+            Self::AllMarked(bits, are_set) => {
+                format!("meta mark & {bits:#x} {} {bits:#x}", if *are_set { "==" } else { "!=" })
             }
             Self::Count => "counter".to_owned(),
             Self::XtMatch(extension) => format!("xt match \"{}\"", extension.name),

@@ -183,8 +183,9 @@ fn table_faults(family: Family, snapshot: &Snapshot) -> Vec<String> {
     if let Some(other) = snapshot.comment().filter(|comment| *comment != FORMAT) {
         faults.push(format!("it says {other:?}, not {FORMAT:?}"));
     }
-    let in_each_mode = [Sharing::Iptables { keeps_claims: true }, Sharing::Nftables, Sharing::Nothing]
-        .map(|sharing| chain_faults(family, snapshot, sharing));
+    let in_each_mode =
+        [Sharing::Iptables { keeps_claims: false, is_written: true }, Sharing::Nftables, Sharing::Nothing]
+            .map(|sharing| chain_faults(family, snapshot, sharing));
     faults.extend(in_each_mode.into_iter().min_by_key(Vec::len).unwrap_or_default());
     faults
 }

@@ -30,8 +30,6 @@ use pacing::Pacer;
 
 /// The least pause between two comparisons with the kernel, so that fighting a rival cannot take a whole core.
 const COMPARISON_GAP: Duration = Duration::from_millis(100);
-/// If no API server has answered this long after the start, our own rules may be in the way.
-const SILENCE: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 
 /// Something that the engine needs to know.
@@ -41,6 +39,8 @@ pub enum Input {
     Node(Option<Node>),
     Networks(Event<(String, Vec<IpNet>)>),
     ApiServers(BTreeSet<SocketAddr>),
+    /// Whether there is a connection to one of them.
+    Connected(bool),
     Config(Arc<Config>),
     Conditions(Conditions),
     /// Ours have replaced other rules, or none, which may have pinned UDP flows to the wrong place.
@@ -118,21 +118,15 @@ impl Engine {
     fn run(&mut self, inputs: &mpsc::Receiver<Input>) {
         // A failure will come again, and be reported, when the tables are needed.
         self.found = dataplane::read_tables(&mut self.parts.connection, &self.parts.features.families).ok();
-        let mut silence_ends = Some(Instant::now() + SILENCE);
         loop {
-            let due = self.next_sync().or(silence_ends);
-            let patience = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let patience =
+                self.next_sync().map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             match inputs.recv_timeout(patience) {
                 Ok(first) => {
                     std::iter::once(first).chain(inputs.try_iter()).for_each(|input| self.absorb(input))
                 }
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
-            }
-            if silence_ends.take_if(|end| *end <= Instant::now()).is_some()
-                && self.parts.view.has_heard_nothing()
-            {
-                self.admit_unallocated();
             }
             if self.parts.view.awaited.is_empty() && (self.has_changes() || self.needs_comparison()) {
                 self.parts.health.note_pending(self.parts.view.config.sync_period().saturating_mul(2));
@@ -144,7 +138,7 @@ impl Engine {
         }
     }
 
-    /// A ServiceCIDR may cover an address that an API server has since moved to, or one on the way there.
+    /// Does for the tables of an earlier process what [`View::is_connected`] does for our own.
     fn admit_unallocated(&mut self) {
         for family in &self.parts.features.families {
             if dataplane::admit_unallocated(&mut self.parts.connection, *family).unwrap_or(false) {
@@ -157,6 +151,9 @@ impl Engine {
     }
 
     fn absorb(&mut self, input: Input) {
+        if matches!(input, Input::Connected(false)) && !self.has_synced {
+            self.admit_unallocated();
+        }
         let Parts { view, metrics, health, features, .. } = &mut self.parts;
         let is_about_the_node = !matches!(input, Input::Services(_) | Input::Slices(_));
         match input {
@@ -171,6 +168,7 @@ impl Engine {
             Input::Node(node) => view.take_node(node),
             Input::Networks(event) => view.take_networks(event),
             Input::ApiServers(addresses) => view.api_servers = addresses,
+            Input::Connected(is_connected) => view.is_connected = is_connected,
             Input::Config(config) => view.config = config,
             Input::Conditions(conditions) => view.conditions = conditions,
             Input::SharedRulesChanged => self.is_layout_pending = true,

@@ -28,8 +28,9 @@ pub struct View {
     node: Node,
     networks: BTreeMap<String, Vec<IpNet>>,
     pub api_servers: BTreeSet<SocketAddr>,
-    /// An API server's name may have to be looked up again.
-    name_servers: Vec<IpAddr>,
+    /// Without a connection to an API server, a ServiceCIDR may be what is in the way: it can cover a name server, a
+    /// forward proxy, or an address that a server has moved to.
+    pub is_connected: bool,
     pub conditions: Conditions,
     pub awaited: Vec<&'static str>,
 }
@@ -42,7 +43,7 @@ impl View {
             node: Node::default(),
             networks: BTreeMap::new(),
             api_servers: BTreeSet::new(),
-            name_servers: settings::name_servers(),
+            is_connected: true,
             conditions,
             awaited: REQUIRED.into(),
         }
@@ -105,11 +106,6 @@ impl View {
         ));
     }
 
-    /// Whether no list at all has come, as when no API server can be reached.
-    pub fn has_heard_nothing(&self) -> bool {
-        self.awaited == REQUIRED
-    }
-
     pub fn layout(&self, can_reject: bool) -> Layout {
         let Conditions { has_ipvs_leftovers, shared_mode } = self.conditions;
         let mut layout = Layout {
@@ -119,13 +115,15 @@ impl View {
             can_reject,
             ..intent::layout(&self.config, &self.node)
         };
-        // In nftables mode nothing is served until the shared rules confirm it, so a change to it waits for them.
-        if shared_mode.is_none() || layout.sharing == Sharing::Nftables && shared_mode != Some(Mode::Nftables)
-        {
-            layout.sharing = Sharing::Nothing;
+        match &mut layout.sharing {
+            Sharing::Iptables { is_written, .. } => *is_written = shared_mode.is_some(),
+            // In nftables mode nothing is served until the shared rules confirm it, so a change to it waits for them.
+            sharing if shared_mode != Some(Mode::Nftables) => *sharing = Sharing::Nothing,
+            _ => {}
         }
-        let needed = self.api_servers.iter().map(SocketAddr::ip).chain(self.node.addresses.iter().copied());
-        let needed: BTreeSet<_> = needed.chain(self.name_servers.iter().copied()).collect();
+        layout.drops_unallocated &= self.is_connected;
+        let needed: BTreeSet<_> =
+            self.api_servers.iter().map(SocketAddr::ip).chain(self.node.addresses.iter().copied()).collect();
         let is_covered = |address: &IpAddr| layout.service_networks.iter().any(|it| it.contains(address));
         layout.spared = needed.into_iter().filter(is_covered).collect();
         layout

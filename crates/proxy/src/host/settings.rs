@@ -1,6 +1,5 @@
 //! Sysctls and process limits. One that cannot be set is a warning, since Services work without it.
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use proxy_config::Config;
@@ -75,12 +74,6 @@ pub fn apply_to_process(config: &Config) {
     if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!("Cannot raise the limit on open files: {error}");
     }
-}
-
-pub fn name_servers() -> Vec<IpAddr> {
-    let file = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let address = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
-    file.lines().filter_map(address).collect()
 }
 
 pub fn routes_localnet() -> bool {

@@ -15,13 +15,15 @@ fn leads_to(rule: &Entry, chain: &str) -> bool {
 /// Makes the wanted chains and their jumps right.
 pub fn ensure(table: TableId, chains: &mut Chains, wanted: &[Wanted]) {
     for chain in wanted {
-        let Some(rules) = &chain.rules else { continue };
-        // An empty chain would only cost each packet a jump.
-        if rules.is_empty() && !chains.contains_key(chain.name) {
+        if chain.position == Position::BeforePolicy && !chain.from.iter().any(|it| needs_override(chains, it))
+        {
+            remove_chain(chains, chain.name);
             continue;
         }
         let listed = &mut chains.entry(chain.name.to_owned()).or_default().rules;
-        if listed.len() != rules.len() || !listed.iter().zip(rules).all(|(it, rule)| it.is(table, rule)) {
+        if let Some(rules) = &chain.rules
+            && (listed.len() != rules.len() || !listed.iter().zip(rules).all(|(it, rule)| it.is(table, rule)))
+        {
             *listed = rules.iter().cloned().map(Entry::from).collect();
         }
         for built_in in chain.from {
@@ -30,36 +32,50 @@ pub fn ensure(table: TableId, chains: &mut Chains, wanted: &[Wanted]) {
     }
 }
 
+/// Calico accepts its pods' traffic itself, and would keep moving its network policies behind our rule.
+fn needs_override(chains: &Chains, built_in: &str) -> bool {
+    let is_calicos =
+        |rule: &Entry| rule.verdict.chain().is_some_and(|it| it.starts_with(names::CALICO_PREFIX));
+    chains.get(built_in).is_some_and(|chain| chain.drops_by_default && !chain.rules.iter().any(is_calicos))
+}
+
+fn remove_chain(chains: &mut Chains, name: &str) {
+    if chains.remove(name).is_some() {
+        chains.values_mut().for_each(|chain| chain.rules.retain(|rule| !leads_to(rule, name)));
+    }
+}
+
 fn ensure_jump(chains: &mut Chains, built_in: &str, chain: &Wanted) {
     let Some(rules) = chains.get(built_in).map(|it| &it.rules) else { return };
     let found = rules.iter().position(|rule| leads_to(rule, chain.name));
-    let index = match chain.position {
-        Position::Head | Position::End if found.is_some() => return,
-        Position::Head => 0,
-        Position::End => rules.len(),
+    let (is_right, index) = match chain.position {
+        Position::Head => (found.is_some(), 0),
+        Position::BeforePolicy => {
+            let last_drop = rules.iter().rposition(|rule| may_come_to(chains, rule, &Verdict::Discard));
+            (found > last_drop, rules.len())
+        }
         Position::BeforeServices => {
-            let must_follow = |rule| leads_to(rule, SERVICES) || may_end_table(chains, rule);
+            let must_follow = |rule: &Entry| {
+                leads_to(rule, SERVICES)
+                    || matches!(rule.verdict, Verdict::Return | Verdict::Goto(_))
+                    || may_come_to(chains, rule, &Verdict::Accept)
+            };
             let limit = rules.iter().position(must_follow).unwrap_or(rules.len());
-            if found.is_some_and(|found| found < limit) {
-                return;
-            }
-            limit
+            (found.is_some_and(|found| found < limit), limit)
         }
     };
-    let Some(rules) = chains.get_mut(built_in).map(|it| &mut it.rules) else { return };
-    // Any such jump lies behind `index`.
-    rules.retain(|rule| !leads_to(rule, chain.name));
-    rules.insert(index, chain.jump().into());
+    if let Some(rules) = chains.get_mut(built_in).map(|it| &mut it.rules).filter(|_| !is_right) {
+        let earlier = rules[..index].iter().filter(|rule| leads_to(rule, chain.name)).count();
+        rules.retain(|rule| !leads_to(rule, chain.name));
+        rules.insert(index - earlier, chain.jump().into());
+    }
 }
 
-/// Whether this rule of a built-in chain can let a packet through without the rules that follow it.
-fn may_end_table(chains: &Chains, rule: &Entry) -> bool {
-    let accepts = |name: &&str| rules_of(chains, name).any(|rule| rule.verdict == Verdict::Accept);
-    match &rule.verdict {
-        Verdict::Accept | Verdict::Return | Verdict::Goto(_) => true,
-        Verdict::Jump(chain) => reachable(chains, vec![chain], |_| true).iter().any(accepts),
-        Verdict::Discard | Verdict::Other => false,
-    }
+/// Whether this rule, or one that it leads to, has `verdict`.
+fn may_come_to(chains: &Chains, rule: &Entry, verdict: &Verdict) -> bool {
+    let further = reachable(chains, Vec::from_iter(rule.verdict.chain()), |_| true);
+    rule.verdict == *verdict
+        || further.iter().flat_map(|name| rules_of(chains, name)).any(|it| it.verdict == *verdict)
 }
 
 fn rules_of<'a>(chains: &'a Chains, name: &str) -> impl Iterator<Item = &'a Entry> + use<'a> {
@@ -123,5 +139,14 @@ pub fn withdraw(chains: &mut Chains) {
         let is_ours =
             |rule: &Entry| names::is_our_rule(rule) || rule.verdict.chain().is_some_and(names::is_our_chain);
         chain.rules.retain(|rule| !is_ours(rule));
+    }
+}
+
+/// Removes the rules by which our tables get to translate and refuse, as a kube-proxy that syncs here would.
+pub fn switch_off(chains: &mut Chains) {
+    for name in [SERVICES, names::PROXY_FIREWALL] {
+        if let Some(chain) = chains.get_mut(name) {
+            chain.rules.retain(|rule| !names::is_our_rule(rule));
+        }
     }
 }

@@ -111,9 +111,13 @@ pub fn may_affect_ours(tables: &HashSet<Table>, chains: &HashSet<String>) -> boo
         || touches(tables, TableName::Filter.text()) && (chains.is_empty() || chains.iter().any(matters))
 }
 
-/// Writes the nat table last, since its rules say whose all of them are.
+/// The nat table is written last, since its rules say whose all of them are.
 fn tables(back_end: BackEnd, family: Family) -> [TableId; 3] {
     [TableName::Mangle, TableName::Filter, TableName::Nat].map(|name| TableId { back_end, family, name })
+}
+
+fn all_tables(family: Family) -> impl Iterator<Item = TableId> {
+    BackEnd::ALL.into_iter().flat_map(move |back_end| tables(back_end, family))
 }
 
 /// What [`repair`] came to.
@@ -140,8 +144,8 @@ pub fn repair(
         return Ok(if has_changed { Repair::Translation } else { Repair::Unneeded });
     }
     let mut outcome = Repair::Unneeded;
-    for table in back_ends.chosen.iter().flat_map(|back_end| tables(*back_end, family)) {
-        let wanted = rules::wanted(table, settings);
+    for table in all_tables(family) {
+        let wanted = rules::wanted(table, back_ends, settings);
         if wanted.is_empty() {
             continue;
         }
@@ -171,9 +175,8 @@ pub fn take_over(
 ) -> Result<bool, Error> {
     let is_nftables = settings.mode == Mode::Nftables;
     let mut has_changed = is_nftables && kube_proxy_table::ensure(connection, family)?;
-    for table in BackEnd::ALL.into_iter().flat_map(|back_end| tables(back_end, family)) {
-        let is_chosen = !is_nftables && back_ends.chosen.contains(&table.back_end);
-        let wanted = if is_chosen { rules::wanted(table, settings) } else { Vec::new() };
+    for table in all_tables(family) {
+        let wanted = rules::wanted(table, back_ends, settings);
         let replace = |chains: &mut Chains| {
             edits::ensure(table, chains, &wanted);
             let is_firewall = is_nftables && table.name == TableName::Filter;
@@ -215,9 +218,20 @@ pub fn remove(connection: &mut Connection, family: Family, with_kube_proxys: boo
     Ok(())
 }
 
-/// Has our translations, which come before iptables' in nftables mode, give way to a kube-proxy that is there.
+/// If kube-proxy has synced this family, switches our tables off wherever it has not done so itself. Should we stop,
+/// they then do nothing, as if it had started after us.
 pub fn give_way(connection: &mut Connection, family: Family) -> Result<(), Error> {
-    kube_proxy_table::withdraw(connection, family)
+    let stores = kube_proxys_stores(connection, &[family])?;
+    if stores.is_empty() {
+        return Ok(());
+    }
+    if !stores.contains(&Store::Nftables) {
+        kube_proxy_table::delete(connection, family)?;
+    }
+    for table in all_tables(family).filter(|table| !stores.contains(&Store::Iptables(table.back_end))) {
+        table.edit(connection, edits::switch_off)?;
+    }
+    Ok(())
 }
 
 /// Whether the kubelet or kube-proxy keeps neighbours from loopback.

@@ -11,8 +11,14 @@ pub const PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
 /// Our own chains, which kube-proxy does not know and so leaves in place.
 pub const OUR_CLAIMS: &str = "NODEGATE-CLAIMS";
 pub const OUR_FORWARD: &str = "NODEGATE-FORWARD";
+pub const OUR_INPUT: &str = "NODEGATE-INPUT";
 /// What the comment on each rule of ours starts with, apart from those that are the same as kube-proxy's.
 pub const OUR_COMMENT: &str = "nodegate ";
+
+/// The kubelet leaves one of these in the mangle table of the back end that the machine uses.
+pub const KUBELET_HINTS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
+/// How the names of Calico's chains start.
+pub const CALICO_PREFIX: &str = "cali-";
 
 /// The chains that kube-proxy hooks into the built-in ones. The kubelet's have other names.
 const ENTRANCES: [&str; 9] = [
@@ -31,7 +37,7 @@ const INNER: [&str; 4] =
 const PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-XLB-", "KUBE-FW-"];
 
 pub fn is_our_chain(chain: &str) -> bool {
-    [OUR_CLAIMS, OUR_FORWARD].contains(&chain)
+    [OUR_CLAIMS, OUR_FORWARD, OUR_INPUT].contains(&chain)
 }
 
 /// Whether a proxy, kube-proxy or nodegate, would own a chain of this name.
@@ -54,7 +60,7 @@ pub fn are_kube_proxys(services: &[Entry]) -> bool {
     services.iter().any(|rule| rule.verdict.chain().is_some_and(is_a_proxys) || has_kubernetes_comment(rule))
 }
 
-pub fn has_kubernetes_comment(rule: &Entry) -> bool {
+fn has_kubernetes_comment(rule: &Entry) -> bool {
     rule.comment.as_deref().is_some_and(|it| it.starts_with("kubernetes ") || it.starts_with("Kubernetes "))
 }
 

@@ -3,18 +3,16 @@
 //! They are in kube-proxy's chains, behind the very jumps that it would write. So a swap in either direction keeps
 //! their place among the rules of others, and a kube-proxy that comes after us replaces them.
 
-use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
-
-use netfilter::iptables::Match::{Comment, Established, Marked, New, NotMarked, TcpPorts};
+use netfilter::iptables::Match::{Comment, Established, Marked, New, NotMarked, TcpPort, TranslatedEarlier};
 use netfilter::iptables::Target::{Accept, Jump};
 use netfilter::iptables::{Match, Rule, TableId, TableName, Target};
 use proxy_config::Mode;
 
-use super::Settings;
 use super::names::{
-    FORWARD, MARK_MASQUERADE, NODE_PORTS, OUR_CLAIMS, OUR_FORWARD, POSTROUTING, PROXY_FIREWALL, SERVICES,
+    FORWARD, MARK_MASQUERADE, NODE_PORTS, OUR_CLAIMS, OUR_FORWARD, OUR_INPUT, POSTROUTING, PROXY_FIREWALL,
+    SERVICES,
 };
+use super::{BackEnds, Settings};
 use crate::dataplane::layout::Claim;
 
 macro_rules! comment {
@@ -28,8 +26,9 @@ macro_rules! comment {
 pub enum Position {
     /// At the head if it is missing, as kube-proxy puts it. One that exists stays where it is.
     Head,
-    /// Likewise at the end.
-    End,
+    /// Behind every rule that could drop a packet, so that it overrides the chain's policy and no network policy.
+    /// Without a policy of `DROP` there is neither the jump nor its chain.
+    BeforePolicy,
     /// Before the jump to `KUBE-SERVICES`, and before any rule that could keep a packet from reaching that.
     BeforeServices,
 }
@@ -37,7 +36,7 @@ pub enum Position {
 /// A chain that we want, with the jumps that lead to it.
 pub struct Wanted {
     pub name: &'static str,
-    /// `None` while they are not known. The chain is then left as it is.
+    /// `None` while they are not known. Those that the chain has then stay.
     pub rules: Option<Vec<Rule>>,
     pub from: &'static [&'static str],
     /// The matches of each jump.
@@ -56,10 +55,11 @@ impl Wanted {
 }
 
 /// Later chains' jumps go before earlier ones'.
-pub fn wanted(table: TableId, settings: &Settings) -> Vec<Wanted> {
+pub fn wanted(table: TableId, back_ends: &BackEnds, settings: &Settings) -> Vec<Wanted> {
     match table.name {
+        _ if settings.mode == Mode::Nftables || !back_ends.contains(table.back_end) => Vec::new(),
         TableName::Nat => nat(table, settings.masquerade_mark),
-        TableName::Filter => filter(table, settings),
+        TableName::Filter => filter(table, settings, back_ends.is_kube_proxys(table.back_end)),
         TableName::Mangle => Vec::new(),
     }
 }
@@ -95,17 +95,36 @@ fn nat(table: TableId, mark: u32) -> Vec<Wanted> {
     ]
 }
 
-fn filter(table: TableId, settings: &Settings) -> Vec<Wanted> {
-    let forward = [
+fn filter(table: TableId, settings: &Settings, is_kube_proxys: bool) -> Vec<Wanted> {
+    let forward = vec![
         Rule::new([Established, comment!("replies and later packets")], Accept),
         Rule::new([Marked(settings.masquerade_mark), comment!("masqueraded Service traffic")], Accept),
     ];
-    let accept = |ports| Rule::new([TcpPorts(ports), comment!("health-check port")], Accept);
+    let accept = |port: &u16| Rule::new([TcpPort(*port), comment!("health-check port")], Accept);
     let health_ports = settings.health_ports.as_ref().map(|ports| &ports[table.family.choose(0, 1)]);
+    let health_checks = health_ports.map(|ports| ports.iter().map(accept).collect());
+    // Under IPVS no Service connection passed FORWARD at all.
+    let in_place_of_ipvs = [
+        Rule::new([Claim::Confirmed.test_in_iptables(), comment!("Service traffic")], Accept),
+        Rule::new([TranslatedEarlier, comment!("its later packets, until a reply")], Accept),
+    ];
+    let in_place_of_ipvs = if settings.mode == Mode::Ipvs { &in_place_of_ipvs[..] } else { &[] };
+    let over_policy = |name, from, rules| Wanted {
+        rules,
+        position: Position::BeforePolicy,
+        ..Wanted::new(name, from, &[comment!("despite the policy")], &[])
+    };
+    if !is_kube_proxys {
+        // kube-proxy had no rules here, so the firewall's own must go on deciding first.
+        return vec![
+            over_policy(OUR_FORWARD, &["FORWARD"], Some([&forward, in_place_of_ipvs].concat())),
+            over_policy(OUR_INPUT, &["INPUT"], health_checks),
+        ];
+    }
     let mut chains = vec![
         Wanted::new(FORWARD, &["FORWARD"], &[Comment("kubernetes forwarding rules")], &forward),
         Wanted {
-            rules: health_ports.map(|ports| ranges(ports).into_iter().map(accept).collect()),
+            rules: health_checks,
             ..Wanted::new(NODE_PORTS, &["INPUT"], &[Comment("kubernetes health check service ports")], &[])
         },
     ];
@@ -118,17 +137,8 @@ fn filter(table: TableId, settings: &Settings) -> Vec<Wanted> {
             &[Target::ResetTcp, Target::Reject].map(|target| Rule::new(refused.clone(), target)),
         ));
     }
-    if settings.mode == Mode::Ipvs {
-        // Under IPVS no Service connection passed FORWARD. At the end this overrides only the chain's policy, and
-        // no network policy.
-        let accept = Rule::new([Claim::Confirmed.test_in_iptables(), comment!("Service traffic")], Accept);
-        let chain = Wanted::new(OUR_FORWARD, &["FORWARD"], &[comment!("in place of IPVS")], &[accept]);
-        chains.push(Wanted { position: Position::End, ..chain });
+    if !in_place_of_ipvs.is_empty() {
+        chains.push(over_policy(OUR_FORWARD, &["FORWARD"], Some(in_place_of_ipvs.into())));
     }
     chains
-}
-
-fn ranges(ports: &BTreeSet<u16>) -> Vec<RangeInclusive<u16>> {
-    let ports = Vec::from_iter(ports.iter().copied());
-    ports.chunk_by(|port, next| next - port == 1).map(|run| run[0]..=run[run.len() - 1]).collect()
 }

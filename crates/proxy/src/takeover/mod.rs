@@ -4,6 +4,7 @@
 //! their place, always after our own tables are complete.
 
 pub mod ipvs;
+mod rival;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};

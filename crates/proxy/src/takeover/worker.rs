@@ -9,6 +9,7 @@ use netfilter::iptables::{BackEnd, legacy};
 use netfilter::nft::{ChainKind, Hook, HookPoint};
 use proxy_config::Mode;
 
+use super::rival::Rival;
 use super::{Conditions, Edit, Parts, Signal, ipvs};
 use crate::dataplane::layout::priority;
 use crate::dataplane::sets;
@@ -16,10 +17,6 @@ use crate::engine::Input;
 use crate::shared::{self, BackEnds, Repair, Store};
 use crate::web::Port;
 
-/// A rival that has not followed a change within this time is taken to have stopped.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(5);
-/// One that holds our ports gets longer, but not for ever: the holder may be something else.
-const PORT_HOLDER_PATIENCE: Duration = Duration::from_secs(60);
 /// iptables-legacy and IPVS send no events, so they are looked at: this often, or that often where we have rules.
 const POLL: Duration = Duration::from_secs(1);
 const LEGACY_POLL: Duration = Duration::from_millis(250);
@@ -42,6 +39,7 @@ pub struct Worker {
     parts: Parts,
     back_ends: BackEnds,
     has_rival: Arc<AtomicBool>,
+    rival: Rival,
     taken_ports: Vec<Port>,
     /// What the engine was last told.
     conditions: Conditions,
@@ -63,6 +61,7 @@ impl Worker {
             parts,
             back_ends: BackEnds::default(),
             has_rival,
+            rival: Rival::default(),
             taken_ports: Vec::new(),
             conditions: Conditions { has_ipvs_leftovers: ipvs::has_leftovers(), shared_mode: None },
             tables_are_complete: false,
@@ -108,7 +107,10 @@ impl Worker {
         let mut next_poll = Instant::now() + POLL;
         loop {
             let comparison = self.comparison.as_ref().map(|_| self.next_comparison);
-            let due = [self.take_over_at, comparison].into_iter().flatten().fold(next_poll, Instant::min);
+            let due = [self.take_over_at, self.rival.deadline(), comparison]
+                .into_iter()
+                .flatten()
+                .fold(next_poll, Instant::min);
             match inbox.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(first) => std::iter::once(first).chain(inbox.try_iter()).for_each(|it| self.hear(it)),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
@@ -116,7 +118,7 @@ impl Worker {
             }
             if next_poll <= Instant::now() {
                 self.poll();
-                let has_legacy_rules = self.back_ends.chosen.contains(&BackEnd::Legacy);
+                let has_legacy_rules = self.back_ends.contains(BackEnd::Legacy);
                 next_poll = Instant::now() + if has_legacy_rules { LEGACY_POLL } else { POLL };
             }
             self.work();
@@ -143,17 +145,15 @@ impl Worker {
                 self.taken_ports.extend(is_taken.then_some(port));
                 if self.has_rival() && self.taken_ports.is_empty() {
                     self.take_over_at = Some(Instant::now());
-                    self.rivals_fingerprint = None;
                 }
             }
-            Signal::Change => {
-                let patience =
-                    if self.taken_ports.is_empty() { RIVAL_PATIENCE } else { PORT_HOLDER_PATIENCE };
-                self.take_over_at = self.take_over_at.or(Some(Instant::now() + patience));
+            Signal::Change if self.has_rival() => {
+                self.rival.note_change(Instant::now(), !self.taken_ports.is_empty())
             }
+            Signal::Change => {}
             Signal::Edit(edit) => {
                 if edit.looks_like_kube_proxy && self.has_rival() {
-                    self.take_over_at = None;
+                    self.rival.note_write(Instant::now());
                 }
                 self.comparison = Some(Cause::Edit(edit));
             }
@@ -172,8 +172,7 @@ impl Worker {
         let sizes = self.legacy_sizes();
         let is_reread_due = !sizes.is_empty() && self.next_legacy_read <= Instant::now();
         // A policy changes no size, and an iptables table that we have not chosen may come into use.
-        let is_shared_now = self.parts.settings.mode != Mode::Nftables
-            && self.back_ends.update(&mut self.parts.connection, &self.parts.families).unwrap_or(false);
+        let is_shared_now = self.choose_back_ends().unwrap_or(false);
         if sizes != self.legacy_sizes || is_reread_due || is_shared_now {
             self.next_legacy_read = Instant::now() + LEGACY_REREAD;
             self.comparison.get_or_insert(if is_shared_now { Cause::Settings } else { Cause::LegacyChange });
@@ -187,6 +186,10 @@ impl Worker {
     /// Does what is due.
     fn work(&mut self) {
         let start = Instant::now();
+        if self.rival.deadline().is_some_and(|deadline| deadline <= start) && !self.rival_has_written() {
+            self.set_rival(false);
+            self.take_over_at = Some(start);
+        }
         let is_takeover = self.take_over_at.take_if(|due| *due <= start).is_some();
         let Some(cause) = self
             .comparison
@@ -197,8 +200,7 @@ impl Worker {
         };
         // Before the reading, so that no change can fall between the two.
         self.legacy_sizes = self.legacy_sizes();
-        let outcome =
-            if is_takeover && !self.rival_has_written() { self.take_over() } else { self.compare(&cause) };
+        let outcome = if is_takeover { self.take_over() } else { self.compare(&cause) };
         // Reading a CNI's large table again and again must not take much of a core.
         let mut pause = (start.elapsed() * 4).clamp(COMPARISON_GAP, Duration::from_secs(1));
         match outcome {
@@ -228,16 +230,16 @@ impl Worker {
         let has_kube_proxy = !self.kube_proxys_stores()?.is_empty();
         let repair = if has_kube_proxy { Repair::MetKubeProxy } else { self.repair()? };
         match repair {
-            Repair::MetKubeProxy if !self.tables_are_complete => return Ok(()),
-            Repair::MetKubeProxy if self.has_rival() => {
-                self.take_over_at = self.take_over_at.filter(|_| !self.rival_has_written());
-                return Ok(());
-            }
-            // Our own takeover is under way.
-            Repair::MetKubeProxy if self.take_over_at.is_some() => return Ok(()),
+            // Our own takeover is still to come.
+            Repair::MetKubeProxy if !self.tables_are_complete || self.take_over_at.is_some() => return Ok(()),
             Repair::MetKubeProxy => {
-                self.note_rival(&format!("{process} wrote its rules"));
-                return Ok(());
+                if self.has_rival() {
+                    self.rival_has_written();
+                } else {
+                    self.note_rival(&format!("{process} wrote its rules"));
+                }
+                let Parts { connection, families, .. } = &mut self.parts;
+                return families.iter().try_for_each(|family| shared::give_way(connection, *family));
             }
             Repair::Translation => drop(self.parts.engine.send(Input::SharedRulesChanged)),
             Repair::Filtering | Repair::Unneeded => {}
@@ -275,13 +277,22 @@ impl Worker {
         Ok(())
     }
 
-    fn choose_back_ends(&mut self) -> Result<(), Error> {
+    /// Returns whether it chose a further one.
+    fn choose_back_ends(&mut self) -> Result<bool, Error> {
         let Parts { connection, families, settings, .. } = &mut self.parts;
-        if settings.mode == Mode::Nftables {
-            Ok(())
-        } else {
-            self.back_ends.update(connection, families).map(drop)
+        let had_legacy = self.back_ends.contains(BackEnd::Legacy);
+        let has_chosen = settings.mode != Mode::Nftables && self.back_ends.update(connection, families)?;
+        if !had_legacy
+            && self.back_ends.contains(BackEnd::Legacy)
+            && let Err(error) = legacy::open_lock_file()
+        {
+            tracing::warn!(
+                "Changing iptables-legacy without its lock, so another program's change at the same moment may fail \
+                 or be lost: {}: {error}. Mount that file from the host, as kube-proxy's pod does",
+                legacy::LOCK_FILE
+            );
         }
+        Ok(has_chosen)
     }
 
     fn kube_proxys_stores(&mut self) -> Result<Vec<Store>, Error> {
@@ -293,7 +304,11 @@ impl Worker {
     }
 
     fn set_rival(&mut self, has_rival: bool) {
-        self.has_rival.store(has_rival, Ordering::Relaxed);
+        match (self.has_rival.swap(has_rival, Ordering::Relaxed), has_rival) {
+            (false, true) => self.rival.note_arrival(Instant::now(), !self.taken_ports.is_empty()),
+            (true, false) => self.rival.note_departure(Instant::now()),
+            _ => return,
+        }
         self.parts.metrics.rival.set(has_rival.into());
         self.rivals_fingerprint = has_rival.then(|| self.read_rivals_fingerprint()).flatten();
     }
@@ -302,28 +317,23 @@ impl Worker {
         shared::kube_proxys_legacy_fingerprint(&mut self.parts.connection, &self.parts.families).ok()
     }
 
-    /// Whether a rival has changed its rules in iptables-legacy since the last call.
+    /// Notes, and returns, whether a rival has changed its rules in iptables-legacy since the last call.
     fn rival_has_written(&mut self) -> bool {
         let Some(before) = self.rivals_fingerprint else { return false };
         self.rivals_fingerprint = self.read_rivals_fingerprint().or(Some(before));
-        self.rivals_fingerprint != Some(before)
+        let has_written = self.rivals_fingerprint != Some(before);
+        if has_written {
+            self.rival.note_write(Instant::now());
+        }
+        has_written
     }
 
     fn note_rival(&mut self, sign: &str) {
-        let Parts { connection, families, settings, events, .. } = &mut self.parts;
         let note = format!(
             "A rival proxy, kube-proxy, is running on this node ({sign}). A node needs only one: stop it, for \
              instance by deleting its DaemonSet, and nodegate takes over"
         );
-        events.warn_of_node("RivalProxy", &note);
-        for family in families.iter().filter(|_| settings.mode == Mode::Nftables) {
-            // Should we stop now, what we leave must not override it. It may not have synced this family yet.
-            if shared::kube_proxys_stores(connection, &[*family]).is_ok_and(|stores| !stores.is_empty())
-                && let Err(error) = shared::give_way(connection, *family)
-            {
-                tracing::warn!("Our rules still come before the rival's: {error}");
-            }
-        }
+        self.parts.events.warn_of_node("RivalProxy", &note);
         self.set_rival(true);
     }
 

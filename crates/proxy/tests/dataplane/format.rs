@@ -33,7 +33,7 @@ fn format_1() {
         let layout = Layout {
             pods: PodTraffic::Networks(vec!["198.18.0.0/16".parse().unwrap()]),
             service_networks: vec!["198.19.0.0/16".parse().unwrap()],
-            sharing: Sharing::Iptables { keeps_claims: false },
+            sharing: Sharing::Iptables { keeps_claims: false, is_written: true },
             ..Layout::default()
         };
         let mut kernel = RealKernel::new();

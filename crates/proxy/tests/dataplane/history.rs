@@ -139,7 +139,8 @@ fn layout() -> impl Strategy<Value = Layout> {
     let sharing = prop_oneof![
         Just(Sharing::Nothing),
         Just(Sharing::Nftables),
-        any::<bool>().prop_map(|keeps_claims| Sharing::Iptables { keeps_claims }),
+        any::<[bool; 2]>()
+            .prop_map(|[keeps_claims, is_written]| Sharing::Iptables { keeps_claims, is_written }),
     ];
     (0..32u32, pods, networks(), networks(), sharing, any::<[bool; 6]>()).prop_map(
         |(bit, pods, node_port_networks, service_networks, sharing, flags)| {

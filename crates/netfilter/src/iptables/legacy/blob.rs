@@ -59,6 +59,8 @@ pub struct RawEntry<'a> {
 }
 
 pub struct RawChain<'a> {
+    /// The entry that names it, unless it is built in.
+    label: Option<&'a [u8]>,
     pub rules: Vec<RawEntry<'a>>,
     /// The policy, or the closing `RETURN`.
     pub last: RawEntry<'a>,
@@ -110,7 +112,7 @@ impl Blob {
             .hooks()
             .map(|hook| (self.summary.starts[hook] as usize, BUILT_IN[hook].to_owned()))
             .collect();
-        let mut entries = Vec::new();
+        let (mut entries, mut labels) = (Vec::new(), HashMap::new());
         for index in 0.. {
             if offset == self.bytes.len() {
                 break;
@@ -120,7 +122,11 @@ impl Blob {
             let entry = RawEntry { family: self.family, index, bytes, verdict: Verdict::Other };
             match entry.target()? {
                 Part { name, settings } if name == ERROR => {
-                    drop(names.insert(offset + len, c_text(settings)))
+                    names.insert(offset + len, c_text(settings));
+                    // Two names that are not UTF-8 may read alike, and their chains must not become one.
+                    if labels.insert(c_text(settings), bytes).is_some() && offset + len < self.bytes.len() {
+                        return None;
+                    }
                 }
                 _ => entries.push((offset, entry)),
             }
@@ -145,7 +151,7 @@ impl Blob {
             chains.entry(current?).or_default().push(entry);
         }
         let chain = |(name, mut rules): (&String, Vec<_>)| {
-            Some((name.clone(), RawChain { last: rules.pop()?, rules }))
+            Some((name.clone(), RawChain { label: labels.get(name).copied(), last: rules.pop()?, rules }))
         };
         chains.into_iter().map(chain).collect()
     }
@@ -170,7 +176,8 @@ impl Blob {
         let others = chains.keys().filter(|name| old.hooks().all(|hook| BUILT_IN[hook] != *name));
         for (name, hook) in built_in.chain(others.map(|name| (name.as_str(), None))) {
             if hook.is_none() {
-                writer.push(&label(family, name), None);
+                let listed = parsed.get(name).and_then(|chain| chain.label);
+                writer.push(listed.unwrap_or(&label(family, name)), None);
             }
             starts.insert(name, writer.bytes.len());
             for entry in &chains.get(name)?.rules {

@@ -5,6 +5,7 @@ mod forward;
 mod socket;
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -53,24 +54,31 @@ pub(super) fn is_in_use(id: TableId) -> Result<bool, Error> {
         || read(id)?.values().any(|chain| chain.drops_by_default))
 }
 
-/// Creates the table if it does not exist.
-pub(super) fn edit<T>(id: TableId, change: impl Fn(&mut Chains) -> T) -> Result<T, Error> {
+/// Creates the table if it does not exist. `None` if the kernel has no such table, so that nobody can use it.
+pub(super) fn edit<T>(id: TableId, change: impl Fn(&mut Chains) -> T) -> Result<Option<T>, Error> {
     let _lock = lock()?;
     let socket = Socket::open(id)?;
-    let old = socket.read()?;
+    let old = match socket.read() {
+        Err(error) if [Errno::NOENT, Errno::NOPROTOOPT].contains(&error.errno) => return Ok(None),
+        other => other?,
+    };
     let parsed = old.parse().ok_or_else(|| malformed(id))?;
     let mut chains = blob::listing(&parsed);
     let result = change(&mut chains);
     let (new, origins) = Blob::assemble(&old, &parsed, &chains).ok_or_else(|| malformed(id))?;
     socket.replace(&old.summary, &new, &origins)?;
-    Ok(result)
+    Ok(Some(result))
+}
+
+/// Opens the lock file. Anyone who can read it can hold up every writer, so a new one is for root alone.
+pub fn open_lock_file() -> std::io::Result<File> {
+    File::open(LOCK_FILE).or_else(|_| File::options().append(true).create(true).mode(0o600).open(LOCK_FILE))
 }
 
 /// Where the file cannot be opened, as in a container without it, the kernel still refuses to replace a table
 /// whose number of rules has changed since it was read.
 fn lock() -> Result<Option<File>, Error> {
-    let opened = File::open(LOCK_FILE).or_else(|_| File::options().append(true).create(true).open(LOCK_FILE));
-    let (Ok(file), start) = (opened, Instant::now()) else { return Ok(None) };
+    let (Ok(file), start) = (open_lock_file(), Instant::now()) else { return Ok(None) };
     loop {
         let errno = match file.try_lock() {
             Ok(()) => return Ok(Some(file)),

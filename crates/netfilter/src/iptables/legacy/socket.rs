@@ -16,6 +16,7 @@ use crate::{Error, Family};
 const NAME_LEN: usize = 32;
 /// A count of packets and one of bytes.
 const COUNTERS_LEN: usize = 16;
+const READ_RETRIES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Request {
@@ -83,8 +84,14 @@ impl Socket {
         })
     }
 
-    /// Fails with `EAGAIN` if the table changes meanwhile.
     pub fn read(&self) -> Result<Blob, Error> {
+        let is_race = |outcome: &Result<_, Error>| outcome.as_ref().is_err_and(|it| it.errno == Errno::AGAIN);
+        let mut attempts = std::iter::repeat_with(|| self.read_once()).take(READ_RETRIES);
+        attempts.find(|outcome| !is_race(outcome)).unwrap_or_else(|| self.read_once())
+    }
+
+    /// Fails with `EAGAIN` if the table changes meanwhile.
+    fn read_once(&self) -> Result<Blob, Error> {
         let summary = self.summary()?;
         let mut bytes = self.buffer(&[summary.size, 0]);
         let header_len = bytes.len();

@@ -53,11 +53,17 @@ impl Layout {
         // KUBE-FORWARD accepts by the mark.
         let hairpin = matches!(self.sharing, Sharing::Iptables { .. })
             .then(|| Rule(is_hairpin(family).chain([Mark(self.masquerade_mark)]).collect()));
+        let claimed = self
+            .keeps_claims()
+            .then(|| [Flow(FlowState::Translated), Claim::Confirmed.test(), Return].into());
         let mut chains = vec![
             filter("check-input", HookPoint::Input, REFUSE_HERE_CHAIN),
             filter("check-forward", HookPoint::Forward, FORWARDED_CHAIN),
             filter("check-output", HookPoint::Output, REFUSE_CHAIN),
-            chain(FORWARDED_CHAIN, hairpin.into_iter().chain([[goto(REFUSE_CHAIN)].into()]).collect()),
+            chain(
+                FORWARDED_CHAIN,
+                hairpin.into_iter().chain(claimed).chain([[goto(REFUSE_CHAIN)].into()]).collect(),
+            ),
             self.invalid(family),
         ];
         chains.extend(self.refusals(family));
@@ -72,9 +78,7 @@ impl Layout {
             let [confirmed, unconfirmed] =
                 [Claim::IS_CONFIRMED_OR_REFUSED, Claim::IS_UNCONFIRMED].map(|it| [it, Claim::CLEAR].into());
             first.extend([[Claim::IS_UNCONFIRMED, Return].into(), Rule::clone(&confirmed)]);
-            translated
-                .extend((self.sharing != Sharing::Iptables { keeps_claims: true }).then_some(confirmed));
-            translated.push(unconfirmed);
+            translated.extend([confirmed, unconfirmed]);
         }
         let spared = self.spared.iter().filter(|address| Family::of(**address) == family);
         first.push([In(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());

@@ -5,7 +5,7 @@ use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{self, Flow, In, Marked, Masquerade, NotToLoopback, Unmark};
 use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
 
-use super::{Layout, Sharing, hooked, priority};
+use super::{Claim, Layout, Sharing, hooked, priority};
 use crate::dataplane::sets::SAME_BYTE;
 
 /// The conditions under which a pod has reached itself, and would answer itself directly.
@@ -31,10 +31,18 @@ impl Layout {
             Sharing::Nothing | Sharing::Iptables { .. } => ("nat-postrouting", priority::AFTER_SOURCE_NAT),
         };
         let (point, last) = (HookPoint::Postrouting, priority::AFTER_SOURCE_NAT + 1);
+        let unclaim =
+            self.keeps_claims().then(|| [Flow(FlowState::New), Claim::Confirmed.test(), Claim::CLEAR].into());
         vec![
             hooked(name, ChainKind::Nat, point, priority, rules),
             // If a CNI's rule masqueraded first, the mark is still set, and a tunnel's outer packet would inherit it.
-            hooked("unmark", ChainKind::Filter, point, last, vec![unmark.into()]),
+            hooked(
+                "unmark",
+                ChainKind::Filter,
+                point,
+                last,
+                unclaim.into_iter().chain([unmark.into()]).collect(),
+            ),
         ]
     }
 }

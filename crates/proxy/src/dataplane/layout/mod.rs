@@ -38,8 +38,10 @@ pub enum Sharing {
     Nothing,
     /// Some in kube-proxy's chains in iptables, which make Service traffic skip the `nat` rules that follow them.
     Iptables {
-        /// Whether a connection keeps its claim, for `FORWARD` to accept it by.
+        /// Whether a packet keeps its claim through `FORWARD`, to be accepted by it.
         keeps_claims: bool,
+        /// False if the rules could not be written, and may be missing.
+        is_written: bool,
     },
     /// Some in kube-proxy's nftables table. We translate before iptables.
     Nftables,
@@ -163,8 +165,14 @@ impl Layout {
         is_on.then(|| Rule([&[Within(Destination, loopback(family))], rest].concat()))
     }
 
+    fn keeps_claims(&self) -> bool {
+        matches!(self.sharing, Sharing::Iptables { keeps_claims: true, .. })
+    }
+
     /// Whether our own chains send the refusal, rather than asking iptables to.
     fn rejects_directly(&self) -> bool {
-        !matches!(self.sharing, Sharing::Iptables { .. }) || self.has_ipvs_leftovers || !self.can_reject
+        !matches!(self.sharing, Sharing::Iptables { is_written: true, .. })
+            || self.has_ipvs_leftovers
+            || !self.can_reject
     }
 }
