@@ -54,6 +54,16 @@ fn a_front_may_answer_json_and_route_by_the_host_as_it_was_written() {
             peers.serve(written, pointing_at(&format!("https://{written}")));
         }
 
+        let rule = "http-request deny deny_status 502 if { req.fhdr(accept) -m sub protobuf }";
+        let json_only = front(&cluster, &host, &pair, "alpn h2,http/1.1", rule);
+        peers.refuse("protobuf is asked for", ["Failed to watch", "502"], pointing_at("https://api.example"));
+        for field in ["clientConnection.contentType", "clientConnection.acceptContentTypes"] {
+            peers.serve(field, |proxy| {
+                pointing_at("https://api.example")(proxy.set(field, "application/json"))
+            });
+        }
+        drop(json_only);
+
         let _front =
             front(&cluster, &host, &pair, "alpn h2,http/1.1", "http-request reject if { fc_http_major 2 }");
         peers.serve("DISABLE_HTTP2", |proxy| {

@@ -30,6 +30,8 @@ pub struct Options {
     pub cluster_role: &'static str,
     /// An address at which this process itself listens, which is never taken for a server.
     pub own_address: Option<SocketAddr>,
+    /// Whether to ask for JSON instead of protobuf.
+    pub asks_for_json: bool,
 }
 
 /// What requests are counted by.
@@ -224,7 +226,8 @@ impl Client {
         request: &Request,
         keys: &crate::identity::Keys,
     ) -> Result<Body, Failure> {
-        let answer = connection.send(request, keys).await;
+        let accept = request.accept.or(self.0.options.asks_for_json.then_some("application/json, */*"));
+        let answer = connection.send(&Request { accept, ..request.clone() }, keys).await;
         let code = answer.as_ref().ok().map(|answer| answer.status().as_u16());
         let count = RequestCount {
             code,

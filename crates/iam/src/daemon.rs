@@ -142,6 +142,7 @@ fn connect(settings: &Settings) -> Result<Client, Error> {
         state_dir: settings.state_dir.clone(),
         cluster_role: CLUSTER_ROLE,
         own_address: None,
+        asks_for_json: false,
     };
     let client = Client::start(identity, options);
     let to_identify = client.clone();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::fields::{Field, Fields};
-use crate::gates;
+use crate::{gates, media_type};
 
 /// Valid settings. Each accessor reads the section that belongs to the mode.
 #[derive(Clone, Debug, PartialEq)]
@@ -208,6 +208,12 @@ impl Config {
     /// The kubeconfig that the file names, or else `--kubeconfig`.
     pub fn kubeconfig(&self) -> Option<&Path> {
         (!self.fields.kubeconfig.is_empty()).then(|| Path::new(&self.fields.kubeconfig))
+    }
+
+    /// Whether to ask for JSON instead of protobuf. As in client-go, `acceptContentTypes` comes before `contentType`.
+    pub fn asks_for_json(&self) -> bool {
+        let lists = [&self.fields.accept_content_types, &self.fields.content_type];
+        lists.into_iter().find_map(|list| media_type::first_known(list)) == Some(media_type::JSON)
     }
 
     /// The `PreferSameTrafficDistribution` gate: whether endpoints' hints for nodes are followed.

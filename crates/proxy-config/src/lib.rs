@@ -25,6 +25,7 @@ mod help;
 mod invocation;
 mod listing;
 mod locate;
+mod media_type;
 mod output;
 mod precedence;
 mod report;

@@ -3,7 +3,7 @@
 use crate::draft::{Draft, Origin};
 use crate::fields::Field;
 use crate::report::quoted;
-use crate::{WarningKind, address};
+use crate::{WarningKind, address, media_type};
 
 /// Why nodegate makes no use of a field, if it does not.
 pub(crate) fn reason(field: Field) -> Option<&'static str> {
@@ -14,7 +14,6 @@ pub(crate) fn reason(field: Field) -> Option<&'static str> {
         IpvsStrictArp => "it binds no Service address to an interface, and leaves the ARP sysctls alone",
         IpvsTcpTimeout | IpvsTcpFinTimeout | IpvsUdpTimeout => "the timeouts of the conntrack section apply",
         EnableProfiling => "there is no /debug/pprof",
-        ContentType | AcceptContentTypes => "it always asks the API server for protobuf",
         Qps | Burst => "it makes only a handful of requests, and has no rate limiter",
         ConfigSyncPeriod => "it works from changes, and never replays its cache",
         ShowHiddenMetrics => "it hides no metrics",
@@ -28,7 +27,7 @@ impl Draft {
     pub(crate) fn warn_about_unhonoured(&mut self) {
         for &field in Field::ALL {
             let is_empty_list = self.fields.get(field).to_json().as_array().is_some_and(Vec::is_empty);
-            if let Some(reason) = reason(field)
+            if let Some(reason) = reason(field).or_else(|| self.unknown_media_type(field))
                 && field.applies_in(&self.fields.mode)
                 && !self.fields.is_default(field)
                 && !is_empty_list
@@ -40,6 +39,16 @@ impl Draft {
         self.warn_about_other_section(Field::IptablesMasqueradeAll, Field::NftablesMasqueradeAll);
         self.warn_about_other_section(Field::IptablesMasqueradeBit, Field::NftablesMasqueradeBit);
         self.warn_about_loopback();
+    }
+
+    fn unknown_media_type(&self, field: Field) -> Option<&'static str> {
+        let list = match field {
+            Field::ContentType => &self.fields.content_type,
+            Field::AcceptContentTypes => &self.fields.accept_content_types,
+            _ => return None,
+        };
+        (!list.is_empty() && media_type::first_known(list).is_none())
+            .then_some("it reads only protobuf and JSON")
     }
 
     /// Switching the mode and forgetting to move these changes how traffic is masqueraded.

@@ -56,6 +56,7 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
         state_dir: invocation.state_dir.clone(),
         cluster_role: "system:node-proxier",
         own_address: None,
+        asks_for_json: config.asks_for_json(),
     };
     let client = Client::start(identity, options);
     let (inputs, inbox) = mpsc::channel();

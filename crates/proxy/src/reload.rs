@@ -12,8 +12,13 @@ use crate::metrics::Metrics;
 
 /// Reading the path again sees every way of changing it, a ConfigMap's swap of symlinks included.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// The fields that say who and where the proxy is.
-const FIXED: [&str; 2] = ["clientConnection.kubeconfig", "hostnameOverride"];
+/// The fields that say who and where the proxy is, and how it talks to the API.
+const FIXED: [&str; 4] = [
+    "clientConnection.kubeconfig",
+    "clientConnection.contentType",
+    "clientConnection.acceptContentTypes",
+    "hostnameOverride",
+];
 
 fn content(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();

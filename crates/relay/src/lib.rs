@@ -107,6 +107,7 @@ fn start(options: &Options) -> Result<(), Error> {
             state_dir: options.state_dir.clone(),
             cluster_role: "system:node-proxier",
             own_address: Some(options.listen),
+            asks_for_json: false,
         },
     );
     let seats = Arc::new(Semaphore::new(MAX_CLIENTS));

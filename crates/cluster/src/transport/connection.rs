@@ -19,6 +19,7 @@ use crate::{Failure, Identity, ServerUrl};
 
 const AGENT: &str = concat!("nodegate/", env!("CARGO_PKG_VERSION"));
 
+#[derive(Clone)]
 pub struct Request {
     pub method: Method,
     /// With its query.

@@ -22,7 +22,7 @@ fn malformed(cause: impl ToString) -> Failure {
 #[derive(Clone, Copy, Debug)]
 pub enum Encoding {
     Protobuf,
-    /// What a front proxy may answer, although protobuf is preferred.
+    /// What a front proxy may answer even when protobuf is asked for.
     Json,
 }
 

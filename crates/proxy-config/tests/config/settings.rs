@@ -132,6 +132,21 @@ fn settings_without_effect_are_listed_only_where_kube_proxy_would_have_used_them
 }
 
 #[test]
+fn json_is_asked_for_where_client_go_would() {
+    let protobuf = "application/vnd.kubernetes.protobuf";
+    for (connection, expected) in [
+        ("qps: 5".to_owned(), false),
+        ("contentType: application/json".to_owned(), true),
+        ("acceptContentTypes: 'application/yaml, Application/JSON; q=0.9'".to_owned(), true),
+        (format!("contentType: application/json, acceptContentTypes: '{protobuf},application/json'"), false),
+    ] {
+        let loaded = load(&format!("clientConnection: {{{connection}}}"), "").unwrap();
+        assert_warnings(&loaded, &[]);
+        assert_eq!(loaded.config.asks_for_json(), expected, "{connection}");
+    }
+}
+
+#[test]
 fn configz_has_the_internal_shape() {
     let config =
         config("mode: nftables\nnftables: {syncPeriod: 1m}\nclusterCIDR: 198.18.0.0/16,2001:db8::/48", "");
