@@ -130,8 +130,9 @@ fn the_values_that_have_no_flag_match_the_library() {
         pod_annotations: [("note".into(), "{{ a }}: 'b'\n---\n".into())].into(),
         resources: json!({"limits": {"memory": "1Gi"}}),
         env_from: vec![json!({"secretRef": {"name": "a"}})],
-        volumes: vec![json!({"name": "a", "emptyDir": {}})],
-        volume_mounts: vec![json!({"name": "a", "mountPath": "/a"})],
+        // Where the values mount the lock already, ours must not clash with it.
+        volumes: vec![json!({"name": "a", "hostPath": {"path": "/run/xtables.lock"}})],
+        volume_mounts: vec![json!({"name": "a", "mountPath": "/run/xtables.lock"})],
         ..Settings::new(Component::Proxy, IMAGE)
     };
     let values = json!({

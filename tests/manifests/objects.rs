@@ -98,6 +98,19 @@ fn a_narrowed_daemon_still_reaches_a_node_that_is_starting() {
 }
 
 #[test]
+fn only_the_proxy_shares_the_nodes_iptables_lock() {
+    let (name, path) = ("nodegate-xtables-lock", "/run/xtables.lock");
+    let volume = json!({"name": name, "hostPath": {"path": path, "type": "FileOrCreate"}});
+    for flags in ["PROXY", "PROXY --style=in-cluster", "PROXY --style=static-pod", "IAM"] {
+        let all = objects(flags);
+        let has_volume = pod(&all)["spec"]["volumes"].as_array().unwrap().contains(&volume);
+        let mounts = container(&all)["volumeMounts"].as_array().unwrap();
+        let has_mount = mounts.contains(&json!({"name": name, "mountPath": path}));
+        assert_eq!([has_volume, has_mount], [flags != "IAM"; 2], "{flags}");
+    }
+}
+
+#[test]
 fn given_flags_and_variables_replace_ours_and_stay_text() {
     let all = objects(
         "IAM --env=HOST_IP=a --env=A=1 --env=A=$(B)$$'\"#: -- --host-ip=203.0.113.9 --iptables=false",

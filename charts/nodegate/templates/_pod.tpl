@@ -76,6 +76,10 @@
 {{- $style := include "nodegate.style" . }}
 {{- $isStatic := eq $style "static-pod" }}
 {{- $isProxy := eq .Values.component "proxy" }}
+{{- $addsLock := $isProxy }}
+{{- range .Values.volumeMounts }}
+  {{- $addsLock = and $addsLock (ne (toString .mountPath) "/run/xtables.lock") }}
+{{- end }}
 {{- $hasFiles := or .Values.config (eq $style "configmap") }}
 {{- $state := ternary "/var/lib/nodegate" "/var/lib/nodegate/iam" $isProxy }}
 {{- $target := include "nodegate.probeTarget" . -}}
@@ -139,6 +143,9 @@ containers:
   {{- if $isProxy }}
   - {name: nodegate-sysctls, mountPath: /host/proc/sys/net}
   {{- end }}
+  {{- if $addsLock }}
+  - {name: nodegate-xtables-lock, mountPath: /run/xtables.lock}
+  {{- end }}
   {{- if $isStatic }}
   - {name: nodegate-identity, mountPath: /etc/kubernetes/nodegate, readOnly: true}
   {{- end }}
@@ -152,6 +159,9 @@ volumes:
 - {name: nodegate-state, hostPath: {path: {{ $state }}, type: DirectoryOrCreate}}
 {{- if $isProxy }}
 - {name: nodegate-sysctls, hostPath: {path: /proc/sys/net, type: Directory}}
+{{- end }}
+{{- if $addsLock }}
+- {name: nodegate-xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
 {{- end }}
 {{- if $isStatic }}
 - {name: nodegate-identity, hostPath: {path: /etc/kubernetes/nodegate, type: Directory}}

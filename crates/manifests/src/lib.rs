@@ -34,6 +34,8 @@ pub use variables::literal_variable;
 pub const CHECKSUM_ANNOTATION: &str = "checksum/config";
 /// Where the proxy's container finds its configuration file, if it has one.
 pub const CONFIG_PATH: &str = "/etc/nodegate/config.conf";
+/// The file that every writer of iptables-legacy locks, on the node and in the proxy's container.
+pub const XTABLES_LOCK: &str = "/run/xtables.lock";
 
 /// Every reason why the settings would not work. Displays as one line for each, with its mend.
 #[derive(Debug, thiserror::Error)]

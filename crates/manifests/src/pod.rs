@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
-use crate::{Component, Settings, Style, placement};
+use crate::{Component, Settings, Style, XTABLES_LOCK, placement};
 
 /// A static pod can have no ConfigMap, so it carries its configuration here and mounts that.
 pub(crate) const CONFIG_ANNOTATION: &str = "nodegate/config";
@@ -74,23 +74,27 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
         let mount = json!({"name": name, "mountPath": path, "readOnly": is_read_only.then_some(true)});
         (json!({"name": name, kind: source}), without_empty(mount))
     };
-    let folder = |path: &str, kind: &str| json!({"path": path, "type": kind});
+    let on_host = |path: &str, kind: &str| json!({"path": path, "type": kind});
     let (state, is_static) = (settings.component.state_folder(), settings.style == Style::StaticPod);
 
-    let mut volumes = vec![volume("state", "hostPath", folder(state, "DirectoryOrCreate"), state, false)];
+    let mut volumes = vec![volume("state", "hostPath", on_host(state, "DirectoryOrCreate"), state, false)];
     if settings.component == Component::Proxy {
         // The container's own /proc/sys is read-only.
         volumes.push(volume(
             "sysctls",
             "hostPath",
-            folder("/proc/sys/net", "Directory"),
+            on_host("/proc/sys/net", "Directory"),
             "/host/proc/sys/net",
             false,
         ));
+        if settings.volume_mounts.iter().all(|mount| mount["mountPath"] != XTABLES_LOCK) {
+            let source = on_host(XTABLES_LOCK, "FileOrCreate");
+            volumes.push(volume("xtables-lock", "hostPath", source, XTABLES_LOCK, false));
+        }
     }
     if is_static {
         // The folder and not the file, so that a renewed kubeconfig is seen.
-        let source = folder(HOST_IDENTITY_FOLDER, "Directory");
+        let source = on_host(HOST_IDENTITY_FOLDER, "Directory");
         volumes.push(volume("identity", "hostPath", source, HOST_IDENTITY_FOLDER, true));
     }
     if daemon.config.is_some() || settings.style == Style::ConfigMap {
