@@ -46,6 +46,11 @@ pub fn flags_and_files_that_mislead_are_named(clinic: &Clinic) {
     run(&["--config=/own/named"]);
     clinic.mend(ID, "critical", &["one node, node-7"]);
 
+    let container =
+        json!({"image": "example/nodegate", "command": ["nodegate", "proxy"], "volumeMounts": null});
+    clinic.change_stock(container, json!({"volumes": null}));
+    clinic.mend(ID, "note", &["does not mount the node's /run/xtables.lock"]);
+
     clinic.put(daemon_set("agent", &["nodegate", "iam", "--iptables"]));
     clinic.audit(&[]).has(ID, "critical", &["kube-system/agent", "needs --host-ip"]);
 }

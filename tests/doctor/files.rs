@@ -102,6 +102,42 @@ fn our_own_manifests_have_no_findings_in_any_style() {
 }
 
 #[test]
+fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
+    let audit_with = |kubeconfig: &str| {
+        let mut proxy = daemon_set("proxy", &["kube-proxy", "--kubeconfig=/own/login"])
+            .with(pod_spec(json!({"serviceAccountName": "default", "volumes": [{"name": "own", "configMap": {"name": "own"}}]})));
+        let container = &mut proxy["spec"]["template"]["spec"]["containers"][0];
+        container["volumeMounts"] = json!([{"name": "own", "mountPath": "/own"}]);
+        audit(json!([proxy, object("ConfigMap", "own").with(json!({"data": {"login": kubeconfig}}))]))
+    };
+    let cluster = "cluster: {server: 'https://10.96.0.1'}";
+    let named = format!("clusters: [{{name: local, {cluster}}}]\n");
+    let unnamed_context = "contexts: [{context: {cluster: local}}]\n";
+    for text in [
+        format!("{named}{unnamed_context}"),
+        format!("current-context: ''\n{named}{unnamed_context}"),
+        format!("clusters: [{{{cluster}}}]"),
+        format!("kind: Secret\n---\n{named}{unnamed_context}"),
+    ] {
+        let audit = audit_with(&text);
+        audit.is_quiet("config-problem").has("bootstrap-loop", "critical", &["https://10.96.0.1"]);
+        assert!(!audit.ids().contains(&"borrowed-identity"), "{text}");
+    }
+    // These give no cluster, so the pod's own account and server count.
+    for text in ["", "# later\n", &named, &format!("current-context: ''\n{unnamed_context}")] {
+        let audit = audit_with(text);
+        audit.is_quiet("config-problem").has("borrowed-identity", "warning", &["ServiceAccount default"]);
+        audit.has("bootstrap-loop", "critical", &["does not set KUBERNETES_SERVICE_HOST"]);
+    }
+    audit_with(&format!("current-context: gone\n{named}{unnamed_context}")).has(
+        "config-problem",
+        "critical",
+        &["does not define its current-context"],
+    );
+    audit_with("- a list").has("config-problem", "critical", &["not a kubeconfig"]);
+}
+
+#[test]
 fn what_cannot_run_exits_with_2_and_says_why() {
     for (arguments, input, cause) in [
         (&["-f", "/nonexistent.yaml"][..], "", "/nonexistent.yaml"),

@@ -58,7 +58,7 @@ pub fn a_daemon_is_asked_how_it_is(clinic: &Clinic) {
     api.apply(pod(of_proxy, "proxy-c", &idle, "False"));
     clinic.audit(&[]).has(ID, "critical", &["its pod is not ready", "Nodes: idle."]);
 
-    node.exec("nft", &["add table ip kube-proxy"]);
+    node.exec("nft", &["add table ip kube-proxy; add chain ip kube-proxy nat-prerouting"]);
     wait_for(clinic, "the rival is seen", |audit| audit.ids().contains(&"rival-proxy")).has(
         "rival-proxy",
         "critical",

@@ -83,6 +83,7 @@ fn a_machine_is_surveyed_and_judged() {
             survey::leftovers_are_found_and_what_is_hidden_is_unknown,
             survey::the_fate_of_forwarded_traffic_is_that_of_real_packets,
             machine::each_fault_is_found_and_mended,
+            machine::a_running_proxys_mode_decides_what_a_firewall_means,
         ],
     );
 }

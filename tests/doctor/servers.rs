@@ -54,7 +54,7 @@ pub fn a_pinned_proxy_is_told_from_one_that_fails_over(clinic: &Clinic) {
 
 pub fn a_proxy_behind_its_own_service_is_repointed(clinic: &Clinic) {
     clinic.change_stock(json!({"command": ["kube-proxy"]}), json!({}));
-    clinic.mend(LOOP, "critical", &["no kubeconfig"]);
+    clinic.mend(LOOP, "critical", &["No kubeconfig"]);
     let service = clinic.cluster.api().get("/api/v1/namespaces/default/services/kubernetes");
     for host in [service["spec"]["clusterIP"].as_str().unwrap(), "kubernetes.default.svc.cluster.local"] {
         let words =

@@ -5,6 +5,8 @@ use testbed::{Family, Host, Target};
 
 use crate::{Clinic, NODEGATE};
 
+pub const KUBE_PROXYS_NAT: &str = ":KUBE-SERVICES -; :KUBE-NODEPORTS -; -A KUBE-SERVICES -j KUBE-NODEPORTS";
+
 /// As in a pod: one capability or none, a read-only root, and no other program.
 fn survey_with(capabilities: &str, host: &Host) -> Survey {
     let script = format!(
@@ -43,9 +45,12 @@ pub fn a_clean_machine_stays_clean(clinic: &Clinic) {
 
 pub fn leftovers_are_found_and_what_is_hidden_is_unknown(clinic: &Clinic) {
     let node = &clinic.cluster.add_node("used");
-    node.exec("nft", &["add table ip6 kube-proxy; add table ip nodegate-iam"]);
-    restore(node, "iptables-nft", "nat", ":KUBE-SERVICES -");
-    restore(node, "ip6tables-legacy", "nat", ":KUBE-SERVICES -");
+    node.exec(
+        "nft",
+        &["add table ip6 kube-proxy; add chain ip6 kube-proxy nat-prerouting; add table ip nodegate-iam"],
+    );
+    restore(node, "iptables-nft", "nat", KUBE_PROXYS_NAT);
+    restore(node, "ip6tables-legacy", "nat", KUBE_PROXYS_NAT);
     restore(node, "ip6tables-legacy", "filter", ":FORWARD DROP");
     for name in ["kube-ipvs0", "cbr0"] {
         node.exec("ip", &["link", "add", name, "type", "bridge"]);

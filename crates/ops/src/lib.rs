@@ -6,6 +6,7 @@ pub mod daemons;
 pub mod files;
 pub mod json;
 pub mod kubeadm;
+pub mod kubeconfig;
 mod parallel;
 pub mod placement;
 pub mod servers;

@@ -1,9 +1,11 @@
 //! `config-problem`: flags, files and manifests that do not do what they seem to.
 
 use clap::Parser;
-use ops::daemons::Program;
+use manifests::XTABLES_LOCK;
+use ops::daemons::{Program, Source};
 use ops::json::text;
 use proxy_config::{Error, Loaded, WarningKind};
+use serde_json::json;
 
 use super::node_name::{self, ONE_NAME};
 use crate::inventory::{Kind, same_namespace};
@@ -21,6 +23,7 @@ const EXITS: &str = "The daemon exits as it starts, so the next restart of a pod
 pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, report: &mut Report) {
     check_manifest(subject, report);
     check_files(scene, subject, report);
+    check_lock(scene, subject, report);
     node_name::check(scene, subject, report);
     let (label, settings, mender) = (&subject.label, &subject.settings, &scene.mender);
     let is_ours = subject.daemon.program.is_nodegate();
@@ -206,6 +209,26 @@ fn check_files(scene: &Scene<'_>, subject: &Subject<'_>, report: &mut Report) {
             _ => {}
         }
     }
+}
+
+fn check_lock(scene: &Scene<'_>, subject: &Subject<'_>, report: &mut Report) {
+    let (daemon, mender) = (&subject.daemon, &scene.mender);
+    // On the node it may be named through /var/run.
+    let is_shared =
+        matches!(daemon.source(XTABLES_LOCK), Some(Source::Host(path)) if path.ends_with(XTABLES_LOCK));
+    if daemon.program != Program::NodegateProxy || is_shared {
+        return;
+    }
+    let name = "nodegate-xtables-lock";
+    let patch = json!({
+        "volumes": [{"name": name, "hostPath": {"path": XTABLES_LOCK, "type": "FileOrCreate"}}],
+        "containers": [{"name": daemon.container["name"], "volumeMounts": [{"name": name, "mountPath": XTABLES_LOCK}]}],
+    });
+    let evidence = format!("It does not mount the node's {XTABLES_LOCK}.");
+    report.add(subject.label.finding(ID, Severity::Note, evidence).so(
+        "On a node that uses iptables-legacy, it and the CNI may undo each other's changes to the rules.",
+        mender.change(subject, "Mount it, as kube-proxy does.", [mender.merge(subject, patch)]),
+    ));
 }
 
 fn check_manifest(subject: &Subject<'_>, report: &mut Report) {

@@ -82,7 +82,7 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, is_borrowed: bool, report
         return;
     } else if *identity == Identity::None {
         let mount = mender.merge(subject, json!({"automountServiceAccountToken": true}));
-        let evidence = "It has no kubeconfig, and no ServiceAccount token is mounted.";
+        let evidence = "No kubeconfig gives it a cluster, and no ServiceAccount token is mounted.";
         let mend = mender.change(subject, "Give it an identity.", [mount]);
         return report.add(label.finding(ID, Severity::Critical, evidence).so("It cannot start.", mend));
     }

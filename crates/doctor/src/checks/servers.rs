@@ -58,8 +58,8 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, plane: &ControlPlane, rep
             }
             Some(seed) => format!("Its server is {}, which is the kubernetes Service.", seed.url),
             None => format!(
-                "It has no kubeconfig and does not set {HOST_VARIABLE}, so its server is the ClusterIP of \
-                 the kubernetes Service."
+                "No kubeconfig names its server, and it does not set {HOST_VARIABLE}, so that is the \
+                 ClusterIP of the kubernetes Service."
             ),
         };
         report.add(label.finding(Id::BootstrapLoop, Severity::Critical, evidence).so(
@@ -164,8 +164,8 @@ fn seeds(subject: &Subject<'_>) -> Result<Vec<Seed>, String> {
         (Some(url), ..) => written.push((url.to_owned(), Origin::Flag("master"))),
         (_, _, Some(Ok(url))) => written.push((url.clone(), Origin::Kubeconfig)),
         (_, Some(Err(absence)), _) => return Err(absence.reason()),
-        (_, Some(Ok(file)), _) => return Err(format!("{} cannot be used", file.key)),
-        (None, None, _) => match daemon.variable(HOST_VARIABLE).map(|it| it["value"].as_str()) {
+        (_, Some(Ok(file)), Some(Err(_))) => return Err(format!("{} cannot be used", file.key)),
+        (None, ..) => match daemon.variable(HOST_VARIABLE).map(|it| it["value"].as_str()) {
             Some(Some(host)) => {
                 let port = daemon.variable(PORT_VARIABLE).map_or(Some("443"), |it| it["value"].as_str());
                 let port = port.ok_or(format!("only the pod knows {PORT_VARIABLE}"))?;

@@ -3,7 +3,8 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use ops::daemons::{Daemon, Program, Source};
-use ops::json::{items, parse, text};
+use ops::json::text;
+use ops::kubeconfig::{self, Chosen};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use serde_json::Value;
@@ -76,7 +77,7 @@ pub struct Access {
     pub identity: Identity,
     /// The kubeconfig, if there is one; or why that is unknown.
     pub kubeconfig: Result<Option<Result<File, Absence>>, String>,
-    /// The current context's server, or what is wrong with the kubeconfig.
+    /// The kubeconfig's server, if it gives one; or what is wrong with the file.
     pub server: Option<Result<String, String>>,
 }
 
@@ -90,9 +91,10 @@ impl Access {
         let identity = match (&kubeconfig, master, token) {
             (Err(reason), ..) => Identity::Unknown(reason.clone()),
             (Ok(Some((_, Err(absence)))), ..) => absence.into(),
-            (Ok(Some((path, Ok(file)))), ..) => match current_context(file) {
-                Ok((url, user)) => {
-                    server = Some(Ok(url));
+            (Ok(Some((path, Ok(file)))), ..) => match kubeconfig::choose(&file.content, &file.key) {
+                Ok(Chosen { server: None, .. }) if master.is_none() => own_account(daemon),
+                Ok(Chosen { server: url, user }) => {
+                    server = url.map(Ok);
                     of_user(inventory, daemon, path, &user)
                 }
                 Err(problem) => {
@@ -122,28 +124,6 @@ fn own_account(daemon: &Daemon<'_>) -> Identity {
         return Identity::None;
     }
     Identity::Account { namespace: daemon.namespace().to_owned(), name: daemon.service_account().to_owned() }
-}
-
-/// Its server and its user's fields.
-fn current_context(file: &File) -> Result<(String, Value), String> {
-    let (name, config) = (&file.key, parse(&file.content, &file.key)?);
-    let entry = |kind: &str, wanted: &Value| {
-        items(&config[format!("{kind}s")]).iter().find(|it| it["name"] == *wanted).map(|it| &it[kind])
-    };
-    match text(&config["kind"]) {
-        "" | "Config" => {}
-        "KubeProxyConfiguration" => {
-            return Err(format!(
-                "{name} is a KubeProxyConfiguration, not a kubeconfig; --config takes that file"
-            ));
-        }
-        kind => return Err(format!("{name} is a {kind}, not a kubeconfig")),
-    }
-    let context = entry("context", &config["current-context"]);
-    let context =
-        context.ok_or_else(|| format!("{name} has no current-context, or no context of that name"))?;
-    let server = entry("cluster", &context["cluster"]).map_or("", |cluster| text(&cluster["server"]));
-    Ok((server.to_owned(), entry("user", &context["user"]).cloned().unwrap_or_default()))
 }
 
 fn of_user(inventory: &Inventory, daemon: &Daemon<'_>, kubeconfig: &str, user: &Value) -> Identity {

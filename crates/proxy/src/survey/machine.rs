@@ -8,7 +8,7 @@ use netfilter::{Errno, Error, Family};
 
 use super::{Conntrack, FamilySurvey, Support, Survey, Tables, VERSION, firewall};
 use crate::host::features;
-use crate::shared::Store;
+use crate::shared::{KUBE_PROXY_TABLE, Store};
 
 /// Those of the bridge plugin and flannel, kubenet, kube-router and Weave.
 const POD_BRIDGES: [&str; 4] = ["cni0", "cbr0", "kube-bridge", "weave"];
@@ -65,8 +65,11 @@ fn support(family: Family) -> Result<Support, Error> {
 
 fn tables(family: Family) -> Result<Tables, Error> {
     let mut connection = Connection::open()?;
+    let kube_proxy_nftables = Store::Nftables.has_kube_proxy(&mut connection, family)?;
     Ok(Tables {
-        kube_proxy_nftables: Store::Nftables.has_kube_proxy(&mut connection, family)?,
+        kube_proxy_nftables,
+        nodegate_nftables_mode: !kube_proxy_nftables
+            && connection.has_table(&Table::new(family, KUBE_PROXY_TABLE))?,
         kube_proxy_iptables: Store::Iptables(BackEnd::Nft).has_kube_proxy(&mut connection, family)?,
         nodegate_proxy: connection.has_table(&crate::dataplane::sets::table(family))?,
         nodegate_iam: connection.has_table(&Table::new(family, "nodegate-iam"))?,

@@ -116,6 +116,9 @@ pub struct Tables {
     pub kube_proxy_iptables: bool,
     /// The table of `nodegate proxy`.
     pub nodegate_proxy: bool,
+    /// Whether the table `kube-proxy` is the one that it keeps in nftables mode.
+    #[serde(default)]
+    pub nodegate_nftables_mode: bool,
     /// The table of `nodegate iam`.
     pub nodegate_iam: bool,
 }

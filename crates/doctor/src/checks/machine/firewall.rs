@@ -7,6 +7,8 @@ use crate::mend::Mend;
 use crate::report::{Id, Severity};
 use crate::shell::Command;
 
+const LOST: (Severity, &str) = (Severity::Critical, "Traffic that is forwarded to a Service's pod is lost.");
+
 impl<'a> Audit<'a> {
     pub fn firewall(&mut self, family: &str, facts: &'a FamilySurvey) {
         let iptables = if family == "IPv4" { "iptables" } else { "ip6tables" };
@@ -17,20 +19,14 @@ impl<'a> Audit<'a> {
         ] {
             let Some(Some(forward)) = self.known(Id::ForwardDrop, fact) else { continue };
             let Forward { chain, policy_drops, has_kube_forward, without_kube_proxy } = forward;
-            let (severity, consequence) = match (without_kube_proxy, has_kube_forward) {
-                (Outcome::Accepted | Outcome::AcceptedUnlessMatched, _) => continue,
-                (Outcome::DroppedUnlessMatched, _) => (
+            let (severity, consequence) = match without_kube_proxy {
+                Outcome::Accepted | Outcome::AcceptedUnlessMatched => continue,
+                Outcome::DroppedUnlessMatched => (
                     Severity::Note,
                     "Only what its own rules accept passes. Check that they cover all pods' traffic.",
                 ),
-                (Outcome::Dropped, true) => (
-                    Severity::Warning,
-                    "Service traffic passes only through kube-proxy's KUBE-FORWARD. With nodegate, or \
-                     kube-proxy's nftables mode, nothing brings that back after a reboot.",
-                ),
-                (Outcome::Dropped, false) => {
-                    (Severity::Critical, "Traffic that is forwarded to a Service's pod is lost.")
-                }
+                Outcome::Dropped if back_end.is_some() => in_iptables(facts, *has_kube_forward),
+                Outcome::Dropped => LOST,
             };
             let (name, accept) = match back_end {
                 Some(back_end) => (
@@ -49,6 +45,33 @@ impl<'a> Audit<'a> {
             );
             self.add(Id::ForwardDrop, severity, format!("{name} {cause}, for {family}."), consequence, mend);
         }
+    }
+}
+
+/// Of a `FORWARD` chain that accepts nothing itself. Either proxy keeps `KUBE-FORWARD` there, except in nftables mode.
+fn in_iptables(facts: &FamilySurvey, has_kube_forward: bool) -> (Severity, &'static str) {
+    let tables = facts.tables.get();
+    let is_nftables_mode = tables.is_ok_and(|it| it.kube_proxy_nftables || it.nodegate_nftables_mode);
+    let has_proxy = is_nftables_mode
+        || tables.is_ok_and(|it| it.kube_proxy_iptables || it.nodegate_proxy)
+        || facts.kube_proxy_legacy.get() == Ok(&true);
+    match (has_kube_forward, is_nftables_mode, has_proxy) {
+        (true, true, _) => (
+            Severity::Warning,
+            "Service traffic passes only through KUBE-FORWARD, and in nftables mode no proxy brings that back \
+             after a reboot.",
+        ),
+        (true, false, _) => (
+            Severity::Note,
+            "KUBE-FORWARD, which the proxy writes again after a reboot, accepts replies and masqueraded Service \
+             traffic. The rest, such as a pod's to a ClusterIP, may need a rule of the CNI's or of yours.",
+        ),
+        (false, _, true) => LOST,
+        (false, _, false) => (
+            Severity::Warning,
+            "A proxy in nftables mode would lose all traffic that is forwarded to a Service's pod. In the other \
+             modes it accepts replies and masqueraded Service traffic.",
+        ),
     }
 }
 

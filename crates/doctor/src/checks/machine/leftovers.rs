@@ -49,12 +49,25 @@ impl Audit<'_> {
             (_, _, false) => "but no proxy listens on port 10256 or 10249",
             _ => "though one proxy uses only one",
         };
-        let mend = match legacy || ipvs || is_running || has_ours {
-            true => Mend::new(
+        let cleanup = [Command::new(self.program).then("proxy --cleanup")];
+        let mend = match (ipvs, is_running, has_ours) {
+            (true, ..) => Mend::new(
                 "Reboot; or stop kube-proxy, run this from its own image, and start the proxy that you want.",
                 [Command::new("kube-proxy --cleanup")],
             ),
-            false => Mend::new("Remove them.", [Command::new(self.program).then("proxy --cleanup")]),
+            // The command would take the rules of a nodegate that is at work.
+            (_, true, true) => Mend::advice(
+                "Stop kube-proxy, and nodegate removes its rules. If kube-proxy is to stay, stop nodegate \
+                 instead, and then run `nodegate proxy --cleanup`.",
+            ),
+            (_, true, false) => {
+                Mend::new("Stop kube-proxy, run this, and start the proxy that you want.", cleanup)
+            }
+            (_, false, true) => Mend::new(
+                "Start nodegate, which removes them. If no proxy is to run here, remove the rules of both.",
+                cleanup,
+            ),
+            (_, false, false) => Mend::new("Remove them.", cleanup),
         };
         let evidence = format!("kube-proxy's rules are in {found}, {situation}.");
         self.add(
