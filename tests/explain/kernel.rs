@@ -114,7 +114,7 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
         ] {
             node.exec("nft", &["--json", &command]);
         }
-        let before = node.exec("nft", &["list ruleset"]);
+        let before = node.exec("nft", &["--stateless", "list ruleset"]);
         let differences = [
             &format!("{ip}:80/TCP: lacks the endpoint 198.18.1."),
             "have a gap or a repeat",
@@ -130,7 +130,7 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
             "there is no table ip6 nodegate",
         ];
         staged.finds("differs", &differences);
-        assert_eq!(node.exec("nft", &["list ruleset"]), before);
+        assert_eq!(node.exec("nft", &["--stateless", "list ruleset"]), before);
 
         // A difference that the proxy mends while explain waits is none.
         let (proxy, looks) = (std::sync::Mutex::new(proxy), AtomicU8::new(0));

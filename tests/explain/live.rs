@@ -117,7 +117,6 @@ fn iptables_mode_leaves_unserved_addresses_alone(cluster: &Cluster, node: &Node,
     for target in [Target::tcp(ip, 81), Target::tcp(ranges::SERVICES.nth(200).v4, 80)] {
         let _decoy = gateway.serve_at([target]);
         assert_eq!(client.probe(target).unwrap().backend, gateway.name());
-        ask(cluster, &target.address.to_string())
-            .is(1, &["UNTOUCHED", "kube-proxy in iptables mode has no rule"]);
+        ask(cluster, &target.address.to_string()).is(1, &["UNTOUCHED", "in iptables mode there is no rule"]);
     }
 }

@@ -116,6 +116,42 @@ fn any_address_gets_an_answer() {
 }
 
 #[test]
+fn the_mode_decides_what_becomes_of_an_address_that_no_service_has() {
+    let (other_port, unallocated) = ("198.19.0.10:81", "198.19.0.99:80");
+    for (mode, verdicts) in [
+        ("nftables", ["REJECTED", "DROPPED"]),
+        ("ipvs", ["REJECTED", "UNTOUCHED"]),
+        ("iptables", ["UNTOUCHED"; 2]),
+    ] {
+        for (address, verdict) in [other_port, unallocated].into_iter().zip(verdicts) {
+            explain(&shop_with("=nftables", &format!("={mode}")), address).is(1, &[verdict]);
+        }
+    }
+}
+
+#[test]
+fn nodegate_never_cuts_a_node_off_from_itself_or_its_api_servers() {
+    let spared = ["UNTOUCHED", "an API server has it too"];
+    for ip in ["198.19.0.10", "198.19.0.99"] {
+        let address = format!("{ip}:6443");
+        explain(&shop_with("=nftables", &format!("=nftables, --api-server={address}")), &address)
+            .is(1, &spared);
+        let slice = json!({
+            "kind": "EndpointSlice", "addressType": "IPv4", "ports": [{"port": 6443}], "endpoints": [{"addresses": [ip]}],
+            "metadata": {"name": "kubernetes", "namespace": "default", "labels": {"kubernetes.io/service-name": "kubernetes"}},
+        });
+        let listed = format!("{SHOP}---\n{slice}");
+        explain(&listed, &format!("{ip}:22")).is(1, &spared);
+        for command in ["kube-proxy", "nodegate, proxy, --no-api-discovery"] {
+            explain(&listed.replace("nodegate, proxy", command), &address).is(1, &[]).lacks("UNTOUCHED");
+        }
+    }
+    let node_inside = shop_with("203.0.113.11", "198.19.0.99");
+    explain(&node_inside, "198.19.0.99:22 --node worker-1").is(1, &["UNTOUCHED"]);
+    explain(&node_inside, "198.19.0.99:22 --node worker-2").is(1, &["DROPPED"]);
+}
+
+#[test]
 fn source_ranges_and_conflicts_are_shown() {
     let balancer = "    loadBalancerSourceRanges: [203.0.113.0/24]\n";
     let status = "nodePort: 30080}]\n  status: {loadBalancer: {ingress: [{ip: 198.51.100.20}]}}\n";

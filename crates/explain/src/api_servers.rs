@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use ops::daemons::Daemon;
-use ops::json::{items, parse, text};
-use serde_json::Value;
 
 const HTTPS_PORT: u16 = 443;
 
@@ -14,6 +12,8 @@ pub struct ApiServers {
     pub addresses: BTreeSet<SocketAddr>,
     /// Host names, which only the node can resolve, each with its port.
     pub names: BTreeSet<(String, u16)>,
+    /// Whether it keeps to those, and never learns of the servers that `default/kubernetes` lists.
+    pub is_discovery_off: bool,
 }
 
 impl ApiServers {
@@ -25,9 +25,10 @@ impl ApiServers {
             Some(ops::servers::authority(host, port))
         };
         let master = daemon.flag("master").filter(|url| !url.is_empty()).map(str::to_owned);
-        let first = master.or_else(|| kubeconfig.map_or_else(in_cluster, server_in));
+        let in_file = || ops::kubeconfig::choose(kubeconfig?.as_bytes(), "the kubeconfig").ok()?.server;
+        let first = master.or_else(in_file).or_else(in_cluster);
         let listed = daemon.flags("api-server").flat_map(|list| list.split(','));
-        let mut servers = Self::default();
+        let mut servers = Self { is_discovery_off: daemon.switch("no-api-discovery"), ..Self::default() };
         for (host, port) in first.as_deref().into_iter().chain(listed).filter_map(host_and_port) {
             match host.trim_matches(['[', ']']).parse::<IpAddr>() {
                 Ok(ip) => servers.addresses.insert(SocketAddr::new(ip, port)),
@@ -36,14 +37,6 @@ impl ApiServers {
         }
         servers
     }
-}
-
-fn server_in(kubeconfig: &str) -> Option<String> {
-    let file = parse(kubeconfig.as_bytes(), "the kubeconfig").ok()?;
-    let entry =
-        |list: &str, name: &Value| items(&file[list]).iter().find(|it| text(&it["name"]) == text(name));
-    let context = entry("contexts", &file["current-context"])?;
-    Some(text(&entry("clusters", &context["context"]["cluster"])?["cluster"]["server"]).to_owned())
 }
 
 fn host_and_port(url: &str) -> Option<(String, u16)> {

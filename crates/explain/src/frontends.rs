@@ -132,6 +132,10 @@ impl View<'_> {
             let has_rule =
                 if verdict == Verdict::Drop { layout.drops_unallocated } else { layout.refuses_other_ports };
             match has_rule {
+                true if self.is_spared(ip) => {
+                    let reason = format!("{reason}; an API server has it too, so nodegate leaves it alone");
+                    (Verdict::Untouched, reason, Some(field))
+                }
                 true => (verdict, reason, Some(field)),
                 false => {
                     let mode = self.node.proxy.config.mode();
@@ -183,6 +187,14 @@ impl View<'_> {
             )
         };
         (Verdict::Untouched, format!("{fact}, {obstacle}"), Some(field))
+    }
+
+    /// As `Layout::spared` has it. The node's own addresses never meet those rules.
+    fn is_spared(&self, ip: IpAddr) -> bool {
+        let (proxy, subject) = (self.node.proxy, self.subject);
+        let is_given = proxy.api_servers.addresses.iter().any(|server| server.ip() == ip);
+        let is_discovered = !proxy.api_servers.is_discovery_off && subject.has_api_server_at(ip);
+        !proxy.is_kube_proxy() && subject.is_in_service_network(ip) && (is_given || is_discovered)
     }
 
     fn why_unserved(&self, address: SocketAddr, protocol: Protocol) -> (&'static str, Option<&'static str>) {

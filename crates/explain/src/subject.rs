@@ -55,12 +55,26 @@ impl Subject {
             service.slices = report.checking(&format!("The endpoints of {}", service.name), slices);
             report.is_incomplete |= service.slices.is_none();
         }
-        if subject.services.iter().any(|service| service.chosen_addresses().next().is_some()) {
+        let is_in_service_network =
+            matches!(target, Target::Address(address, _) if subject.is_in_service_network(address.ip()));
+        if is_in_service_network
+            || subject.services.iter().any(|service| service.chosen_addresses().next().is_some())
+        {
             let slices = slices_of(cluster, &ServiceName::new("default", "kubernetes"));
             subject.api_server_slices =
                 report.checking("Whether an address is an API server's", slices).unwrap_or_default();
         }
         Ok(subject)
+    }
+
+    pub fn is_in_service_network(&self, ip: IpAddr) -> bool {
+        self.service_networks.iter().any(|network| network.contains(&ip))
+    }
+
+    /// Whether `default/kubernetes` lists this address.
+    pub fn has_api_server_at(&self, ip: IpAddr) -> bool {
+        let endpoints = self.api_server_slices.iter().flat_map(|slice| &slice.object.endpoints);
+        endpoints.filter_map(|it| api::parse_address(it.addresses.first()?)).any(|it| it == ip)
     }
 
     /// Whether there is any connection to follow.
