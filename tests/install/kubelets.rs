@@ -25,6 +25,8 @@ pub struct Machine {
     /// For how many more rounds a deleted pod lingers, so that its successor starts beside it.
     pub lingering_rounds: u32,
     pub has_ipvs: bool,
+    /// iptables-legacy holds kube-proxy's rules, and its `FORWARD` chain has the policy DROP.
+    pub has_legacy_firewall: bool,
     pub lacks: Option<&'static str>,
 }
 
@@ -71,6 +73,8 @@ impl Kubelets {
                 !is_confined || !text(&metadata["name"]).starts_with("nodegate-"),
                 "SELinux would stop {pod}"
             );
+            let has_lock = first["volumeMounts"].to_string().contains("/run/xtables.lock");
+            assert!(has_lock || !text(&metadata["name"]).starts_with("nodegate-proxy-"), "no lock in {pod}");
             send("PATCH", path + "/status", json!({"status": machine.start(spec)}));
         } else if container["state"]["waiting"]["reason"] == "CrashLoopBackOff" {
             // A kubelet never stops trying.
@@ -112,15 +116,16 @@ impl Machine {
     }
 
     fn survey(&self) -> Value {
+        let forward = json!({"chain": "FORWARD", "policyDrops": true, "hasKubeForward": true, "withoutKubeProxy": "dropped"});
         let family = json!({
             "inUse": true,
             "support": {"lacks": self.lacks, "canReject": true},
             "forwarding": true,
             "bridgeNetfilter": true,
             "tables": {"unknown": "there is no kernel"},
-            "kubeProxyLegacy": false,
+            "kubeProxyLegacy": self.has_legacy_firewall,
             "forwardIptablesNft": null,
-            "forwardIptablesLegacy": null,
+            "forwardIptablesLegacy": self.has_legacy_firewall.then_some(forward),
             "forwardNftables": null,
         });
         json!({

@@ -17,6 +17,7 @@ fn nothing_changes_without_consent_or_against_good_sense() {
         world.assert_unchanged(&stock);
         assert!(world.take_histories().iter().flatten().all(|entry| entry == "check"));
 
+        only_nftables_mode_needs_an_open_firewall(world);
         settings_are_carried_over(world);
         an_old_kubeadm_is_stopped_by_deleting_the_config_map(world);
     });
@@ -102,6 +103,27 @@ fn mistakes_are_named(world: &World<'_>) {
         world.cluster.api().create(record.named("nodegate-proxy-install").in_namespace("kube-system"));
     world.uninstall(&[]).expect(1, &["has format 2, not 1"]);
     world.cluster.api().delete(&record);
+}
+
+fn only_nftables_mode_needs_an_open_firewall(world: &World<'_>) {
+    let header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+    let nftables = format!("--config={}", scratch_file(&format!("{header}mode: nftables\n")).display());
+    let objection =
+        ["n2: the IPv4 FORWARD chain of iptables-legacy has the policy DROP", "Nothing was changed."];
+    let gap = "new connections fail until kube-proxy has synced";
+    world.machine("n2", |machine| machine.has_legacy_firewall = true);
+    world.install(V1, &[&nftables]).expect(1, &objection);
+    world.take_histories();
+
+    world.install(V1, &[]).expect(0, &[]);
+    assert_eq!(world.take_histories(), [["check", V1]; 2], "the proxy removes legacy rules itself");
+    let plan = world.uninstall(&["--dry-run"]);
+    assert!(plan.code == Some(0) && !plan.text.contains(gap), "{}", plan.raw);
+
+    world.install(V1, &[&nftables]).expect(1, &objection);
+    world.install(V1, &[&nftables, "--ignore-forward-policy"]).expect(0, &[]);
+    world.uninstall(&[]).expect(0, &["back in iptables mode, and nodegate is in nftables mode", gap]);
+    world.machine("n2", |machine| machine.has_legacy_firewall = false);
 }
 
 fn settings_are_carried_over(world: &World<'_>) {

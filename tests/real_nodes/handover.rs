@@ -1,8 +1,8 @@
-//! `install` and `uninstall`, from kubeadm's own kube-proxy, while a pod on each node connects without pause.
+//! `install` and `uninstall`, from kubeadm's own kube-proxy, while clients connect without pause.
 
 use serde_json::{Value, json};
 use testbed::real::{BROKEN, BUSYBOX, Mode, NODEGATE, RealCluster, RealNode, Workload};
-use testbed::{Daemon, Object, eventually_eq, scratch_file, sealed};
+use testbed::{Daemon, Family, Host, Object, Service, eventually_eq, scratch_file, sealed};
 
 const NEXT: &str = "nodegate.invalid/nodegate:next";
 const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
@@ -15,10 +15,9 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
         cluster.install_kube_proxy(Mode::Iptables);
         cluster.tag(NODEGATE, NEXT);
         let workload = Workload::start(&cluster);
-        let address = workload.add_service("before");
         let stock = stock_objects(&cluster);
-        it_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-nft");
-        let connections = workload.keep_connecting(address);
+        let outsider = set_forward_to_drop(&cluster, "iptables-nft");
+        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &outsider);
 
         run(&cluster, &["install", "--image", NODEGATE], 0);
         assert_served_by(&cluster, NODEGATE, "iptables-nft-save");
@@ -27,14 +26,18 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
         connections.assert_none_failed("install");
         assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("Nothing to do."));
 
+        let sticky =
+            workload.keep_connecting_from_all_sides(Service::new("sticky").affinity(3600), &outsider);
         run(&cluster, &["install", "--image", NEXT], 0);
         assert_served_by(&cluster, NEXT, "iptables-nft-save");
         connections.assert_none_failed("an upgrade");
+        sticky.assert_affinity_kept("an upgrade");
 
         assert!(run(&cluster, &["install", "--image", BROKEN], 1).contains("Nothing was changed."));
         a_version_that_cannot_start_is_rolled_back(&cluster);
         assert_served_by(&cluster, NEXT, "iptables-nft-save");
         connections.assert_none_failed("a failed upgrade");
+        sticky.assert_affinity_kept("a failed upgrade");
 
         run(&cluster, &["uninstall"], 0);
         assert_handed_back(&cluster, &stock);
@@ -49,14 +52,16 @@ fn legacy_rules_are_cleared_and_killed_runs_resume() {
         let cluster = crate::start_cluster();
         cluster.install_kube_proxy(Mode::IptablesLegacy);
         let workload = Workload::start(&cluster);
-        let address = workload.add_service("before");
         let stock = stock_objects(&cluster);
-        it_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-legacy");
-        let connections = workload.keep_connecting(address);
+        let outsider = set_forward_to_drop(&cluster, "iptables-legacy");
+        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &outsider);
 
         kill_once_the_worker_is(&cluster, "to-nodegate", &["install", "--image", NODEGATE]);
-        assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("leftovers are cleared"));
+        run(&cluster, &["install", "--image", NODEGATE], 0);
         assert_served_by(&cluster, NODEGATE, "iptables-legacy-save");
+        for node in cluster.nodes() {
+            node.shell("[ /run/xtables.lock -ef /proc/$(busybox pidof nodegate)/root/run/xtables.lock ]");
+        }
         workload.add_service("installed");
         connections.assert_none_failed("an install that was killed and resumed");
 
@@ -79,6 +84,7 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
         cluster.wait_for_pods("k8s-app=kube-proxy", 1);
         let workload = Workload::start(&cluster);
         assert!(findings(&cluster).contains(&"uncovered-node".to_owned()));
+        it_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-nft");
 
         assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("could not: worker-1"));
         let connections = workload.keep_connecting(workload.add_service("installed"));
@@ -133,6 +139,17 @@ fn upgrade_the_addon(cluster: &RealCluster) -> String {
         json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "UpgradeConfiguration", "apply": version});
     node.write("/etc/kubernetes/upgrade.yaml", settings);
     node.shell("kubeadm upgrade apply phase addon kube-proxy --config /etc/kubernetes/upgrade.yaml 2>&1")
+}
+
+/// Returns a machine outside the cluster. Its connections, and every reply, then pass only by the proxy's rules.
+fn set_forward_to_drop(cluster: &RealCluster, iptables: &str) -> Host {
+    let outsider = cluster.add_host("outsider");
+    // In place of a CNI's rule, since no proxy accepts a pod's connection to a ClusterIP.
+    let accept = format!("-A FORWARD ! -s {} -m conntrack --ctstate NEW -j ACCEPT", outsider.ip(Family::V4));
+    for node in cluster.nodes() {
+        node.shell(&format!("{iptables} -w {accept}; {iptables} -w -P FORWARD DROP"));
+    }
+    outsider
 }
 
 fn it_stops_before_a_node_that_would_drop_traffic(cluster: &RealCluster, iptables: &str) {
@@ -213,7 +230,10 @@ fn assert_served_by(cluster: &RealCluster, image: &str, iptables_save: &str) {
 #[track_caller]
 fn assert_handed_back(cluster: &RealCluster, stock: &Value) {
     assert_eq!(stock_objects(cluster), *stock);
-    assert!(!cluster.nodes().iter().any(has_our_tables));
+    for node in cluster.nodes() {
+        let rules = node.shell("nft list tables; iptables-nft-save; iptables-legacy-save").to_lowercase();
+        assert!(!rules.contains("nodegate") && rules.contains(":forward drop"), "{rules}");
+    }
     let left = cluster.kubectl(&[
         "get",
         "-A",

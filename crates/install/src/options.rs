@@ -18,7 +18,7 @@ pub struct InstallOptions {
     /// The proxy's KubeProxyConfiguration, in place of the one in use
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// Go on although a node's FORWARD chain seems to drop Service traffic
+    /// Go on in nftables mode although a node's FORWARD chain seems to drop Service traffic
     #[arg(long)]
     pub(crate) ignore_forward_policy: bool,
     /// The system that made the old DaemonSet has been told to leave it alone

@@ -5,10 +5,11 @@ use ops::Api;
 use ops::daemons::Daemon;
 use ops::json::text;
 use ops::terminal::{counted, short_list};
+use proxy_config::Mode;
 
 use super::difference::Difference;
 use super::predecessor::{self, Census};
-use super::{COMPONENTS, Plan};
+use super::{COMPONENTS, Plan, mode};
 use crate::gate::{Place, Side};
 use crate::{Error, Result, UninstallOptions, kubeadm, nodes, objects};
 
@@ -72,7 +73,26 @@ impl Plan {
             None => "remove nodegate, which replaced nothing".to_owned(),
         };
         self.warn_of_losses(api);
+        self.warn_of_another_mode(api, census)?;
         self.note_visits(&options.pace, None)
+    }
+
+    /// As it starts, kube-proxy removes the rules of nftables mode, or in that mode those of the others. Our
+    /// tables serve nothing without them.
+    fn warn_of_another_mode(&mut self, api: &Api, census: &Census) -> Result<()> {
+        let backup =
+            self.record.replaced.as_ref().filter(|it| !Daemon::any(&it.daemon_set).program.is_nodegate());
+        let theirs = backup.and_then(|it| mode::among(&it.daemon_set, &it.companions));
+        let (Some(theirs), Some(ours)) = (theirs, census.ours(self.component).next()) else { return Ok(()) };
+        let differs = |ours: &Mode| (*ours == Mode::Nftables) != (theirs == Mode::Nftables);
+        if let Some(ours) = mode::live(api, ours)?.filter(differs) {
+            self.warnings.push(format!(
+                "kube-proxy comes back in {theirs} mode, and nodegate is in {ours} mode, so on each node new \
+                 connections fail until kube-proxy has synced. To avoid that, first run install with a \
+                 configuration in {theirs} mode"
+            ));
+        }
+        Ok(())
     }
 
     fn warn_of_losses(&mut self, api: &Api) {

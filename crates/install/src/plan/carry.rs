@@ -11,6 +11,7 @@ use ops::{Api, segment};
 use proxy_config::Mode;
 use serde_json::Value;
 
+use super::mode;
 use crate::record::Backup;
 use crate::{Error, InstallOptions, Result, objects};
 
@@ -36,10 +37,11 @@ impl Source<'_> {
         let Daemon { pod_spec, container, .. } = self.daemon;
         let config = self.config(settings.config.is_some())?;
         settings.api_servers = self.servers(config.as_ref().map(|(text, _)| text.as_str()))?;
-        if self.backup.is_some() && is_ipvs(self.daemon, config.as_ref().map(|(text, _)| text.as_str())) {
+        let mode = mode::of(self.daemon, config.as_ref().map(|(text, _)| text.as_str()));
+        if self.backup.is_some() && !self.daemon.program.is_nodegate() && mode == Some(Mode::Ipvs) {
             warnings.push(
-                "kube-proxy is in IPVS mode, and clearing its state can break established connections. Drain each \
-                 node first, and move the drained ones with --node-selector"
+                "kube-proxy is in IPVS mode, and clearing its state can break established connections, and new \
+                 ones for a moment. Drain each node first, and move the drained ones with --node-selector"
                     .into(),
             );
         }
@@ -180,32 +182,21 @@ impl Source<'_> {
 
     /// The servers that it is told of, as far as the API shows.
     fn servers(&self, config: Option<&str>) -> Result<Vec<String>> {
-        let first = |content: &str| parse(content.as_bytes(), "").ok();
-        let config = config.and_then(first).unwrap_or_default();
+        let config = config.and_then(|it| parse(it.as_bytes(), "").ok()).unwrap_or_default();
         let in_config = config["clientConnection"]["kubeconfig"].as_str().filter(|path| !path.is_empty());
         let kubeconfig =
             in_config.or(self.daemon.flag("kubeconfig")).map(|path| self.file(path)).transpose()?;
-        let kubeconfig = kubeconfig.flatten().and_then(|(content, _)| first(&content)).unwrap_or_default();
+        let in_kubeconfig = kubeconfig
+            .flatten()
+            .and_then(|(content, name)| ops::kubeconfig::choose(content.as_bytes(), &name).ok()?.server);
         let [host, port] =
             API_VARIABLES.map(|name| self.daemon.variable(name).and_then(|it| it["value"].as_str()));
         let in_environment = host.zip(port).map(|(host, port)| format!("https://{}", authority(host, port)));
-        let in_kubeconfig = match items(&kubeconfig["clusters"]) {
-            [only] => only["cluster"]["server"].as_str(),
-            _ => None,
-        };
-        let configured = self.daemon.flag("master").or(in_kubeconfig).map(str::to_owned).or(in_environment);
+        let configured = self.daemon.flag("master").map(str::to_owned).or(in_kubeconfig).or(in_environment);
         let listed = self.daemon.flags("api-server").flat_map(|list| list.split(',')).map(str::to_owned);
         let mut servers: Vec<_> =
             configured.into_iter().chain(listed).filter(|url| !url.contains('$')).collect();
         servers.dedup();
         Ok(servers)
     }
-}
-
-fn is_ipvs(daemon: &Daemon<'_>, config: Option<&str>) -> bool {
-    let mode = config
-        .and_then(|text| proxy_config::check_bytes(text.as_bytes(), "").ok())
-        .map(|it| it.config.mode());
-    !daemon.program.is_nodegate()
-        && mode.map_or(daemon.flag("proxy-mode") == Some("ipvs"), |mode| mode == Mode::Ipvs)
 }

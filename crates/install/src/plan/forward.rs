@@ -5,11 +5,12 @@ use ops::Api;
 use ops::daemons::Daemon;
 use ops::json::items;
 use ops::terminal::{counted, short_list};
+use proxy_config::Mode;
 use serde_json::Value;
 
 use super::difference::Difference;
 use super::predecessor::{self, Census};
-use super::{COMPONENTS, Plan, arguments, carry, owners, servers, stage_of};
+use super::{COMPONENTS, ForwardCheck, Plan, arguments, carry, mode, owners, servers, stage_of};
 use crate::daemon_set::Revisions;
 use crate::gate::{self, Side};
 use crate::nodes::{self, Node};
@@ -71,7 +72,6 @@ fn choose(api: &Api, census: &Census, options: &InstallOptions) -> Result<Vec<Pl
 
 impl Plan {
     fn prepare_install(&mut self, api: &Api, census: &Census, options: &InstallOptions) -> Result<()> {
-        self.ignores_forward_policy = options.ignore_forward_policy;
         let ours = census.our_only(self.component)?;
         let rival = census.only_predecessor(self.component, &self.record)?;
         if self.component == Component::Proxy && ours.is_none() {
@@ -94,6 +94,9 @@ impl Plan {
         self.record.namespace.clone_from(&settings.namespace);
         self.goal = Goal::Nodegate { objects: wanted, stage: self.record.stage.clone() };
         self.record.note_goal(&self.goal);
+        if self.component == Component::Proxy && !options.ignore_forward_policy {
+            self.forward_check = self.needed_forward_check(api, ours)?;
+        }
         self.nodes = nodes::list(api, self.component, &self.record)?;
         if is_handover {
             self.open_handover();
@@ -114,6 +117,15 @@ impl Plan {
         let replaces_pods = self.note_differences(api, rival)?;
         let revisions = ours.filter(|_| !replaces_pods).map(|it| Revisions::read(api, it, self.component));
         self.note_visits(&options.pace, revisions.transpose()?.as_ref())
+    }
+
+    fn needed_forward_check(&self, api: &Api, ours: Option<&Value>) -> Result<ForwardCheck> {
+        let accepts = |mode| matches!(mode, Some(Mode::Iptables | Mode::Ipvs));
+        if accepts(self.goal.daemon_set().and_then(|it| mode::among(it, self.goal.objects()))) {
+            return Ok(ForwardCheck::Nowhere);
+        }
+        let before = ours.map(|it| mode::live(api, it)).transpose()?.flatten();
+        Ok(if accepts(before) { ForwardCheck::Everywhere } else { ForwardCheck::OnTakeover })
     }
 
     /// What runs now, overlaid with the flags.

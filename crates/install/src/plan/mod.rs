@@ -5,6 +5,7 @@ mod back;
 mod carry;
 mod difference;
 mod forward;
+mod mode;
 mod owners;
 mod predecessor;
 mod rights;
@@ -29,6 +30,16 @@ use difference::Difference;
 
 const COMPONENTS: [Component; 2] = [Component::Proxy, Component::Iam];
 
+/// On which nodes a `FORWARD` chain that drops stops the run. Outside nftables mode the proxy has accept rules there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ForwardCheck {
+    Nowhere,
+    /// Those that are new to the proxy.
+    OnTakeover,
+    /// The proxy is changing to nftables mode, in which it no longer writes those rules.
+    Everywhere,
+}
+
 /// What is to become of one daemon.
 pub struct Plan {
     pub component: Component,
@@ -39,7 +50,7 @@ pub struct Plan {
     pub record: Record,
     pub goal: Goal,
     pub nodes: Vec<Node>,
-    pub ignores_forward_policy: bool,
+    pub forward_check: ForwardCheck,
     pub keeps_rules: bool,
     headline: String,
     notes: Vec<String>,
@@ -58,7 +69,7 @@ impl Plan {
             found,
             goal: Goal::Predecessor,
             nodes: Vec::new(),
-            ignores_forward_policy: false,
+            forward_check: ForwardCheck::Nowhere,
             keeps_rules: false,
             headline: String::new(),
             notes: Vec::new(),

@@ -11,15 +11,17 @@ use super::errand::REPORT_PATH;
 use crate::console::say;
 use crate::gate::{Place, Side};
 use crate::nodes::Node;
+use crate::plan::ForwardCheck;
 use crate::{Error, Result};
 
 impl Rollout<'_> {
-    /// Inspects each node that is to get the new image. That also pulls it, which shortens the node's turn.
+    /// Inspects each node that is to get the new image or nftables mode. That also pulls the image, which shortens the node's turn.
     pub(super) fn inspect_all(&self) -> Result<()> {
         let plan = &self.plan;
         let image = text(&plan.record.pod["containers"][0]["image"]);
         let is_new_there = |node: &Node| {
             node.place(&plan.record) != Place::Settled(Side::Nodegate)
+                || plan.forward_check == ForwardCheck::Everywhere
                 || node.our_pod.as_ref().is_none_or(|pod| pod.image != image)
         };
         let is_due = |node: &&Node| {
@@ -63,7 +65,9 @@ impl Rollout<'_> {
         let survey = self.survey(node.name())?;
         let is_takeover = self.plan.component == Component::Proxy
             && node.place(&self.plan.record) != Place::Settled(Side::Nodegate);
-        let objection = objection(&survey, self.plan.ignores_forward_policy).filter(|_| is_takeover);
+        let check = self.plan.forward_check;
+        let objection = objection(&survey, check != ForwardCheck::Nowhere)
+            .filter(|_| is_takeover || check == ForwardCheck::Everywhere);
         self.surveys.lock().insert(node.name().to_owned(), survey);
         Ok(objection)
     }
@@ -76,13 +80,12 @@ impl Rollout<'_> {
     }
 }
 
-/// Whether kube-proxy has left what only it can remove.
+/// Whether kube-proxy has left what only it can remove: the state of IPVS.
 pub fn has_leftovers(survey: &Survey) -> bool {
     survey.ipvs.get() == Ok(&true)
-        || survey.families().iter().any(|(_, it)| it.kube_proxy_legacy.get() == Ok(&true))
 }
 
-fn objection(survey: &Survey, ignores_forward_policy: bool) -> Option<String> {
+fn objection(survey: &Survey, checks_forward: bool) -> Option<String> {
     let in_use = survey.families().into_iter().filter(|(_, family)| family.in_use.get() != Ok(&false));
     in_use.into_iter().find_map(|(name, family)| {
         match family.support.get().map(|support| &support.lacks) {
@@ -90,10 +93,10 @@ fn objection(survey: &Survey, ignores_forward_policy: bool) -> Option<String> {
             Ok(Some(option)) => return Some(format!("the kernel lacks {option} for {name}; use one that has it")),
             Err(cause) => return Some(format!("nftables cannot be used: {cause}")),
         }
-        let fault = forward_fault(name, family).filter(|_| !ignores_forward_policy)?;
+        let fault = forward_fault(name, family).filter(|_| checks_forward)?;
         Some(format!(
-            "{fault}. An accept in nodegate's table cannot override that, so accept the pods' traffic in the host's \
-             firewall, in a way that survives a reboot. If it is already, pass --ignore-forward-policy"
+            "{fault}. In nftables mode nodegate writes no rule there, so use iptables mode, or accept the pods' \
+             traffic in the host's firewall, in a way that survives a reboot. If it is already, pass --ignore-forward-policy"
         ))
     })
 }
@@ -111,7 +114,7 @@ fn forward_fault(name: &str, family: &FamilySurvey) -> Option<String> {
             match chain.without_kube_proxy {
                 Outcome::Dropped => Some(format!("{subject} {policy}, and would drop Service traffic")),
                 Outcome::DroppedUnlessMatched if chain.has_kube_forward => Some(format!(
-                    "{subject} {policy}, and without kube-proxy would drop the Service traffic that no other rule accepts"
+                    "{subject} {policy}, and without KUBE-FORWARD would drop the Service traffic that no other rule accepts"
                 )),
                 _ => None,
             }

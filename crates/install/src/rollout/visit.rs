@@ -187,8 +187,9 @@ impl Rollout<'_> {
             .map(drop)
     }
 
-    /// Has kube-proxy's own image remove what netlink cannot reach. Until then our rules run ahead of that, so a
-    /// failure is only a warning.
+    /// Has kube-proxy's own image remove the state of IPVS, which gets no new connections meanwhile, so a failure is
+    /// only a warning. That also removes our rules in iptables until the proxy repairs them, so it is run for
+    /// nothing else.
     fn clear_leftovers(&self, node: &str) -> Result<&'static str> {
         let seen = self.surveys.lock().get(node).map(has_leftovers);
         // While going back, kube-proxy may have written them since the node was last seen.
@@ -215,10 +216,10 @@ impl Rollout<'_> {
             None => "there is no kube-proxy image to remove them with".to_owned(),
         };
         if !look()? {
-            return Ok(", and kube-proxy's leftovers are cleared");
+            return Ok(", and kube-proxy's IPVS leftovers are cleared");
         }
         console::warn(format_args!(
-            "{node} keeps iptables-legacy or IPVS leftovers until it reboots, and nodegate runs ahead of them: {cause}"
+            "{node} keeps IPVS leftovers until it reboots, though they get no new connections: {cause}"
         ));
         Ok("")
     }

@@ -1,5 +1,6 @@
 //! Connections from inside real pods' networks, one after another.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
 
-use crate::eventually;
+use crate::{Host, eventually};
 
 /// Leaves the processor to the cluster. A gap in the rules that is any longer is sure to be hit.
 const PAUSE: Duration = Duration::from_millis(5);
@@ -23,14 +24,14 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 /// Enough for the present rules to have led to each backend.
 const FRESH_ATTEMPTS: usize = 30;
 
-/// The network namespace of a running pod.
+/// The network namespace of a running pod, or of a machine outside the cluster.
 #[derive(Clone, Debug)]
 pub(super) struct Client {
     pub(super) node: String,
     namespace: Arc<File>,
 }
 
-/// A thread in each client pod's network namespace, which opens a new connection as soon as the last has ended.
+/// A thread in each client's network namespace, which opens a new connection as soon as the last has ended.
 #[derive(Debug)]
 pub struct Connections(Vec<Arc<Mutex<Tally>>>);
 
@@ -41,6 +42,8 @@ pub struct Tally {
     pub node: String,
     /// How many it has tried.
     pub attempts: usize,
+    /// The names of those that have answered.
+    pub backends: BTreeSet<String>,
     /// When each failure began, and what it was. A SYN that was lost and sent again is a failure too.
     pub failures: Vec<String>,
 }
@@ -57,6 +60,12 @@ impl Client {
             .expect("the pod has a process");
         let namespace = File::open(process.join("ns/net")).expect("open a pod's network namespace");
         Self { node: text(&pod["spec"]["nodeName"]), namespace: Arc::new(namespace) }
+    }
+
+    pub(super) fn outside(host: &Host) -> Self {
+        let namespace =
+            host.run(|| File::open("/proc/thread-self/ns/net")).expect("open a network namespace");
+        Self { node: host.name().to_owned(), namespace: Arc::new(namespace) }
     }
 
     pub(super) fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
@@ -83,14 +92,14 @@ impl Client {
 }
 
 impl Connections {
-    pub(super) fn start(clients: &[Client], address: SocketAddr) -> Self {
-        let start = |client: &Client| {
+    pub(super) fn start<'a>(routes: impl Iterator<Item = (&'a Client, SocketAddr)>) -> Self {
+        let start = |(client, address): (&Client, SocketAddr)| {
             let tally = Arc::new(Mutex::new(Tally { node: client.node.clone(), ..Tally::default() }));
             let shared = Arc::downgrade(&tally);
             client.inside(|| thread::spawn(move || keep_connecting(address, &shared)));
             tally
         };
-        Self(clients.iter().map(start).collect())
+        Self(routes.map(start).collect())
     }
 
     /// Waits until each client has tried the present state of things, and returns all that each has seen so far.
@@ -116,6 +125,16 @@ impl Connections {
         println!("after {during}: {tallies:?}");
         assert!(tallies.iter().all(|tally| tally.failures.is_empty()), "connections failed during {during}");
     }
+
+    /// Panics unless each client has had all its answers from one backend, and none has failed.
+    #[track_caller]
+    pub fn assert_affinity_kept(&self, during: &str) {
+        self.assert_none_failed(during);
+        assert!(
+            self.tallies().iter().all(|tally| tally.backends.len() == 1),
+            "affinity was lost during {during}"
+        );
+    }
 }
 
 fn keep_connecting(address: SocketAddr, tally: &Weak<Mutex<Tally>>) {
@@ -133,7 +152,7 @@ fn keep_connecting(address: SocketAddr, tally: &Weak<Mutex<Tally>>) {
         match outcome {
             Err(error) => tally.failures.push(format!("at {began:.2?}: {error}")),
             Ok(_) if lost => tally.failures.push(format!("at {began:.2?}, for {took:.2?}: a SYN was lost")),
-            Ok(_) => {}
+            Ok(backend) => drop(tally.backends.insert(backend)),
         }
         drop(tally);
         thread::sleep(PAUSE);

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::connections::{Client, Connections};
-use super::{BUSYBOX, RealCluster};
-use crate::{Family, Object, Service, eventually};
+use super::{BUSYBOX, RealCluster, RealNode};
+use crate::{Family, Host, Object, Service, eventually};
 
 const PORT: u16 = 8080;
 const GLANCE: Duration = Duration::from_millis(300);
@@ -35,32 +35,57 @@ impl<'a> Workload<'a> {
     /// its address. Rules outlive a proxy, so only a new Service shows that one is at work.
     #[track_caller]
     pub fn add_service(&self, name: &str) -> SocketAddr {
-        let spec = json!({"selector": {"app": "backend"}, "ports": [{"name": "http", "port": 80, "targetPort": PORT}]});
-        let service = self.cluster.api().create(Service::new(name).spec(spec));
-        let address = SocketAddr::new(service.cluster_ip(Family::V4), 80);
-        for client in &self.clients {
-            let mut reached = BTreeSet::new();
-            eventually(
-                &format!("the client on {} reaches both backends of {}", client.node, service.name()),
-                || {
-                    reached.insert(
-                        client.inside(|| Client::ask(address, GLANCE)).map_err(|error| error.to_string())?,
-                    );
-                    if reached.len() == 2 { Ok(()) } else { Err(format!("only {reached:?}")) }
-                },
-            );
-        }
-        // A try that came before the rules is tracked, untranslated, for two minutes. Under any proxy it would fail
-        // a later connection that drew the same source port. The program exits with 1 if there is none.
-        let forget = format!("conntrack -D -p tcp --state SYN_SENT -d {} 2>&1 || [ $? = 1 ]", address.ip());
-        self.cluster.nodes().iter().for_each(|node| drop(node.shell(&forget)));
+        let address = cluster_address(&self.create(Service::new(name)));
+        self.clients.iter().for_each(|client| self.await_backends(client, address, 2));
         address
     }
 
     /// Has both clients connect to `address` again and again, until the result is dropped.
     pub fn keep_connecting(&self, address: SocketAddr) -> Connections {
-        Connections::start(&self.clients, address)
+        Connections::start(self.clients.iter().map(|client| (client, address)))
     }
+
+    /// Creates `service` as a NodePort Service of the backends. Once it answers, both clients keep connecting to
+    /// its ClusterIP, and `outsider` to its port on each node.
+    #[track_caller]
+    pub fn keep_connecting_from_all_sides(&self, service: Service, outsider: &Host) -> Connections {
+        let (service, outsider) = (self.create(service.node_port()), Client::outside(outsider));
+        let port = service.json()["spec"]["ports"][0]["nodePort"].as_u64().and_then(|it| it.try_into().ok());
+        let on_node =
+            |node: &RealNode| SocketAddr::new(node.ip(Family::V4), port.expect("it has a NodePort"));
+        let routes: Vec<_> = (self.clients.iter().map(|client| (client, cluster_address(&service))))
+            .chain(self.cluster.nodes().iter().map(|node| (&outsider, on_node(node))))
+            .collect();
+        routes.iter().for_each(|(client, address)| self.await_backends(client, *address, 1));
+        Connections::start(routes.into_iter())
+    }
+
+    fn create(&self, service: Service) -> Service {
+        let spec = json!({"selector": {"app": "backend"}, "ports": [{"name": "http", "port": 80, "targetPort": PORT}]});
+        self.cluster.api().create(service.spec(spec))
+    }
+
+    #[track_caller]
+    fn await_backends(&self, client: &Client, address: SocketAddr, count: usize) {
+        let mut reached = BTreeSet::new();
+        eventually(&format!("the client on {} reaches {count} backends at {address}", client.node), || {
+            reached
+                .insert(client.inside(|| Client::ask(address, GLANCE)).map_err(|error| error.to_string())?);
+            if reached.len() == count { Ok(()) } else { Err(format!("only {reached:?}")) }
+        });
+        // A try that came before the rules is tracked, untranslated, for two minutes. Under any proxy it would fail
+        // a later connection that drew the same source port. The program exits with 1 if there is none.
+        let forget = format!(
+            "conntrack -D -p tcp --state SYN_SENT -d {} --dport {} 2>&1 || [ $? = 1 ]",
+            address.ip(),
+            address.port()
+        );
+        self.cluster.nodes().iter().for_each(|node| drop(node.shell(&forget)));
+    }
+}
+
+fn cluster_address(service: &Service) -> SocketAddr {
+    SocketAddr::new(service.cluster_ip(Family::V4), 80)
 }
 
 fn daemon_set(name: &str, command: &[&str]) -> Value {
