@@ -221,6 +221,15 @@ fn a_service_on_the_kubeconfigs_address_cannot_cut_the_node_off() {
 
 #[test]
 fn rules_that_lead_the_kubeconfigs_address_to_a_dead_server_do_not_stop_a_start() {
+    start_over_stale_rules(&[]);
+}
+
+#[test]
+fn nor_do_they_when_no_other_server_is_known() {
+    start_over_stale_rules(&["--no-api-discovery"]);
+}
+
+fn start_over_stale_rules(flags: &[&str]) {
     testbed::sealed(|| {
         let cluster = Cluster::start(2);
         let ([old, new], node) = ([0, 1].map(|index| &cluster.servers()[index]), cluster.add_node("node-1"));
@@ -249,6 +258,9 @@ fn rules_that_lead_the_kubeconfigs_address_to_a_dead_server_do_not_stop_a_start(
         lead_to(new);
         let status = || node.http_get(address, "/").map(|reply| reply.status);
         assert_eq!(status(), Err(Failure::Refused));
+        for flag in flags {
+            proxy.flag(*flag);
+        }
         proxy.start().wait_until_synced();
         eventually_eq("the address leads to the other server", API_SERVER, status);
     });

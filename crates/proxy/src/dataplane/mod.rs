@@ -12,6 +12,7 @@ pub(crate) mod layout;
 mod reconcile;
 pub(crate) mod sets;
 mod slots;
+mod unblock;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -27,6 +28,7 @@ pub use batcher::{Kernel, Written};
 use entries::Entries;
 pub use layout::{Layout, PodTraffic, Sharing};
 use reconcile::Survey;
+pub(crate) use unblock::unblock;
 
 /// This many Services are loaded at once even if they have affinity, so the essential ones never wait.
 const PROMPT_SERVICES: usize = 16;
@@ -58,15 +60,6 @@ pub fn adopt_copies(connection: &mut Connection, mut found: Vec<Found>) -> Resul
         }
     }
     Ok(found)
-}
-
-/// Stops dropping unallocated addresses until the next reconciliation. Returns whether any were dropped.
-pub fn admit_unallocated(connection: &mut Connection, family: Family) -> Result<bool, Error> {
-    let table = sets::table(family);
-    let drops = !connection.rules(&table, layout::UNALLOCATED_CHAIN)?.is_empty();
-    let flush = drops.then(|| Operation::FlushChain(layout::UNALLOCATED_CHAIN.to_owned()));
-    connection.commit(&Transaction::on(&table, flush))?;
-    Ok(drops)
 }
 
 /// What is to be done when the kernel refuses a transaction.

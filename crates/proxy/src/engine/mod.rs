@@ -138,22 +138,18 @@ impl Engine {
         }
     }
 
-    /// Does for the tables of an earlier process what [`View::is_connected`] does for our own.
-    fn admit_unallocated(&mut self) {
+    fn unblock_old_tables(&mut self) {
+        self.found = None;
         for family in &self.parts.features.families {
-            if dataplane::admit_unallocated(&mut self.parts.connection, *family).unwrap_or(false) {
-                tracing::info!(
-                    "No API server answers, so {family} packets to unallocated ClusterIPs pass until one does"
-                );
-                self.found = None;
+            if let Err(error) =
+                dataplane::unblock(&mut self.parts.connection, *family, &self.layout.unreachable_servers)
+            {
+                tracing::warn!("No API server answers, and our old rules may be in the way: {error}");
             }
         }
     }
 
     fn absorb(&mut self, input: Input) {
-        if matches!(input, Input::Connected(false)) && !self.has_synced {
-            self.admit_unallocated();
-        }
         let Parts { view, metrics, health, features, .. } = &mut self.parts;
         let is_about_the_node = !matches!(input, Input::Services(_) | Input::Slices(_));
         match input {
@@ -182,6 +178,9 @@ impl Engine {
             let layout = view.layout(features.can_reject);
             self.is_layout_pending |= layout != self.layout;
             self.layout = layout;
+            if !self.has_synced && !view.is_connected {
+                self.unblock_old_tables();
+            }
         }
     }
 

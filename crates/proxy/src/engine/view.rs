@@ -28,8 +28,8 @@ pub struct View {
     node: Node,
     networks: BTreeMap<String, Vec<IpNet>>,
     pub api_servers: BTreeSet<SocketAddr>,
-    /// Without a connection to an API server, a ServiceCIDR may be what is in the way: it can cover a name server, a
-    /// forward proxy, or an address that a server has moved to.
+    /// Without a connection to an API server, our own rules may be what is in the way. A ServiceCIDR can cover a name
+    /// server, a forward proxy, or an address that a server has moved to.
     pub is_connected: bool,
     pub conditions: Conditions,
     pub awaited: Vec<&'static str>,
@@ -121,7 +121,10 @@ impl View {
             sharing if shared_mode != Some(Mode::Nftables) => *sharing = Sharing::Nothing,
             _ => {}
         }
-        layout.drops_unallocated &= self.is_connected;
+        if !self.is_connected {
+            layout.drops_unallocated = false;
+            layout.unreachable_servers.extend(&self.api_servers);
+        }
         let needed: BTreeSet<_> =
             self.api_servers.iter().map(SocketAddr::ip).chain(self.node.addresses.iter().copied()).collect();
         let is_covered = |address: &IpAddr| layout.service_networks.iter().any(|it| it.contains(address));

@@ -160,6 +160,7 @@ fn layout() -> impl Strategy<Value = Layout> {
                 localhost_node_ports,
                 guards_loopback: localhost_node_ports,
                 sharing,
+                unreachable_servers: Vec::from_iter(can_reject.then(|| "203.0.113.5:6443".parse().unwrap())),
                 refuses_other_ports,
                 drops_unallocated,
                 spared: service_networks.iter().map(|network| network.addr()).collect(),

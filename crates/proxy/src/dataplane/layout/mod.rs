@@ -5,7 +5,7 @@ mod filter;
 mod masquerade;
 mod translation;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net};
 use netfilter::Family;
@@ -15,7 +15,7 @@ use netfilter::nft::{Chain, ChainKind, Hook, HookPoint, Interface, Rule};
 
 pub use claim::Claim;
 pub use filter::{LOOPBACK_GUARD_CHAIN, UNALLOCATED_CHAIN, loopback_guard};
-pub use translation::SERVICES_CHAIN;
+pub use translation::{API_SERVERS_CHAIN, SERVICES_CHAIN, api_server_bypass};
 
 /// Where our chains hook. iptables and kube-proxy translate at -100, filter at 0 and masquerade at 100.
 pub mod priority {
@@ -81,6 +81,8 @@ pub struct Layout {
     pub service_networks: Vec<IpNet>,
     /// Addresses in them that the node cannot do without, and that are never refused or dropped.
     pub spared: Vec<IpAddr>,
+    /// The API servers, while none can be reached.
+    pub unreachable_servers: Vec<SocketAddr>,
     /// Whether kube-proxy's IPVS mode has left its virtual servers, which must get no new connections.
     pub has_ipvs_leftovers: bool,
     /// Whether the kernel can reject. If not, what would be rejected is dropped.
@@ -101,6 +103,7 @@ impl Default for Layout {
             drops_unallocated: false,
             service_networks: Vec::new(),
             spared: Vec::new(),
+            unreachable_servers: Vec::new(),
             has_ipvs_leftovers: false,
             can_reject: true,
         }

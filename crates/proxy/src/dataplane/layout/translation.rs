@@ -1,10 +1,12 @@
 //! The chains that claim and translate the first packet of a connection.
 
-use netfilter::Family;
+use std::net::SocketAddr;
+
 use netfilter::iptables::BackEnd;
 use netfilter::nft::Side::{Destination, Source};
-use netfilter::nft::Statement::{self, Accept, Drop, In, IsLocal, Mark, Return, Within};
+use netfilter::nft::Statement::{self, Accept, Drop, In, IsLocal, Mark, OneIn, Return, ToPort, Within};
 use netfilter::nft::{Chain, ChainKind, Field, HookPoint, Rule};
+use netfilter::{Family, Protocol};
 
 use super::filter::{REFUSE_CHAIN, REFUSE_HERE_CHAIN};
 use super::{Claim, Layout, PodTraffic, Sharing, chain, goto, hooked, jump, of_family, priority};
@@ -13,7 +15,18 @@ use crate::dataplane::sets::{ADDRESS, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets
 
 /// Exists in every table that has ever carried Services.
 pub const SERVICES_CHAIN: &str = "services";
+pub const API_SERVERS_CHAIN: &str = "api-servers";
 const CLAIM_CHAIN: &str = "claim";
+
+/// A Service on an API server's address may lead only to servers that are gone, and the proxy would never hear of
+/// others. Or that address may work only through our rules. So half of the node's own connections try each way.
+pub fn api_server_bypass(family: Family, servers: &[SocketAddr]) -> Chain {
+    let rule = |server: &SocketAddr| {
+        let (address, tcp) = (Within(Destination, server.ip().into()), Statement::Protocol(Protocol::Tcp));
+        [address, tcp, ToPort(server.port()), IsLocal(Source), OneIn(2), Accept].into()
+    };
+    chain(API_SERVERS_CHAIN, servers.iter().filter(|it| Family::of(it.ip()) == family).map(rule).collect())
+}
 
 impl Layout {
     pub(super) fn translation(&self, family: Family) -> Vec<Chain> {
@@ -23,6 +36,10 @@ impl Layout {
             Sharing::Nothing | Sharing::Iptables { .. } => ("nat", priority::AFTER_DESTINATION_NAT),
         };
         let mut chains = vec![self.services(family), source_ranges(family)];
+        if !self.unreachable_servers.is_empty() {
+            chains[0].rules.insert(0, [jump(API_SERVERS_CHAIN)].into());
+            chains.push(api_server_bypass(family, &self.unreachable_servers));
+        }
         let unconfirmed = (self.sharing != Sharing::Nothing).then(|| [Claim::IS_UNCONFIRMED, Accept].into());
         let first: Vec<_> = unconfirmed.into_iter().chain([[jump(SERVICES_CHAIN)].into()]).collect();
         chains.extend(self.entrances(family, (prefix, priority), first, &[goto(NODE_PORT.name)]));
