@@ -5,7 +5,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use testbed::Cluster;
+use testbed::{Cluster, scratch_file};
 
 use crate::contender::Contender;
 use crate::options::{Options, Part};
@@ -20,6 +20,31 @@ const SHAPE: Shape = Shape::plain(1000, 5);
 const TURNS: usize = 400;
 const CONNECTIONS_IN_A_TURN: usize = 42;
 const TIMED_CHANGES: usize = 200;
+/// Rules of the kinds that the kubelet and flannel keep. With them, iptables' hooks exist under either release.
+const USUAL_RULES: &str = "*filter
+:KUBE-FIREWALL - [0:0]
+:CNI-FORWARD - [0:0]
+-A INPUT -j KUBE-FIREWALL
+-A OUTPUT -j KUBE-FIREWALL
+-A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A FORWARD -m comment --comment pods -j CNI-FORWARD
+-A CNI-FORWARD -s 198.18.0.0/15 -m comment --comment pods -j ACCEPT
+-A CNI-FORWARD -d 198.18.0.0/15 -m comment --comment pods -j ACCEPT
+COMMIT
+*nat
+:CNI-POSTROUTING - [0:0]
+-A POSTROUTING -m comment --comment pods -j CNI-POSTROUTING
+-A CNI-POSTROUTING -m mark --mark 0x4000/0x4000 -m comment --comment pods -j RETURN
+-A CNI-POSTROUTING -s 198.18.0.0/15 -d 198.18.0.0/15 -m comment --comment pods -j RETURN
+-A CNI-POSTROUTING -s 198.18.0.0/15 ! -d 224.0.0.0/4 -m comment --comment pods -j MASQUERADE
+COMMIT
+";
+/// The mode, what to call the node, and the rules that it has before the proxy starts.
+const SETUPS: [(&str, &str, &str); 3] = [
+    ("iptables", "a bare node", ""),
+    ("iptables", "beside a kubelet's and a CNI's rules", USUAL_RULES),
+    ("nftables", "a bare node", ""),
+];
 
 pub fn run(options: &Options, previous: &Path) -> Table {
     let contenders = [(Contender::Nodegate, &*options.nodegate), (Contender::Previous, previous)];
@@ -28,12 +53,13 @@ pub fn run(options: &Options, previous: &Path) -> Table {
     let cluster = Cluster::start(1);
     let mut workload = Workload::create(&cluster, SHAPE);
     let cut_off = options.cut_off(Part::Neighbours);
-    for (number, mode) in
-        (0..options.repeats(Part::Neighbours)).flat_map(|_| ["iptables", "nftables"]).enumerate()
+    for (number, (mode, node, rules)) in
+        (0..options.repeats(Part::Neighbours)).flat_map(|_| SETUPS).enumerate()
     {
         let mut stations = contenders.map(|(contender, binary)| {
             let name = format!("{contender:?}-{number}").to_lowercase();
             let mut station = Station::new(&cluster, &name, contender, binary);
+            station.node.exec("iptables-nft-restore", &[&scratch_file(rules).display().to_string()]);
             station.proxy.set("mode", mode).start().wait_until_synced();
             station
         });
@@ -50,8 +76,8 @@ pub fn run(options: &Options, previous: &Path) -> Table {
             change.write(cluster.api());
             changes[side].push(stations[side].client.time_until(stopwatch, &[workload.expectation(slice)]));
         }
-        let connect = format!("TCP connect through a Service in {mode} mode, median");
-        let change = format!("Slice write begun until traffic moves in {mode} mode, median");
+        let connect = format!("TCP connect through a Service in {mode} mode, {node}, median");
+        let change = format!("Slice write begun until traffic moves in {mode} mode, {node}, median");
         for (side, station) in stations.iter_mut().enumerate() {
             table.add(station.contender, &connect, Unit::Seconds, percentile(&connections[side], 50));
             table.add(station.contender, &change, Unit::Seconds, percentile(&changes[side], 50));
