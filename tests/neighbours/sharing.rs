@@ -67,6 +67,8 @@ fn a_saved_ruleset_loads_over_the_running_one(site: &Site) {
     let proxy = site.start();
     let targets = [web.cluster_targets(), plain.cluster_targets()].concat();
     expect(&site.client, &targets, Ok("server"));
+    let iptables = || site.saved().replace(char::is_numeric, "");
+    let before = iptables();
     site.node.exec("nft", &["add table inet firewall"]);
     let saved = site.node.exec("nft", &["list ruleset"]);
     site.node.exec("nft", &["delete table inet firewall"]);
@@ -84,6 +86,7 @@ fn a_saved_ruleset_loads_over_the_running_one(site: &Site) {
         }
         eventually_eq("the rules are made ours again", true, || proxy.metric(REPAIRS) > repairs);
         expect(&site.client, &plain.cluster_targets(), Ok("other"));
+        eventually_eq("iptables reads its tables as before", before.clone(), iptables);
     }
 }
 

@@ -135,6 +135,13 @@ impl Entry {
             }
     }
 
+    /// Whether it is `jump`, as it comes back from a file made with `nft list ruleset`. iptables may not be able to
+    /// read that, and then refuses the whole table.
+    pub fn is_reloaded(&self, table: TableId, jump: &Rule) -> bool {
+        table.back_end == BackEnd::Nft
+            && self.fingerprint().is_some_and(|it| nft::is_reloaded_jump(table.family, jump, it))
+    }
+
     /// Changes with nearly any change to a rule that was read.
     pub fn fingerprint(&self) -> Option<u64> {
         if let Origin::Listed { fingerprint, .. } = self.origin { Some(fingerprint) } else { None }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use rustix::io::Errno;
 
 use super::{BUILT_IN, Chain, Chains, Entry, Match, Origin, Outline, Rule, TableId, Target};
-use crate::nft::{self, Connection, ListedRule, Operation, Statement, Table, Transaction};
+use crate::nft::{self, Connection, FlowState, ListedRule, Operation, Statement, Table, Transaction};
 use crate::{Error, Family};
 
 /// A transaction blocks every other user of nftables, and kube-proxy may have left 100,000 chains.
@@ -85,6 +85,15 @@ pub fn has_fingerprint(family: Family, rule: &Rule, fingerprint: u64) -> bool {
     [as_extension, as_rewritten]
         .into_iter()
         .any(|form| translate(family, rule, form).fingerprint(family) == fingerprint)
+}
+
+/// Whether it is what `nft -f` makes of a jump that `nft list` printed: no comment, and nftables' own test of the state.
+pub fn is_reloaded_jump(family: Family, jump: &Rule, fingerprint: u64) -> bool {
+    let form =
+        |it: &Match| if *it == Match::New { Statement::Flow(FlowState::New) } else { as_extension(it) };
+    let mut copy = jump.clone();
+    copy.matches.retain(|it| !matches!(it, Match::Comment(_)));
+    translate(family, &copy, form).fingerprint(family) == fingerprint
 }
 
 pub fn write(

@@ -27,6 +27,9 @@ pub fn ensure(table: TableId, chains: &mut Chains, wanted: &[Wanted]) {
             *listed = rules.iter().cloned().map(Entry::from).collect();
         }
         for built_in in chain.from {
+            if let Some(built_in) = chains.get_mut(*built_in) {
+                replace_reloaded_jumps(table, &mut built_in.rules, chain);
+            }
             ensure_jump(chains, built_in, chain);
         }
     }
@@ -42,6 +45,17 @@ fn needs_override(chains: &Chains, built_in: &str) -> bool {
 fn remove_chain(chains: &mut Chains, name: &str) {
     if chains.remove(name).is_some() {
         chains.values_mut().for_each(|chain| chain.rules.retain(|rule| !leads_to(rule, name)));
+    }
+}
+
+/// The first keeps its place, unless the real jump is still there.
+fn replace_reloaded_jumps(table: TableId, rules: &mut Vec<Entry>, chain: &Wanted) {
+    let jump = chain.jump();
+    let is_copy = |rule: &Entry| leads_to(rule, chain.name) && rule.is_reloaded(table, &jump);
+    let Some(first) = rules.iter().position(is_copy) else { return };
+    rules.retain(|rule| !is_copy(rule));
+    if !rules.iter().any(|rule| rule.is(table, &jump)) {
+        rules.insert(first, jump.into());
     }
 }
 

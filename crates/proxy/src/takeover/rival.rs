@@ -24,6 +24,10 @@ impl Rival {
         self.deadline
     }
 
+    pub fn owes_a_change(&self) -> bool {
+        self.owes_a_change
+    }
+
     pub fn note_arrival(&mut self, now: Instant, holds_ports: bool) {
         self.is_proven = holds_ports || self.last_given_up.is_some_and(|at| now < at + MEMORY);
         self.owes_a_change = false;

@@ -148,6 +148,10 @@ impl Worker {
                 }
             }
             Signal::Change if self.has_rival() => {
+                // What it wrote since the last look at iptables-legacy must not pass for following this change.
+                if !self.rival.owes_a_change() {
+                    self.rival_has_written();
+                }
                 self.rival.note_change(Instant::now(), !self.taken_ports.is_empty())
             }
             Signal::Change => {}

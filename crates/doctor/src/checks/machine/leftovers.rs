@@ -57,8 +57,8 @@ impl Audit<'_> {
             ),
             // The command would take the rules of a nodegate that is at work.
             (_, true, true) => Mend::advice(
-                "Stop kube-proxy, and nodegate removes its rules. If kube-proxy is to stay, stop nodegate \
-                 instead, and then run `nodegate proxy --cleanup`.",
+                "If kube-proxy is to stay, run `nodegate proxy --cleanup` once nodegate is stopped. If nodegate is \
+                 to stay, make sure that it runs and then stop kube-proxy, whose rules it removes.",
             ),
             (_, true, false) => {
                 Mend::new("Stop kube-proxy, run this, and start the proxy that you want.", cleanup)
