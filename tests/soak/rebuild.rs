@@ -39,6 +39,7 @@ impl<'a> Twin<'a> {
     }
 }
 
+/// Without the counts of packets, which iptables rules always have.
 fn contents(host: &Host) -> BTreeSet<String> {
-    ruleset_contents(&host.exec("nft", &["--json", "list", "ruleset"]))
+    ruleset_contents(&host.exec("nft", &["--json", "--stateless", "list", "ruleset"]))
 }
