@@ -51,7 +51,7 @@ fn main() -> ExitCode {
         return commands::proxy::run("kube-proxy", &words[1..]);
     }
     if program == "kube2iam" {
-        return commands::iam::run(iam::Options::parse());
+        return commands::iam::run(iam::Options::parse().named_kube2iam());
     }
     let name = if program == "kubectl-nodegate" { "kubectl nodegate" } else { "nodegate" };
     let is_proxy = words.get(1).is_some_and(|word| word == "proxy");

@@ -23,6 +23,8 @@ affinity: {}
 allowUncoveredNodes: false
 # The key of a taint that the IAM agent lifts from its own node, once it is ready.
 startupTaint: ""
+# Let the IAM agent's pod write a systemd unit, which keeps pods from the node's role after a reboot.
+bootGuard: true
 
 # The proxy's KubeProxyConfiguration: its text, as from --set-file, or its fields.
 config: null

@@ -16,6 +16,10 @@ pub fn run(options: Options) -> ExitCode {
         Action::PrintRules => {
             finish(settings().map_err(Into::into).and_then(|it| print(&iam::rules_text(&it))))
         }
+        Action::PrintUserData => {
+            finish(settings().map_err(Into::into).and_then(|it| print(&iam::user_data(&it))))
+        }
+        Action::GuardBoot => finish_logged(settings().and_then(|it| iam::guard_boot(&it))),
         Action::InitOnly => finish_logged(settings().and_then(|it| iam::init_only(&it))),
         Action::Serve => finish_logged(settings().and_then(iam::run)),
     }

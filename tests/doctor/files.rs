@@ -92,9 +92,8 @@ fn a_folder_and_a_list_are_read_together() {
 
 #[test]
 fn our_own_manifests_have_no_findings_in_any_style() {
-    for style in ["configmap", "in-cluster", "static-pod"] {
-        let flags =
-            ["manifests", "--image=example/ng", "--api-server=https://203.0.113.2:6443", "--style", style];
+    for choice in ["--style=configmap", "--style=in-cluster", "--style=static-pod", "--component=iam"] {
+        let flags = ["manifests", "--image=example/ng", "--api-server=https://203.0.113.2:6443", choice];
         let audit =
             audit(String::from_utf8(Command::new(NODEGATE).args(flags).output().unwrap().stdout).unwrap());
         assert!(audit.skips("stale-node", "a running daemon").findings().is_empty(), "{:#}", audit.0);

@@ -51,6 +51,8 @@ fn settings_and_roles_are_judged_and_mended() {
             config::flags_and_files_that_mislead_are_named,
             roles::the_nodes_role_is_no_default,
             roles::restrictions_are_turned_on_and_anchored,
+            roles::our_default_manifest_restricts_and_says_whom_it_refuses,
+            roles::nodes_that_are_open_after_a_reboot_are_named,
             roles::annotations_that_cannot_work_are_named,
             rivals::our_own_manifests_have_no_findings_once_kube_proxy_is_gone,
         ],

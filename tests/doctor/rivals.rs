@@ -30,10 +30,8 @@ pub fn our_own_manifests_have_no_findings_once_kube_proxy_is_gone(clinic: &Clini
     let manifests = format!("'{NODEGATE}' manifests --image=example/nodegate");
     let server = clinic.cluster.servers()[0].url();
     clinic.shell(&format!("{manifests} --api-server={server} | kubectl apply -f -"));
-    let flags = "--host-interface=cali+ --namespace-restrictions";
-    clinic.shell(&format!(
-        "{manifests} --component=iam --startup-taint=example.com/wait -- {flags} | kubectl apply -f -"
-    ));
+    clinic
+        .shell(&format!("{manifests} --component=iam --startup-taint=example.com/wait | kubectl apply -f -"));
     let shared = ["kube-system/kube-proxy It shares 1 node", "nodegate-proxy", "Nodes: one."];
     let fix = clinic.audit(&[]).fix(RIVAL, "critical", &shared).to_owned();
     let plan = clinic.run("bash", &["-c", &format!("nodegate() {{ '{NODEGATE}' \"$@\"; }}\n{fix}")]);

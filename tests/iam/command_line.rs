@@ -80,8 +80,10 @@ fn by_default_both_of_ec2s_addresses_would_be_redirected(_: &mut Scene) {
     for rule in [
         "translate ip daddr 169.254.169.254/32 meta l4proto tcp th dport 80 goto",
         "translate ip6 daddr fd00:ec2::254/128 meta l4proto tcp th dport 80 goto",
-        "iifname \"docker0\" meta l4proto tcp dnat to 203.0.113.7:8181",
-        "iifname \"docker0\" meta l4proto tcp dnat to [2001:db8::7]:8181",
+        "translate-by-interface meta l4proto tcp dnat to 203.0.113.7:8181",
+        "translate-by-interface meta l4proto tcp dnat to [2001:db8::7]:8181",
+        "# ip -4 rule add priority 6 to 169.254.169.254 prohibit protocol kernel",
+        "# ip -6 rule add priority 6 to fd00:ec2::254 prohibit protocol kernel",
     ] {
         assert_holds(&rules, rule);
     }
@@ -95,6 +97,7 @@ fn bad_flags_are_named_with_their_mend(_: &mut Scene) {
         ("--iam-role-session-ttl=7h", "from 7m30s to 6h"),
         ("--iam-role-error-ttl=60", "such as 90s"),
         ("--log-level=loud", "error, warn, info"),
+        ("--require-imdsv2=old-pods", "true, false or new-pods"),
         ("--iptables=yes", "true or false"),
         ("--host-interface=a\"b", "names no interface"),
         ("--host-interface=", "it is empty"),

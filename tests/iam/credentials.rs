@@ -147,7 +147,7 @@ fn the_sdk_asks_only_the_metadata_address_that_the_flag_names(scene: &mut Scene)
     let profile = format!("[default]\nrole_arn = {BASE_ARN}hop\ncredential_source = Ec2InstanceMetadata\n");
     scene.agent.service_account().write("aws-config", &profile);
     let path = scene.agent.service_account().path().join("aws-config");
-    scene.agent.env("AWS_CONFIG_FILE", path.display()).start();
+    scene.agent.env("AWS_CONFIG_FILE", path.display()).launch();
     eventually("the node's keys sign for the profile's role", || {
         let calls = scene.aws.sts_calls(&scene.node);
         calls.iter().find(|call| call["RoleArn"].ends_with("/hop")).map(drop).ok_or(calls.clone())
@@ -200,6 +200,7 @@ fn sts_checks_the_daemons_signature(scene: &mut Scene) {
     let (pod, own) = (scene.pod("app"), get(&scene.node, &format!("{CREDENTIALS}node")).json());
     let [id, token] = ["AccessKeyId", "Token"].map(|name| own[name].as_str().expect("it is text"));
     scene.agent.env("AWS_ACCESS_KEY_ID", id).env("AWS_SESSION_TOKEN", token);
-    scene.agent.env("AWS_SECRET_ACCESS_KEY", "wrong").start();
+    scene.agent.env("AWS_SECRET_ACCESS_KEY", "wrong").launch();
+    scene.unready_with("STS cannot be used: SignatureDoesNotMatch");
     assert_holds(&get(&pod, &format!("{CREDENTIALS}app")).body, "SignatureDoesNotMatch");
 }

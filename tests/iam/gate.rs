@@ -1,4 +1,4 @@
-//! Stands between a daemon and the real API server, to hold back or cut its watches while lists go on.
+//! Stands between a daemon and the real API server, to record its requests, and to shorten or cut its watches.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -16,11 +16,9 @@ const KUBECTL_PORT: u16 = 8001;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Open,
-    /// Watches stay open and deliver nothing.
-    Withholding,
-    /// Watches are closed and refused.
-    NoWatches,
-    /// So is everything else.
+    /// The server is asked to end each new watch after two seconds, as it otherwise does after minutes.
+    Renewing,
+    /// Watches are closed, and every request is refused.
     Closed,
     /// The next watch of pods is told that its version is gone; then it is `Open`.
     Expired,
@@ -28,6 +26,7 @@ pub enum Mode {
 
 pub struct Gate {
     mode: Arc<Mutex<Mode>>,
+    requests: Arc<Mutex<Vec<String>>>,
     _kubectl: Daemon,
 }
 
@@ -38,20 +37,28 @@ impl Gate {
         command.arg("proxy").arg("--kubeconfig").arg(scene.cluster.admin_kubeconfig());
         let kubectl = scene.node.start("kubectl", command.env("HOME", "/run"));
         eventually("kubectl listens", || scene.node.http_get((Ipv4Addr::LOCALHOST, KUBECTL_PORT), "/readyz"));
-        let mode = Arc::new(Mutex::new(Mode::Open));
+        let (mode, requests) = (Arc::new(Mutex::new(Mode::Open)), Arc::default());
         let address = scene.node.run(|| {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listen");
             let (address, mode) = (listener.local_addr().expect("it is bound"), Arc::clone(&mode));
+            let requests = Arc::clone(&requests);
             thread::spawn(move || {
                 for client in listener.incoming().flatten() {
-                    let mode = Arc::clone(&mode);
-                    thread::spawn(move || pass(client, &mode));
+                    let (mode, requests) = (Arc::clone(&mode), Arc::clone(&requests));
+                    thread::spawn(move || pass(client, &mode, &requests));
                 }
             });
             address
         });
         scene.agent.set("api-server", format!("http://{address}")).set("api-token", "unused");
-        Self { mode, _kubectl: kubectl }
+        Self { mode, requests, _kubectl: kubectl }
+    }
+
+    /// How many watches of pods there have been, or with `false` how many lists.
+    pub fn count_for_pods(&self, are_watches: bool) -> usize {
+        let is_counted =
+            |line: &&String| line.contains("/pods?") && line.contains("watch=true") == are_watches;
+        self.requests.lock().expect("no earlier panic").iter().filter(is_counted).count()
     }
 
     pub fn set(&self, mode: Mode) {
@@ -60,13 +67,16 @@ impl Gate {
 }
 
 /// Over HTTP/1.1 the daemon makes one request on each connection.
-fn pass(mut client: TcpStream, shared: &Mutex<Mode>) -> io::Result<()> {
+fn pass(mut client: TcpStream, shared: &Mutex<Mode>, requests: &Mutex<Vec<String>>) -> io::Result<()> {
     let mode = || shared.lock().expect("no earlier panic");
     let (mut request, mut line) = (BufReader::new(client.try_clone()?), String::new());
     request.read_line(&mut line)?;
     let is_watch = line.contains("watch=true");
-    let is_cut = |mode| mode == Mode::Closed || is_watch && mode == Mode::NoWatches;
-    if is_cut(*mode()) {
+    requests.lock().expect("no earlier panic").push(line.clone());
+    if *mode() == Mode::Renewing {
+        line = line.replace("timeoutSeconds=", "timeoutSeconds=2&asked=");
+    }
+    if *mode() == Mode::Closed {
         return client.write_all(b"HTTP/1.1 503 Closed\r\nContent-Length: 0\r\n\r\n");
     }
     if is_watch && line.contains("/pods?") && *mode() == Mode::Expired {
@@ -78,20 +88,17 @@ fn pass(mut client: TcpStream, shared: &Mutex<Mode>) -> io::Result<()> {
     server.set_read_timeout(Some(Duration::from_millis(20)))?;
     let mut upload = server.try_clone()?;
     thread::spawn(move || io::copy(&mut request, &mut upload).and(upload.shutdown(Shutdown::Both)));
-    let (mut buffer, mut waiting) = ([0; 16 << 10], Vec::new());
+    let mut buffer = [0; 16 << 10];
     loop {
-        match server.read(&mut buffer) {
-            Ok(0) => break,
-            Ok(len) => waiting.extend(&buffer[..len]),
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
-            Err(_) => break,
-        }
-        let mode = *mode();
-        if is_cut(mode) {
+        let len = match server.read(&mut buffer) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
+            Ok(0) | Err(_) => break,
+            Ok(len) => len,
+        };
+        if *mode() == Mode::Closed {
             break;
-        } else if !(is_watch && mode == Mode::Withholding) {
-            client.write_all(&std::mem::take(&mut waiting))?;
         }
+        client.write_all(&buffer[..len])?;
     }
     client.shutdown(Shutdown::Both)
 }

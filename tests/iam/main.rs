@@ -9,16 +9,25 @@ macro_rules! tests {
     };
 }
 
+mod boot;
 mod callers;
+mod clients;
 mod command_line;
+mod coverage;
 mod credentials;
 mod gate;
 mod limits;
+mod lock;
 mod metadata;
+mod outages;
 mod redirect;
 mod roles;
+mod sandboxes;
 mod scene;
+mod soak;
 mod start_up;
+mod sts;
+mod upgrades;
 
 use std::sync::LazyLock;
 
@@ -40,14 +49,22 @@ fn main() {
 
 fn trials() -> Vec<Trial> {
     let modules = [
+        soak::TESTS,
+        boot::TESTS,
         callers::TESTS,
         command_line::TESTS,
+        coverage::TESTS,
         credentials::TESTS,
         limits::TESTS,
+        lock::TESTS,
         metadata::TESTS,
+        outages::TESTS,
         redirect::TESTS,
         roles::TESTS,
+        sandboxes::TESTS,
         start_up::TESTS,
+        sts::TESTS,
+        upgrades::TESTS,
     ];
     let trial = |(name, test): Test| {
         Trial::test(name.trim_start_matches("iam::"), move || {

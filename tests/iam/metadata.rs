@@ -1,10 +1,14 @@
 //! Paths and tokens.
 
-use serde_json::json;
-use testbed::iam::{CREDENTIALS, running_at};
-use testbed::{Object, Pod, eventually_eq};
+use std::io::Write;
+use std::net::TcpStream;
 
-use crate::scene::{Scene, TOKEN, TOKEN_TTL, ask, get, role};
+use serde_json::json;
+use testbed::iam::{Agent, CREDENTIALS, metadata_address, running_at};
+use testbed::{Family, Object, Pod, eventually_eq};
+
+use crate::clients::RustSdk;
+use crate::scene::{Scene, TOKEN, TOKEN_TTL, ask, assert_holds, get};
 
 tests! {
     user_data_and_the_instances_keys_are_hidden,
@@ -12,6 +16,10 @@ tests! {
     slashes_are_forgiven_and_other_roles_are_not,
     only_a_canonical_path_reaches_the_service,
     imdsv2_works_for_pods_and_on_a_node_that_requires_it,
+    a_token_that_the_daemon_does_not_know_is_served_where_none_is_required,
+    a_forwarded_request_gets_keys_only_with_a_valid_token,
+    the_metadata_address_shows_no_other_tenants_roles,
+    a_pod_that_is_refused_user_data_or_tags_gets_an_event,
     a_token_is_one_pods_own_and_outlasts_a_restart,
     a_token_is_asked_for_as_on_ec2,
     a_service_without_imdsv2_is_still_read,
@@ -107,13 +115,70 @@ fn imdsv2_works_for_pods_and_on_a_node_that_requires_it(scene: &mut Scene) {
     scene.agent.unset("base-role-arn").set("auto-discover-base-arn", true).start();
     assert_eq!(scene.agent.get("/healthz").expect("it answers").status, 200);
     let token = token(&pod);
-    for path in [INSTANCE_ID, CREDENTIALS, &format!("{CREDENTIALS}app")] {
-        let status = |token| ask(&pod, &format!("GET {path}"), &[(TOKEN, token)]).status;
-        assert_eq!([status(&token), status("invalid"), get(&pod, path).status], [200, 401, 200], "{path}");
+    let credentials = format!("{CREDENTIALS}app");
+    let status = |path: &str, token| ask(&pod, &format!("GET {path}"), &[(TOKEN, token)]).status;
+    for (path, without) in [(INSTANCE_ID, 401), (CREDENTIALS, 200), (&credentials, 200)] {
+        assert_eq!(
+            [status(path, &token), status(path, "invalid"), get(&pod, path).status],
+            [200, without, without],
+            "{path}"
+        );
     }
-    assert_eq!(scene.role_of(&pod), role("app"));
     scene.aws.forget_tokens(&scene.node);
-    assert_eq!(get(&pod, INSTANCE_ID).body, "i-0123456789abcdef0");
+    assert_eq!(status(INSTANCE_ID, &token), 200);
+}
+
+fn a_token_that_the_daemon_does_not_know_is_served_where_none_is_required(scene: &mut Scene) {
+    let pod = scene.pod("app");
+    scene.agent.set("state-dir", "/proc/unwritable").start();
+    let sdk = RustSdk::new(&pod);
+    for _ in 0..2 {
+        assert_eq!(sdk.role(scene).expect("it gets credentials").0, "app");
+        assert_eq!(sdk.get(INSTANCE_ID).as_deref(), Some("i-0123456789abcdef0"));
+        scene.agent.start();
+    }
+    // kube2iam passed on the instance's own tokens, which it fetched from the node's address.
+    scene.aws.set_metadata(&scene.node, "v2");
+    let instances = ask(&scene.node, "PUT /latest/api/token", &[(TOKEN_TTL, "600")]).body;
+    for path in [INSTANCE_ID, &format!("{CREDENTIALS}app")] {
+        assert_eq!(ask(&pod, &format!("GET {path}"), &[(TOKEN, &instances)]).status, 200, "{path}");
+    }
+}
+
+fn a_forwarded_request_gets_keys_only_with_a_valid_token(scene: &mut Scene) {
+    let pod = scene.pod("app");
+    scene.agent.start();
+    let status = |token| {
+        ask(&pod, &format!("GET {CREDENTIALS}app"), &[("X-Forwarded-For", "203.0.113.9"), (TOKEN, token)])
+            .status
+    };
+    assert_eq!([status(""), status("invalid"), status(&token(&pod))], [401, 401, 200]);
+}
+
+fn the_metadata_address_shows_no_other_tenants_roles(scene: &mut Scene) {
+    let pod = scene.pod("app");
+    scene.agent.set("debug", true).start();
+    for (path, family) in
+        ["/metrics", "/debug/store", "/state", "/readyz"].into_iter().zip(Family::BOTH.into_iter().cycle())
+    {
+        // The header does not decide it.
+        let mut stream = pod.run(|| TcpStream::connect(metadata_address(family))).expect("connect");
+        write!(stream, "GET {path} HTTP/1.0\r\nHost: elsewhere\r\n\r\n").expect("send");
+        assert_holds(&std::io::read_to_string(stream).expect("read"), " 404 ");
+        assert_eq!(pod.http_get((scene.node.ip(family), Agent::PORT), path).expect("it answers").status, 200);
+    }
+}
+
+fn a_pod_that_is_refused_user_data_or_tags_gets_an_event(scene: &mut Scene) {
+    scene.extend_rights();
+    scene.agent.start();
+    for (name, path) in [("data", "/latest/user-data"), ("tags", "/latest/meta-data/tags/instance/Name")] {
+        let pod = scene.pod(name);
+        // SDKs try this one first, and it earns no Event.
+        assert_eq!(get(&pod, "/latest/meta-data/iam/security-credentials-extended/").status, 404);
+        assert_eq!(get(&pod, path).status, 404);
+        assert_eq!(scene.event(name, "HiddenPath"), format!("{path} is hidden; see --allow-route"));
+    }
 }
 
 fn a_token_is_one_pods_own_and_outlasts_a_restart(scene: &mut Scene) {
@@ -149,6 +214,8 @@ fn a_token_is_asked_for_as_on_ec2(scene: &mut Scene) {
 fn a_service_without_imdsv2_is_still_read(scene: &mut Scene) {
     let pod = scene.pod_with("plain", None, json!({}));
     scene.aws.set_metadata(&scene.node, "v1");
-    scene.agent.start();
+    // The SDK takes the node's own credentials only by IMDSv2, which every instance offers.
+    scene.agent.launch();
+    scene.unready_with("the node has no credentials of its own");
     assert_eq!(get(&pod, INSTANCE_ID).body, "i-0123456789abcdef0");
 }

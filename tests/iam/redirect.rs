@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
 
-use testbed::iam::{CREDENTIALS, metadata_address, running_at};
-use testbed::{Family, Node, Object, Pod, Target, eventually, eventually_eq};
+use testbed::iam::{CREDENTIALS, metadata_address};
+use testbed::{Family, Object, Target, eventually, eventually_eq};
 
-use crate::scene::{Scene, assert_holds, listed, role};
+use crate::scene::{Scene, assert_holds, assert_lists, listed, role};
 
 tests! {
     no_pod_gets_the_nodes_role_before_or_between_runs,
@@ -19,19 +19,8 @@ tests! {
     an_exempt_interface_is_left_alone_and_all_others_are_redirected,
     a_family_with_no_host_address_fails_closed,
     a_connection_older_than_the_rules_is_cut,
-    a_bridge_may_appear_later_and_is_warned_of,
+    the_default_serves_every_interface_also_one_that_appears_later,
     a_routed_pod_cannot_borrow_its_neighbours_address,
-}
-
-#[track_caller]
-fn assert_lists(pod: &Pod, expected: Option<&str>) {
-    assert_eq!(Family::BOTH.map(|family| listed(pod, family)), [(); 2].map(|()| expected.map(str::to_owned)));
-}
-
-fn bridged_pod(scene: &Scene, name: &str) -> Pod {
-    let pod = scene.node.add_bridged_pod(name);
-    scene.api.create(scene.object(name, Some(name)).with(running_at(&pod)));
-    pod
 }
 
 fn no_pod_gets_the_nodes_role_before_or_between_runs(scene: &mut Scene) {
@@ -62,7 +51,7 @@ fn no_pod_gets_the_nodes_role_before_or_between_runs(scene: &mut Scene) {
     for _ in 0..2 {
         assert!(scene.agent.run(&["--cleanup"]).0.success());
     }
-    assert_eq!(scene.node.exec("nft", &["list ruleset"]), "");
+    assert_eq!(scene.nft("list ruleset"), "");
     assert_lists(&pod, Some("node"));
 }
 
@@ -126,16 +115,14 @@ fn nft_prints_the_rules_truthfully_and_loads_them_again(scene: &mut Scene) {
 
 fn a_wrong_interface_fails_closed_and_withholds_readiness(scene: &mut Scene) {
     let pod = scene.pod("app");
-    scene.agent.unset("host-interface").launch().wait_for_log("The redirect misses pods");
+    scene.agent.set("host-interface", "docker0").launch();
+    scene.unready_with("/app is behind the interface pod2; add that to --host-interface");
     assert_lists(&pod, None);
-    let readiness = scene.agent.get("/readyz").expect("it answers");
-    assert_eq!(readiness.status, 503);
-    assert_holds(&readiness.body, "behind the interface pod2; add that to --host-interface");
 }
 
 fn an_exempt_interface_is_left_alone_and_all_others_are_redirected(scene: &mut Scene) {
     let (routed, bridged, exempt) =
-        (scene.pod("routed"), bridged_pod(scene, "bridged"), scene.node.add_pod("x"));
+        (scene.pod("routed"), scene.bridged_pod("bridged"), scene.node.add_pod("x"));
     for list in ["!eth0,!pod4", "pod+,cbr0,!pod4"] {
         scene.agent.set("host-interface", list).start();
         for (pod, expected) in [(&routed, "routed"), (&bridged, "bridged"), (&exempt, "node")] {
@@ -160,14 +147,13 @@ fn a_family_with_no_host_address_fails_closed(scene: &mut Scene) {
 fn a_connection_older_than_the_rules_is_cut(scene: &mut Scene) {
     let pod = scene.pod("app");
     // With connection tracking already on, as under any proxy, the flow is known and is never translated.
-    let counting =
-        "chain c { type filter hook forward priority -20; ct state established ip length > 100 counter; }";
-    scene.node.exec("nft", &[&format!("table ip test {{ {counting}; }}")]);
+    let counting = "chain c { type filter hook prerouting priority -20; ct state established iifname pod2 ip length > 100 counter; }";
+    scene.nft(&format!("table ip test {{ {counting}; }}"));
     let mut stream = pod.run(|| TcpStream::connect(metadata_address(Family::V4))).expect("connect");
     scene.agent.start();
     write!(stream, "GET {CREDENTIALS} HTTP/1.1\r\nHost: metadata\r\n\r\n").expect("send");
     eventually_eq("it is sent again", false, || {
-        let table = scene.node.exec("nft", &["list table ip test"]);
+        let table = scene.nft("list table ip test");
         table.contains("packets 0 ") || table.contains("packets 1 ")
     });
     stream.set_nonblocking(true).expect("stop blocking");
@@ -175,19 +161,18 @@ fn a_connection_older_than_the_rules_is_cut(scene: &mut Scene) {
     assert_eq!(scene.aws.metadata_requests(&pod), [""; 0]);
 }
 
-fn a_bridge_may_appear_later_and_is_warned_of(scene: &mut Scene) {
-    scene.agent.set("host-interface", Node::BRIDGE).start();
-    for name in ["one", "two"] {
-        assert_eq!(scene.role_of(&bridged_pod(scene, name)), role(name));
+fn the_default_serves_every_interface_also_one_that_appears_later(scene: &mut Scene) {
+    scene.agent.start();
+    for pod in [scene.pod("routed"), scene.bridged_pod("one"), scene.bridged_pod("two")] {
+        assert_lists(&pod, Some(pod.name()));
     }
-    scene.agent.daemon().wait_for_log("drop NET_RAW");
+    scene.wait_until_ready();
 }
 
 fn a_routed_pod_cannot_borrow_its_neighbours_address(scene: &mut Scene) {
     let [owner, borrower] = ["owner", "borrower"].map(|name| scene.pod(name));
     scene.agent.start();
     assert_lists(&borrower, Some("borrower"));
-    assert!(!scene.log().contains("NET_RAW"));
     for family in Family::BOTH {
         let (address, router) = (owner.ip(family), scene.node.router_ips()[family]);
         borrower.namespace().add_address("eth0", address.into()).expect("add an address");

@@ -10,13 +10,9 @@ tests! {
     names_keep_their_path_and_foreign_roles_their_arn,
     only_a_pod_with_no_annotation_gets_the_default_role,
     a_namespace_allows_roles_by_glob_and_can_withdraw_them,
-    a_loose_regexp_is_warned_of_and_can_be_anchored,
+    kiams_annotation_is_enforced_and_anchored,
     the_annotations_can_have_other_keys,
     a_malformed_annotation_harms_only_its_pod_and_stays_text,
-}
-
-fn allow(scene: &Scene, patterns: &str) {
-    scene.change("PATCH", "", annotations(json!({"iam.amazonaws.com/allowed-roles": patterns})));
 }
 
 fn names_keep_their_path_and_foreign_roles_their_arn(scene: &mut Scene) {
@@ -60,25 +56,21 @@ fn a_namespace_allows_roles_by_glob_and_can_withdraw_them(scene: &mut Scene) {
     assert_eq!((answer.status, answer.body), (404, refusal));
     assert_holds(&scene.event("db", "RoleNotAllowed"), "is missing");
 
-    allow(scene, r#"["shop-*"]"#);
+    scene.allow(r#"["shop-*"]"#);
     eventually_eq("the role is allowed", role("shop-web"), || scene.role_of(&web));
     assert_eq!(get(&db, &format!("{CREDENTIALS}db")).status, 404);
     assert_eq!(scene.aws.sts_calls(&scene.node).len(), 1, "a role that is not allowed is not fetched");
-    scene.wait_until_watch_is_trusted(&web);
-    allow(scene, "shop-*");
+    scene.allow("shop-*");
     eventually_eq("broken JSON allows nothing", Err(404), || scene.role_of(&web));
 }
 
-fn a_loose_regexp_is_warned_of_and_can_be_anchored(scene: &mut Scene) {
+fn kiams_annotation_is_enforced_and_anchored(scene: &mut Scene) {
+    scene.change("PATCH", "", annotations(json!({"iam.amazonaws.com/permitted": "ap+|db"})));
+    scene.extend_rights();
+    scene.agent.unset("namespace-restrictions").start();
     let pods = ["app", "app-admin"].map(|name| scene.pod(name));
-    allow(scene, r#"["ap+"]"#);
-    for (format, admin, is_warned) in
-        [("RegExp", role("app-admin"), true), ("regexp-anchored", Err(404), false)]
-    {
-        scene.agent.set("namespace-restrictions", true).set("namespace-restriction-format", format).start();
-        assert_eq!(pods.each_ref().map(|pod| scene.role_of(pod)), [role("app"), admin]);
-        assert_eq!(scene.log().contains("unanchored"), is_warned);
-    }
+    assert_eq!(pods.each_ref().map(|pod| scene.role_of(pod)), [role("app"), Err(404)]);
+    assert_holds(&scene.event("app-admin", "RoleNotAllowed"), "iam.amazonaws.com/permitted");
 }
 
 fn the_annotations_can_have_other_keys(scene: &mut Scene) {

@@ -24,6 +24,7 @@ impl World {
         let extras = [
             json!({"apiGroups": ["events.k8s.io"], "resources": ["events"], "verbs": ["create"]}),
             json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]}),
+            json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["cilium-config"], "verbs": ["list", "watch"]}),
         ];
         iam::grant(cluster.api(), "extended", &extras);
         Self { aws: Aws::start(&cluster), cluster }
@@ -71,6 +72,18 @@ impl Scene {
         self.pod_with(role, Some(role), json!({}))
     }
 
+    /// Likewise, on the node's bridge.
+    pub fn bridged_pod(&self, role: &str) -> Pod {
+        let pod = self.node.add_bridged_pod(role);
+        self.publish(&pod);
+        pod
+    }
+
+    /// Creates the object of a sandbox, with a role of its name.
+    pub fn publish(&self, pod: &Host) {
+        self.api.create(self.object(pod.name(), Some(pod.name())).with(running_at(pod)));
+    }
+
     /// Makes a request about this scene's namespace, or with `below` about something in it.
     #[track_caller]
     pub fn change(&self, method: &str, below: &str, body: Value) {
@@ -114,13 +127,36 @@ impl Scene {
         page.series(series).iter().map(|(_, value)| value).sum()
     }
 
-    /// Waits until the daemon answers `pod` from its watch alone, which it does not at first.
-    pub fn wait_until_watch_is_trusted(&self, pod: &Host) {
-        let gets = || self.metric("rest_client_requests_total");
-        eventually("a request causes none to the API", || {
-            let (before, _) = (gets(), get(pod, CREDENTIALS));
-            if gets() == before { Ok(()) } else { Err(before) }
+    /// Waits until the daemon is not ready for a reason that holds `text`, and returns all its reasons.
+    #[track_caller]
+    pub fn unready_with(&self, text: &str) -> String {
+        eventually(&format!("/readyz says {text:?}"), || match self.agent.get("/readyz") {
+            Ok(answer) if answer.status == 503 && answer.body.contains(text) => Ok(answer.body),
+            other => Err(other),
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready(&self) {
+        eventually("it is ready", || match self.agent.get("/readyz") {
+            Ok(answer) if answer.status == 200 => Ok(()),
+            other => Err(other),
         });
+    }
+
+    /// Waits until the daemon's file of pods holds `text`.
+    #[track_caller]
+    pub fn wait_until_saved(&self, text: &str) {
+        let read = || std::fs::read_to_string(self.agent.state_dir().join("pods.json")).unwrap_or_default();
+        eventually(&format!("{text} is saved"), || read().find(text).ok_or_else(read));
+    }
+
+    pub fn allow(&self, patterns: &str) {
+        self.change("PATCH", "", annotations(json!({"iam.amazonaws.com/allowed-roles": patterns})));
+    }
+
+    pub fn nft(&self, script: &str) -> String {
+        self.node.exec("nft", &[script])
     }
 
     pub fn log(&mut self) -> String {
@@ -147,6 +183,25 @@ pub fn get(caller: &Host, path: &str) -> Response {
 pub fn listed(caller: &Host, family: Family) -> Option<String> {
     let answer = caller.http_get(metadata_address(family), CREDENTIALS).ok();
     answer.filter(|answer| answer.status == 200).map(|answer| answer.body)
+}
+
+#[track_caller]
+pub fn assert_lists(pod: &Host, expected: Option<&str>) {
+    assert_eq!(Family::BOTH.map(|family| listed(pod, family)), [(); 2].map(|()| expected.map(str::to_owned)));
+}
+
+/// The change to a Pod by which the kubelet says that its container started this many seconds ago.
+pub fn started(seconds_ago: i64) -> Value {
+    let time = jiff::Timestamp::now() - jiff::SignedDuration::from_secs(seconds_ago);
+    let state = json!({"running": {"startedAt": format!("{time:.0}")}});
+    json!({"status": {"containerStatuses": [{"name": "main", "image": "none", "imageID": "", "state": state}]}})
+}
+
+/// Runs a command line whose words hold no spaces.
+#[track_caller]
+pub fn run(host: &Host, line: &str) -> String {
+    let words: Vec<_> = line.split_whitespace().collect();
+    host.exec(words[0], &words[1..])
 }
 
 pub fn annotations(annotations: Value) -> Value {

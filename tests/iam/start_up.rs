@@ -7,6 +7,7 @@ use serde_json::json;
 use testbed::iam::{BASE_ARN, CREDENTIALS, running_at};
 use testbed::{Family, Object, eventually, eventually_eq};
 
+use crate::clients::RustSdk;
 use crate::gate::{Gate, Mode};
 use crate::scene::{Scene, World, annotations, assert_holds, get, listed, role};
 
@@ -25,7 +26,7 @@ tests! {
 
 fn the_printed_manifest_runs_everywhere_with_all_the_rights_it_needs(scene: &mut Scene) {
     let command = "manifests --image=nodegate --component=iam --startup-taint=example.com/no-iam -- \
-                   --host-interface=pod+ --auto-discover-base-arn --namespace-restrictions";
+                   --auto-discover-base-arn";
     let manifest = scene.node.exec(env!("CARGO_BIN_EXE_nodegate"), &command.split(' ').collect::<Vec<_>>());
     let file = testbed::scratch_file(&manifest);
     let [file, kubeconfig] = [&file, scene.cluster.admin_kubeconfig()].map(|path| path.display().to_string());
@@ -42,7 +43,7 @@ fn the_printed_manifest_runs_everywhere_with_all_the_rights_it_needs(scene: &mut
         let value = value.replace("$(NODE_NAME)", scene.node.name());
         scene.agent.set(name, value.replace("$(HOST_IPS)", &scene.node.ips().to_string()));
     }
-    let [allowed, denied] = ["allowed", "denied"].map(|name| scene.pod(name));
+    let allowed = scene.pod("allowed");
     scene.change("PATCH", "", annotations(json!({"iam.amazonaws.com/allowed-roles": r#"["allowed"]"#})));
     let node = format!("/api/v1/nodes/{}", scene.node.name());
     let taints = json!({"spec": {"taints": [{"key": "example.com/no-iam", "effect": "NoSchedule"}]}});
@@ -53,8 +54,12 @@ fn the_printed_manifest_runs_everywhere_with_all_the_rights_it_needs(scene: &mut
         .agent
         .service_account()
         .write("token", &scene.api.pod_token("kube-system", "nodegate-iam", "agent"));
-    scene.agent.unset("base-role-arn").start().daemon().wait_for_log("The cluster's API servers are");
-    assert_eq!([scene.role_of(&allowed), scene.role_of(&denied)], [role("allowed"), Err(404)]);
+    scene.agent.unset("base-role-arn").unset("namespace-restrictions").start();
+    scene.agent.daemon().wait_for_log("The cluster's API servers are");
+    assert_eq!(RustSdk::new(&allowed).role(scene).expect("it gets credentials").0, "allowed");
+    let denied = scene.pod("denied");
+    assert!(RustSdk::new(&denied).role(scene).is_err());
+    assert_eq!(scene.role_of(&denied), Err(401));
     assert_holds(&scene.event("denied", "RoleNotAllowed"), "does not match");
     eventually_eq("the taint is lifted", json!(null), || scene.api.get(&node)["spec"]["taints"].take());
 }
@@ -119,7 +124,12 @@ fn the_start_up_taint_is_lifted_only_once_ready(scene: &mut Scene) {
     let current = || api.get(&path)["spec"]["taints"].take();
 
     scene.extend_rights();
-    scene.agent.set("startup-taint", ours).set("host-interface", "cni0").launch().wait_for_log("misses pods");
+    scene
+        .agent
+        .set("startup-taint", ours)
+        .set("host-interface", "cni0")
+        .launch()
+        .wait_for_log("add that to --host-interface");
     assert_eq!(current(), taints);
     scene.agent.service_account().write("token", &api.token("kube-system", "stock"));
     scene.agent.set("host-interface", "pod+").start().daemon().wait_for_log("list and patch nodes");

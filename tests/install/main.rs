@@ -5,5 +5,6 @@ mod access;
 mod interruptions;
 mod kubelets;
 mod planning;
+mod roles;
 mod rollouts;
 mod world;

@@ -87,6 +87,10 @@ fn the_agent_and_every_narrowing_match() {
     let exists = |effect| json!({"operator": "Exists", "effect": effect});
     for (flags, values) in [
         ("IAM", json!({"component": "iam"})),
+        (
+            "IAM --boot-guard=false -- --require-imdsv2=false",
+            json!({"component": "iam", "bootGuard": false, "args": ["--require-imdsv2=false"]}),
+        ),
         ("IAM -n a --startup-taint=a.example/b", json!({"component": "iam", "startupTaint": "a.example/b"})),
         ("PROXY --component=iam", json!({"component": "iam", "apiServers": [SERVER]})),
         (

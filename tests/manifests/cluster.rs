@@ -60,7 +60,15 @@ fn the_chart_installs_and_leaves(cluster: &Cluster) {
     install(json!({"image": IMAGE, "apiServers": [SERVER], "style": "static-pod"}))
         .assert_refused("helm template");
     let notes = install(json!({"image": IMAGE, "component": "iam", "startupTaint": TAINT})).success();
-    assert!(notes.contains("daemonset/nodegate-iam") && notes.contains("--host-interface"), "{notes}");
+    assert!(notes.contains("daemonset/nodegate-iam") && notes.contains("nodegate doctor"), "{notes}");
+    let tokens_after_upgrade = |arguments: &[&str]| {
+        let values = json!({"image": IMAGE, "component": "iam", "args": arguments});
+        helm(&["upgrade", "nodegate", CHART, "--values=-"], values).success();
+        let agent = cluster.api().get("/apis/apps/v1/namespaces/kube-system/daemonsets/nodegate-iam");
+        agent["spec"].to_string().contains("--require-imdsv2=new-pods")
+    };
+    let upgrades = [&[][..], &["--require-imdsv2=false"], &[]];
+    assert_eq!(upgrades.map(tokens_after_upgrade), [true, false, false]);
     helm(&["uninstall", "nodegate"], Value::Null).success();
 }
 

@@ -24,10 +24,9 @@ fn each_choice_has_its_objects_in_the_order_to_apply_them() {
         assert_eq!(manifests(flags, "").stdout, manifests(flags, "").stdout);
 
         let (spec, security) = (&pod(&all)["spec"], &container(&all)["securityContext"]);
-        assert_eq!(
-            (spec["containers"].as_array().unwrap().len(), &spec["initContainers"]),
-            (1, &Value::Null)
-        );
+        assert_eq!(spec["containers"].as_array().unwrap().len(), 1);
+        let guards = spec["initContainers"].as_array().into_iter().flatten().map(|it| &it["securityContext"]);
+        assert_eq!(Vec::from_iter(guards), Vec::from_iter(flags.starts_with("IAM").then_some(security)));
         assert_eq!(security["capabilities"], json!({"drop": ["ALL"], "add": ["NET_ADMIN"]}));
         assert_eq!(security["seLinuxOptions"], json!({"type": "spc_t", "level": "s0"}));
         assert!(security["privileged"].is_null() && security["readOnlyRootFilesystem"] == true);
@@ -117,16 +116,30 @@ fn given_flags_and_variables_replace_ours_and_stay_text() {
     );
     assert_eq!(
         container(&all)["args"],
-        json!(["iam", "--node=$(NODE_NAME)", "--host-ip=203.0.113.9", "--iptables=false"])
+        json!([
+            "iam",
+            "--node=$(NODE_NAME)",
+            "--require-imdsv2=new-pods",
+            "--host-ip=203.0.113.9",
+            "--iptables=false"
+        ])
     );
     let env = container(&all)["env"].as_array().unwrap();
     assert_eq!((env.len(), &env[1]["value"], &env[3]["value"]), (4, &json!("a"), &json!("$$(B)$$$$'\"#:")));
 }
 
 #[test]
-fn the_agent_warns_until_its_interfaces_are_named() {
-    assert!(manifests("IAM", "").stderr.contains("--host-interface"));
-    assert_eq!(manifests("IAM -- --host-interface cali+", "").stderr, "");
+fn only_the_agents_init_container_has_the_nodes_etc() {
+    let pod = |flags| objects(flags).pop().unwrap()["spec"]["template"]["spec"].take();
+    let guarded = pod("IAM -- --metadata-addr=198.51.100.254");
+    let [guard, main] = ["initContainers", "containers"].map(|list| &guarded[list][0]);
+    assert_eq!(guard["volumeMounts"], json!([{"name": "nodegate-boot-guard", "mountPath": "/host/etc"}]));
+    assert!(!main["volumeMounts"].to_string().contains("boot-guard"));
+    assert!(guard["args"].as_array().unwrap().starts_with(main["args"].as_array().unwrap()));
+    assert_eq!(guard["securityContext"], main["securityContext"]);
+    for flags in ["IAM --boot-guard=false", "PROXY"] {
+        assert!(!pod(flags).to_string().contains("boot-guard"), "{flags}");
+    }
 }
 
 #[test]
@@ -136,7 +149,7 @@ fn a_flag_from_a_secret_is_passed_on_unless_the_probes_depend_on_it() {
     settings.arguments =
         ["--base-role-arn", "$(A)", "--host-ip=$(A)", "--app-port=8282"].map(Into::into).into();
     let all = settings.objects().unwrap();
-    assert_eq!(container(&all)["args"].as_array().unwrap()[3..], settings.arguments);
+    assert_eq!(container(&all)["args"].as_array().unwrap()[4..], settings.arguments);
     assert_eq!(container(&all)["readinessProbe"]["httpGet"]["port"], 8282);
     settings.arguments.push("--app-port=$(A)".into());
     assert!(settings.objects().unwrap_err().to_string().contains("probes cannot follow --app-port"));

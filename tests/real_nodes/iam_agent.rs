@@ -1,5 +1,8 @@
 //! The IAM agent, with moto as STS and a stand-in metadata service at a test address.
 
+use std::fs;
+use std::os::unix::net::UnixListener;
+
 use serde_json::{Value, json};
 use testbed::iam::{Aws, BASE_ARN, CREDENTIALS, grant, metadata_address, pod_object};
 use testbed::real::{BUSYBOX, KUBE2IAM, Mode, NODEGATE, RealCluster, RealNode};
@@ -18,8 +21,26 @@ fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
         cluster.install_kube_proxy(Mode::Nftables);
         cluster.kubectl(&["taint", "node", cluster.worker().name(), &format!("{STARTUP_TAINT}:NoSchedule")]);
 
+        // Only the worker has what shows that systemd runs.
+        fs::create_dir_all("/run/systemd").expect("create a folder in the seal");
+        let _systemd = cluster.worker().run(|| UnixListener::bind("/run/systemd/private")).expect("listen");
+        cluster.kubectl(&["annotate", "namespace", "default", r#"iam.amazonaws.com/allowed-roles=["*"]"#]);
+
         cluster.apply(own_manifests(&cluster, &aws));
         cluster.wait_for_rollout("nodegate-iam");
+        assert_eq!(cluster.nodes().each_ref().map(has_unit), [false, true]);
+        let audit = cluster.worker().shell(&format!(
+            "{} doctor --kubeconfig {} -o json || true",
+            env!("CARGO_BIN_EXE_nodegate"),
+            cluster.admin_kubeconfig().display()
+        ));
+        let audit: Value = audit.parse().expect("the report is JSON");
+        let is_ours = |it: &&Value| it["object"] == "DaemonSet kube-system/nodegate-iam";
+        let findings: Vec<_> = audit["findings"].as_array().into_iter().flatten().filter(is_ours).collect();
+        assert_eq!(
+            json!(Vec::from_iter(findings.iter().map(|it| [&it["id"], &it["affected"][0]]))),
+            json!([["open-at-boot", cluster.control_plane().name()]])
+        );
         cluster.nodes().iter().for_each(assert_unprivileged);
         assert_pods_get_roles(&cluster, &aws, "first");
         eventually_eq("the startup taint is lifted", Value::Null, || {
@@ -59,18 +80,26 @@ fn install_takes_over_and_uninstall_hands_back(cluster: &RealCluster, aws: &Aws)
     let quickly = ["--component=iam", "--yes", "--canary-wait=1s"];
     cluster.run("nodegate", &[&["install", "--image", NODEGATE], &quickly[..]].concat());
     assert_pods_get_roles(cluster, aws, "third");
+    // The rule that kube2iam would write.
+    for node in cluster.nodes() {
+        let (from, to) = (metadata_address(Family::V4).ip(), node.ip(Family::V4));
+        node.shell(&format!(
+            "iptables-nft -t nat -A PREROUTING -p tcp -d {from} --dport 80 -i {} -j DNAT --to {to}:8181",
+            RealNode::BRIDGE
+        ));
+    }
     cluster.run("nodegate", &[&["uninstall"], &quickly[..]].concat());
     cluster.wait_for_pods("name=kube2iam", 2);
-    assert!(!cluster.nodes().iter().any(has_redirect));
+    assert!(!cluster.nodes().iter().any(|node| has_redirect(node) || has_unit(node)));
 }
 
-fn flags() -> [String; 3] {
+fn has_unit(node: &RealNode) -> bool {
+    node.path("/etc/systemd/system/sysinit.target.wants/nodegate-iam-guard.service").is_symlink()
+}
+
+fn flags() -> [String; 2] {
     let [ipv4, ipv6] = Family::BOTH.map(|family| metadata_address(family).ip());
-    [
-        format!("--metadata-addr={ipv4},{ipv6}"),
-        format!("--base-role-arn={BASE_ARN}"),
-        format!("--host-interface={}", RealNode::BRIDGE),
-    ]
+    [format!("--metadata-addr={ipv4},{ipv6}"), format!("--base-role-arn={BASE_ARN}")]
 }
 
 /// What leads the AWS SDK to the stand-ins.
@@ -98,7 +127,13 @@ fn kube2iam_daemon_set(aws: &Aws) -> Value {
     let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let mut env = vec![field("HOST_IP", "status.podIP"), field("NODE_NAME", "spec.nodeName")];
     env.extend(variables(aws).iter().map(|(name, value)| json!({"name": name, "value": value})));
-    let stock = ["--app-port=8181", "--iptables=true", "--host-ip=$(HOST_IP)", "--node=$(NODE_NAME)"];
+    let stock = [
+        "--app-port=8181",
+        "--namespace-restrictions",
+        "--iptables=true",
+        "--host-ip=$(HOST_IP)",
+        "--node=$(NODE_NAME)",
+    ];
     let container = json!({
         "name": "kube2iam",
         "image": KUBE2IAM,
@@ -132,8 +167,14 @@ fn assert_pods_get_roles(cluster: &RealCluster, aws: &Aws, round: &str) {
     cluster.wait_for_pods(&format!("round={round}"), 2);
     let url = format!("http://{}{CREDENTIALS}", metadata_address(Family::V4));
     for name in names {
-        // As an SDK does: first the role's name, then its credentials.
-        let script = format!("wget -qO- {url}$(wget -qO- {url})");
+        // As an SDK does: a token, the role's name, and then its credentials. This wget cannot send a PUT.
+        let put = "PUT /latest/api/token HTTP/1.0\\r\\nX-aws-ec2-metadata-token-ttl-seconds: 60\\r\\n\\r\\n";
+        let script = format!(
+            "token=$(printf '{put}' | nc {} 80 | tail -n1)
+             get() {{ wget -qO- --header \"X-aws-ec2-metadata-token: $token\" {url}$1; }}
+             get $(get)",
+            metadata_address(Family::V4).ip()
+        );
         let reply: Value = cluster
             .kubectl(&["exec", &name, "--", "sh", "-c", &script])
             .parse()

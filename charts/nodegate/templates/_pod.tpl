@@ -18,6 +18,13 @@
 {{- toYaml $tolerations }}
 {{- end }}
 
+{{/* An upgrade does not begin to require IMDSv2 tokens: pods that lack them would fail long after the rollout. */}}
+{{- define "nodegate.runsWithoutTokens" -}}
+{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace (include "nodegate.name" .) }}
+  {{- if not (contains "--require-imdsv2=new-pods" (toJson .spec.template.spec.containers)) }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "nodegate.args" -}}
 {{- $args := list .Values.component }}
 {{- if .Values.config }}
@@ -36,6 +43,9 @@
 {{- end }}
 {{- $flags := include "nodegate.flags" . | fromJson }}
 {{- $defaults := dict "proxy" (list "hostname-override=$(NODE_NAME)") "iam" (list "node=$(NODE_NAME)" "host-ip=$(HOST_IPS)" "iptables") }}
+{{- if and (eq .Values.component "iam") (not (include "nodegate.runsWithoutTokens" .)) }}
+  {{- $_ := set $defaults "iam" (append $defaults.iam "require-imdsv2=new-pods") }}
+{{- end }}
 {{- range get $defaults .Values.component }}
   {{- if not (hasKey $flags (splitList "=" . | first)) }}
     {{- $args = append $args (print "--" .) }}
@@ -72,10 +82,33 @@
 {{- toYaml $env }}
 {{- end }}
 
+{{/* What the daemon's container and the init container share. */}}
+{{- define "nodegate.container" -}}
+image: {{ quote .Values.image }}
+imagePullPolicy: {{ .Values.imagePullPolicy }}
+command: [/usr/local/bin/nodegate]
+env: {{- include "nodegate.env" . | nindent 0 }}
+{{- with .Values.envFrom }}
+envFrom: {{- toYaml . | nindent 0 }}
+{{- end }}
+{{- $requests := dict "cpu" (eq .Values.component "proxy" | ternary "50m" "10m") "memory" "32Mi" }}
+resources: {{- .Values.resources | default (dict "requests" $requests) | toYaml | nindent 2 }}
+securityContext:
+  runAsUser: 0
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL], add: [NET_ADMIN]}
+  readOnlyRootFilesystem: true
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {type: spc_t, level: s0}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
 {{- define "nodegate.podSpec" -}}
 {{- $style := include "nodegate.style" . }}
 {{- $isStatic := eq $style "static-pod" }}
 {{- $isProxy := eq .Values.component "proxy" }}
+{{- /* With --reuse-values, the value may be missing. */}}
+{{- $guardsBoot := and (not $isProxy) (ne (toString .Values.bootGuard) "false") }}
 {{- $addsLock := $isProxy }}
 {{- range .Values.volumeMounts }}
   {{- $addsLock = and $addsLock (ne (toString .mountPath) "/run/xtables.lock") }}
@@ -102,18 +135,18 @@ imagePullSecrets:
 - name: {{ quote . }}
 {{- end }}
 {{- end }}
+{{- if $guardsBoot }}
+initContainers:
+- name: nodegate-boot-guard
+  {{- include "nodegate.container" . | nindent 2 }}
+  {{- $own := list "--guard-boot" "--boot-report=/dev/termination-log" }}
+  args: {{- concat (include "nodegate.args" . | fromYamlArray) $own | toYaml | nindent 2 }}
+  volumeMounts: [{name: nodegate-boot-guard, mountPath: /host/etc}]
+{{- end }}
 containers:
 - name: {{ .Values.component }}
-  image: {{ quote .Values.image }}
-  imagePullPolicy: {{ .Values.imagePullPolicy }}
-  command: [/usr/local/bin/nodegate]
+  {{- include "nodegate.container" . | nindent 2 }}
   args: {{- include "nodegate.args" . | nindent 2 }}
-  env: {{- include "nodegate.env" . | nindent 2 }}
-  {{- with .Values.envFrom }}
-  envFrom: {{- toYaml . | nindent 2 }}
-  {{- end }}
-  {{- $requests := dict "cpu" (ternary "50m" "10m" $isProxy) "memory" "32Mi" }}
-  resources: {{- .Values.resources | default (dict "requests" $requests) | toYaml | nindent 4 }}
   readinessProbe:
     httpGet: {{- nindent 6 $target }}
       path: /readyz
@@ -130,14 +163,6 @@ containers:
     periodSeconds: 10
     timeoutSeconds: 5
     failureThreshold: 6
-  securityContext:
-    runAsUser: 0
-    allowPrivilegeEscalation: false
-    capabilities: {drop: [ALL], add: [NET_ADMIN]}
-    readOnlyRootFilesystem: true
-    seccompProfile: {type: RuntimeDefault}
-    seLinuxOptions: {type: spc_t, level: s0}
-  terminationMessagePolicy: FallbackToLogsOnError
   volumeMounts:
   - {name: nodegate-state, mountPath: {{ $state }}}
   {{- if $isProxy }}
@@ -175,5 +200,8 @@ volumes:
 {{- end }}
 {{- with .Values.volumes }}
 {{- toYaml . | nindent 0 }}
+{{- end }}
+{{- if $guardsBoot }}
+- {name: nodegate-boot-guard, hostPath: {path: /etc, type: Directory}}
 {{- end }}
 {{- end }}

@@ -13,6 +13,7 @@ rules:
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list, watch]}
 {{- if .Values.startupTaint }}
 - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
 {{- end }}

@@ -2,6 +2,7 @@
 {{- $config := include "nodegate.config" . }}
 {{- $kubeconfig := include "nodegate.kubeconfig" . }}
 {{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
+{{- if eq .Values.component "iam" }}{{ $_ := set $annotations "nodegate/restricts-by-default" "true" }}{{ end }}
 {{- if eq (include "nodegate.style" .) "static-pod" }}
 {{- with $config }}{{ $_ := set $annotations "nodegate/config" . }}{{ end }}
 # Each node needs a kubeconfig for the user system:kube-proxy, and never the kubelet's, at

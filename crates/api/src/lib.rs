@@ -16,6 +16,7 @@ macro_rules! messages {
 }
 
 mod address;
+mod config_map;
 mod endpoint_slice;
 mod lossy;
 mod meta;
@@ -24,6 +25,7 @@ mod pod;
 mod service;
 
 pub use address::*;
+pub use config_map::*;
 pub use endpoint_slice::*;
 pub use meta::*;
 pub use node::*;
@@ -56,6 +58,7 @@ macro_rules! objects {
 }
 
 objects! {
+    ConfigMap: "/api/v1" "configmaps" namespaced: true,
     EndpointSlice: "/apis/discovery.k8s.io/v1" "endpointslices" namespaced: true,
     Namespace: "/api/v1" "namespaces" namespaced: false,
     Node: "/api/v1" "nodes" namespaced: false,

@@ -1,6 +1,6 @@
 //! Pods, and the namespaces that hold them.
 
-use crate::ObjectMeta;
+use crate::{ObjectMeta, Time};
 
 messages! {
     pub struct Pod {
@@ -28,6 +28,45 @@ messages! {
         #[prost(message, repeated, tag = "12")]
         #[serde(rename = "podIPs")]
         pub pod_ips: Vec<PodIp>,
+        #[prost(message, repeated, tag = "2")]
+        pub conditions: Vec<PodCondition>,
+        #[prost(message, repeated, tag = "8")]
+        pub container_statuses: Vec<ContainerStatus>,
+        #[prost(message, repeated, tag = "10")]
+        pub init_container_statuses: Vec<ContainerStatus>,
+    }
+
+    pub struct PodCondition {
+        #[prost(string, tag = "1")]
+        pub r#type: String,
+        #[prost(string, tag = "2")]
+        pub status: String,
+        #[prost(message, optional, tag = "4")]
+        pub last_transition_time: Option<Time>,
+    }
+
+    pub struct ContainerStatus {
+        #[prost(message, required, tag = "2")]
+        pub state: ContainerState,
+        #[prost(message, required, tag = "3")]
+        pub last_state: ContainerState,
+    }
+
+    pub struct ContainerState {
+        #[prost(message, required, tag = "2")]
+        pub running: ContainerStateRunning,
+        #[prost(message, required, tag = "3")]
+        pub terminated: ContainerStateTerminated,
+    }
+
+    pub struct ContainerStateRunning {
+        #[prost(message, optional, tag = "1")]
+        pub started_at: Option<Time>,
+    }
+
+    pub struct ContainerStateTerminated {
+        #[prost(message, optional, tag = "5")]
+        pub started_at: Option<Time>,
     }
 
     pub struct PodIp {

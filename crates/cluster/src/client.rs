@@ -79,7 +79,6 @@ pub(crate) struct Counts {
     requests: BTreeMap<RequestCount, u64>,
     /// How many reasons there are to doubt the data, and since when there has been one.
     doubts: Option<(usize, Instant)>,
-    last_doubt_ended: Option<Instant>,
 }
 
 /// While one of these lives, the data counts as ageing.
@@ -87,8 +86,7 @@ pub(crate) struct Doubt(Client);
 
 impl Drop for Doubt {
     fn drop(&mut self) {
-        let Counts { doubts, last_doubt_ended, .. } = &mut *self.0.0.counts.lock();
-        *last_doubt_ended = Some(Instant::now());
+        let doubts = &mut self.0.0.counts.lock().doubts;
         *doubts = doubts.filter(|(count, _)| *count > 1).map(|(count, since)| (count - 1, since));
     }
 }
@@ -152,12 +150,6 @@ impl Client {
             data_age: counts.doubts.map_or(Duration::ZERO, |(_, since)| since.elapsed()),
             requests: counts.requests.clone(),
         }
-    }
-
-    /// Whether every watch has been open, on a server that is well, for all of the last `span`.
-    pub fn has_been_current_for(&self, span: Duration) -> bool {
-        let counts = self.0.counts.lock();
-        counts.doubts.is_none() && counts.last_doubt_ended.is_some_and(|at| at.elapsed() >= span)
     }
 
     pub(crate) fn doubt(&self) -> Doubt {

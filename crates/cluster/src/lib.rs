@@ -2,7 +2,8 @@
 //!
 //! [`Identity::resolve`] reads the credentials, [`Client::start`] keeps a connection to the best server
 //! that is well, and [`Client::watch`] follows a kind of object across failures of any of them.
-//! An operator's command has [`Identity::for_operator`] and a [`Session`] instead.
+//! An operator's command has [`Identity::for_operator`] and a [`Session`] instead. [`Outbound`] reaches
+//! other services by the same rules for proxies and certificates.
 
 mod access;
 mod backoff;
@@ -25,7 +26,7 @@ pub use identity::{
 };
 pub use machine::{host_name, local_addresses};
 pub use session::{Call, Execution, Session};
-pub use transport::Connection;
+pub use transport::{Connection, Outbound};
 pub use watch::{Event, Query};
 #[doc(hidden)]
 pub use wire::read_arbitrary;

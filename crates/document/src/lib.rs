@@ -12,6 +12,7 @@
 mod deserialize;
 mod error;
 mod node;
+mod replace;
 mod scalar;
 mod text;
 mod tree;
@@ -24,6 +25,7 @@ use std::path::Path;
 pub use deserialize::FieldError;
 pub use error::{Cause, Error};
 pub use node::{Duplicate, Entry, Mapping, Node, Value};
+pub use replace::replace_file;
 pub use scalar::parse_integer;
 pub use write::to_yaml;
 

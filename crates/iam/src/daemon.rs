@@ -10,29 +10,45 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use status::events::Queue;
 use tokio::net::TcpListener;
 
-use crate::callers::{Callers, Namespaces};
+use crate::callers::{Callers, SavedFile};
 use crate::credentials::{Cache, Sts};
 use crate::health::{Condition, Health};
 use crate::metadata::{Tokens, Upstream};
 use crate::metrics::Metrics;
+use crate::redirect::{Keeper, Pins};
 use crate::report::Reporter;
-use crate::roles::{Base, Choice, PatternFormat, Policy, RoleSettings, is_role};
+use crate::roles::{Base, Choice, Policy, RoleSettings, is_role};
+use crate::sandbox::Sandboxes;
 use crate::web::{self, Agent};
-use crate::{CLUSTER_ROLE, Error, Settings, VERSION, node, prefetch, redirect};
+use crate::{CLUSTER_ROLE, Error, Settings, VERSION, node, prefetch, redirect, transition};
 
 /// A predecessor may still be stopping. To exit at once would leave pods unserved for the kubelet's back-off.
 const PORT_PATIENCE: Duration = Duration::from_secs(8);
 
 /// Serves until it is told to stop. The redirect stays.
 pub fn run(settings: Settings) -> Result<(), Error> {
+    if settings.is_undecided {
+        // The pod that this one replaces may have deleted its rule as it stopped.
+        if settings.redirect.translates
+            && let Err(error) = redirect::init_only(&settings)
+        {
+            tracing::error!("{error}");
+        }
+        return Err(Error::Undecided);
+    }
     status::run_to_end(async |mut stop| {
         let (agent, listener) = tokio::select! {
             started = start(settings) => started?,
             () = stop.received() => return Ok(()),
         };
-        web::serve(agent, listener, stop.received()).await;
-        tracing::info!("Stopped; any redirect stays in place, so pods' requests are refused");
-        Ok(())
+        let outcome = tokio::select! {
+            () = web::serve(Arc::clone(&agent), listener, stop.received()) => Ok(()),
+            error = transition::follow(Arc::clone(&agent)) => Err(error),
+        };
+        // Nothing would remove the pin of a port that goes, and a successor may not know of them.
+        agent.keeper.set_pins(Pins::new());
+        tracing::info!("Stopped; the guard stays in place, so pods' requests are refused");
+        outcome
     })
 }
 
@@ -40,13 +56,7 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     tracing::info!(version = VERSION, "Starting nodegate iam");
     let (health, metrics) = (Arc::new(Health::new()), Arc::new(Metrics::new()));
     // First, so that whatever fails below leaves pods with no role rather than with the node's.
-    if settings.keeps_redirect {
-        redirect::keep(settings.redirect.clone(), Arc::clone(&health), Arc::clone(&metrics))?;
-    } else {
-        tracing::warn!(
-            "Without --iptables, pods get the node's own role unless something else redirects them"
-        );
-    }
+    let keeper = Keeper::start(settings.redirect.clone(), Arc::clone(&health), Arc::clone(&metrics))?;
     // Connections are limited by pod, and a full node needs more than the customary 1024.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -59,22 +69,30 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     let client = connect(&settings)?;
     let upstream = Arc::new(Upstream::new(settings.upstream));
     let sts = Sts::new(&upstream).await?;
-    let node = match &settings.node {
-        Some(name) => name.clone(),
+    tokio::spawn(await_sts(sts.clone(), Arc::clone(&health)));
+    let file = SavedFile::within(&settings.state_dir)?;
+    let mut saved =
+        file.load().inspect_err(|cause| tracing::warn!("Starting afresh: {cause}")).unwrap_or_default();
+    saved.transition.begin(&settings);
+    let node = match settings.node.clone().or_else(|| saved.current_node(&file)) {
+        Some(name) => name,
         None => node::find_name(&client, &settings.redirect.host_ips).await?,
     };
     tracing::info!("Serving the pods of the node {node}");
     let policy = policy(&settings.roles, &upstream, &node).await?;
-    let namespaces = match (settings.roles.restrictions, settings.serves_debug) {
-        (Some(_), _) => Namespaces::Needed,
-        (None, true) => Namespaces::ForDebugging,
-        (None, false) => Namespaces::Ignored,
-    };
-    let (keys, patience) = (settings.keys.clone(), settings.patience);
-    let callers = Callers::start(client.clone(), &node, keys, patience, namespaces, Arc::clone(&metrics));
     health.poll(&upstream, &metrics).await;
+    let callers = Callers::start(
+        client.clone(),
+        &node,
+        settings.callers.clone(),
+        (saved, file),
+        Arc::clone(&keeper),
+        Arc::clone(&metrics),
+    )?;
     let agent = Arc::new(Agent {
-        callers: Arc::new(callers),
+        callers,
+        keeper,
+        has_seen_redirect: false.into(),
         policy,
         cache: Cache::new(sts, settings.lifetimes, Arc::clone(&metrics)),
         tokens: Tokens::open(&settings.state_dir)?,
@@ -85,22 +103,21 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
         metrics,
         settings,
     });
-    spawn_tasks(&agent, metrics_listener);
+    spawn_tasks(&agent, metrics_listener)?;
     Ok((agent, listener))
 }
 
-fn spawn_tasks(agent: &Arc<Agent>, metrics_listener: Option<TcpListener>) {
-    let Agent { settings, callers, health, upstream, metrics, .. } = &**agent;
+/// A later outage changes nothing: taking the node out of service would not bring STS back.
+async fn await_sts(sts: Sts, health: Arc<Health>) {
+    sts.reach(|cause| health.report(Condition::Sts, Some(format!("STS cannot be used: {cause}")))).await;
+    health.set(Condition::Sts, None);
+}
+
+fn spawn_tasks(agent: &Arc<Agent>, metrics_listener: Option<TcpListener>) -> Result<(), Error> {
+    let Agent { health, upstream, metrics, .. } = &**agent;
     tokio::spawn(prefetch::follow_pods(Arc::clone(agent)));
     tokio::spawn(Arc::clone(health).keep_polling(Arc::clone(upstream), Arc::clone(metrics)));
-    if settings.keeps_redirect {
-        health.set(Condition::Coverage, Some("the pods' interfaces have not been checked yet".to_owned()));
-        tokio::spawn(redirect::watch_coverage(
-            settings.redirect.clone(),
-            Arc::clone(callers),
-            Arc::clone(health),
-        ));
-    }
+    tokio::spawn(redirect::watch_coverage(Arc::clone(agent), Sandboxes::open()?));
     if let Some(listener) = metrics_listener {
         tokio::spawn(web::serve_metrics(Arc::clone(agent), listener));
     }
@@ -114,6 +131,7 @@ fn spawn_tasks(agent: &Arc<Agent>, metrics_listener: Option<TcpListener>) {
             node::lift_taint(&agent.client, &agent.policy.node, key).await;
         }
     });
+    Ok(())
 }
 
 async fn listen(port: u16, flag: &'static str) -> Result<TcpListener, Error> {
@@ -181,10 +199,9 @@ async fn policy(settings: &RoleSettings, upstream: &Upstream, node: &str) -> Res
             format!("--default-role: {arn:?} is not a role's ARN; write one, or add --base-role-arn");
         return Err(Error::Flags(vec![problem]));
     }
-    if settings.restrictions == Some(PatternFormat::Regexp) {
+    if settings.restrictions.is_none() {
         tracing::warn!(
-            "Allowed roles are unanchored regular expressions, so app also admits app-admin; prefer \
-             --namespace-restriction-format=regexp-anchored"
+            "With --namespace-restrictions=false, whoever can create a pod can have any role that trusts the node"
         );
     }
     tracing::info!(base = base.as_str(), default = default_arn, "Resolved the roles");

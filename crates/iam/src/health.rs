@@ -17,8 +17,12 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
     Redirect,
-    Coverage,
+    Lock,
     Pods,
+    Coverage,
+    Roles,
+    Tokens,
+    Sts,
 }
 
 pub struct Health {
@@ -29,7 +33,13 @@ pub struct Health {
 
 impl Health {
     pub fn new() -> Self {
-        let unmet = [(Condition::Pods, "pods and namespaces have not been listed yet".to_owned())];
+        let unmet = [
+            (Condition::Pods, "pods and namespaces have not been listed yet"),
+            (Condition::Coverage, "the pods' interfaces have not been checked yet"),
+            (Condition::Roles, "the pods' roles have not been checked yet"),
+            (Condition::Sts, "STS has not answered yet"),
+        ];
+        let unmet = unmet.map(|(condition, problem)| (condition, problem.to_owned()));
         Self {
             unmet: watch::Sender::new(unmet.into()),
             instance_id: Mutex::new(Err("not asked yet".to_owned())),
@@ -42,6 +52,13 @@ impl Health {
             Some(problem) => unmet.insert(condition, problem.clone()) != Some(problem),
             None => unmet.remove(&condition).is_some(),
         })
+    }
+
+    /// Likewise, and logs a new problem.
+    pub fn report(&self, condition: Condition, problem: Option<String>) {
+        if let (true, Some(problem)) = (self.set(condition, problem.clone()), problem) {
+            tracing::error!("Not ready: {problem}");
+        }
     }
 
     pub fn problems(&self) -> Vec<String> {

@@ -1,10 +1,10 @@
 //! Gives each pod its own AWS role, by standing in for the EC2 metadata service.
 //!
-//! `redirect` brings a pod's request to `web`. `callers` turns its source address into a pod, `metadata`
-//! its path into a route, `roles` the pod into a role that it may have, and `credentials` that role into
-//! keys. Whatever is in doubt at any step is refused.
+//! `redirect` brings a pod's request to `web`. `callers` turns its source address into a pod, with the help of
+//! `sandbox`. `metadata` turns its path into a route, `roles` the pod into a role that it may have, and
+//! `credentials` that role into keys. Whatever is in doubt at any step is refused.
 //!
-//! All runs on one asynchronous thread, apart from the keeper of the redirect, which blocks on the kernel.
+//! All runs on one asynchronous thread, apart from two that wait for the kernel's news.
 
 mod callers;
 mod config;
@@ -19,14 +19,24 @@ mod prefetch;
 mod redirect;
 mod report;
 mod roles;
+mod sandbox;
+mod transition;
 mod web;
 
 pub use config::{Action, Options, Settings};
 pub use daemon::run;
-pub use redirect::{cleanup, hand_back, init_only, rules_text};
+pub use redirect::{
+    BootReport, CILIUM_CONFIG, cleanup, guard_boot, hand_back, init_only, rules_text, user_data,
+};
+pub use roles::{AllowedRoles, Base, NamespaceAnnotations, Objection, PERMITTED_KEY, PatternFormat};
 
 /// The default of `--state-dir`.
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodegate/iam";
+/// The annotation on the daemon's own pods that tells them from those of a release in which restrictions were off by
+/// default. The flag is best left absent, since only then does a rollout halt for a pod that loses its role.
+pub const RESTRICTS_BY_DEFAULT: &str = "nodegate/restricts-by-default";
+/// Where a container that is to guard the node's boots, or to clean up, has the node's `/etc`.
+pub const HOST_ETC: &str = "/host/etc";
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMMIT: &str = or_unknown(option_env!("NODEGATE_COMMIT"));
@@ -49,6 +59,19 @@ pub enum Error {
     /// The flags do not fit together.
     #[error("{}", .0.join("; "))]
     Flags(Vec<String>),
+    /// Under kube2iam's name, it has not been told whether to restrict roles.
+    #[error(
+        "nodegate restricts roles by namespace unless told otherwise, and kube2iam does not, so choose: annotate the \
+         namespaces as `nodegate doctor` prints and pass --namespace-restrictions, or let every pod have any role \
+         with --namespace-restrictions=false"
+    )]
+    Undecided,
+    /// Under kube2iam's name, running pods would lose their roles, and no probe would halt the rollout.
+    #[error("{0}")]
+    LostRoles(String),
+    /// The node's boots cannot be guarded, or their guard cannot be removed.
+    #[error("{0}")]
+    Boot(String),
     /// It has no identity.
     #[error(transparent)]
     Identity(#[from] cluster::IdentityError),

@@ -17,8 +17,7 @@ pub async fn follow_pods(agent: Arc<Agent>) {
         {
             let store = changes.borrow_and_update();
             agent.cache.keep(store.pods().filter(|pod| !pod.is_on_host_network).filter_map(|pod| {
-                let allowed = store.namespaces.get(&pod.namespace).map(Arc::as_ref);
-                Some((agent.policy.assign(pod, allowed).ok()?, pod.uid.as_str()))
+                Some((agent.policy.assign(pod, store.allowed_roles(pod)).ok()?, pod.uid.as_str()))
             }));
             let misled = || store.pods().filter(|pod| pod.is_on_host_network && pod.role.is_some());
             for pod in misled().filter(|pod| !warned_of.contains(&pod.uid)) {

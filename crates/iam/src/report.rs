@@ -36,8 +36,8 @@ pub enum Reason {
 pub struct Reporter {
     events: Queue,
     metrics: Arc<Metrics>,
-    /// When each reason was last logged, by pod UID or address.
-    told: Mutex<HashMap<(String, Reason), Instant>>,
+    /// When each reason was last told, by pod UID or address, and by whether it was in an Event too.
+    told: Mutex<HashMap<(String, Reason, bool), Instant>>,
 }
 
 impl Reporter {
@@ -46,20 +46,29 @@ impl Reporter {
     }
 
     pub fn deny_address(&self, address: IpAddr, reason: Reason, cause: &str) {
-        if self.count(address.to_string(), reason) {
+        if self.count((address.to_string(), reason, false)) {
             tracing::warn!(req.remote = %address, ?reason, "Refused: {cause}");
         }
     }
 
+    /// A refusal that the pod's owner should hear of.
     pub fn deny_pod(&self, pod: &Pod, reason: Reason, cause: &str) {
-        if !self.count(pod.uid.clone(), reason) {
-            return;
-        }
-        tracing::warn!(ns.name = pod.namespace, pod.name = pod.name, ?reason, "Refused: {cause}");
-        // SDKs and agents meet these three in their normal course, and carry on.
-        if !matches!(reason, Reason::HiddenPath | Reason::NoRole | Reason::InvalidToken) {
+        if self.log(pod, reason, cause, true) {
             self.record(pod, &format!("{reason:?}"), cause);
         }
+    }
+
+    /// A refusal that SDKs and agents meet in their normal course, and carry on after.
+    pub fn deny_pod_quietly(&self, pod: &Pod, reason: Reason, cause: &str) {
+        self.log(pod, reason, cause, false);
+    }
+
+    fn log(&self, pod: &Pod, reason: Reason, cause: &str, is_event: bool) -> bool {
+        let is_news = self.count((pod.uid.clone(), reason, is_event));
+        if is_news {
+            tracing::warn!(ns.name = pod.namespace, pod.name = pod.name, ?reason, "Refused: {cause}");
+        }
+        is_news
     }
 
     pub fn warn_of_host_network(&self, pod: &Pod) {
@@ -70,9 +79,9 @@ impl Reporter {
     }
 
     /// Returns whether the denial should be told of too.
-    fn count(&self, caller: String, reason: Reason) -> bool {
-        self.metrics.denials.with_label_values(&[format!("{reason:?}")]).inc();
-        let (mut told, key) = (self.told.lock(), (caller, reason));
+    fn count(&self, key: (String, Reason, bool)) -> bool {
+        self.metrics.denials.with_label_values(&[format!("{:?}", key.1)]).inc();
+        let mut told = self.told.lock();
         if told.get(&key).is_some_and(|at| at.elapsed() < QUIET) {
             return false;
         }

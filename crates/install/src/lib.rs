@@ -70,6 +70,7 @@ fn carry_out(api: &Api, mut plans: Vec<Plan>, pace: &Pace) -> Result<()> {
     plans.iter().for_each(|plan| plan.show(pace.dry_run));
     plans.retain(Plan::has_work);
     console::blank();
+    plans.iter_mut().find_map(|plan| plan.obstacle.take()).map_or(Ok(()), Err)?;
     if plans.is_empty() || pace.dry_run {
         say(
             0,

@@ -44,6 +44,9 @@ pub struct Args {
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role
     #[arg(long)]
     pub allow_uncovered_nodes: bool,
+    /// Let the IAM agent's pod write a systemd unit, which guards each node from its next boot on [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub boot_guard: Option<bool>,
 }
 
 impl Args {
@@ -71,6 +74,7 @@ impl Args {
         settings.startup_taint = self.startup_taint.clone().or(settings.startup_taint.take());
         settings.not_cluster_ip |= self.not_cluster_ip;
         settings.allow_uncovered_nodes |= self.allow_uncovered_nodes;
+        settings.guards_boot = self.boot_guard.unwrap_or(settings.guards_boot);
         match self.node_selector.iter().find(|(key, value)| settings.node_selector.get(key) != Some(value)) {
             Some((key, _)) => Err(Error(vec![format!(
                 "--node-selector gives {} two values, and no node has both; give those nodes a label in common",

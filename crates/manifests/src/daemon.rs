@@ -43,9 +43,7 @@ impl Daemon {
             .map_err(|problem| vec![about_arguments(problem)])?;
         let Reading { health, metrics_port, warnings } = match settings.component {
             Component::Proxy => read_as_proxy(settings, words)?,
-            Component::Iam => {
-                read_as_iam(settings, words).map_err(|problem| vec![about_arguments(problem)])?
-            }
+            Component::Iam => read_as_iam(words).map_err(|problem| vec![about_arguments(problem)])?,
         };
         if let Some(port) = [health.port(), metrics_port].into_iter().find(|port| *port < 1024) {
             return Err(vec![format!(
@@ -90,8 +88,10 @@ fn defaults(settings: &Settings) -> impl Iterator<Item = String> {
         Component::Proxy => &["--hostname-override=$(NODE_NAME)"],
         Component::Iam => &["--node=$(NODE_NAME)", "--host-ip=$(HOST_IPS)", "--iptables"],
     };
+    let tokens = (settings.component == Component::Iam && settings.requires_tokens)
+        .then_some(&"--require-imdsv2=new-pods");
     let is_wanted = |word: &&&str| !flag_name(word).is_some_and(|name| is_given(settings, &name));
-    words.iter().filter(is_wanted).map(|word| (*word).to_owned())
+    words.iter().chain(tokens).filter(is_wanted).map(|word| (*word).to_owned())
 }
 
 /// The words that the daemon will see, without the flags whose values only the cluster knows.
@@ -148,23 +148,14 @@ fn read_as_proxy(settings: &Settings, words: Vec<String>) -> Result<Reading, Vec
     })
 }
 
-fn read_as_iam(settings: &Settings, words: Vec<String>) -> Result<Reading, String> {
+fn read_as_iam(words: Vec<String>) -> Result<Reading, String> {
     let options = match iam::Options::try_parse_from(std::iter::once(String::new()).chain(words)) {
         Ok(options) if options.action() == iam::Action::Serve => options,
         Err(error) if error.kind() != ErrorKind::DisplayHelp => return Err(in_one_line(&error)),
         _ => return Err(EXITS.to_owned()),
     };
     let (port, metrics_port) = iam::Settings::try_from(options).map_err(|error| error.to_string())?.ports();
-    let warning = (!is_given(settings, "host-interface")).then(|| {
-        "the IAM agent will expect pods behind docker0, refuse all others and not become ready; name your \
-         network's interfaces, as in `-- --host-interface=cali+`"
-            .to_owned()
-    });
-    Ok(Reading {
-        health: (Ipv4Addr::UNSPECIFIED, port).into(),
-        metrics_port,
-        warnings: Vec::from_iter(warning),
-    })
+    Ok(Reading { health: (Ipv4Addr::UNSPECIFIED, port).into(), metrics_port, warnings: Vec::new() })
 }
 
 /// The cause and any tip, without the usage, which is that of another command.

@@ -32,6 +32,8 @@ pub use variables::literal_variable;
 
 /// The pod template's annotation with the SHA-256 of the ConfigMap's values, so that a change restarts the pods.
 pub const CHECKSUM_ANNOTATION: &str = "checksum/config";
+/// The name of the IAM agent's init container, and of the volume that holds the node's `/etc` for it.
+pub const BOOT_GUARD: &str = "nodegate-boot-guard";
 /// Where the proxy's container finds its configuration file, if it has one.
 pub const CONFIG_PATH: &str = "/etc/nodegate/config.conf";
 /// The file that every writer of iptables-legacy locks, on the node and in the proxy's container.

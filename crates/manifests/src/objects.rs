@@ -126,6 +126,9 @@ impl Settings {
         }
         let mut annotations = self.pod_annotations.clone();
         annotations.extend(text.map(|text| (annotation.to_owned(), text)));
+        if self.component == Component::Iam {
+            annotations.insert(iam::RESTRICTS_BY_DEFAULT.to_owned(), "true".to_owned());
+        }
         without_empty(with(metadata, "annotations", json!(annotations)))
     }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
-use crate::{Component, Settings, Style, XTABLES_LOCK, placement};
+use crate::{BOOT_GUARD, Component, Settings, Style, XTABLES_LOCK, placement};
 
 /// A static pod can have no ConfigMap, so it carries its configuration here and mounts that.
 pub(crate) const CONFIG_ANNOTATION: &str = "nodegate/config";
@@ -15,6 +15,12 @@ pub(crate) fn spec(settings: &Settings, daemon: &Daemon) -> Value {
     let (mut volumes, mut mounts): (Vec<_>, Vec<_>) = own_volumes(settings, daemon).into_iter().unzip();
     volumes.extend_from_slice(&settings.volumes);
     mounts.extend_from_slice(&settings.volume_mounts);
+    let container = container(settings, daemon, &mounts);
+    let boot_guard = (settings.component == Component::Iam && settings.guards_boot).then(|| {
+        // A folder below it would keep the pod from starting on a node that lacks that folder.
+        volumes.push(json!({"name": BOOT_GUARD, "hostPath": {"path": "/etc", "type": "Directory"}}));
+        [boot_guard(&container, daemon)]
+    });
     let secrets: Vec<_> = settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect();
     without_empty(json!({
         "serviceAccountName": (!is_static).then(|| settings.component.object_name()),
@@ -26,7 +32,8 @@ pub(crate) fn spec(settings: &Settings, daemon: &Daemon) -> Value {
         "affinity": settings.affinity,
         "tolerations": placement::tolerations(settings),
         "imagePullSecrets": secrets,
-        "containers": [container(settings, daemon, &mounts)],
+        "initContainers": boot_guard,
+        "containers": [container],
         "volumes": volumes,
     }))
 }
@@ -65,6 +72,17 @@ fn container(settings: &Settings, daemon: &Daemon, mounts: &[Value]) -> Value {
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     }))
+}
+
+/// Whoever may write a systemd unit is root on the node, so only this container may, and it serves nobody.
+fn boot_guard(main: &Value, daemon: &Daemon) -> Value {
+    let own = ["--guard-boot", "--boot-report=/dev/termination-log"];
+    let mut container = main.clone();
+    container["name"] = BOOT_GUARD.into();
+    container["args"] = daemon.arguments.iter().map(String::as_str).chain(own).collect();
+    container["volumeMounts"] = json!([{"name": BOOT_GUARD, "mountPath": iam::HOST_ETC}]);
+    (container["readinessProbe"], container["livenessProbe"]) = (Value::Null, Value::Null);
+    without_empty(container)
 }
 
 /// Each with its mount.

@@ -40,6 +40,11 @@ const IAM: &[Right] = &[
     follow("", "namespaces"),
     EVENTS,
     Right { name: Some("kubernetes"), optional_for: Some("discovering other API servers"), ..SLICES },
+    Right {
+        name: Some(iam::CILIUM_CONFIG),
+        optional_for: Some("checking Cilium's host routing"),
+        ..follow("", "configmaps")
+    },
 ];
 
 const fn follow(group: &'static str, resource: &'static str) -> Right {

@@ -75,6 +75,10 @@ pub struct Settings {
     pub startup_taint: Option<String>,
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role.
     pub allow_uncovered_nodes: bool,
+    /// Have an init container of the IAM agent's leave a systemd unit, which guards the node from its next boot on.
+    pub guards_boot: bool,
+    /// Give the IAM agent `--require-imdsv2=new-pods`, unless `arguments` decide.
+    pub requires_tokens: bool,
 }
 
 impl Settings {
@@ -109,6 +113,8 @@ impl Settings {
             volume_mounts: Vec::new(),
             startup_taint: None,
             allow_uncovered_nodes: false,
+            guards_boot: true,
+            requires_tokens: true,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! nftables, iptables and conntrack, spoken to directly. This crate knows nothing of Kubernetes.
+//! nftables, iptables, conntrack and routing, spoken to directly. This crate knows nothing of Kubernetes.
 //!
 //! Every call blocks, and acts on the network namespace in which its connection was opened.
 
@@ -7,6 +7,8 @@ pub mod forward;
 pub mod iptables;
 pub mod nft;
 pub mod peers;
+pub mod redirect;
+pub mod route;
 mod socket;
 mod wire;
 
@@ -122,5 +124,6 @@ pub fn read_arbitrary(datagram: &[u8]) {
         let _ = message.error();
         let _ = conntrack::Flow::decode(Family::Ipv6, message.attributes());
         nft::read_arbitrary(&message);
+        route::read_arbitrary(&message);
     }
 }

@@ -1,4 +1,4 @@
-//! A netfilter netlink socket.
+//! A netlink socket.
 
 use std::sync::Arc;
 
@@ -26,7 +26,11 @@ pub fn errno(error: std::io::Error) -> Errno {
 
 impl Socket {
     pub fn open() -> Result<Self, Errno> {
-        let mut inner = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER).map_err(errno)?;
+        Self::open_for(netlink_sys::protocols::NETLINK_NETFILTER)
+    }
+
+    pub fn open_for(protocol: isize) -> Result<Self, Errno> {
+        let mut inner = netlink_sys::Socket::new(protocol).map_err(errno)?;
         let registration = Registration::new(&inner)?;
         let port = inner.bind_auto().map_err(errno)?.port_number();
         // Otherwise each error carries a copy of its request.
@@ -91,16 +95,26 @@ impl Socket {
     /// Sends a request and visits each part of the reply as it arrives, so a dump needs no memory.
     pub fn ask(
         &mut self,
-        mut header: Header,
+        header: Header,
         attributes: impl FnOnce(&mut Writer),
+        visit: impl FnMut(&Message<'_>),
+    ) -> Result<(), Errno> {
+        self.exchange(header, |request, header| request.message(header, attributes), visit)
+    }
+
+    /// Likewise, for a request that `write` puts together.
+    pub fn exchange(
+        &mut self,
+        mut header: Header,
+        write: impl FnOnce(&mut Writer, Header),
         mut visit: impl FnMut(&Message<'_>),
     ) -> Result<(), Errno> {
         header.sequence = self.reserve_sequence(1);
-        if header.flags & wire::DUMP == 0 {
+        if header.flags & wire::DUMP != wire::DUMP {
             header.flags |= wire::ACKNOWLEDGE;
         }
         let mut request = Writer::default();
-        request.message(header, attributes);
+        write(&mut request, header);
         self.send(request.bytes())?;
         loop {
             for message in self.receive(RecvFlags::empty())?.filter(|it| it.sequence == header.sequence) {

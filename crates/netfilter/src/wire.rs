@@ -8,6 +8,7 @@ pub const REQUEST: u16 = 0x1;
 pub const ACKNOWLEDGE: u16 = 0x4;
 /// On a deletion: fail, rather than delete what is inside too.
 pub const NOT_RECURSIVE: u16 = 0x100;
+pub const EXCLUSIVE: u16 = 0x200;
 pub const DUMP: u16 = 0x300;
 pub const CREATE: u16 = 0x400;
 pub const APPEND: u16 = 0x800;
@@ -43,14 +44,20 @@ impl Writer {
     }
 
     pub fn message(&mut self, header: Header, attributes: impl FnOnce(&mut Self)) {
+        let [high, low] = header.resource.to_be_bytes();
+        self.message_with(header, &[header.family, 0, high, low], attributes);
+    }
+
+    /// A message in which `fixed` precedes the attributes, in place of netfilter's header.
+    pub fn message_with(&mut self, header: Header, fixed: &[u8], attributes: impl FnOnce(&mut Self)) {
         let start = self.bytes.len();
         self.last_message = start;
         self.bytes.extend([0; 4]);
         self.bytes.extend(header.kind.to_ne_bytes());
         self.bytes.extend((header.flags | REQUEST).to_ne_bytes());
         self.bytes.extend(header.sequence.to_ne_bytes());
-        self.bytes.extend([0, 0, 0, 0, header.family, 0]);
-        self.bytes.extend(header.resource.to_be_bytes());
+        self.bytes.extend([0; 4]);
+        self.bytes.extend(fixed);
         attributes(self);
         let len = (self.bytes.len() - start) as u32;
         self.bytes[start..start + 4].copy_from_slice(&len.to_ne_bytes());
@@ -102,6 +109,11 @@ impl<'a> Message<'a> {
 
     pub fn attributes(&self) -> Attributes<'a> {
         Attributes(self.body.get(NETFILTER_HEADER_LEN..).unwrap_or_default())
+    }
+
+    /// The header of `N` bytes that a routing message has, and the attributes after it.
+    pub fn split<const N: usize>(&self) -> Option<(&'a [u8; N], Attributes<'a>)> {
+        self.body.split_first_chunk().map(|(fixed, rest)| (fixed, Attributes(rest)))
     }
 
     /// Whether this ends a reply, as an acknowledgement, an error or the end of a dump does.
@@ -170,6 +182,11 @@ impl<'a> Attributes<'a> {
 
     pub fn number(self, kind: u16) -> Option<u32> {
         self.array(kind).map(u32::from_be_bytes)
+    }
+
+    /// A number in the machine's own byte order, as routing messages have them.
+    pub fn native(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_ne_bytes)
     }
 }
 

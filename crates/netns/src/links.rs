@@ -42,8 +42,19 @@ const RTN_UNICAST: u8 = 1;
 impl Namespace {
     /// Joins this namespace to `peer` with a veth pair, and brings both ends up.
     pub fn add_veth(&self, name: &str, peer: &Namespace, peer_name: &str) -> Result<(), Error> {
+        self.add_veth_at(0, name, peer, peer_name)
+    }
+
+    /// Likewise, and gives this end the `index`, unless that is 0.
+    pub fn add_veth_at(
+        &self,
+        index: u32,
+        name: &str,
+        peer: &Namespace,
+        peer_name: &str,
+    ) -> Result<(), Error> {
         let far_end = link(peer_name, 0).number(IFLA_NET_NS_FD, peer.descriptor.as_raw_fd().cast_unsigned());
-        self.add_link(name, "veth", Body::default().nested(VETH_INFO_PEER, far_end))?;
+        self.add_link(index, name, "veth", Body::default().nested(VETH_INFO_PEER, far_end))?;
         peer.set_up(peer_name)?;
         // The kernel may put off noticing a carrier for a second, but catches up when asked about the link.
         self.index_of(name).and(peer.index_of(peer_name)).map(drop)
@@ -52,7 +63,7 @@ impl Namespace {
     /// Creates a bridge and brings it up.
     pub fn add_bridge(&self, name: &str) -> Result<(), Error> {
         // Without snooping, neighbour discovery does not wait for multicast membership reports.
-        self.add_link(name, "bridge", Body::default().bytes(IFLA_BR_MCAST_SNOOPING, &[0]))?;
+        self.add_link(0, name, "bridge", Body::default().bytes(IFLA_BR_MCAST_SNOOPING, &[0]))?;
         // Left alone, it takes its lowest port's address, and a new port would make it deaf to its neighbours.
         self.rtnetlink
             .change(RTM_SETLINK, link(name, 0).bytes(IFLA_ADDRESS, &[2, 0, 0, 0, 0, 1]))
@@ -97,10 +108,10 @@ impl Namespace {
             .while_trying_to(format_args!("bring {name} up"))
     }
 
-    fn add_link(&self, name: &str, kind: &str, settings: Body) -> Result<(), Error> {
+    fn add_link(&self, index: u32, name: &str, kind: &str, settings: Body) -> Result<(), Error> {
         let info = Body::default().text(IFLA_INFO_KIND, kind).nested(IFLA_INFO_DATA, settings);
         self.rtnetlink
-            .create(RTM_NEWLINK, link(name, IFF_UP).nested(IFLA_LINKINFO, info))
+            .create(RTM_NEWLINK, link_at(index, name, IFF_UP).nested(IFLA_LINKINFO, info))
             .while_trying_to(format_args!("create {kind} {name}"))
     }
 
@@ -115,7 +126,12 @@ impl Namespace {
 
 /// An `ifinfomsg` that picks a link by name, raises `flags` and leaves its other flags alone.
 fn link(name: &str, flags: u32) -> Body {
-    Body::new(&[&[0; 8], &flags.to_ne_bytes(), &flags.to_ne_bytes()]).text(IFLA_IFNAME, name)
+    link_at(0, name, flags)
+}
+
+fn link_at(index: u32, name: &str, flags: u32) -> Body {
+    Body::new(&[&[0; 4], &index.to_ne_bytes(), &flags.to_ne_bytes(), &flags.to_ne_bytes()])
+        .text(IFLA_IFNAME, name)
 }
 
 fn family(address: IpAddr) -> u8 {

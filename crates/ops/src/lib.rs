@@ -9,6 +9,7 @@ pub mod kubeadm;
 pub mod kubeconfig;
 mod parallel;
 pub mod placement;
+pub mod roles;
 pub mod servers;
 pub mod terminal;
 

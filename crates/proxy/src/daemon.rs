@@ -197,7 +197,7 @@ async fn follow_settings(
 fn relay_kernel_events(mut monitor: Monitor, engine: &mpsc::Sender<Input>, takeover: &Takeover) {
     loop {
         let drift = match monitor.wait() {
-            Ok(Change::Committed { tables, chains, process }) => {
+            Ok(Change::Committed { tables, chains, process, .. }) => {
                 let ours = tables.iter().find(|table| **table == sets::table(table.family));
                 if shared::may_affect_ours(&tables, &chains) {
                     takeover.note_edit(Edit {

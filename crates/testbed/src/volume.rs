@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rustix::mount::mount_bind;
+use rustix::mount::{MountFlags, mount, mount_bind};
 
 use crate::seal::scratch_folder;
 
@@ -74,4 +74,14 @@ pub(crate) fn mount_for_this_thread(mounts: &[(&Path, &str)]) {
         created.expect("create a mount point");
         mount_bind(*source, *target).expect("mount a volume");
     }
+}
+
+/// An empty scratch folder that does not look as if it were in memory.
+pub(crate) fn overlay_folder() -> PathBuf {
+    let [lower, upper, work, merged] = ["lower", "upper", "work", "merged"].map(scratch_folder);
+    let options =
+        format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display());
+    let options = std::ffi::CString::new(options).expect("paths hold no zero byte");
+    mount("overlay", &merged, "overlay", MountFlags::empty(), &*options).expect("mount an overlay");
+    merged
 }

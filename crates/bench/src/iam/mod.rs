@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
+use serde_json::json;
 use testbed::iam::{self, Agent, Aws, CREDENTIALS, metadata_address};
 use testbed::{Cluster, Daemon, Family, Node, Object, Pod, eventually};
 
@@ -18,7 +19,7 @@ use crate::table::Table;
 const PODS: usize = 250;
 const NAMESPACE: &str = "bench";
 const ACCOUNT: &str = "iam";
-/// Just after it starts, the daemon confirms each caller with the API.
+/// Just after it starts, the daemon fetches every pod's credentials.
 const SETTLING: Duration = Duration::from_secs(3);
 
 pub fn run(options: &Options) -> Table {
@@ -28,6 +29,11 @@ pub fn run(options: &Options) -> Table {
     let aws = Aws::start(&cluster);
     iam::grant(cluster.api(), ACCOUNT, &[]);
     iam::add_namespace(cluster.api(), NAMESPACE);
+    let allow_all = json!({"metadata": {"annotations": {"iam.amazonaws.com/allowed-roles": r#"["*"]"#}}});
+    cluster
+        .api()
+        .request("PATCH", &format!("/api/v1/namespaces/{NAMESPACE}"), Some(&allow_all))
+        .expect("annotate");
     let node = cluster.add_node("full");
     let add_pod = |number| {
         let pod = node.add_pod(&format!("pod-{number:03}"));
@@ -38,7 +44,7 @@ pub fn run(options: &Options) -> Table {
     let pods: Vec<_> = (0..PODS).map(add_pod).collect();
     let mut agent = Agent::new(&cluster, &aws, &node, &options.nodegate, ACCOUNT);
     for repeat in 0..options.repeats(Part::Iam) {
-        agent.set("rate-limit", 0).start();
+        agent.unset("namespace-restrictions").set("rate-limit", 0).start();
         thread::sleep(SETTLING);
         let mut answers: Vec<_> = pods.iter().map(credentials).collect();
         load::measure(&mut table, Contender::Nodegate, agent.daemon().pid(), &pods);
@@ -49,7 +55,7 @@ pub fn run(options: &Options) -> Table {
         }
         let node = cluster.add_node(&format!("rush-{repeat}"));
         let mut agent = Agent::new(&cluster, &aws, &node, &options.nodegate, ACCOUNT);
-        agent.start();
+        agent.unset("namespace-restrictions").start();
         thread::sleep(SETTLING);
         rush::measure(&mut table, &cluster, &aws, &node);
     }

@@ -27,6 +27,19 @@ pub struct Keys {
     pub impersonation: http::HeaderMap,
 }
 
+impl Keys {
+    /// With nothing to present.
+    pub fn anonymous(trust: Arc<Trust>) -> Self {
+        Self {
+            trust,
+            server_name: None,
+            certificate: None,
+            token: None,
+            impersonation: http::HeaderMap::new(),
+        }
+    }
+}
+
 pub struct Keyring {
     kubeconfig: Option<PathBuf>,
     state: Mutex<State>,
@@ -45,13 +58,7 @@ struct State {
 impl Keyring {
     /// Reads everything once. Only now is a file that cannot be used an error.
     pub fn open(profile: Profile, kubeconfig: Option<PathBuf>) -> Result<Self, String> {
-        let mut keys = Keys {
-            trust: Trust::nobody().into(),
-            server_name: None,
-            certificate: None,
-            token: None,
-            impersonation: http::HeaderMap::new(),
-        };
+        let mut keys = Keys::anonymous(Trust::nobody().into());
         if let Some(problem) = keys.refresh(&profile).into_iter().next() {
             return Err(problem);
         }

@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 pub(crate) use keyring::{Keyring, Keys};
 pub use kube2iam::Kube2iamSources;
 pub use operator::{OperatorContext, OperatorSources};
-use profile::{Profile, Source};
+use profile::Profile;
+pub(crate) use profile::Source;
 pub(crate) use tls::{Trust, client_config};
 pub use url::ServerUrl;
 

@@ -1,6 +1,6 @@
 //! Remembers the discovered servers, so that a node can start while its configured one is down.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -57,17 +57,9 @@ impl StateFile {
         Ok(content.members.updated(content.members.servers.iter().copied()))
     }
 
-    /// Replaces the file, so that a reader or a crash finds the old or the new one whole.
     pub fn save(&self, authorities: Vec<String>, members: Members) -> Result<(), String> {
-        let folder = self.0.parent().unwrap_or(Path::new("."));
-        let write = || {
-            std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&serde_json::to_vec_pretty(&Content { version: VERSION, authorities, members })?)?;
-            file.as_file().sync_all()?;
-            file.persist(&self.0)?;
-            std::fs::File::open(folder)?.sync_all()
-        };
+        let content = Content { version: VERSION, authorities, members };
+        let write = || document::replace_file(&self.0, &serde_json::to_vec_pretty(&content)?, 0o600);
         write().map_err(|error: std::io::Error| {
             format!(
                 "cannot write {}: {error}; mount a writable host folder there, or set --state-dir",

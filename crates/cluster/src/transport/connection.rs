@@ -99,7 +99,7 @@ enum Sender {
 
 impl Connection {
     pub(crate) async fn open(identity: &Identity, target: &Target, keys: &Keys) -> Result<Self, Failure> {
-        let (dialer, vitals) = (Dialer::new(identity, target, keys)?, Vitals::default());
+        let (dialer, vitals) = (Dialer::new(&identity.proxies, target, keys)?, Vitals::default());
         let sender = match dialer.open().await? {
             (stream, true) => Sender::Http2(Links::start(stream, dialer, vitals.clone()).await?),
             (stream, false) => Sender::Http1(dialer.into(), Some(stream).into()),

@@ -13,11 +13,11 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::proxies::{Protocol, ProxyUrl};
+use super::proxies::{Protocol, Proxies, ProxyUrl};
 use super::{Stream, tunnel};
 use crate::identity::{Keys, Trust, client_config};
 use crate::race::race;
-use crate::{Failure, Identity, ServerUrl};
+use crate::{Failure, ServerUrl};
 
 /// The resolver waits 5 s for a silent name server, and again for each search domain.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(60);
@@ -89,19 +89,22 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(identity: &Identity, target: &Target, keys: &Keys) -> Result<Self, Failure> {
+    pub fn new(proxies: &Proxies, target: &Target, keys: &Keys) -> Result<Self, Failure> {
         // client-go's switch for a front whose HTTP/2 is broken.
         let is_http2_off = std::env::var_os("DISABLE_HTTP2").is_some_and(|value| !value.is_empty());
         let protocols: &[_] = if is_http2_off { &["http/1.1"] } else { &["h2", "http/1.1"] };
-        let dialer = Self::offering(protocols, identity, target, keys)?;
-        let is_http_proxy = dialer.proxy.as_ref().is_some_and(|proxy| proxy.protocol != Protocol::Socks5);
-        // Proxies commonly allow tunnels only to the ports of HTTPS.
-        Ok(Self { is_forwarded: is_http_proxy && !target.url.is_tls, ..dialer })
+        Ok(Self::offering(protocols, proxies, target, keys)?.forwarding_plain_http())
+    }
+
+    /// Proxies commonly allow tunnels only to the ports of HTTPS.
+    pub fn forwarding_plain_http(self) -> Self {
+        let is_http_proxy = self.proxy.as_ref().is_some_and(|proxy| proxy.protocol != Protocol::Socks5);
+        Self { is_forwarded: is_http_proxy && !self.target.url.is_tls, ..self }
     }
 
     pub fn offering(
         protocols: &[&str],
-        identity: &Identity,
+        proxies: &Proxies,
         target: &Target,
         keys: &Keys,
     ) -> Result<Self, Failure> {
@@ -110,7 +113,7 @@ impl Dialer {
             config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
             Ok((Arc::new(config), target.name_to_verify(keys)?))
         };
-        let proxy = identity.proxies.for_server(&target.url).cloned();
+        let proxy = proxies.for_server(&target.url).cloned();
         let known = target.address.filter(|_| proxy.is_none()).map(|address| vec![address]);
         Ok(Self {
             target: target.clone(),

@@ -4,6 +4,7 @@ mod connection;
 mod dial;
 mod health;
 mod http2;
+mod outbound;
 mod proxies;
 mod tunnel;
 pub(crate) mod websocket;
@@ -12,6 +13,7 @@ pub use connection::Connection;
 pub(crate) use connection::{Body, Request};
 pub(crate) use dial::Target;
 pub(crate) use health::Health;
+pub use outbound::Outbound;
 pub(crate) use proxies::Proxies;
 
 use tokio::io::{AsyncRead, AsyncWrite};

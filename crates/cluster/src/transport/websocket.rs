@@ -36,7 +36,7 @@ pub async fn open(
         (SEC_WEBSOCKET_KEY, nonce.try_into().map_err(|error| Failure::transport(&error))?),
     ]);
     // Only HTTP/1.1 can be upgraded.
-    let (stream, _) = Dialer::offering(&["http/1.1"], identity, target, keys)?.open().await?;
+    let (stream, _) = Dialer::offering(&["http/1.1"], &identity.proxies, target, keys)?.open().await?;
     let answer = send_http1(stream, head.map(|()| Full::default())).await;
     let answer = answer.map_err(|error| Failure::transport(&error))?;
     let status = answer.status();

@@ -12,6 +12,7 @@ use ops::terminal::counted;
 use ops::{Api, label_selector, segment, with_query};
 use serde_json::Value;
 
+use super::boot;
 use crate::inventory::Kind;
 use crate::mend::Mend;
 use crate::report::{Id, Severity};
@@ -24,23 +25,36 @@ const TIME_FOR_200_PROBES: Duration = Duration::from_secs(3);
 /// For how long a pod that is not ready may just be starting.
 const START: SignedDuration = SignedDuration::from_secs(120);
 
-struct Pod {
+pub struct Pod {
     name: String,
-    node: String,
+    pub node: String,
+    /// Of an IAM agent's: see [`boot::read`].
+    pub open_at_boot: Option<Option<String>>,
     has_address: bool,
     /// Why its node says that it is not ready, and whether for longer than a start takes.
     unready: Option<(String, bool)>,
 }
 
-/// Returns the nodes on which the daemon sees a rival.
-pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, report: &mut Report) -> Vec<String> {
-    let (label, mut rivals) = (&subject.label, Vec::new());
+/// The pods of one of our daemons. Any other daemon counts as having none.
+pub fn list(scene: &Scene<'_>, subject: &Subject<'_>) -> Result<Vec<Pod>, String> {
     if !subject.daemon.program.is_nodegate() {
-        return rivals;
+        return Ok(Vec::new());
     }
-    let api = scene.inventory.api.as_ref().ok_or("only a running daemon knows how old its data is");
-    let Some(api) = report.need(&[ID], label, api) else { return rivals };
-    let Some(mut pods) = report.need(&[ID], label, pods(scene, api, subject)) else { return rivals };
+    let api = scene.inventory.api.as_ref().ok_or("only a running daemon can tell")?;
+    pods(scene, api, subject).map_err(|error| error.to_string())
+}
+
+/// Returns the nodes on which the daemon sees a rival.
+pub fn check(
+    scene: &Scene<'_>,
+    subject: &Subject<'_>,
+    pods: Result<Vec<Pod>, String>,
+    report: &mut Report,
+) -> Vec<String> {
+    let (label, mut rivals) = (&subject.label, Vec::new());
+    let Some((mut pods, api)) = report.need(&[ID], label, pods).zip(scene.inventory.api.as_ref()) else {
+        return rivals;
+    };
     // Suspects first, and then other nodes each time, so that repeated runs come to cover a large cluster.
     let shuffle = std::hash::RandomState::new();
     pods.sort_by_cached_key(|it| {
@@ -153,13 +167,15 @@ fn read_pod(pod: &Value) -> Option<Pod> {
     let ready = condition(pod, "Ready");
     let since = ready["lastTransitionTime"].as_str().unwrap_or(text(&metadata["creationTimestamp"]));
     let is_long = since.parse().is_ok_and(|since| Timestamp::now().duration_since(since) > START);
-    let waiting =
-        items(&status["containerStatuses"]).iter().find_map(|it| it["state"]["waiting"]["reason"].as_str());
+    let mut containers =
+        items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
+    let waiting = containers.find_map(|it| it["state"]["waiting"]["reason"].as_str());
     let is_failing = waiting.is_some_and(|reason| reason.contains("BackOff") || reason.contains("Err"));
     let reason = waiting.unwrap_or(text(&status["phase"])).to_owned();
     metadata["deletionTimestamp"].is_null().then(|| Pod {
         name: text(&metadata["name"]).to_owned(),
         node: node_of(pod).to_owned(),
+        open_at_boot: boot::read(pod),
         has_address: status["podIP"].is_string(),
         unready: (ready["status"] != "True").then_some((reason, is_long || is_failing)),
     })

@@ -1,5 +1,6 @@
 //! One module for each kind of fault.
 
+mod boot;
 mod config;
 mod control_plane;
 mod coverage;
@@ -21,7 +22,7 @@ use crate::{Report, Scene, workloads};
 use control_plane::ControlPlane;
 
 /// The checks that a daemon which cannot be seen escapes.
-const OF_DAEMONS: [Id; 11] = [
+const OF_DAEMONS: [Id; 13] = [
     Id::BorrowedIdentity,
     Id::MissingPermission,
     Id::ExcessPrivilege,
@@ -32,6 +33,8 @@ const OF_DAEMONS: [Id; 11] = [
     Id::ConfigProblem,
     Id::NodeRoleAsDefault,
     Id::LooseRoleRestriction,
+    Id::RoleNotAllowed,
+    Id::OpenAtBoot,
     Id::StaleNode,
 ];
 const OF_WORKLOADS: [Id; 4] =
@@ -58,7 +61,9 @@ pub fn run(scene: &Scene<'_>, report: &mut Report) {
         config::check(scene, subject, report);
         roles::check_default(scene, subject, &workloads, report);
         restrictions::check(scene, subject, &workloads, report);
-        rival_sightings.push(health::check(scene, subject, report));
+        let pods = health::list(scene, subject);
+        boot::check(scene, subject, pods.as_deref(), report);
+        rival_sightings.push(health::check(scene, subject, pods, report));
     }
     config::check_loose_files(scene, report);
     coverage::check(scene, report);

@@ -1,76 +1,99 @@
-//! Turns `--namespace-restrictions` on without cutting off a role that is in use.
+//! The roles in use that namespace restrictions cut off, or would, and the annotations that allow them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use ops::roles::{Enforcement, Migration, RoleRules, RoleUse};
 
-use serde_json::{Value, json};
-
-use super::restrictions::{FORMAT, Patterns};
-use super::roles::role_key;
-use crate::Scene;
+use crate::inventory::Kind;
 use crate::mend::Mend;
+use crate::report::{Id, Severity};
 use crate::shell::Command;
 use crate::subject::Subject;
 use crate::workloads::Workload;
+use crate::{Report, Scene};
 
-/// No role's name has these, though its path may.
-const WILDCARDS: [char; 7] = ['*', '|', '[', '(', '?', '{', '\\'];
+const ADVICE: &str = "Make sure that each namespace's annotation lists the roles that it should have, since any other is refused.";
 
-/// Allows each namespace without an annotation the roles that it uses now. The flag follows only if every role in
-/// use is then sure to be allowed. Also returns the uses that are not.
-pub fn mend(
-    scene: &Scene<'_>,
-    subject: &Subject<'_>,
-    workloads: &[Workload<'_>],
-    namespaces: &Patterns,
-    annotate: &dyn Fn(&str, Value) -> Command,
-) -> (Mend, Vec<String>) {
-    let is_regexp = subject.daemon.flag(FORMAT).is_some_and(|it| it.to_lowercase().starts_with("regexp"));
-    let (mut granted, mut doubtful) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
-    for workload in workloads {
-        let can_exist = |role: &&str| !role.rsplit('/').next().unwrap_or_default().contains(WILDCARDS);
-        let Some(role) = workload.annotation(role_key(subject)).filter(can_exist) else { continue };
-        let namespace = workload.entry.namespace();
-        match namespaces.get(namespace) {
-            Some(Some(patterns)) if patterns.iter().any(|it| surely_allows(it, role, is_regexp)) => {}
-            // A tenant who writes a pattern for a role must not be granted it.
-            Some(None) if is_literal(role, is_regexp) => {
-                granted.entry(namespace).or_default().insert(role);
-            }
-            _ => doubtful.push(format!("{} ({role})", workload.name())),
-        }
-    }
-    let (mender, inventory) = (&scene.mender, scene.inventory);
-    let annotations = granted.iter().map(|(name, roles)| annotate(name, json!(roles)));
-    let advice = "Make sure that each namespace's annotation lists the roles that it should have, since any \
-                  other is refused.";
-    let next = if !doubtful.is_empty() {
+/// Turns the restrictions on, if every role in use is then sure to be allowed. Also returns the uses that are not.
+pub fn mend(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>]) -> (Mend, Vec<RoleUse>) {
+    let (mender, rules) = (&scene.mender, RoleRules::of(&subject.daemon));
+    let listed = scene.inventory.api.as_ref().and_then(|api| RoleUse::list(api, &rules).ok());
+    let is_all_in_sight = listed.is_some();
+    let namespaces = scene.inventory.list(Kind::NAMESPACE).unwrap_or_default();
+    let migration = migration(&rules, &namespaces, &listed.unwrap_or_else(|| uses(workloads, &rules)));
+    let annotations = commands(scene, &rules, &migration);
+    let next = if !migration.losses.is_empty() {
         "Some roles in use may not be listed, so allow those first, and then turn the restrictions on."
-    } else if inventory.api.is_none() || !inventory.unlisted.is_empty() {
+    } else if !is_all_in_sight {
         "Not every workload is in sight, so audit the whole cluster before you turn the restrictions on."
     } else {
         let flag =
             mender.flags(subject, &["namespace-restrictions"], &["--namespace-restrictions".to_owned()]);
-        let advice = format!("{advice} Then turn the restrictions on.");
-        return (mender.change(subject, advice, annotations.chain([flag])), doubtful);
+        let advice = format!("{ADVICE} Then turn the restrictions on.");
+        return (mender.change(subject, advice, annotations.into_iter().chain([flag])), Vec::new());
     };
     let show = mender.kubectl("", "get namespaces -o yaml");
-    (Mend::new(format!("{advice} {next}"), annotations.chain([show])), doubtful)
+    (Mend::new(format!("{ADVICE} {next}"), annotations.into_iter().chain([show])), migration.losses)
 }
 
-/// Whether the text, as a pattern, stands for itself.
-fn is_literal(text: &str, is_regexp: bool) -> bool {
-    let is_operator = |it| WILDCARDS.contains(&it) || is_regexp && "+^$)".contains(it);
-    !text.contains(is_operator) && !text.contains(".+")
-}
-
-/// Only a name or a prefix is judged, since the base of short names may be known only on the nodes.
-fn surely_allows(pattern: &str, role: &str, is_regexp: bool) -> bool {
-    let pattern = pattern.strip_suffix('$').filter(|_| is_regexp).unwrap_or(pattern);
-    match pattern.strip_suffix(if is_regexp { ".*" } else { "*" }) {
-        Some(prefix) => {
-            let is_alike = role.starts_with("arn:") == prefix.contains(":role/");
-            is_alike && is_literal(prefix, is_regexp) && role.starts_with(prefix)
-        }
-        None => pattern == role && is_literal(pattern, is_regexp),
+/// `role-not-allowed`: the roles that nodegate's restrictions refuse.
+pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>], report: &mut Report) {
+    let (rules, label) = (RoleRules::of(&subject.daemon), &subject.label);
+    let mut uses = uses(workloads, &rules);
+    // A pod may have got its role from a webhook, and be what halts a rollout.
+    let is_halted = subject.daemon.object["status"]["numberUnavailable"].as_u64() > Some(0);
+    if uses.is_empty() && !is_halted {
+        return;
     }
+    let Some(namespaces) = report.need(&[Id::RoleNotAllowed], label, scene.inventory.list(Kind::NAMESPACE))
+    else {
+        return;
+    };
+    let is_clean = |it: &Migration| it.annotations.is_empty() && it.losses.is_empty();
+    // Listing every pod is slow in a large cluster.
+    if let Some(api) = scene
+        .inventory
+        .api
+        .as_ref()
+        .filter(|_| is_halted || !is_clean(&migration(&rules, &namespaces, &uses)))
+    {
+        uses = report.need(&[Id::RoleNotAllowed], label, RoleUse::list(api, &rules)).unwrap_or(uses);
+    }
+    let migration = migration(&rules, &namespaces, &uses);
+    if is_clean(&migration) {
+        return;
+    }
+    let unannotated = migration.in_use.iter().filter(|(name, _)| migration.annotations.contains_key(*name));
+    let unannotated = unannotated
+        .map(|(name, roles)| format!("{name} ({})", Vec::from_iter(roles.iter().cloned()).join(", ")));
+    let finding = label.finding(
+        Id::RoleNotAllowed,
+        Severity::Warning,
+        "Pods name roles that their namespaces do not allow.",
+    );
+    let finding =
+        finding.affecting("Refused", unannotated.chain(migration.losses.iter().map(ToString::to_string)));
+    // Once the restrictions are in force, a refusal may be right, and a pasted command would grant what a tenant asked for.
+    let is_in_force = !is_halted && subject.daemon.object["status"]["numberReady"].as_u64() > Some(0);
+    let grants = if is_in_force { Vec::new() } else { commands(scene, &rules, &migration) };
+    let show = (is_in_force || !migration.losses.is_empty())
+        .then(|| scene.mender.kubectl("", "get namespaces -o yaml"));
+    let advice = "Allow those that they should have, and no others. Where a namespace has an annotation, add them to it.";
+    report.add(finding.so(
+        "They get no credentials, and one that ran before the agent did halts its rollout.",
+        Mend::new(advice, grants.into_iter().chain(show)),
+    ));
+}
+
+fn uses(workloads: &[Workload<'_>], rules: &RoleRules) -> Vec<RoleUse> {
+    workloads.iter().filter_map(|it| RoleUse::of(&it.entry.value, it.pod, rules)).collect()
+}
+
+fn migration(rules: &RoleRules, namespaces: &[serde_json::Value], uses: &[RoleUse]) -> Migration {
+    rules.enforced(Enforcement::Strict).migration_from(&rules.enforced(Enforcement::None), namespaces, uses)
+}
+
+fn commands(scene: &Scene<'_>, rules: &RoleRules, migration: &Migration) -> Vec<Command> {
+    let annotate = |(name, patterns): (&String, _)| {
+        scene.mender.on("annotate", "namespace", "", name).word(format!("{}={patterns}", rules.namespace_key))
+    };
+    migration.annotations.iter().map(annotate).collect()
 }

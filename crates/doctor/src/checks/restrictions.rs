@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ops::daemons::Program;
 use ops::json::text;
+use ops::roles::{Enforcement, RoleRules};
 use serde_json::Value;
 
 use super::restricting;
@@ -15,12 +16,11 @@ use crate::workloads::Workload;
 use crate::{Report, Scene};
 
 const ID: Id = Id::LooseRoleRestriction;
-pub const FORMAT: &str = "namespace-restriction-format";
-const KIAM_KEY: &str = "iam.amazonaws.com/permitted";
+const FORMAT: &str = "namespace-restriction-format";
 const ANY_ROLE: &str = "Whoever may create a pod there can have any role that the nodes may assume.";
 
 /// Each namespace in sight, with its patterns if it is annotated.
-pub type Patterns = BTreeMap<String, Option<Vec<String>>>;
+type Patterns = BTreeMap<String, Option<Vec<String>>>;
 
 pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>], report: &mut Report) {
     let (daemon, label) = (&subject.daemon, &subject.label);
@@ -29,7 +29,7 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>
     }
     let is_kiam = daemon.program == Program::Kiam;
     let key = if is_kiam {
-        KIAM_KEY
+        iam::PERMITTED_KEY
     } else {
         daemon.flag("namespace-key").unwrap_or("iam.amazonaws.com/allowed-roles")
     };
@@ -48,12 +48,23 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>
     let annotate = |namespace: &str, patterns: Value| {
         scene.mender.on("annotate --overwrite", "namespace", "", namespace).word(format!("{key}={patterns}"))
     };
-    if !is_kiam && !daemon.switch("namespace-restrictions") {
-        let finding = label.finding(ID, Severity::Warning, "It runs without --namespace-restrictions.");
-        let (mend, doubtful) =
-            restricting::mend(scene, subject, workloads, &namespaces.unwrap_or_default(), &annotate);
-        let finding = finding.affecting("Roles in use that may not be allowed", doubtful);
+    let enforcement = RoleRules::of(daemon).enforcement;
+    if !is_kiam && enforcement == Enforcement::None {
+        let evidence = match daemon.setting("namespace-restrictions") {
+            None if daemon.program.is_nodegate() => {
+                "It runs without --namespace-restrictions, which its first release needs."
+            }
+            None => "It runs without --namespace-restrictions.",
+            Some(_) => "It runs with --namespace-restrictions=false.",
+        };
+        let (mend, losses) = restricting::mend(scene, subject, workloads);
+        let finding = label
+            .finding(ID, Severity::Warning, evidence)
+            .affecting("Roles in use that may not be allowed", losses);
         return report.add(finding.so(ANY_ROLE.replace("there", "in any namespace"), mend));
+    }
+    if daemon.program.is_nodegate() {
+        restricting::check(scene, subject, workloads, report);
     }
     let format = if is_kiam {
         "regexp-anchored".to_owned()
@@ -73,7 +84,7 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>
             Mend::new("List the roles that each needs.", [scene.mender.on("edit", "namespace", "", first)]);
         report.add(finding.affecting("Namespaces", open.iter().map(|(name, _)| name)).so(ANY_ROLE, mend));
     }
-    if format != "regexp" {
+    if format != "regexp" || enforcement == Enforcement::Strict {
         return;
     }
     let has_base = daemon.flag("base-role-arn").is_some_and(|base| !base.is_empty())

@@ -27,7 +27,7 @@ const SIGNS_OF_AWS: [&str; 8] = [
     "cloudwatch",
 ];
 
-pub fn role_key<'s>(subject: &'s Subject<'_>) -> &'s str {
+fn role_key<'s>(subject: &'s Subject<'_>) -> &'s str {
     subject.daemon.flag("iam-role-key").unwrap_or(ROLE_KEY)
 }
 

@@ -1,13 +1,17 @@
-//! This node's pods by address, and the namespaces' allowed roles.
+//! This node's pods by address, their sandboxes, and the namespaces' allowed roles.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use cluster::Event;
+use serde::{Deserialize, Serialize};
 
-use crate::roles::AllowedRoles;
+use super::Bindings;
+use crate::roles::{AllowedRoles, NamespaceAnnotations, PERMITTED_KEY};
+use crate::sandbox::Sandboxes;
+use crate::transition::Transition;
 
 /// The annotations that are read.
 #[derive(Clone, Debug)]
@@ -18,17 +22,22 @@ pub struct AnnotationKeys {
 }
 
 /// What is kept of a pod that has not finished.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub uid: String,
-    /// None while it waits for one, and never any on the host's network.
+    /// None until it has started, and never any on the host's network.
     pub addresses: Vec<IpAddr>,
     pub role: Option<String>,
     pub external_id: Option<String>,
     pub is_on_host_network: bool,
     pub is_terminating: bool,
+    /// Whether a container runs.
+    pub is_running: bool,
+    /// When its sandbox or a container last started, in seconds since 1970 by the node's clock.
+    pub started_at: Option<i64>,
 }
 
 impl Pod {
@@ -38,9 +47,18 @@ impl Pod {
         if ["Succeeded", "Failed"].contains(&status.phase.as_str()) {
             return None;
         }
+        let containers = || status.container_statuses.iter().chain(&status.init_container_statuses);
+        let states = containers().flat_map(|it| [&it.state, &it.last_state]);
+        let has_sandbox =
+            |it: &&api::PodCondition| it.r#type == "PodReadyToStartContainers" && it.status == "True";
+        let starts = (states.flat_map(|it| [it.running.started_at, it.terminated.started_at]))
+            .chain(status.conditions.iter().filter(has_sandbox).map(|it| it.last_transition_time));
+        let started_at = starts.flatten().map(|time| time.seconds).filter(|seconds| *seconds > 0).max();
+        // Until a container has started, no process needs a role, and no time tells whose the sandbox is.
+        let has_own_address = !spec.host_network && (started_at.is_some() || containers().next().is_none());
         let listed = status.pod_ips.iter().map(|it| &it.ip).chain([&status.pod_ip]);
         let mut addresses: Vec<_> =
-            listed.filter(|_| !spec.host_network).filter_map(|text| api::parse_address(text)).collect();
+            listed.filter(|_| has_own_address).filter_map(|text| api::parse_address(text)).collect();
         addresses.sort_unstable();
         addresses.dedup();
         Some(Arc::new(Self {
@@ -52,6 +70,8 @@ impl Pod {
             external_id: metadata.annotations.get(&keys.external_id).filter(|id| !id.is_empty()).cloned(),
             is_on_host_network: spec.host_network,
             is_terminating: metadata.deletion_timestamp.is_some(),
+            is_running: containers().any(|it| it.state.running.started_at.is_some()),
+            started_at,
         }))
     }
 }
@@ -66,8 +86,12 @@ impl fmt::Display for Pod {
 pub type Namespace = (String, Arc<AllowedRoles>);
 
 pub fn reduce_namespace(namespace: &api::Namespace, keys: &AnnotationKeys) -> Namespace {
-    let annotation = namespace.metadata.annotations.get(&keys.allowed_roles);
-    (namespace.metadata.name.clone(), Arc::new(AllowedRoles::parse(annotation.map(String::as_str))))
+    let annotation = |key: &str| namespace.metadata.annotations.get(key).cloned();
+    let annotations = NamespaceAnnotations {
+        allowed_roles: annotation(&keys.allowed_roles),
+        permitted: annotation(PERMITTED_KEY),
+    };
+    (namespace.metadata.name.clone(), Arc::new(annotations.into()))
 }
 
 #[derive(Default)]
@@ -75,6 +99,9 @@ pub struct Store {
     pods: HashMap<(String, String), Arc<Pod>>,
     holders: HashMap<IpAddr, Vec<Arc<Pod>>>,
     pub namespaces: HashMap<String, Arc<AllowedRoles>>,
+    pub bindings: Bindings,
+    pub transition: Transition,
+    /// Whether the API has listed them. Until then they are missing, or as an earlier run saved them.
     pub has_listed_pods: bool,
     pub has_listed_namespaces: bool,
 }
@@ -82,6 +109,24 @@ pub struct Store {
 impl Store {
     pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods.values()
+    }
+
+    pub fn allowed_roles(&self, pod: &Pod) -> Option<&AllowedRoles> {
+        self.namespaces.get(&pod.namespace).map(Arc::as_ref)
+    }
+
+    pub fn update_bindings(&mut self, sandboxes: &mut Sandboxes) {
+        self.bindings.update(&Vec::from_iter(self.pods.values()), sandboxes);
+    }
+
+    /// Fills in whatever the API has yet to list.
+    pub fn restore(&mut self, pods: Vec<Pod>, namespaces: BTreeMap<String, NamespaceAnnotations>) {
+        if !self.has_listed_pods {
+            pods.into_iter().for_each(|pod| self.add(Arc::new(pod)));
+        }
+        if !self.has_listed_namespaces {
+            self.namespaces.extend(namespaces.into_iter().map(|(name, it)| (name, Arc::new(it.into()))));
+        }
     }
 
     /// The pods whose status shows this address.

@@ -6,3 +6,4 @@ mod values;
 
 pub use options::{Action, Options};
 pub use settings::Settings;
+pub use values::endpoint;

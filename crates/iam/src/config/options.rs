@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Arg, ArgAction};
 use tracing::Level;
 
-use super::values::{boolean, duration, endpoint, log_level};
-use crate::metadata::Opening;
+use super::values::{boolean, duration, endpoint, log_level, token_requirement};
+use crate::metadata::{Opening, TokenRequirement};
 use crate::roles::SessionNaming;
 
 const API: &str = "Kubernetes";
@@ -43,9 +43,9 @@ pub struct Options {
     /// Remove the taint with this key from the node, once ready
     #[arg(long, value_name = "KEY", help_heading = API)]
     pub(super) startup_taint: Option<String>,
-    /// For how long pods that were last seen are still believed while the API cannot confirm them
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration, help_heading = API)]
-    pub(super) max_staleness: Duration,
+    /// For how long pods keep their roles while no API server answers [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = API)]
+    pub(super) max_staleness: Option<Duration>,
     /// Where to keep what should survive a restart
     #[arg(long, value_name = "FOLDER", default_value = crate::DEFAULT_STATE_DIR, help_heading = API)]
     pub(super) state_dir: PathBuf,
@@ -71,14 +71,15 @@ pub struct Options {
     /// The namespace annotation that lists the allowed roles
     #[arg(long, value_name = "KEY", default_value = "iam.amazonaws.com/allowed-roles", help_heading = ROLES)]
     pub(super) namespace_key: String,
-    /// Give pods only the roles that their namespace allows
-    #[arg(long, help_heading = ROLES)]
-    pub(super) namespace_restrictions: bool,
-    /// How allowed roles are written: glob, regexp or regexp-anchored
+    /// Give pods only the roles that their namespace allows [default: true]
+    #[arg(long, value_name = "BOOL", value_parser = boolean, help_heading = ROLES)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(super) namespace_restrictions: Option<bool>,
+    /// How allowed roles are written: glob or regexp
     #[arg(long, value_name = "FORMAT", default_value = "glob", help_heading = ROLES)]
     pub(super) namespace_restriction_format: String,
     /// Half the lifetime that STS is asked for
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration, help_heading = ROLES)]
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = duration, help_heading = ROLES)]
     pub(super) iam_role_session_ttl: Duration,
     /// For how long, at least, a failure of STS is repeated without asking again
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration, help_heading = ROLES)]
@@ -87,31 +88,43 @@ pub struct Options {
     #[arg(long, value_name = "SCOPE", value_enum, default_value_t, help_heading = ROLES)]
     pub(super) iam_role_session_name: SessionNaming,
 
-    /// Install the redirect, in nftables, and keep it in place
+    /// Redirect pods to the daemon, in nftables; without it they are only kept from the real service
     #[arg(long, help_heading = REDIRECT)]
     pub(super) iptables: bool,
     /// This node's address, or one of each IP family, to redirect to
     #[arg(long, value_name = "IP", value_delimiter = ',', help_heading = REDIRECT)]
     pub(super) host_ip: Vec<String>,
-    /// The interfaces that pods are behind, such as cali+, cni0,eni+ or !eth0
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "docker0", help_heading = REDIRECT)]
+    /// The interfaces that pods are behind, such as cali+, cni0,eni+ or !eth0; + is all
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "+", help_heading = REDIRECT)]
     pub(super) host_interface: Vec<String>,
     /// The metadata service's addresses; all are redirected, and the first is asked
     #[arg(long, value_name = "IP", value_delimiter = ',', default_value = "169.254.169.254")]
     #[arg(value_parser = endpoint, help_heading = REDIRECT)]
     pub(super) metadata_addr: Vec<SocketAddr>,
-    /// Drop requests whose source address is not behind the interface that they came by
+    /// Drop requests whose source address is not behind the interface or bridge port that they came by
     #[arg(long, default_value_t = true, help_heading = REDIRECT)]
     pub(super) verify_source: bool,
+    /// Stay ready although pods of this namespace cannot be guarded; may be repeated, or a list
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = REDIRECT)]
+    pub(super) trusted_namespace: Vec<String>,
     /// Install the redirect and exit
-    #[arg(long, conflicts_with_all = ["cleanup", "print_rules"], help_heading = REDIRECT)]
+    #[arg(long, help_heading = REDIRECT)]
     init_only: bool,
     /// Remove the redirect and exit; pods then reach the node's role
-    #[arg(long, conflicts_with = "print_rules", help_heading = REDIRECT)]
+    #[arg(long, conflicts_with = "init_only", help_heading = REDIRECT)]
     cleanup: bool,
     /// Print the redirect as `nft -f` reads it, and exit
-    #[arg(long, help_heading = REDIRECT)]
+    #[arg(long, conflicts_with_all = ["init_only", "cleanup"], help_heading = REDIRECT)]
     print_rules: bool,
+    /// Have systemd keep pods from the real service at each boot, and exit
+    #[arg(long, conflicts_with_all = ["init_only", "cleanup", "print_rules"], help_heading = REDIRECT)]
+    guard_boot: bool,
+    /// With --guard-boot, write the outcome to this file, and exit with 0 whatever it is
+    #[arg(long, value_name = "FILE", help_heading = REDIRECT)]
+    pub(super) boot_report: Option<PathBuf>,
+    /// Print a script that does the same on a node's first boot, and exit
+    #[arg(long, conflicts_with_all = ["init_only", "cleanup", "print_rules", "guard_boot"], help_heading = REDIRECT)]
+    print_user_data: bool,
 
     /// The port for pods and health checks, on all addresses
     #[arg(long, value_name = "PORT", default_value_t = 8181, help_heading = SERVING)]
@@ -125,11 +138,12 @@ pub struct Options {
     /// Open a hidden path, such as user-data or meta-data/tags/*; may be repeated
     #[arg(long, value_name = "PATH", help_heading = SERVING)]
     pub(super) allow_route: Vec<Opening>,
-    /// Refuse requests that carry no IMDSv2 token
-    #[arg(long, help_heading = SERVING)]
-    pub(super) require_imdsv2: bool,
+    /// Refuse requests that carry no IMDSv2 token; new-pods spares the pods that ran without the flag
+    #[arg(long, value_name = "BOOL|new-pods", default_value = "false", value_parser = token_requirement)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", help_heading = SERVING)]
+    pub(super) require_imdsv2: TokenRequirement,
     /// Requests a second from each address, with bursts of four times as many; 0 lifts the limit
-    #[arg(long, value_name = "RATE", default_value_t = 50, help_heading = SERVING)]
+    #[arg(long, value_name = "RATE", default_value_t = 500, help_heading = SERVING)]
     pub(super) rate_limit: u32,
     /// Serve /debug/store
     #[arg(long, help_heading = SERVING)]
@@ -160,6 +174,9 @@ pub struct Options {
     /// Print the version and exit
     #[arg(long, help_heading = "Options")]
     version: bool,
+
+    #[arg(skip)]
+    pub(super) is_named_kube2iam: bool,
 }
 
 /// Go's switches also take `=true` and `=false`, but never a separate word.
@@ -186,16 +203,25 @@ pub enum Action {
     InitOnly,
     Cleanup,
     PrintRules,
+    GuardBoot,
+    PrintUserData,
     Version,
 }
 
 impl Options {
+    /// Notes that the program runs under kube2iam's name, and so probably with no readiness probe.
+    pub fn named_kube2iam(self) -> Self {
+        Self { is_named_kube2iam: true, ..self }
+    }
+
     /// What they ask for.
     pub fn action(&self) -> Action {
         match self {
             Self { version: true, .. } => Action::Version,
             Self { cleanup: true, .. } => Action::Cleanup,
             Self { print_rules: true, .. } => Action::PrintRules,
+            Self { print_user_data: true, .. } => Action::PrintUserData,
+            Self { guard_boot: true, .. } => Action::GuardBoot,
             Self { init_only: true, .. } => Action::InitOnly,
             _ => Action::Serve,
         }

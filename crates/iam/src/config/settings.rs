@@ -9,11 +9,11 @@ use cluster::Kube2iamSources;
 
 use super::{Action, Options};
 use crate::Error;
-use crate::callers::{AnnotationKeys, Patience};
+use crate::callers::{AnnotationKeys, CallerSettings, Namespaces};
 use crate::credentials::Lifetimes;
-use crate::metadata::Opening;
+use crate::metadata::{Opening, TokenRequirement};
 use crate::redirect::{Interfaces, Redirect};
-use crate::roles::{Base, Choice, PatternFormat, RoleSettings};
+use crate::roles::{Base, Choice, PatternFormat, Restrictions, RoleSettings};
 
 /// EC2 answers at both, so to redirect one and leave the other would be no protection.
 const EC2_ADDRESSES: [SocketAddr; 2] = [
@@ -31,16 +31,18 @@ pub struct Settings {
     pub(crate) node: Option<String>,
     pub(crate) startup_taint: Option<String>,
     pub(crate) state_dir: PathBuf,
-    pub(crate) keys: AnnotationKeys,
-    pub(crate) patience: Patience,
+    pub(crate) callers: CallerSettings,
     pub(crate) roles: RoleSettings,
     pub(crate) lifetimes: Lifetimes,
     pub(crate) redirect: Redirect,
-    pub(crate) keeps_redirect: bool,
+    pub(crate) boot_report: Option<PathBuf>,
+    /// Whether it runs as kube2iam and has not been told whether to restrict roles.
+    pub(crate) is_undecided: bool,
+    pub(crate) is_named_kube2iam: bool,
     pub(crate) upstream: SocketAddr,
     pub(crate) metrics_port: u16,
     pub(crate) openings: Vec<Opening>,
-    pub(crate) requires_tokens: bool,
+    pub(crate) tokens: TokenRequirement,
     pub(crate) rate_limit: u32,
     pub(crate) serves_debug: bool,
 }
@@ -106,22 +108,33 @@ impl TryFrom<Options> for Settings {
             node: given(&options.node),
             startup_taint: given(&options.startup_taint),
             state_dir: options.state_dir,
-            keys: AnnotationKeys {
-                role: options.iam_role_key,
-                external_id: options.iam_external_id,
-                allowed_roles: options.namespace_key,
+            callers: CallerSettings {
+                keys: AnnotationKeys {
+                    role: options.iam_role_key,
+                    external_id: options.iam_external_id,
+                    allowed_roles: options.namespace_key,
+                },
+                wait: options.backoff_max_elapsed_time,
+                staleness: options.max_staleness,
+                namespaces: match (roles.restrictions, options.debug) {
+                    (Some(_), _) => Namespaces::Needed,
+                    (None, true) => Namespaces::ForDebugging,
+                    (None, false) => Namespaces::Ignored,
+                },
+                trusted: all_given(&options.trusted_namespace).map(str::to_owned).collect(),
             },
-            patience: Patience { wait: options.backoff_max_elapsed_time, staleness: options.max_staleness },
             roles,
             lifetimes: Lifetimes {
                 session: options.iam_role_session_ttl * 2,
                 failure: options.iam_role_error_ttl,
             },
             redirect,
-            keeps_redirect: options.iptables,
+            boot_report: options.boot_report,
+            is_undecided: options.is_named_kube2iam && options.namespace_restrictions.is_none(),
+            is_named_kube2iam: options.is_named_kube2iam,
             metrics_port: options.metrics_port,
             openings: options.allow_route,
-            requires_tokens: options.require_imdsv2,
+            tokens: options.require_imdsv2,
             rate_limit: options.rate_limit,
             serves_debug: options.debug,
         })
@@ -133,7 +146,7 @@ fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
         let address = api::parse_address(text).filter(|it| !it.is_loopback() && !it.is_unspecified());
         address.ok_or_else(|| format!("{text:?} is not an address that pods can reach; pass the node's own"))
     };
-    let is_used = options.iptables || options.action() != Action::Serve;
+    let is_used = options.iptables || [Action::InitOnly, Action::PrintRules].contains(&options.action());
     let mut host_ips = Vec::new();
     for outcome in all_given(&options.host_ip).map(parse).filter(|outcome| is_used || outcome.is_ok()) {
         host_ips.extend(problems.take("--host-ip", outcome));
@@ -153,12 +166,17 @@ fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
     }
     metadata.sort();
     metadata.dedup();
-    let interfaces = is_used.then(|| Interfaces::parse(all_given(&options.host_interface)));
+    let interfaces = match Interfaces::parse(all_given(&options.host_interface)) {
+        outcome if is_used => problems.take("--host-interface", outcome).unwrap_or_default(),
+        // Another program's redirect names its own interfaces, so only exemptions count.
+        outcome => Interfaces { named: Vec::new(), ..outcome.unwrap_or_default() },
+    };
     Redirect {
         metadata,
         host_ips,
         port: options.app_port,
-        interfaces: interfaces.and_then(|it| problems.take("--host-interface", it)).unwrap_or_default(),
+        interfaces,
+        translates: is_used,
         verifies_source: options.verify_source,
     }
 }
@@ -178,14 +196,17 @@ fn roles(options: &Options, problems: &mut Problems) -> RoleSettings {
     let format = PatternFormat::named(&options.namespace_restriction_format);
     if format.is_none() {
         tracing::warn!(
-            "Taking --namespace-restriction-format={} for glob; the others are regexp and regexp-anchored",
+            "Taking --namespace-restriction-format={} for glob; the other is regexp",
             options.namespace_restriction_format
         );
     }
     RoleSettings {
         base: if discovers_base { Choice::Discover } else { Choice::Given(base.unwrap_or_default()) },
         default: if options.auto_discover_default_role { Choice::Discover } else { Choice::Given(default) },
-        restrictions: options.namespace_restrictions.then_some(format.unwrap_or(PatternFormat::Glob)),
+        restrictions: options.namespace_restrictions.unwrap_or(true).then_some(Restrictions {
+            format: format.unwrap_or(PatternFormat::Glob),
+            is_by_default: options.namespace_restrictions.is_none(),
+        }),
         naming: options.iam_role_session_name,
     }
 }

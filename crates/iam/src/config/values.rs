@@ -6,11 +6,22 @@ use std::time::Duration;
 use duration::GoDuration;
 use tracing::Level;
 
+use crate::metadata::TokenRequirement;
+
 pub fn boolean(text: &str) -> Result<bool, &'static str> {
     match text {
         "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
         "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
         _ => Err("write true or false"),
+    }
+}
+
+pub fn token_requirement(text: &str) -> Result<TokenRequirement, &'static str> {
+    match boolean(text) {
+        Ok(true) => Ok(TokenRequirement::EveryPod),
+        Ok(false) => Ok(TokenRequirement::NoPod),
+        Err(_) if text == "new-pods" => Ok(TokenRequirement::NewPods),
+        Err(_) => Err("write true, false or new-pods"),
     }
 }
 

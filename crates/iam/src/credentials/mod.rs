@@ -1,6 +1,7 @@
 //! Credentials for roles: fetched once for all who want the same, and kept fresh while any pod does.
 
 mod grant;
+mod http;
 mod slot;
 mod sts;
 #[cfg(test)]
@@ -10,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use grant::{Assumption, Grant, Refusal};
+pub use grant::{Assumption, Grant, Refusal, RefusalKind};
 use parking_lot::Mutex;
 use slot::Slot;
 pub use sts::Sts;
@@ -95,7 +96,7 @@ impl<I: Issuer> Cache<I> {
     /// Credentials for the pod with this UID.
     pub async fn get(&self, assumption: &Assumption, uid: &str) -> Result<Arc<Grant>, Refusal> {
         let slot = self.slot(assumption, uid).ok_or_else(|| {
-            Refusal::without_verdict("the pod's role or external ID changes too often; try again in 10s")
+            Refusal::unavailable("the pod's role or external ID changes too often; try again in 10s")
         })?;
         match slot.at_hand() {
             Some(grant) => {

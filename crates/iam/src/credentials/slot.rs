@@ -8,7 +8,7 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 
-use super::{Assumption, Grant, Issuer, Refusal, Source};
+use super::{Assumption, Grant, Issuer, Refusal, RefusalKind, Source};
 
 /// After a failure, pods' requests cause no new call for this long at first, and for up to this long later.
 const HOLD: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(8));
@@ -53,9 +53,7 @@ impl Slot {
         drop(state.changed().await);
         self.at_hand().ok_or_else(|| match &state.borrow().refusal {
             Some((refusal, _)) => refusal.clone(),
-            None => {
-                Refusal::without_verdict("the credentials expired as they arrived; check the node's clock")
-            }
+            None => Refusal::unavailable("the credentials expired as they arrived; check the node's clock"),
         })
     }
 }
@@ -78,16 +76,17 @@ async fn refresh(
         let pause = match source.call(&assumption).await {
             Ok(grant) => {
                 [hold, retry] = backoffs();
-                // Of 30 minutes, over 20 then always remain; with less, SDKs ask again and again.
+                // The advertised expiry counts on seven tenths of the life always remaining.
                 let pause = between(grant.time_left() / 4, grant.time_left() * 3 / 10).max(HOLD.0);
                 state.send_replace(State { grant: Some(Arc::new(grant)), refusal: None });
                 Some(pause)
             }
             Err(refusal) => {
                 let held = hold.next().max(source.lifetimes.failure);
-                let pause = (!refusal.is_verdict).then(|| retry.next().max(held));
+                let is_passing = refusal.kind == RefusalKind::Unavailable;
                 state.send_modify(|state| note_refusal(state, &assumption, refusal, held));
-                pause
+                // While keys are at hand, no request would cause another call.
+                (is_passing || state.borrow().grant.is_some()).then(|| retry.next().max(held))
             }
         };
         let asked = demand.notified();
@@ -96,15 +95,14 @@ async fn refresh(
                 () = asked => {}
                 () = sleep(pause) => {}
             },
-            // A verdict stands until someone changes IAM, so only a pod's request tries again.
+            // Such a refusal stands until someone changes something, so only a pod's request tries again.
             None => asked.await,
         }
     }
 }
 
 fn note_refusal(state: &mut State, assumption: &Assumption, refusal: Refusal, held: Duration) {
-    // An outage leaves valid credentials in use. A withdrawn trust does not.
-    state.grant.take_if(|grant| refusal.is_verdict || !grant.is_usable());
+    state.grant.take_if(|grant| refusal.kind == RefusalKind::Denied || !grant.is_usable());
     if state.refusal.as_ref().is_none_or(|(last, _)| last.code != refusal.code) {
         let effect = if state.grant.is_some() { "; serving those at hand meanwhile" } else { "" };
         tracing::warn!(role = assumption.arn, "Cannot get credentials{effect}: {}", refusal.explanation);

@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
@@ -13,23 +14,20 @@ use aws_config::provider_config::ProviderConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, imds};
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
-use aws_sdk_sts::operation::assume_role::AssumeRoleError;
-use aws_smithy_http_client::proxy::ProxyConfig;
-use aws_smithy_http_client::tls::{self, rustls_provider::CryptoMode};
-use aws_smithy_http_client::{Builder, Connector};
-use aws_smithy_runtime_api::client::http::{SharedHttpConnector, http_client_fn};
+use cluster::{Backoff, Outbound};
 use jiff::Timestamp;
 
-use super::{Assumption, Grant, Issuer, Refusal};
+use super::http::for_sdk;
+use super::{Assumption, Grant, Issuer, Refusal, RefusalKind};
 use crate::Error;
 use crate::metadata::Upstream;
 use crate::roles::last_part;
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
 const CALL_LIMIT: Duration = Duration::from_secs(12);
-const MAX_IDLE_CONNECTIONS: usize = 4;
 const MAX_MESSAGE_LEN: usize = 500;
 
+#[derive(Clone)]
 pub struct Sts(aws_sdk_sts::Client);
 
 impl Sts {
@@ -37,13 +35,9 @@ impl Sts {
     pub async fn new(upstream: &Upstream) -> Result<Self, Error> {
         let region = region(upstream).await?;
         tracing::info!("Using STS in the region {region}");
-        let connector = Connector::builder()
-            .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
-            .proxy_config(ProxyConfig::from_env())
-            .tls_provider(tls::Provider::Rustls(CryptoMode::AwsLc))
-            .build();
-        let connector = SharedHttpConnector::new(connector);
-        let http = http_client_fn(move |_, _| connector.clone());
+        let bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let outbound = Outbound::from_environment(bundle.as_deref());
+        let http = for_sdk(outbound.map_err(|cause| Error::Flags(vec![format!("AWS_CA_BUNDLE: {cause}")]))?);
         let providers = ProviderConfig::without_region()
             .with_behavior_version(Some(BehaviorVersion::latest()))
             .with_region(Some(region.clone()))
@@ -65,6 +59,19 @@ impl Sts {
             .timeout_config(limits.build());
         Ok(Self(aws_sdk_sts::Client::new(&loader.load().await)))
     }
+
+    /// Returns once STS has accepted the node's credentials, and tells `report` of each failure until then.
+    pub async fn reach(&self, report: impl Fn(String)) {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
+        // The call needs no permission, but the policy of a VPC endpoint may deny it.
+        while let Err(error) = Box::pin(self.0.get_caller_identity().send()).await {
+            match explain(&error, None) {
+                Refusal { kind: RefusalKind::Denied, .. } => break,
+                refusal => report(refusal.explanation),
+            }
+            tokio::time::sleep(backoff.next()).await;
+        }
+    }
 }
 
 impl Issuer for Sts {
@@ -73,14 +80,14 @@ impl Issuer for Sts {
             .role_session_name(&assumption.session_name)
             .set_external_id(assumption.external_id.clone())
             .set_duration_seconds(lifetime.as_secs().try_into().ok());
-        let answer = call.send().await.map_err(|error| explain(&error, assumption))?;
+        let answer = call.send().await.map_err(|error| explain(&error, Some(&assumption.arn)))?;
         let grant = answer.credentials().and_then(|keys| {
             let parts = [keys.access_key_id(), keys.secret_access_key(), keys.session_token()];
             let expiration = Timestamp::from_second(keys.expiration().secs()).ok()?;
             (!parts.contains(&"")).then(|| Grant::new(parts, expiration))
         });
         grant.filter(Grant::is_usable).ok_or_else(|| {
-            Refusal::without_verdict("STS gave no credentials that are valid now; check the node's clock")
+            Refusal::unavailable("STS gave no credentials that are valid now; check the node's clock")
         })
     }
 }
@@ -97,30 +104,28 @@ async fn region(upstream: &Upstream) -> Result<Region, Error> {
 
 /// It never goes through a proxy, which would see the node's keys and answer with its own.
 fn imds_client(address: SocketAddr, providers: &ProviderConfig) -> Result<imds::Client, Error> {
-    let direct = providers.clone().with_http_client(Builder::new().build_http());
+    let direct = providers.clone().with_http_client(for_sdk(Outbound::direct()));
     let builder = imds::Client::builder().configure(&direct).endpoint(format!("http://{address}"));
     Ok(builder.map_err(|error| Error::Flags(vec![format!("--metadata-addr: {error}")]))?.build())
 }
 
-fn explain(error: &SdkError<AssumeRoleError>, assumption: &Assumption) -> Refusal {
+fn explain<E>(error: &SdkError<E>, role: Option<&str>) -> Refusal
+where
+    E: ProvideErrorMetadata + std::error::Error + 'static,
+{
     let Some(code) = error.code() else {
         // The SDK's fuller form prints whole answers, and what a credential source says is not for pods.
         let causes = std::iter::successors(error.source(), |&cause| cause.source());
         let causes: Vec<_> = causes.map(|cause| first_line(&cause.to_string())).collect();
         let status = error.raw_response().map(|answer| answer.status().as_u16());
-        tracing::warn!(
-            role = assumption.arn,
-            status,
-            "No usable answer from STS: {error}: {}",
-            causes.join(": ")
-        );
-        return Refusal::without_verdict(
+        tracing::warn!(role, status, "No usable answer from STS: {error}: {}", causes.join(": "));
+        return Refusal::unavailable(
             "STS did not answer, or the node has no credentials of its own; check the node's instance profile, \
-             its route to STS and its CA certificates",
+             its route to STS, HTTPS_PROXY and AWS_CA_BUNDLE",
         );
     };
     let message = first_line(error.message().unwrap_or_default());
-    let is_own_role = message.contains(&format!(":assumed-role/{}/", last_part(&assumption.arn)));
+    let is_own_role = role.is_some_and(|arn| message.contains(&format!(":assumed-role/{}/", last_part(arn))));
     let mend = match code {
         "AccessDenied" if is_own_role => Some(
             "This is the node's own role, which lacks self-trust: its trust policy must name the role itself. \
@@ -138,7 +143,7 @@ fn explain(error: &SdkError<AssumeRoleError>, assumption: &Assumption) -> Refusa
     Refusal {
         code: first_line(code),
         explanation: explanation.trim_end().to_owned(),
-        is_verdict: mend.is_some(),
+        kind: RefusalKind::of(code),
     }
 }
 

@@ -23,8 +23,8 @@ impl Issuer for Scripted {
 }
 
 impl Scripted {
-    fn fail(&self, is_verdict: bool) {
-        *self.failure.lock() = Some(Refusal { is_verdict, ..Refusal::without_verdict("no") });
+    fn fail(&self, code: &str) {
+        *self.failure.lock() = Some(Refusal { kind: RefusalKind::of(code), ..Refusal::unavailable("no") });
     }
 
     fn count(&self) -> usize {
@@ -63,26 +63,30 @@ async fn over_twenty_minutes_always_remain_and_refreshes_drift_apart() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_is_bridged_until_the_credentials_expire() {
-    let (cache, sts) = cache(Duration::ZERO);
-    assert!(cache.get(&role(0), "pod").await.is_ok());
-    sts.fail(false);
-    sleep(Duration::from_mins(29)).await;
-    assert!(cache.get(&role(0), "pod").await.is_ok());
-    sleep(Duration::from_mins(1)).await;
-    assert!(cache.get(&role(0), "pod").await.is_err());
-    sts.failure.lock().take();
-    sleep(Duration::from_secs(61)).await;
-    assert!(cache.slot(&role(0), "pod").unwrap().at_hand().is_some(), "it recovers unasked");
+async fn any_failure_but_a_denial_is_bridged_until_the_credentials_expire() {
+    for code in ["UnknownError", "Throttling", "ExpiredToken", "ValidationError", "RegionDisabledException"] {
+        let (cache, sts) = cache(Duration::ZERO);
+        assert!(cache.get(&role(0), "pod").await.is_ok());
+        sts.fail(code);
+        sleep(Duration::from_mins(29)).await;
+        assert!(cache.get(&role(0), "pod").await.is_ok());
+        sleep(Duration::from_mins(1)).await;
+        assert!(cache.get(&role(0), "pod").await.is_err());
+        sts.failure.lock().take();
+        sleep(Duration::from_secs(61)).await;
+        let recovers_unasked = cache.slot(&role(0), "pod").unwrap().at_hand().is_some();
+        assert_eq!(recovers_unasked, RefusalKind::of(code) == RefusalKind::Unavailable, "{code}");
+        assert!(cache.get(&role(0), "pod").await.is_ok());
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_withdrawn_trust_ends_the_credentials_at_the_next_refresh() {
     let (cache, sts) = cache(Duration::ZERO);
     assert!(cache.get(&role(0), "pod").await.is_ok());
-    sts.fail(true);
+    sts.fail("AccessDenied");
     sleep(Duration::from_mins(20)).await;
-    assert_eq!(sts.count(), 2, "a verdict is not retried unasked");
+    assert_eq!(sts.count(), 2, "a denial is not retried unasked");
     assert!(cache.get(&role(0), "pod").await.is_err());
 }
 
@@ -90,7 +94,7 @@ async fn a_withdrawn_trust_ends_the_credentials_at_the_next_refresh() {
 async fn a_denied_pod_that_keeps_asking_causes_few_calls() {
     for (error_ttl, calls) in [(0, 5..20), (40, 2..3)] {
         let (cache, sts) = cache(Duration::from_secs(error_ttl));
-        sts.fail(true);
+        sts.fail("AccessDenied");
         for _ in 0..6000 {
             assert!(cache.get(&role(0), "pod").await.is_err());
             sleep(Duration::from_millis(10)).await;

@@ -5,7 +5,7 @@ mod token;
 mod upstream;
 
 pub use route::{Opening, Route};
-pub use token::{MAX_TOKEN_SECONDS, Tokens};
+pub use token::{MAX_TOKEN_SECONDS, TokenRequirement, Tokens};
 pub use upstream::Upstream;
 
 use http::HeaderName;

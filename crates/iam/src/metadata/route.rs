@@ -53,6 +53,8 @@ pub enum Route {
     Credentials(String),
     /// With the canonical path, which is safe to send as it is.
     Upstream(String),
+    /// User data or tags: hidden, but of a kind that programs need.
+    Withheld,
     Hidden,
 }
 
@@ -80,6 +82,7 @@ impl Route {
                 let final_slash = if decoded.ends_with('/') { "/" } else { "" };
                 Self::Upstream(format!("/{}{final_slash}", segments.join("/")))
             }
+            [_, "user-data", ..] | [_, "meta-data", "tags", ..] => Self::Withheld,
             _ => Self::Hidden,
         }
     }

@@ -1,6 +1,6 @@
 //! IMDSv2 tokens that are good for one pod only. They are signed, not stored, so no pod can fill a table.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use aws_lc_rs::hmac;
@@ -15,6 +15,15 @@ const KEY_FILE: &str = "token-key-v1";
 
 type Secret = [u8; 32];
 
+/// Which pods must send a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenRequirement {
+    NoPod,
+    /// All but those that already ran under an agent which required none.
+    NewPods,
+    EveryPod,
+}
+
 pub struct Tokens(hmac::Key);
 
 impl Tokens {
@@ -28,7 +37,7 @@ impl Tokens {
                 SystemRandom::new()
                     .fill(&mut secret)
                     .map_err(|_| io::Error::other("no source of randomness"))?;
-                if let Err(error) = save(state_dir, &secret) {
+                if let Err(error) = document::replace_file(&path, &secret, 0o600) {
                     tracing::warn!(
                         "Pods' IMDSv2 tokens will not outlast a restart: cannot write {}: {error}; mount a \
                          writable host folder there, or set --state-dir",
@@ -54,15 +63,6 @@ impl Tokens {
                 && now.as_millisecond() < i64::from_be_bytes(*expiry)
         })
     }
-}
-
-/// The file is whole or absent, and for its owner alone.
-fn save(folder: &Path, secret: &Secret) -> io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(secret)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(folder.join(KEY_FILE)).map(drop)?)
 }
 
 #[cfg(test)]

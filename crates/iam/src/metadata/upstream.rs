@@ -1,4 +1,4 @@
-//! The real metadata service. Nothing of a pod's request reaches it but a canonical path.
+//! The real metadata service. Nothing of a pod's request reaches it but a canonical path and a token.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -36,17 +36,41 @@ impl Upstream {
         Self { address, session: Mutex::default(), in_flight: Semaphore::new(MAX_IN_FLIGHT) }
     }
 
-    /// Whatever the service answers for `path`.
+    /// Whatever the service answers for `path`, when asked with our own token.
     pub async fn get(&self, path: &str) -> Result<Response<Bytes>, String> {
         let attempt = async {
-            let _turn = self.in_flight.acquire().await?;
-            match self.get_with_token(path).await? {
+            match self.get_with(path, self.token().await?).await? {
                 answer if answer.status() == StatusCode::UNAUTHORIZED => {
                     self.session.lock().await.take();
-                    self.get_with_token(path).await
+                    self.get_with(path, self.token().await?).await
                 }
                 answer => Ok(answer),
             }
+        };
+        self.in_turn(attempt).await
+    }
+
+    /// Whatever it would answer a pod that has no token of ours. `foreign` may be one that the service issued.
+    pub async fn get_as_pod(
+        &self,
+        path: &str,
+        foreign: Option<&HeaderValue>,
+    ) -> Result<Response<Bytes>, String> {
+        let attempt = async {
+            match self.get_with(path, None).await? {
+                answer if answer.status() == StatusCode::UNAUTHORIZED && foreign.is_some() => {
+                    self.get_with(path, foreign.cloned()).await
+                }
+                answer => Ok(answer),
+            }
+        };
+        self.in_turn(attempt).await
+    }
+
+    async fn in_turn<T>(&self, attempt: impl Future<Output = Result<T, BoxError>>) -> Result<T, String> {
+        let attempt = async {
+            let _turn = self.in_flight.acquire().await?;
+            attempt.await
         };
         let outcome = timeout(ANSWER_LIMIT, attempt).await.unwrap_or_else(|_| Err("it took too long".into()));
         outcome.map_err(|cause| format!("no answer from the metadata service at {}: {cause}", self.address))
@@ -78,9 +102,9 @@ impl Upstream {
         })
     }
 
-    async fn get_with_token(&self, path: &str) -> Result<Response<Bytes>, BoxError> {
+    async fn get_with(&self, path: &str, token: Option<HeaderValue>) -> Result<Response<Bytes>, BoxError> {
         let mut request = Request::get(path);
-        if let Some(token) = self.token().await? {
+        if let Some(token) = token {
             request = request.header(TOKEN_HEADER, token);
         }
         self.exchange(request).await

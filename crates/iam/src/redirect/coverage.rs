@@ -1,141 +1,176 @@
-//! Checks the redirect against the interfaces that pods are really behind, and the IP families that they use.
+//! Withholds readiness while some pod could reach the metadata service, or could not reach the daemon.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
+use netfilter::redirect::Redirection;
 
-use super::Redirect;
+use super::cilium::{Cilium, Path};
 use super::rules::CILIUM_POD_PREFIX;
-use crate::callers::{Callers, Store};
-use crate::health::{Condition, Health};
+use super::{Keeper, Redirect, boot_time};
+use crate::Error;
+use crate::callers::{Pod, Sighting, Store};
+use crate::health::Condition;
+use crate::sandbox::{Listings, Sandbox, Sandboxes};
+use crate::web::Agent;
 
 const SPACING: Duration = Duration::from_secs(1);
-/// Routes change without a word from the API.
-const LONGEST_SPACING: Duration = Duration::from_secs(30);
-/// Stands in the routes for the interfaces that Cilium's pods send through.
-const CILIUM_ROUTER: &str = "cilium_host";
+/// Links and other programs' rules change without a word from the API.
+const LONGEST_SPACING: Duration = Duration::from_secs(10);
+const MOST_NAMED: usize = 5;
+const TRUST: &str = "or accept that with --trusted-namespace";
 
-/// Withholds readiness while a pod's requests would miss the redirect, and warns of interfaces that pods share.
-pub async fn watch_coverage(redirect: Redirect, callers: Arc<Callers>, health: Arc<Health>) {
-    let (mut changes, mut warned_of) = (callers.changes(), BTreeSet::new());
-    callers.synced().await;
+pub async fn watch_coverage(agent: Arc<Agent>, mut sandboxes: Sandboxes) {
+    let (mut changes, mut foreign) = (agent.callers.changes(), ForeignRedirects::default());
+    let start_cilium = || Cilium::watch(agent.client.clone());
+    let cilium = LazyLock::new(start_cilium);
+    agent.callers.synced().await;
     loop {
-        let Survey { problem, shared } = survey(&redirect, &changes.borrow_and_update(), &Routes::read());
-        if let (true, Some(problem)) = (health.set(Condition::Coverage, problem.clone()), problem) {
-            tracing::error!("The redirect misses pods: {problem}");
+        let problem = Survey {
+            redirect: &agent.settings.redirect,
+            keeper: &agent.keeper,
+            sandboxes: &mut sandboxes,
+            listings: Listings::default(),
+            foreign: &mut foreign,
+            may_list_foreign: true,
+            cilium_path: &|translates| cilium.borrow().path(translates),
+            is_redirect_proven: agent.has_seen_redirect.load(Ordering::Relaxed),
         }
-        for name in shared.into_iter().filter(|name| warned_of.insert(name.clone())) {
-            tracing::warn!(
-                "Pods share the interface {name}, so one with the capability NET_RAW can take a neighbour's \
-                 address and with it the role; drop NET_RAW from all pods"
-            );
-        }
+        .run(&changes.borrow_and_update(), &agent.settings.callers.trusted);
+        let pause = if problem.is_some() { Duration::ZERO } else { LONGEST_SPACING };
+        agent.health.report(Condition::Coverage, problem);
         tokio::time::sleep(SPACING).await;
-        drop(tokio::time::timeout(LONGEST_SPACING, changes.changed()).await);
+        drop(tokio::time::timeout(pause, changes.changed()).await);
     }
 }
 
-struct Survey {
-    /// Why some pod would not be served.
-    problem: Option<String>,
-    /// The interfaces that have several pods behind them.
-    shared: Vec<String>,
+/// Other programs' redirects. Listing can be slow, so it is repeated only when they miss a pod, or after a while.
+#[derive(Default)]
+struct ForeignRedirects {
+    rules: Vec<Redirection>,
+    listed_at: Option<Instant>,
+    /// Whether there ever was one. It then explains any request that came, which so proves no other.
+    were_found: bool,
 }
 
-fn survey(redirect: &Redirect, store: &Store, routes: &Routes) -> Survey {
-    let Redirect { interfaces, host_ips, .. } = redirect;
-    let is_covered =
-        |name: &str| interfaces.covers(name) || name == CILIUM_ROUTER && interfaces.covers(CILIUM_POD_PREFIX);
-    let has_host = |address: &IpAddr| host_ips.iter().any(|host| host.is_ipv4() == address.is_ipv4());
-    let (mut problems, mut pod_counts) = (BTreeSet::new(), BTreeMap::<&str, usize>::new());
-    for pod in store.pods().filter(|pod| !pod.addresses.is_empty()) {
-        if !pod.addresses.iter().any(has_host) {
-            problems
-                .insert(format!("pod {pod} is of another IP family; add an address of that to --host-ip"));
+struct Survey<'a> {
+    redirect: &'a Redirect,
+    keeper: &'a Keeper,
+    sandboxes: &'a mut Sandboxes,
+    listings: Listings,
+    foreign: &'a mut ForeignRedirects,
+    may_list_foreign: bool,
+    /// Starts following Cilium's settings when it is first called.
+    cilium_path: &'a dyn Fn(bool) -> Path,
+    /// Whether a request has come by the metadata address, perhaps through a redirect that we cannot read.
+    is_redirect_proven: bool,
+}
+
+impl Survey<'_> {
+    fn run(&mut self, store: &Store, trusted: &[String]) -> Option<String> {
+        let mut problems = BTreeSet::new();
+        for pod in store.pods().filter(|pod| !pod.addresses.is_empty() && !trusted.contains(&pod.namespace)) {
+            let problem = self
+                .check(store, pod)
+                .unwrap_or_else(|error| Some(format!("cannot be checked: {}", Error::from(error))));
+            problems.extend(problem.map(|problem| format!("pod {pod} {problem}")));
         }
-        let names: BTreeSet<_> = pod.addresses.iter().filter_map(|it| routes.pod_interface(*it)).collect();
-        for name in names {
-            *pod_counts.entry(name).or_default() += 1;
-            if !is_covered(name) {
-                problems.insert(format!(
-                    "pod {pod} is behind the interface {name}; add that to --host-interface"
-                ));
+        let rest = problems
+            .len()
+            .checked_sub(MOST_NAMED)
+            .filter(|count| *count > 0)
+            .map(|count| format!("{count} more"));
+        let named = Vec::from_iter(problems.into_iter().take(MOST_NAMED).chain(rest));
+        (!named.is_empty()).then(|| named.join(". And "))
+    }
+
+    fn check(&mut self, store: &Store, pod: &Pod) -> Result<Option<String>, netfilter::Error> {
+        let has_host =
+            |address: &IpAddr| self.redirect.host_ips.iter().any(|it| it.is_ipv4() == address.is_ipv4());
+        if self.redirect.translates && !pod.addresses.iter().any(has_host) {
+            return Ok(Some("is of another IP family; add an address of that to --host-ip".to_owned()));
+        }
+        let sightings =
+            pod.addresses.iter().map(|address| (*address, store.bindings.sighting(pod, *address)));
+        for (address, sighting) in sightings.clone() {
+            if let Some(Sighting::Own(sandbox)) = sighting
+                && self.sandboxes.holds(sandbox, address)?
+            {
+                return self.check_sandbox(sandbox, address);
             }
         }
-    }
-    pod_counts.retain(|name, count| *count > 1 && *name != CILIUM_ROUTER);
-    Survey { problem: problems.pop_first(), shared: pod_counts.into_keys().map(str::to_owned).collect() }
-}
-
-/// The routes that do not lead out of the node.
-struct Routes(Vec<(IpNet, String)>);
-
-impl Routes {
-    fn read() -> Self {
-        let read = |name| std::fs::read_to_string(format!("/proc/self/net/{name}")).unwrap_or_default();
-        Self::parse(&read("route"), &read("ipv6_route"))
-    }
-
-    /// Reads the kernel's `route` and `ipv6_route` files.
-    fn parse(ipv4: &str, ipv6: &str) -> Self {
-        let ipv4 = ipv4.lines().filter_map(|line| {
-            let columns: Vec<_> = line.split_whitespace().collect();
-            let number = |column: usize| u32::from_str_radix(columns.get(column)?, 16).ok();
-            let start = Ipv4Addr::from(number(1)?.to_ne_bytes());
-            Some((IpNet::new(start.into(), number(7)?.count_ones() as u8).ok()?, columns[0]))
-        });
-        let ipv6 = ipv6.lines().filter_map(|line| {
-            let mut columns = line.split_whitespace();
-            let start = Ipv6Addr::from_bits(u128::from_str_radix(columns.next()?, 16).ok()?);
-            let network = IpNet::new(start.into(), u8::from_str_radix(columns.next()?, 16).ok()?).ok()?;
-            Some((network, columns.last()?))
-        });
-        let all: Vec<_> = ipv4.chain(ipv6).collect();
-        // The address of a pod that has just gone falls back to an uplink, or to a black hole.
-        let uplinks = all.iter().filter(|(network, _)| network.prefix_len() == 0).map(|(_, name)| *name);
-        let not_for_pods: BTreeSet<_> = uplinks.chain(["*", "lo"]).collect();
-        let kept = all.iter().filter(|(_, name)| !not_for_pods.contains(name));
-        Self(kept.map(|(network, name)| (*network, (*name).to_owned())).collect())
-    }
-
-    fn pod_interface(&self, address: IpAddr) -> Option<&str> {
-        let matching = self.0.iter().filter(|(network, _)| network.contains(&address));
-        matching.max_by_key(|(network, _)| network.prefix_len()).map(|(_, name)| name.as_str())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_narrowest_route_names_the_interface_unless_it_leads_out() {
-        let line = |name: &str, network: &str| {
-            let network: ipnet::Ipv4Net = network.parse().unwrap();
-            let [start, mask] = [network.addr(), network.netmask()].map(|it| u32::from_ne_bytes(it.octets()));
-            format!("{name}\t{start:08X}\t00000000\t0001\t0\t0\t0\t{mask:08X}\t0\t0\t0\n")
-        };
-        let ipv4 = [
-            "Iface\tDestination\tGateway\n".to_owned(),
-            line("eth0", "0.0.0.0/0"),
-            line("eth0", "203.0.113.0/24"),
-            line("*", "198.51.100.0/24"),
-            line("cni0", "198.18.0.0/24"),
-            line("cali1", "198.18.0.7/32"),
-        ];
-        let routes =
-            Routes::parse(&ipv4.concat(), "20010db8000000000000000000000007 80 0 00 0 0 0 0 1 cali2\n");
-        for (address, expected) in [
-            ("198.18.0.7", Some("cali1")),
-            ("198.18.0.8", Some("cni0")),
-            ("2001:db8::7", Some("cali2")),
-            ("203.0.113.9", None),
-            ("198.51.100.9", None),
-        ] {
-            assert_eq!(routes.pod_interface(address.parse().unwrap()), expected, "{address}");
+        let runs = pod.is_running && pod.started_at > Some(boot_time());
+        for (address, sighting) in sightings.filter(|_| !pod.is_terminating) {
+            let problem = match sighting {
+                None => "has a sandbox that cannot be looked for; the log says why".to_owned(),
+                Some(Sighting::Nothing) if self.sandboxes.is_beside_node(address)? => format!(
+                    "is on the node's own network, as with macvlan, and so can reach the node's role; move it, {TRUST}"
+                ),
+                Some(Sighting::Nothing) if runs => format!(
+                    "has no sandbox that shows its address {address}, so it is refused and may be unguarded; move it, {TRUST}"
+                ),
+                Some(Sighting::Newer) if runs && store.holders(address).len() == 1 => format!(
+                    "is refused, since the sandbox at {address} is newer than its status; if that lasts, the node's \
+                     clock was set, so restart the pod"
+                ),
+                // One that is merely gone is the kubelet's to replace.
+                Some(Sighting::Own(_))
+                    if runs
+                        && store.holders(address).len() == 1
+                        && !self.sandboxes.holders(address, &mut self.listings)?.is_empty() =>
+                {
+                    format!(
+                        "is refused, since {address} has passed to another sandbox; if that lasts, restart the pod"
+                    )
+                }
+                _ => continue,
+            };
+            return Ok(Some(problem));
         }
+        Ok(None)
+    }
+
+    fn check_sandbox(
+        &mut self,
+        sandbox: &Sandbox,
+        address: IpAddr,
+    ) -> Result<Option<String>, netfilter::Error> {
+        let name = &sandbox.interface;
+        if let Some(bypass) = self.sandboxes.bypass(sandbox, &mut self.listings)? {
+            return Ok(Some(format!("{bypass}, and so can reach the node's role; move it, {TRUST}")));
+        }
+        if !self.redirect.interfaces.covers(name) {
+            return Ok(Some(format!("is behind the interface {name}; add that to --host-interface")));
+        }
+        if name.starts_with(CILIUM_POD_PREFIX) {
+            match (self.cilium_path)(self.redirect.translates) {
+                Path::Unguarded(cause) => return Ok(Some(format!("is behind Cilium, and {cause}"))),
+                Path::LocalRedirect => return Ok(None),
+                Path::Netfilter => {}
+            }
+        }
+        if !self.redirect.translates && !self.is_redirected_by_another(name)? {
+            return Ok(Some(format!(
+                "is behind the interface {name}, which nothing redirects; pass --iptables and --host-ip"
+            )));
+        }
+        let pin = sandbox.is_bridged.then(|| self.keeper.confirm_pin(address, &sandbox.port));
+        Ok(pin.and_then(Result::err).map(|cause| format!("is refused, since {cause}")))
+    }
+
+    fn is_redirected_by_another(&mut self, interface: &str) -> Result<bool, netfilter::Error> {
+        let covers = |rules: &[Redirection]| rules.iter().any(|rule| rule.covers(interface));
+        let is_recent = self.foreign.listed_at.is_some_and(|time| time.elapsed() < LONGEST_SPACING);
+        let is_proven = |foreign: &ForeignRedirects| self.is_redirect_proven && !foreign.were_found;
+        let is_settled = is_recent && (covers(&self.foreign.rules) || is_proven(self.foreign));
+        if !is_settled && std::mem::take(&mut self.may_list_foreign) {
+            let rules = self.keeper.foreign_redirections()?;
+            let were_found = self.foreign.were_found || !rules.is_empty();
+            *self.foreign = ForeignRedirects { rules, listed_at: Some(Instant::now()), were_found };
+        }
+        Ok(covers(&self.foreign.rules) || is_proven(self.foreign))
     }
 }

@@ -33,16 +33,24 @@ impl Interfaces {
             interfaces.named.clear();
         } else if interfaces.named.is_empty() && interfaces.exempt.is_empty() {
             return Err(
-                "it is empty; name the interfaces that pods are behind, as in cni0 or cali+".to_owned()
+                "it is empty; leave the flag out, or name the interfaces that pods are behind, as in cali+"
+                    .to_owned(),
             );
         }
         Ok(interfaces)
     }
 
+    pub fn are_all(&self) -> bool {
+        self.named.is_empty() && self.exempt.is_empty()
+    }
+
+    pub fn exempts(&self, name: &str) -> bool {
+        self.exempt.iter().any(|interface| interface.matches(name))
+    }
+
     /// Whether requests that come by this interface are redirected.
     pub fn covers(&self, name: &str) -> bool {
-        let is_in = |list: &[Interface]| list.iter().any(|interface| interface.matches(name));
-        !is_in(&self.exempt) && (self.named.is_empty() || is_in(&self.named))
+        !self.exempts(name) && (self.named.is_empty() || self.named.iter().any(|it| it.matches(name)))
     }
 }
 

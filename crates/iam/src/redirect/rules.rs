@@ -6,21 +6,20 @@
 //! | Prerouting, NAT | Sends pods' requests to the daemon |
 //! | Forward | Refuses whatever is still bound for the metadata service |
 //!
-//! The last makes mistakes fail closed: a wrong interface, an IP family with no `--host-ip`, or a
+//! The last makes mistakes fail closed: no `--iptables`, a wrong interface, an IP family with no `--host-ip`, or a
 //! connection that is older than the rules.
 
 use std::net::{IpAddr, SocketAddr};
 
 use netfilter::nft::Statement::{self, Drop, FailsReversePath, From, Goto, IsLocal, Reject, Return, ToPort};
-use netfilter::nft::{
-    Chain, ChainKind, Hook, HookPoint, Interface, Operation, Rule, Side, Table, Transaction,
-};
+use netfilter::nft::{Chain, ChainKind, Connection, Hook, HookPoint, Interface, Rule, Side, Table};
 use netfilter::{Family, Protocol};
 
-use super::Interfaces;
+use super::tables::Wanted;
+use super::{Interfaces, kernel_has};
 
-/// The table's comment. A table of any other format is replaced whole, since it holds no state.
-pub const FORMAT: &str = "nodegate iam, format 1";
+pub const TABLE_NAME: &str = "nodegate-iam";
+const FORMAT: &str = "nodegate iam, format 1";
 /// Before connection tracking, so that a forged packet leaves no trace.
 const VERIFY_PRIORITY: i32 = -300;
 /// Before the rule that kube2iam may have left, and before any Service proxy.
@@ -30,7 +29,7 @@ const GUARD_PRIORITY: i32 = -10;
 pub const CILIUM_POD_PREFIX: &str = "lxc";
 
 pub const fn table(family: Family) -> Table {
-    Table::new(family, "nodegate-iam")
+    Table::new(family, TABLE_NAME)
 }
 
 /// What is redirected, and where to.
@@ -42,18 +41,29 @@ pub struct Redirect {
     pub port: u16,
     pub interfaces: Interfaces,
     pub verifies_source: bool,
+    /// Whether we redirect requests ourselves, rather than only guard against their getting out.
+    pub translates: bool,
 }
 
 impl Redirect {
-    /// Replaces the family's table at one stroke, or removes it if no metadata address is of that family.
-    pub fn transaction(&self, family: Family) -> Transaction {
-        let chains = self.chains(family);
-        let create = (!chains.is_empty()).then_some(Operation::AddTable(FORMAT));
-        let steps = [Operation::DeleteTable].into_iter().chain(create);
-        Transaction::on(&table(family), steps.chain(chains.into_iter().map(Operation::WriteChain)))
+    pub(super) fn table(&self, family: Family) -> Wanted {
+        Wanted { table: table(family), comment: FORMAT, chains: self.chains(family) }
     }
 
-    pub fn chains(&self, family: Family) -> Vec<Chain> {
+    /// Makes the kernel hold exactly these tables, and says whether it had to change anything.
+    pub(super) fn reconcile(&self, connection: &mut Connection) -> Result<bool, netfilter::Error> {
+        // A failure in one family must not leave the other open.
+        let [ipv4, ipv6] = Family::ALL
+            .map(|it| if kernel_has(it) { self.table(it).reconcile(connection) } else { Ok(false) });
+        Ok(ipv4? | ipv6?)
+    }
+
+    /// Where pods may send their requests: a metadata address, or the daemon's port at `--host-ip`.
+    pub fn entrances(&self) -> impl Iterator<Item = SocketAddr> {
+        self.metadata.iter().copied().chain(self.host_ips.iter().map(|ip| SocketAddr::new(*ip, self.port)))
+    }
+
+    fn chains(&self, family: Family) -> Vec<Chain> {
         let tcp = Statement::Protocol(Protocol::Tcp);
         let requests: Vec<_> = (self.metadata.iter().filter(|address| Family::of(address.ip()) == family))
             .map(|to| [Statement::Within(Side::Destination, to.ip().into()), tcp.clone(), ToPort(to.port())])
@@ -75,13 +85,17 @@ impl Redirect {
             chains.push(Chain { name: inner, hook: None, rules });
         };
         if self.verifies_source {
-            let direct = [tcp.clone(), ToPort(self.port), IsLocal(Side::Destination)];
+            // With no interface to go by, this would also drop scrapes that come by an asymmetric route.
+            let direct = (!self.interfaces.are_all())
+                .then(|| [tcp.clone(), ToPort(self.port), IsLocal(Side::Destination)]);
             let cilium = Interface::new(CILIUM_POD_PREFIX, true);
             let rules = cilium.iter().map(pass).chain(self.for_pods(&[FailsReversePath, Drop])).collect();
             let hook = (ChainKind::Filter, HookPoint::Prerouting, VERIFY_PRIORITY);
-            add("verify", hook, &[&requests[..], &[direct]].concat(), rules);
+            add("verify", hook, &[&requests[..], direct.as_slice()].concat(), rules);
         }
-        if let Some(host) = self.host_ips.iter().find(|address| Family::of(**address) == family) {
+        if let Some(host) =
+            self.host_ips.iter().find(|address| self.translates && Family::of(**address) == family)
+        {
             // `nft` loads a translation to a port only if the same rule names the protocol.
             let rules = self.for_pods(&[tcp, Statement::Translate(SocketAddr::new(*host, self.port))]);
             add("translate", (ChainKind::Nat, HookPoint::Prerouting, REDIRECT_PRIORITY), &requests, rules);

@@ -7,6 +7,7 @@ const MAX_ARN_LEN: usize = 2048;
 pub struct Base(String);
 
 impl Base {
+    /// Reads the start of a role's ARN.
     pub fn parse(text: &str) -> Result<Self, String> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte);
         match resource(text).and_then(|resource| resource.strip_prefix("role")) {
@@ -26,14 +27,17 @@ impl Base {
         Self::parse(&format!("{account}:role/"))
     }
 
+    /// Its text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
+    /// The ARN of a role that is given by its name or its ARN.
     pub fn expand(&self, name: &str) -> String {
         if is_absolute(name) { name.to_owned() } else { format!("{}{name}", self.0) }
     }
 
+    /// The name of a role that is under this base, and else its ARN.
     pub fn shorten<'a>(&self, arn: &'a str) -> &'a str {
         arn.strip_prefix(&self.0).unwrap_or(arn)
     }

@@ -4,7 +4,7 @@ mod arn;
 mod restriction;
 
 pub use arn::{Base, is_role, last_part};
-pub use restriction::{AllowedRoles, PatternFormat};
+pub use restriction::{AllowedRoles, NamespaceAnnotations, Objection, PERMITTED_KEY, PatternFormat};
 
 use crate::callers::Pod;
 use crate::credentials::Assumption;
@@ -29,11 +29,19 @@ pub enum Choice<T> {
     Discover,
 }
 
+/// Namespace restrictions that are in force.
+#[derive(Clone, Copy, Debug)]
+pub struct Restrictions {
+    pub format: PatternFormat,
+    /// Whether the flag is absent, so that an earlier agent with the same flags may have restricted nothing.
+    pub is_by_default: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct RoleSettings {
     pub base: Choice<Base>,
     pub default: Choice<Option<String>>,
-    pub restrictions: Option<PatternFormat>,
+    pub restrictions: Option<Restrictions>,
     pub naming: SessionNaming,
 }
 
@@ -43,10 +51,9 @@ pub enum NoRole {
     Unnamed,
     /// What is wrong with the pod's annotations.
     Malformed(&'static str),
-    /// What the namespace's annotation does instead of allowing the role.
     Forbidden {
         arn: String,
-        annotation: &'static str,
+        objection: Objection,
     },
 }
 
@@ -54,7 +61,7 @@ pub enum NoRole {
 pub struct Policy {
     pub base: Base,
     pub default_arn: Option<String>,
-    pub restrictions: Option<PatternFormat>,
+    pub restrictions: Option<Restrictions>,
     pub naming: SessionNaming,
     pub node: String,
 }
@@ -75,11 +82,13 @@ impl Policy {
                 _ => "its role is neither a role's name nor its ARN; look for spaces and a final slash",
             }));
         }
-        if let Some(format) = self.restrictions.filter(|_| self.default_arn.as_ref() != Some(&arn)) {
-            let verdict =
-                allowed.map_or(Err("is missing"), |allowed| allowed.check(&arn, format, &self.base));
-            if let Err(annotation) = verdict {
-                return Err(NoRole::Forbidden { arn, annotation });
+        if let Some(Restrictions { format, .. }) =
+            self.restrictions.filter(|_| self.default_arn.as_ref() != Some(&arn))
+        {
+            let unknown = Err(Objection::AllowedRoles("is missing"));
+            if let Err(objection) = allowed.map_or(unknown, |allowed| allowed.check(&arn, format, &self.base))
+            {
+                return Err(NoRole::Forbidden { arn, objection });
             }
         }
         let is_external_id = |id: &String| {
@@ -93,6 +102,13 @@ impl Policy {
             external_id: pod.external_id.clone(),
             arn,
         })
+    }
+
+    /// The role that this pod is refused, if kube2iam with the same flags would give it.
+    pub fn withdrawn_role(&self, pod: &Pod, allowed: Option<&AllowedRoles>) -> Option<String> {
+        let Err(NoRole::Forbidden { arn, .. }) = self.assign(pod, allowed) else { return None };
+        let Restrictions { format, is_by_default } = self.restrictions?;
+        (is_by_default || allowed?.passes_kube2iam(&arn, format, &self.base)).then_some(arn)
     }
 
     fn session_name(&self, pod: &Pod, arn: &str) -> String {
@@ -132,7 +148,8 @@ mod tests {
 
     #[test]
     fn only_the_default_role_needs_no_permission() {
-        let policy = Policy { restrictions: Some(PatternFormat::Glob), ..policy(SessionNaming::Node) };
+        let restrictions = Some(Restrictions { format: PatternFormat::Glob, is_by_default: true });
+        let policy = Policy { restrictions, ..policy(SessionNaming::Node) };
         let assign = |role| policy.assign(&pod("web", role), None).map(|it| it.arn);
         assert_eq!(assign(None).ok(), policy.default_arn);
         assert_eq!(assign(Some("fallback")).ok(), policy.default_arn);

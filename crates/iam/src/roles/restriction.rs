@@ -3,22 +3,29 @@
 use std::sync::OnceLock;
 
 use regex_lite::{Regex, RegexBuilder};
+use serde::{Deserialize, Serialize};
 
 use super::arn::{Base, is_absolute};
 
+/// kiam's annotation on a namespace: one regular expression.
+pub const PERMITTED_KEY: &str = "iam.amazonaws.com/permitted";
 const MAX_PATTERNS: usize = 1000;
 /// In bytes, once compiled. It also bounds the time that a match takes.
 const MAX_REGEXP_SIZE: usize = 64 << 10;
 
+/// How allowed roles are written. In each format a pattern must match the whole name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatternFormat {
+    /// Only `*` is special.
     Glob,
-    /// Matches anywhere in the ARN, as in kube2iam.
+    /// kube2iam's name for regular expressions. It lets them match anywhere in the ARN.
     Regexp,
+    /// The same, under a name that kube2iam does not know.
     AnchoredRegexp,
 }
 
 impl PatternFormat {
+    /// The format that `--namespace-restriction-format` names.
     pub fn named(name: &str) -> Option<Self> {
         match name.to_ascii_lowercase().as_str() {
             "glob" => Some(Self::Glob),
@@ -27,37 +34,91 @@ impl PatternFormat {
             _ => None,
         }
     }
+
+    /// A pattern that matches this role alone, if there is one.
+    pub fn pattern_for(self, role: &str) -> Option<String> {
+        match self {
+            Self::Glob => (!role.contains('*')).then(|| role.to_owned()),
+            // A hyphen is special only between brackets, and most roles have one.
+            _ => Some(Vec::from_iter(role.split('-').map(regex_lite::escape)).join("-")),
+        }
+    }
 }
 
-/// One namespace's annotation.
+/// The text of a namespace's two annotations.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NamespaceAnnotations {
+    /// kube2iam's: a JSON array of patterns.
+    pub allowed_roles: Option<String>,
+    /// kiam's.
+    pub permitted: Option<String>,
+}
+
+/// Why a namespace does not allow a role: what its annotation does instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Objection {
+    /// Of kube2iam's annotation.
+    AllowedRoles(&'static str),
+    /// Of kiam's.
+    Permitted(&'static str),
+}
+
+/// What one namespace allows. A role must pass each annotation that it has, and it must have one.
 #[derive(Debug)]
 pub struct AllowedRoles {
-    /// Or what is wrong with the annotation, which then allows nothing.
-    patterns: Result<Vec<String>, &'static str>,
-    /// Made on first use, since most namespaces have no pod on this node.
-    matchers: OnceLock<Vec<Option<Matcher>>>,
+    /// What it was made from.
+    pub annotations: NamespaceAnnotations,
+    /// These are made on first use, since most namespaces have no pod on this node.
+    matchers: OnceLock<Result<Vec<Option<Matcher>>, &'static str>>,
+    permitted: OnceLock<Option<Regex>>,
+}
+
+impl From<NamespaceAnnotations> for AllowedRoles {
+    fn from(annotations: NamespaceAnnotations) -> Self {
+        Self { annotations, matchers: OnceLock::new(), permitted: OnceLock::new() }
+    }
 }
 
 impl AllowedRoles {
-    pub fn parse(annotation: Option<&str>) -> Self {
-        let patterns = match annotation.map(serde_json::from_str::<Vec<String>>) {
+    /// The patterns in kube2iam's annotation, or what is wrong with it.
+    pub fn patterns(&self) -> Result<Vec<String>, &'static str> {
+        match self.annotations.allowed_roles.as_deref().map(serde_json::from_str::<Vec<String>>) {
             None => Err("is missing"),
             Some(Err(_)) => Err("is not a JSON array of strings"),
             Some(Ok(patterns)) if patterns.len() > MAX_PATTERNS => Err("has more than 1000 patterns"),
             Some(Ok(patterns)) => Ok(patterns),
-        };
-        Self { patterns, matchers: OnceLock::new() }
+        }
     }
 
-    pub fn patterns(&self) -> Option<&[String]> {
-        self.patterns.as_deref().ok()
+    /// Whether it allows the role. `format` and `base` must be the same in every call.
+    pub fn check(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), Objection> {
+        let NamespaceAnnotations { allowed_roles, permitted } = &self.annotations;
+        if allowed_roles.is_some() || permitted.is_none() {
+            self.check_patterns(arn, format, base).map_err(Objection::AllowedRoles)?;
+        }
+        let Some(permitted) = permitted else { return Ok(()) };
+        // Releases of kiam differ in whether they match the ARN or the name.
+        match self.permitted.get_or_init(|| whole_match("", permitted)) {
+            Some(regexp) if regexp.is_match(arn) || regexp.is_match(base.shorten(arn)) => Ok(()),
+            Some(_) => Err(Objection::Permitted("does not match it")),
+            None => Err(Objection::Permitted("is not a regular expression, or is too large")),
+        }
     }
 
-    /// If the role is not allowed, says what of the annotation. `format` and `base` must not vary.
-    pub fn check(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), &'static str> {
-        let patterns = self.patterns.as_ref().map_err(|fault| *fault)?;
-        let matchers =
-            self.matchers.get_or_init(|| patterns.iter().map(|it| Matcher::new(it, format, base)).collect());
+    /// Whether kube2iam's restrictions would let the role pass. It is for telling who loses one, never for granting.
+    pub fn passes_kube2iam(&self, arn: &str, format: PatternFormat, base: &Base) -> bool {
+        let matches_part =
+            |pattern: &String| compile(&base.expand(pattern)).is_some_and(|it| it.is_match(arn));
+        match format {
+            PatternFormat::Regexp => self.patterns().is_ok_and(|patterns| patterns.iter().any(matches_part)),
+            _ => self.check_patterns(arn, format, base).is_ok(),
+        }
+    }
+
+    fn check_patterns(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), &'static str> {
+        let compile_all = || Ok(self.patterns()?.iter().map(|it| Matcher::new(it, format, base)).collect());
+        let matchers = self.matchers.get_or_init(compile_all).as_ref().map_err(|fault| *fault)?;
         if matchers.iter().flatten().any(|matcher| matcher.admits(arn)) {
             Ok(())
         } else if matchers.iter().any(Option::is_none) {
@@ -68,6 +129,17 @@ impl AllowedRoles {
     }
 }
 
+fn compile(pattern: &str) -> Option<Regex> {
+    RegexBuilder::new(pattern).size_limit(MAX_REGEXP_SIZE).build().ok()
+}
+
+/// Matches `prefix` and then `pattern`, with nothing around them.
+fn whole_match(prefix: &str, pattern: &str) -> Option<Regex> {
+    // One that is valid alone cannot close the group around it.
+    compile(pattern)?;
+    compile(&format!(r"\A{}(?:{pattern})\z", regex_lite::escape(prefix)))
+}
+
 #[derive(Debug)]
 enum Matcher {
     Glob(String),
@@ -76,19 +148,11 @@ enum Matcher {
 
 impl Matcher {
     fn new(pattern: &str, format: PatternFormat, base: &Base) -> Option<Self> {
-        let compile = |text: &str| RegexBuilder::new(text).size_limit(MAX_REGEXP_SIZE).build().ok();
-        match format {
-            PatternFormat::Glob => Some(Self::Glob(base.expand(pattern))),
-            PatternFormat::Regexp => compile(&base.expand(pattern)).map(Self::Regexp),
-            PatternFormat::AnchoredRegexp => {
-                let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
-                // One that is valid alone cannot close the group around it.
-                compile(pattern)?;
-                let start =
-                    if is_absolute(pattern) { String::new() } else { regex_lite::escape(base.as_str()) };
-                compile(&format!(r"\A{start}(?:{pattern})\z")).map(Self::Regexp)
-            }
+        if format == PatternFormat::Glob {
+            return Some(Self::Glob(base.expand(pattern)));
         }
+        let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+        whole_match(if is_absolute(pattern) { "" } else { base.as_str() }, pattern).map(Self::Regexp)
     }
 
     fn admits(&self, arn: &str) -> bool {
@@ -114,14 +178,23 @@ mod tests {
 
     const FOREIGN: &str = "arn:aws:iam::2:role/db";
 
+    fn passing(
+        allowed: Option<&str>,
+        permitted: Option<&str>,
+        passes: impl Fn(&AllowedRoles, &str, &Base) -> bool,
+    ) -> String {
+        let base = Base::parse("arn:aws:iam::1:role/").unwrap();
+        let annotations = NamespaceAnnotations {
+            allowed_roles: allowed.map(Into::into),
+            permitted: permitted.map(Into::into),
+        };
+        let (allowed, roles) =
+            (annotations.into(), ["app", "app-admin", "team/app", "db", FOREIGN].into_iter());
+        Vec::from_iter(roles.filter(|role| passes(&allowed, &base.expand(role), &base))).join(" ")
+    }
+
     fn admitted(format: PatternFormat, annotation: &str) -> String {
-        let (base, allowed) =
-            (Base::parse("arn:aws:iam::1:role/").unwrap(), AllowedRoles::parse(Some(annotation)));
-        let roles = ["app", "app-admin", "team/app", "db", FOREIGN].into_iter();
-        roles
-            .filter(|role| allowed.check(&base.expand(role), format, &base).is_ok())
-            .collect::<Vec<_>>()
-            .join(" ")
+        passing(Some(annotation), None, |allowed, arn, base| allowed.check(arn, format, base).is_ok())
     }
 
     #[test]
@@ -134,16 +207,46 @@ mod tests {
     }
 
     #[test]
-    fn a_regexp_is_as_loose_as_kube2iams_unless_anchored() {
-        assert_eq!(admitted(Regexp, r#"["app"]"#), "app app-admin");
-        assert_eq!(admitted(AnchoredRegexp, r#"["app"]"#), "app");
-        assert_eq!(admitted(Regexp, r#"["x|db"]"#), format!("db {FOREIGN}"));
-        assert_eq!(admitted(AnchoredRegexp, r#"["x|db"]"#), "db");
-        assert_eq!(admitted(Regexp, r#"["^app$"]"#), "");
+    fn a_regexp_matches_the_whole_name_in_every_alternative() {
+        for format in [Regexp, AnchoredRegexp] {
+            assert_eq!(admitted(format, r#"["app"]"#), "app");
+            assert_eq!(admitted(format, r#"["x|db"]"#), "db");
+            assert_eq!(admitted(format, r#"["^app$", "^arn:aws:iam::2:role/.*"]"#), format!("app {FOREIGN}"));
+        }
+        let before =
+            |it| passing(Some(it), None, |allowed, arn, base| allowed.passes_kube2iam(arn, Regexp, base));
         assert_eq!(
-            admitted(AnchoredRegexp, r#"["^app$", "^arn:aws:iam::2:role/.*"]"#),
-            format!("app {FOREIGN}")
+            [before(r#"["app"]"#), before(r#"["x|db"]"#)],
+            ["app app-admin".to_owned(), format!("db {FOREIGN}")]
         );
+    }
+
+    #[test]
+    fn kiams_annotation_is_anchored_and_narrows_kube2iams() {
+        for (allowed, permitted, expected) in [
+            (None, "app|db", "app db"),
+            (None, "arn:aws:iam::2:role/d.", FOREIGN),
+            (None, "", ""),
+            (None, "x)|(.*", ""),
+            (Some(r#"["app*"]"#), "app|db", "app"),
+            (Some("broken"), ".*", ""),
+        ] {
+            let found = passing(allowed, Some(permitted), |allowed, arn, base| {
+                allowed.check(arn, Glob, base).is_ok()
+            });
+            assert_eq!(found, expected, "{permitted}");
+        }
+    }
+
+    #[test]
+    fn the_pattern_for_a_role_admits_no_other() {
+        assert_eq!(Glob.pattern_for("*/app"), None);
+        for (role, expected) in [("app-admin", "app-admin"), ("a.p", ""), ("x/.*|db", "")] {
+            assert_eq!(
+                admitted(Regexp, &serde_json::json!([Regexp.pattern_for(role)]).to_string()),
+                expected
+            );
+        }
     }
 
     #[test]

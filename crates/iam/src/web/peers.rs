@@ -7,28 +7,55 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use status::server::Connections;
+use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
 use crate::limit::Allowance;
 
 /// Past each of these, the oldest connection is closed.
-const MAX_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 512;
 const MAX_CONNECTIONS_OF_STRANGERS: usize = 512;
+const MAX_CONNECTIONS_OF_ALL: usize = 4096;
 const BURST_SECONDS: u32 = 4;
+/// The spacing and burst of requests that are passed on, since EC2 throttles the instance as a whole.
+const PASSED_ON: (Duration, u32) = (Duration::from_millis(20), 500);
+const MAX_PASSED_ON_AT_ONCE: usize = 4;
 /// Idle peers are forgotten when there are this many, or twice as many as the last time left.
 const FEWEST_TO_SWEEP: usize = 512;
 
 pub struct Peer {
     pub address: IpAddr,
-    pub requests: Mutex<Allowance>,
+    /// Its share of the requests to the metadata service that may be under way.
+    pub passing_on: Semaphore,
+    allowances: Mutex<Allowances>,
     connections: Connections,
+}
+
+#[derive(Clone)]
+struct Allowances {
+    requests: Allowance,
+    passed_on: Allowance,
+}
+
+impl Peer {
+    /// Counts a request, unless it is one too many.
+    pub fn may_ask(&self, is_passed_on: bool) -> bool {
+        let mut allowances = self.allowances.lock();
+        allowances.requests.try_take() && (!is_passed_on || allowances.passed_on.try_take())
+    }
+
+    fn is_idle(&self) -> bool {
+        let allowances = self.allowances.lock();
+        self.connections.are_closed() && allowances.requests.is_unused() && allowances.passed_on.is_unused()
+    }
 }
 
 pub struct Peers {
     by_address: HashMap<IpAddr, Arc<Peer>>,
     /// Those from addresses that no pod had when they connected.
     strangers: Connections,
-    fresh_allowance: Allowance,
+    all: Connections,
+    fresh_allowances: Allowances,
     sweep_at: usize,
 }
 
@@ -36,10 +63,13 @@ impl Peers {
     /// `rate` is in requests a second; zero is no limit.
     pub fn new(rate: u32) -> Self {
         let spacing = Duration::from_secs(1).checked_div(rate).unwrap_or_default();
+        let requests = Allowance::new(spacing, rate.saturating_mul(BURST_SECONDS));
+        let passed_on = Allowance::new(if rate == 0 { Duration::ZERO } else { PASSED_ON.0 }, PASSED_ON.1);
         Self {
             by_address: HashMap::new(),
             strangers: Connections::default(),
-            fresh_allowance: Allowance::new(spacing, rate.saturating_mul(BURST_SECONDS)),
+            all: Connections::default(),
+            fresh_allowances: Allowances { requests, passed_on },
             sweep_at: FEWEST_TO_SWEEP,
         }
     }
@@ -47,19 +77,23 @@ impl Peers {
     /// Counts the connection that `serve` starts a task for.
     pub fn admit(&mut self, address: IpAddr, is_pod: bool, serve: impl FnOnce(Arc<Peer>) -> AbortHandle) {
         if self.by_address.len() >= self.sweep_at {
-            self.by_address
-                .retain(|_, peer| !peer.connections.are_closed() || !peer.requests.lock().is_unused());
+            self.by_address.retain(|_, peer| !peer.is_idle());
             self.sweep_at = FEWEST_TO_SWEEP.max(2 * self.by_address.len());
         }
         let peer = self.by_address.entry(address).or_insert_with(|| {
-            let requests = Mutex::new(self.fresh_allowance.clone());
-            Arc::new(Peer { address, requests, connections: Connections::default() })
+            Arc::new(Peer {
+                address,
+                passing_on: Semaphore::new(MAX_PASSED_ON_AT_ONCE),
+                allowances: Mutex::new(self.fresh_allowances.clone()),
+                connections: Connections::default(),
+            })
         });
         let task = serve(Arc::clone(peer));
         if !is_pod {
             self.strangers.admit(task.clone(), MAX_CONNECTIONS_OF_STRANGERS);
         }
-        peer.connections.admit(task, MAX_CONNECTIONS);
+        peer.connections.admit(task.clone(), MAX_CONNECTIONS);
+        self.all.admit(task, MAX_CONNECTIONS_OF_ALL);
     }
 }
 

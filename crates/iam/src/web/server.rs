@@ -1,17 +1,19 @@
 //! Accepts connections, and finishes their requests when told to stop.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Agent;
 use super::peers::{Peer, Peers};
+use super::{Agent, Origin};
 
 /// The request line and all headers.
 const MAX_HEAD_LEN: usize = 8 << 10;
@@ -23,6 +25,8 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(300);
 const LAST_REQUEST_LIMIT: Duration = Duration::from_secs(25);
 /// Well within a pod's usual 30 seconds of grace. Until then new connections are refused.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// The kernel would otherwise send an answer again for minutes, by when the address may be another pod's.
+const RESEND_LIMIT_MS: u32 = 5000;
 
 pub async fn serve(agent: Arc<Agent>, listener: TcpListener, stop: impl Future<Output = ()>) {
     let (mut peers, draining) = (Peers::new(agent.settings.rate_limit), watch::Sender::new(()));
@@ -37,6 +41,8 @@ pub async fn serve(agent: Arc<Agent>, listener: TcpListener, stop: impl Future<O
             peers.admit(address, agent.callers.has_seen(address), |peer| {
                 tokio::spawn(converse(Arc::clone(&agent), peer, stream, draining.subscribe())).abort_handle()
             });
+            // A flood of connections must not keep those that are open from being served.
+            tokio::task::yield_now().await;
         }
     };
     tokio::select! {
@@ -50,10 +56,12 @@ pub async fn serve(agent: Arc<Agent>, listener: TcpListener, stop: impl Future<O
 }
 
 async fn converse(agent: Arc<Agent>, peer: Arc<Peer>, stream: TcpStream, mut draining: watch::Receiver<()>) {
-    let _ = stream.set_nodelay(true);
+    let _ = (stream.set_nodelay(true), sockopt::set_tcp_user_timeout(&stream, RESEND_LIMIT_MS));
+    let Some(destination) = original_destination(&stream) else { return };
+    let origin = Origin { peer, destination };
     // The caller is identified anew for each request, since a connection can outlast a pod's role.
     let service = hyper::service::service_fn(|request| async {
-        Ok::<_, Infallible>(agent.answer(&peer, request).await)
+        Ok::<_, Infallible>(agent.answer(&origin, request).await)
     });
     let mut connection = pin!(
         hyper::server::conn::http1::Builder::new()
@@ -71,5 +79,16 @@ async fn converse(agent: Arc<Agent>, peer: Arc<Peer>, stream: TcpStream, mut dra
         _ = timeout(CONNECTION_LIMIT, draining.changed()) => {}
     }
     connection.as_mut().graceful_shutdown();
-    drop(timeout(agent.settings.patience.wait + LAST_REQUEST_LIMIT, connection).await);
+    drop(timeout(agent.settings.callers.wait + LAST_REQUEST_LIMIT, connection).await);
+}
+
+fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
+    let local = stream.local_addr().ok()?;
+    let local = SocketAddr::new(local.ip().to_canonical(), local.port());
+    let tracked: Result<SocketAddr, _> = match local {
+        SocketAddr::V4(_) => sockopt::ip_original_dst(stream).map(Into::into),
+        SocketAddr::V6(_) => sockopt::ipv6_original_dst(stream).map(Into::into),
+    };
+    // A connection that is not tracked was not translated either.
+    Some(tracked.map_or(local, |it| SocketAddr::new(it.ip(), it.port())))
 }

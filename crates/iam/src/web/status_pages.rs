@@ -1,4 +1,4 @@
-//! The pages for probes, scrapers and operators. None holds a secret, and anyone may read them.
+//! The pages for probes, scrapers and operators. None holds a secret, and anyone who can reach the port may read them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -61,7 +61,7 @@ impl Agent {
             }
         }
         let allowed: BTreeMap<_, _> =
-            store.namespaces.iter().map(|(name, it)| (name, it.patterns())).collect();
+            store.namespaces.iter().map(|(name, it)| (name, it.patterns().ok())).collect();
         let page = json!({"namespaceByIP": namespaces, "rolesByIP": roles, "rolesByNamespace": allowed});
         respond(StatusCode::OK, JSON, page.to_string())
     }

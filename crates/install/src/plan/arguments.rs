@@ -37,13 +37,13 @@ pub fn carry(
             }
         }
     }
-    // Something else makes the redirect then, and ours would refuse the interfaces that it does not know.
+    // Something else makes the redirect then. If nothing does, the agent is not ready, and the canary fails.
     let mentions_redirect = mention(&daemon.arguments, "iptables") || mention(replacements, "iptables");
     if component == Component::Iam && !is_ours && !mentions_redirect {
         if daemon.pod_spec["initContainers"][0].is_object() {
             return Err(Error::Stopped(format!(
                 "{} has no --iptables, so its redirect may come from an init container, which is not carried over. \
-                 Have nodegate make it, as in `-- --iptables --host-interface=cali+`, or pass `-- --iptables=false`",
+                 Have nodegate make it, as in `-- --iptables`, or pass `-- --iptables=false`",
                 objects::title(daemon.object)
             )));
         }

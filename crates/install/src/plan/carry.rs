@@ -82,6 +82,9 @@ impl Source<'_> {
         settings.image_pull_secrets = secrets.map(|secret| text(&secret["name"]).to_owned()).collect();
         settings.tolerations = items(&pod_spec["tolerations"]).to_vec();
         settings.allow_uncovered_nodes = true;
+        // The first release could have no such container, so its lack says nothing there.
+        settings.guards_boot = metadata["annotations"][iam::RESTRICTS_BY_DEFAULT].is_null()
+            || items(&pod_spec["initContainers"]).iter().any(|it| it["name"] == manifests::BOOT_GUARD);
         settings.resources = container["resources"].clone();
         (settings.pod_labels, settings.pod_annotations) =
             (strings(&metadata["labels"]), strings(&metadata["annotations"]));

@@ -17,7 +17,7 @@ use crate::nodes::{self, Node};
 use crate::record::Goal;
 use crate::{Error, InstallOptions, Result, console, kubeadm, objects};
 
-/// With no predecessor no pod has a role yet, so a new agent can start out strict.
+/// With no predecessor no pod has a role to lose, and with the flag the agent does not wait for one that names a role.
 const RESTRICTIONS: &str = "namespace-restrictions";
 
 pub fn install(api: &Api, options: &InstallOptions) -> Result<Vec<Plan>> {
@@ -114,6 +114,9 @@ impl Plan {
             }
             (None, None) => format!("install {}, with nothing to replace", settings.image),
         };
+        if let Some(serving) = rival.or(ours).filter(|_| self.component == Component::Iam) {
+            self.note_roles(api, serving)?;
+        }
         let replaces_pods = self.note_differences(api, rival)?;
         let revisions = ours.filter(|_| !replaces_pods).map(|it| Revisions::read(api, it, self.component));
         self.note_visits(&options.pace, revisions.transpose()?.as_ref())
@@ -151,6 +154,8 @@ impl Plan {
             let backup = self.record.replaced.as_ref().filter(|_| ours.is_none());
             let carried = carry::Source { api, daemon, backup };
             carried.fill(&mut settings, options, &mut self.notes, &mut self.warnings)?;
+            // Its pods' SDKs may send none. If it required them, the flag is carried over.
+            settings.requires_tokens = false;
             settings.arguments =
                 arguments::carry(daemon, self.component, &options.arguments, ours.is_some())?;
         } else if self.component == Component::Iam && !arguments::mention(&options.arguments, RESTRICTIONS) {

@@ -9,6 +9,7 @@ mod mode;
 mod owners;
 mod predecessor;
 mod rights;
+mod roles;
 mod servers;
 
 use manifests::Component;
@@ -27,6 +28,7 @@ use crate::options::Pace;
 use crate::record::{Goal, Record, Store};
 use crate::{Error, Result, console, objects};
 use difference::Difference;
+use roles::Grant;
 
 const COMPONENTS: [Component; 2] = [Component::Proxy, Component::Iam];
 
@@ -52,6 +54,9 @@ pub struct Plan {
     pub nodes: Vec<Node>,
     pub forward_check: ForwardCheck,
     pub keeps_rules: bool,
+    pub grants: Vec<Grant>,
+    /// Why it must not be carried out, although it is worth showing.
+    pub obstacle: Option<Error>,
     headline: String,
     notes: Vec<String>,
     warnings: Vec<String>,
@@ -71,6 +76,8 @@ impl Plan {
             nodes: Vec::new(),
             forward_check: ForwardCheck::Nowhere,
             keeps_rules: false,
+            grants: Vec::new(),
+            obstacle: None,
             headline: String::new(),
             notes: Vec::new(),
             warnings: Vec::new(),

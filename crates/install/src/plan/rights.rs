@@ -19,6 +19,7 @@ pub fn check_rights(api: &Api, plans: &[Plan]) -> Result<()> {
     need(&["patch"], &objects::reference("v1", "Node", "", ""));
     for plan in plans {
         need(&["create", "update", "delete"], &plan.store.reference());
+        plan.grants.iter().for_each(|grant| need(&["update"], &grant.namespace));
         // A rollback undoes what an install does, and the reverse.
         for object in &plan.record.created {
             need(&["create", "patch", "delete"], object);

@@ -12,15 +12,18 @@ use crate::record::Goal;
 use crate::{Result, daemon_set, kubeadm, objects};
 
 impl Rollout<'_> {
-    /// Writes the record. No pod is touched yet.
+    /// Annotates namespaces, and writes the record. No pod is touched yet.
     pub(super) fn begin(&mut self) -> Result<()> {
         if self.plan.found.as_ref().is_none_or(|found| found.incumbent.is_none()) {
             self.relabel(&self.plan.nodes, |node| self.plan.record.incumbent.and(node.label))?;
         }
+        for grant in &self.plan.grants {
+            objects::edit(self.api, &grant.namespace, |namespace| grant.apply_to(namespace))?;
+        }
         self.save()
     }
 
-    /// Undoes [`Self::begin`].
+    /// Undoes [`Self::begin`], apart from the annotations, which an agent without restrictions does not read.
     pub(super) fn abandon(mut self) -> Result<()> {
         match &self.plan.found {
             Some(found) => self.plan.store.save(self.api, found),

@@ -98,10 +98,13 @@ impl Rollout<'_> {
         let is_needed = |it: &&Value| it["hostPath"].is_object() && it["name"] != "nodegate-state";
         let volumes: Vec<_> = items(&pod["volumes"]).iter().filter(is_needed).collect();
         let is_backed = |mount: &&Value| volumes.iter().any(|it| it["name"] == mount["name"]);
+        // The unit that the boot guard leaves is an errand's to remove.
+        let guard = items(&pod["initContainers"]).iter().filter(|it| it["name"] == manifests::BOOT_GUARD);
+        let mounts = guard.chain([model]).flat_map(|it| items(&it["volumeMounts"]));
         let mut container = json!({
             "name": errand.purpose,
             "command": errand.command,
-            "volumeMounts": items(&model["volumeMounts"]).iter().filter(is_backed).collect::<Vec<_>>(),
+            "volumeMounts": mounts.filter(is_backed).collect::<Vec<_>>(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
         });
         for field in BORROWED {

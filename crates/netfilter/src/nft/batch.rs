@@ -183,7 +183,7 @@ impl<'a> Batch<'a> {
         };
         let sequence = self.first_sequence.wrapping_add(self.sequence_count());
         self.origins.push(Origin { table, step, line });
-        let header = Header { kind, flags, sequence, family: table.family.number(), resource: 0 };
+        let header = Header { kind, flags, sequence, family: table.family_number(), resource: 0 };
         self.writer.message(header, |it| rest(it.text(code::TABLE, &table.name)));
     }
 }

@@ -23,8 +23,10 @@ const TRANSPORT_HEADER: u32 = 2;
 const EQUAL: u32 = 0;
 const NOT_EQUAL: u32 = 1;
 
+const META_ETHER_TYPE: u32 = 1;
 const META_MARK: u32 = 3;
 const META_INPUT_NAME: u32 = 6;
+const META_OUTPUT_NAME: u32 = 7;
 const META_INPUT_TYPE: u32 = 8;
 const META_OUTPUT_TYPE: u32 = 9;
 const META_PROTOCOL: u32 = 16;
@@ -109,6 +111,15 @@ impl Program<'_> {
                 self.compare(EQUAL, &local.to_ne_bytes());
             }
             Statement::From(interface) => self.meta_is(META_INPUT_NAME, EQUAL, &interface.pattern()),
+            Statement::NotFrom(interface) => self.meta_is(META_INPUT_NAME, NOT_EQUAL, &interface.pattern()),
+            Statement::NotTo(interface) => self.meta_is(META_OUTPUT_NAME, NOT_EQUAL, &interface.pattern()),
+            Statement::OfFamily => {
+                self.meta_is(META_ETHER_TYPE, EQUAL, &family.choose([0x08, 0x00], [0x86, 0xdd]))
+            }
+            Statement::FromPort(port) => {
+                self.field(Field::SourcePort, FIRST_REGISTER);
+                self.compare(EQUAL, &port.to_be_bytes());
+            }
             Statement::NotFromLoopback => {
                 self.meta_is(META_INPUT_TYPE, NOT_EQUAL, &LOOPBACK_HARDWARE.to_ne_bytes())
             }

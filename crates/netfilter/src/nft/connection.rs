@@ -14,9 +14,9 @@ use super::{
     Author, Element, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot, StoredElements,
     Table, Transaction,
 };
+use crate::Error;
 use crate::socket::Socket;
 use crate::wire::{Attributes, DUMP, Header, Writer};
-use crate::{Error, Family};
 
 /// A connection to nftables. Keep it open: closing one that has committed waits for the kernel's clean-up.
 pub struct Connection {
@@ -212,14 +212,15 @@ impl Connection {
         select: impl FnOnce(&mut Writer),
         mut visit: impl FnMut(Attributes<'_>),
     ) -> Result<(), Error> {
-        let header = Header { kind, flags, family: table.family.number(), ..Header::default() };
+        let header = Header { kind, flags, family: table.family_number(), ..Header::default() };
         let outcome = self.socket.ask(
             header,
             |request| select(request.text(code::TABLE, &table.name)),
             |reply| {
                 // Some dumps cover every table, whichever is asked for.
-                let family = Family::from_number(reply.family());
-                if family == Some(table.family) && reply.attributes().text(code::TABLE) == Some(&table.name) {
+                if reply.family() == header.family
+                    && reply.attributes().text(code::TABLE) == Some(&table.name)
+                {
                     visit(reply.attributes());
                 }
             },

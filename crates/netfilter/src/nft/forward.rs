@@ -12,8 +12,8 @@ use crate::wire::{Attributes, DUMP, Header};
 use crate::{Error, Family};
 
 /// The family of tables that see both IP versions.
-const INET: u8 = 1;
-const DORMANT: u32 = 1;
+pub(super) const INET: u8 = 1;
+pub(super) const DORMANT: u32 = 1;
 
 impl Connection {
     /// Every chain that sees this family's forwarded packets, apart from those of the `skipped` tables.
@@ -52,7 +52,7 @@ impl Connection {
         Ok(filters)
     }
 
-    fn dump(
+    pub(super) fn dump(
         &mut self,
         family: u8,
         kind: u16,

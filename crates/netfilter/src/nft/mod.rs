@@ -9,6 +9,7 @@ mod connection;
 mod element;
 mod forward;
 mod monitor;
+mod redirect;
 mod rule;
 mod set;
 mod snapshot;
@@ -35,18 +36,34 @@ pub struct Table {
     pub family: Family,
     /// Its name within the family.
     pub name: Cow<'static, str>,
+    is_for_bridges: bool,
 }
+
+/// The number of the family `bridge`.
+const BRIDGE: u8 = 7;
 
 impl Table {
     /// Names a table, which need not exist.
     pub const fn new(family: Family, name: &'static str) -> Self {
-        Self { family, name: Cow::Borrowed(name) }
+        Self { family, name: Cow::Borrowed(name), is_for_bridges: false }
+    }
+
+    /// Names a table of the family `bridge`. Each of its rules must start with [`Statement::OfFamily`].
+    pub const fn for_bridges(family: Family, name: &'static str) -> Self {
+        Self { family, name: Cow::Borrowed(name), is_for_bridges: true }
+    }
+
+    fn family_number(&self) -> u8 {
+        if self.is_for_bridges { BRIDGE } else { self.family.number() }
     }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.family, self.name)
+        match self.is_for_bridges {
+            true => write!(f, "bridge {}", self.name),
+            false => write!(f, "{} {}", self.family, self.name),
+        }
     }
 }
 
@@ -144,7 +161,7 @@ mod code {
 pub(crate) fn read_arbitrary(message: &Message<'_>) {
     let attributes = message.attributes();
     let _ = (ListedChain::decode(attributes), ListedRule::decode(attributes), set::Shape::decode(attributes));
-    let _ = forward::decode(attributes);
+    let _ = (forward::decode(attributes), redirect::decode(Family::Ipv4, attributes));
     let _ = element::read_comment(attributes.0);
     monitor::Pending::default().note(message);
     let mut stored = StoredElements::default();

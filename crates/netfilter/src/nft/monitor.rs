@@ -8,7 +8,7 @@ use rustix::net::{RecvFlags, sockopt};
 use socket2::{SockFilter, SockRef};
 
 use super::code::{self, generation, rule};
-use super::{Connection, Table};
+use super::{BRIDGE, Connection, Table};
 use crate::socket::{Socket, errno};
 use crate::wire::Message;
 use crate::{Error, Family};
@@ -28,7 +28,9 @@ pub enum Change {
     Committed {
         /// The IPv4 and IPv6 tables that it touched.
         tables: HashSet<Table>,
-        /// The chains in them whose rules it changed.
+        /// The names of the bridge tables that it touched.
+        bridge_tables: HashSet<String>,
+        /// The chains in the former whose rules it changed.
         chains: HashSet<String>,
         /// The name and id of the process, the latter as the host sees it.
         process: String,
@@ -69,8 +71,8 @@ impl Monitor {
                 Ok(messages) => messages.for_each(|message| pending.note(&message)),
                 Err(errno) => break errno,
             }
-            if let Some(process) = pending.process {
-                return Ok(Change::Committed { tables: pending.tables, chains: pending.chains, process });
+            if let Pending { tables, bridge_tables, chains, process: Some(process) } = pending {
+                return Ok(Change::Committed { tables, bridge_tables, chains, process });
             }
         };
         // The kernel reports no further overflow until the queue has been emptied.
@@ -110,6 +112,7 @@ impl Mute {
 #[derive(Default)]
 pub(super) struct Pending {
     tables: HashSet<Table>,
+    bridge_tables: HashSet<String>,
     chains: HashSet<String>,
     process: Option<String>,
 }
@@ -121,10 +124,12 @@ impl Pending {
             let name = attributes.text(generation::PROCESS_NAME).unwrap_or("unknown");
             self.process =
                 Some(format!("{name} (pid {})", attributes.number(generation::PROCESS_ID).unwrap_or(0)));
+        } else if event.family() == BRIDGE {
+            self.bridge_tables.extend(attributes.text(code::TABLE).map(str::to_owned));
         } else if let (Some(family), Some(name)) =
             (Family::from_number(event.family()), attributes.text(code::TABLE))
         {
-            self.tables.insert(Table { family, name: name.to_owned().into() });
+            self.tables.insert(Table { family, name: name.to_owned().into(), is_for_bridges: false });
             if matches!(event.kind, rule::NEW | rule::DELETE) {
                 self.chains.extend(attributes.text(rule::CHAIN).map(str::to_owned));
             }

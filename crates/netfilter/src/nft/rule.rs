@@ -118,6 +118,15 @@ impl Interface {
         if self.is_prefix { name.starts_with(&self.name) } else { name == self.name }
     }
 
+    /// Its name, unless it stands for several.
+    pub fn exact_name(&self) -> Option<&str> {
+        (!self.is_prefix).then_some(&self.name)
+    }
+
+    fn text(&self) -> String {
+        format!("\"{}{}\"", self.name, if self.is_prefix { "*" } else { "" })
+    }
+
     pub(super) fn pattern(&self) -> Vec<u8> {
         let mut pattern = self.name.clone().into_bytes();
         if !self.is_prefix {
@@ -143,6 +152,8 @@ pub enum FlowState {
 /// A condition, which ends the rule when it fails, or an action.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Statement {
+    /// A bridged frame holds a packet of the table's IP family.
+    OfFamily,
     /// The address is within the network.
     Within(Side, IpNet),
     /// The address is outside the network.
@@ -158,6 +169,10 @@ pub enum Statement {
     IsLocal(Side),
     /// The packet came in through the interface.
     From(Interface),
+    /// The packet came in through another interface.
+    NotFrom(Interface),
+    /// The packet leaves through another interface.
+    NotTo(Interface),
     /// The packet came in through an interface other than loopback.
     NotFromLoopback,
     /// The packet leaves through an interface other than loopback.
@@ -166,6 +181,8 @@ pub enum Statement {
     Protocol(Protocol),
     /// The destination port is this one. It must follow a [`Protocol`](Self::Protocol).
     ToPort(u16),
+    /// Likewise the source port.
+    FromPort(u16),
     /// Some of the TCP flags have a value. It must follow a [`Protocol`](Self::Protocol).
     #[allow(missing_docs)]
     TcpFlags { value: u8, mask: u8 },
@@ -233,8 +250,11 @@ impl Statement {
                 format!("{family} daddr & {} == {}", ending_in(family, *mask), ending_in(family, *value))
             }
             Self::IsLocal(side) => format!("fib {side} type local"),
-            Self::From(Interface { name, is_prefix: true }) => format!("iifname \"{name}*\""),
-            Self::From(Interface { name, is_prefix: false }) => format!("iifname \"{name}\""),
+            Self::OfFamily => format!("meta protocol {family}"),
+            Self::From(interface) => format!("iifname {}", interface.text()),
+            Self::NotFrom(interface) => format!("iifname != {}", interface.text()),
+            Self::NotTo(interface) => format!("oifname != {}", interface.text()),
+            Self::FromPort(port) => format!("th sport {port}"),
             Self::NotFromLoopback => "meta iiftype != loopback".to_owned(),
             Self::NotToLoopback => "meta oiftype != loopback".to_owned(),
             Self::Protocol(protocol) => format!("meta l4proto {protocol}"),

@@ -144,8 +144,13 @@ impl<'a> Daemon<'a> {
 
     /// Whether a boolean flag is on, as Go reads it: `--name` or `--name=true`.
     pub fn switch(&self, name: &str) -> bool {
+        self.setting(name) == Some(true)
+    }
+
+    /// The same, or `None` if it is not given.
+    pub fn setting(&self, name: &str) -> Option<bool> {
         let is_on = |value| ["1", "t", "T", "true", "TRUE", "True"].contains(&value);
-        self.uses(name).last().is_some_and(|(_, inline)| inline.is_none_or(is_on))
+        self.uses(name).last().map(|(_, inline)| inline.is_none_or(is_on))
     }
 
     /// Where a path in the container comes from. `None` if no volume covers it.

@@ -1,6 +1,7 @@
 //! `nodegate iam`, run the way kube2iam's DaemonSet runs it.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -10,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::{Aws, BASE_ARN, metadata_address};
 use crate::proxy::SERVICE_ACCOUNT;
-use crate::volume::mount_for_this_thread;
+use crate::seal::scratch_folder;
+use crate::volume::{mount_for_this_thread, overlay_folder};
 use crate::{Api, Cluster, Daemon, Failure, Family, Host, Node, Object, Response, Volume};
 
 /// Creates the ServiceAccount `kube-system/NAME`, with kube2iam's stock rights and the rules in `extras`.
@@ -31,7 +33,10 @@ pub fn grant(api: &Api, name: &str, extras: &[Value]) {
 pub struct Agent {
     node: Host,
     var_lib: PathBuf,
-    /// The program and its environment.
+    units: PathBuf,
+    /// The program, and any subcommand.
+    words: Vec<OsString>,
+    /// Its environment.
     template: Command,
     service_account: Volume,
     flags: BTreeMap<String, String>,
@@ -42,7 +47,7 @@ impl Agent {
     /// The default port.
     pub const PORT: u16 = 8181;
 
-    /// Prepares `binary` to redirect the routed pods of `node`, as the ServiceAccount `kube-system/ACCOUNT`.
+    /// Prepares `binary` to serve the pods of `node` any role, as the ServiceAccount `kube-system/ACCOUNT`.
     pub fn new(cluster: &Cluster, aws: &Aws, node: &Node, binary: &Path, account: &str) -> Self {
         let (server, mut template) = (cluster.servers()[0].address(), aws.command(binary));
         template.env("KUBERNETES_SERVICE_HOST", server.ip().to_string());
@@ -51,11 +56,20 @@ impl Agent {
             ("token", &cluster.api().token("kube-system", account)),
             ("ca.crt", &cluster.authority().certificate()),
         ]);
-        let (var_lib, flags) = (node.var_lib().to_owned(), BTreeMap::new());
-        let mut agent =
-            Self { node: Host::clone(node), var_lib, template, service_account, flags, daemon: None };
+        let (var_lib, units, flags) = (node.var_lib().to_owned(), overlay_folder(), BTreeMap::new());
+        let words = vec![binary.into(), "iam".into()];
+        let mut agent = Self {
+            node: Host::clone(node),
+            var_lib,
+            units,
+            words,
+            template,
+            service_account,
+            flags,
+            daemon: None,
+        };
         agent.set("node", node.name()).set("base-role-arn", BASE_ARN).set("iptables", true);
-        agent.set("host-ip", node.ips()).set("host-interface", format!("{}+", Node::POD_LINK_PREFIX));
+        agent.set("host-ip", node.ips()).set("namespace-restrictions", false);
         agent
     }
 
@@ -80,6 +94,24 @@ impl Agent {
     /// The volume with `token` and `ca.crt`.
     pub fn service_account(&mut self) -> &mut Volume {
         &mut self.service_account
+    }
+
+    /// The folder that it sees as `/etc/systemd/system`.
+    pub fn units(&self) -> &Path {
+        &self.units
+    }
+
+    /// Its state folder.
+    pub fn state_dir(&self) -> PathBuf {
+        self.var_lib.join("nodegate/iam")
+    }
+
+    /// Makes it run under kube2iam's name.
+    pub fn name_kube2iam(&mut self) -> &mut Self {
+        let link = scratch_folder("link").join("kube2iam");
+        std::os::unix::fs::symlink(&self.words[0], &link).expect("link to the binary");
+        self.words = vec![link.into()];
+        self
     }
 
     /// Starts it, without waiting for anything.
@@ -122,14 +154,15 @@ impl Agent {
     fn spawn(&self, arguments: &[&str]) -> Daemon {
         let mut command = Command::new("setpriv");
         // All that the documented manifest grants.
-        command.arg("--bounding-set=-all,+net_admin").arg(self.template.get_program());
+        command.arg("--bounding-set=-all,+net_admin").args(&self.words);
         command.env_clear().envs(self.template.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let [ipv4, ipv6] = Family::BOTH.map(metadata_address);
-        command.args(["iam", &format!("--metadata-addr={},{}", ipv4.ip(), ipv6.ip())]);
+        command.arg(format!("--metadata-addr={},{}", ipv4.ip(), ipv6.ip()));
         command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}"))).args(arguments);
         let launch = || {
             mount_for_this_thread(&[
                 (&self.var_lib, "/var/lib"),
+                (&self.units, "/etc/systemd/system"),
                 (self.service_account.path(), SERVICE_ACCOUNT),
             ]);
             self.node.start("nodegate iam", &mut command)

@@ -46,6 +46,11 @@ impl Aws {
         sdk_command(program, &self.gateway)
     }
 
+    /// Where STS listens, in plain HTTP.
+    pub fn sts_address(&self) -> SocketAddr {
+        SocketAddr::new(self.gateway.ip(Family::V4), STS_PORT)
+    }
+
     /// Creates a role, or replaces its trust policy.
     pub fn put_role(&self, name: &str, trusts_node: bool, external_id: Option<&str>) {
         self.control("role", json!([name, trusts_node, external_id]));
@@ -56,10 +61,11 @@ impl Aws {
         self.control("owner", json!([access_key_id])).as_str().expect("an ARN is text").to_owned()
     }
 
-    /// What `caller` has asked of STS.
+    /// What `caller` has asked STS to assume.
     pub fn sts_calls(&self, caller: &Host) -> Vec<StsCall> {
         let calls = self.control("sts-calls", json!([caller.ip(Family::V4)]));
-        serde_json::from_value(calls).expect("calls are forms")
+        let calls: Vec<StsCall> = serde_json::from_value(calls).expect("calls are forms");
+        calls.into_iter().filter(|call| call["Action"] == "AssumeRole").collect()
     }
 
     /// The method and path of each request that `caller` has made of the metadata service.
@@ -98,8 +104,12 @@ impl Aws {
     }
 
     fn control(&self, name: &str, arguments: Value) -> Value {
-        let sts = SocketAddr::new(self.gateway.ip(Family::V4), STS_PORT);
-        let answer = self.gateway.http(sts, &format!("POST /control/{name}"), &[], &arguments.to_string());
+        let answer = self.gateway.http(
+            self.sts_address(),
+            &format!("POST /control/{name}"),
+            &[],
+            &arguments.to_string(),
+        );
         answer.expect("moto is running").json()
     }
 }

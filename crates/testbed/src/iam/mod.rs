@@ -26,8 +26,10 @@ pub fn metadata_address(family: Family) -> SocketAddr {
 /// Creates a namespace that pods can be put in.
 pub fn add_namespace(api: &Api, name: &str) {
     api.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
-    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount"});
-    api.create(account.named("default").in_namespace(name));
+    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount"}).named("default");
+    let answer = api.request("POST", &format!("/api/v1/namespaces/{name}/serviceaccounts"), Some(&account));
+    // Where a controller manager runs, it may have been quicker.
+    assert!(answer.as_ref().is_ok_and(|it| [201, 409].contains(&it.status)), "{answer:?}");
 }
 
 /// A Pod that is bound to `node`, and has no address yet.

@@ -13,6 +13,7 @@ use crate::{DualStack, Endpoint, Family, Host, NodeObject};
 
 /// The offset in a node's pod network of the address that its pods route through.
 const ROUTER: u32 = 1;
+const BRIDGE_PORT_PREFIX: &str = "veth";
 
 /// A [`Host`] that forwards for pods. Each node is in a zone of its own.
 #[derive(Debug)]
@@ -30,6 +31,8 @@ pub struct Node {
 pub struct Pod {
     host: Host,
     endpoint: Endpoint,
+    /// The node's end of its veth pair.
+    link: String,
 }
 
 impl Node {
@@ -78,9 +81,15 @@ impl Node {
 
     /// Adds a pod on a routed veth pair.
     pub fn add_pod(&self, name: &str) -> Pod {
-        let (pod, link) = self.plug_in(name, Self::POD_LINK_PREFIX);
-        self.act_as_router_on(&link);
-        self.route_to(pod, &link)
+        self.add_pod_behind(name, Self::POD_LINK_PREFIX)
+    }
+
+    /// Likewise, with the name that another network plugin would give its link.
+    pub fn add_pod_behind(&self, name: &str, link_prefix: &str) -> Pod {
+        let pod = self.plug_in_next(name, link_prefix);
+        self.act_as_router_on(&pod.link);
+        self.route_to(&pod, &pod.link);
+        pod
     }
 
     /// Adds a pod on the node's bridge. Its traffic is routed all the same, even to a neighbour, so that
@@ -90,23 +99,43 @@ impl Node {
             self.namespace().add_bridge(Self::BRIDGE).expect("create a pod bridge");
             self.act_as_router_on(Self::BRIDGE);
         });
-        let (pod, link) = self.plug_in(name, "veth");
-        self.namespace().attach(&link, Self::BRIDGE).expect("attach a pod");
-        self.route_to(pod, Self::BRIDGE)
+        let pod = self.plug_in_next(name, BRIDGE_PORT_PREFIX);
+        self.namespace().attach(&pod.link, Self::BRIDGE).expect("attach a pod");
+        self.route_to(&pod, Self::BRIDGE);
+        pod
     }
 
-    fn plug_in(&self, name: &str, link_prefix: &str) -> (Host, String) {
+    /// Unplugs a pod, and adds another of the same kind that has its addresses, and its link's name and index.
+    pub fn replace_pod(&self, old: &Pod, name: &str) -> Pod {
+        let listing = self.exec("ip", &["-o", "link", "show", &old.link]);
+        let index =
+            listing.split(':').next().and_then(|index| index.parse().ok()).expect("a link has an index");
+        self.exec("ip", &["link", "delete", &old.link]);
+        let pod = self.plug_in(Host::new(name, old.ips()), old.link.clone(), index);
+        if pod.link.starts_with(BRIDGE_PORT_PREFIX) {
+            self.namespace().attach(&pod.link, Self::BRIDGE).expect("attach a pod");
+        } else {
+            self.act_as_router_on(&pod.link);
+            self.route_to(&pod, &pod.link);
+        }
+        pod
+    }
+
+    fn plug_in_next(&self, name: &str, link_prefix: &str) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
-        let pod = Host::new(name, self.pod_cidrs.nth(number));
-        let link = format!("{link_prefix}{number}");
-        self.namespace().add_veth(&link, pod.namespace(), "eth0").expect("plug a pod in");
+        self.plug_in(Host::new(name, self.pod_cidrs.nth(number)), format!("{link_prefix}{number}"), 0)
+    }
+
+    /// With an `index` of 0 the kernel chooses one.
+    fn plug_in(&self, pod: Host, link: String, index: u32) -> Pod {
+        self.namespace().add_veth_at(index, &link, pod.namespace(), "eth0").expect("plug a pod in");
         for family in Family::BOTH {
             let router = self.router_ips()[family];
             pod.add_address("eth0", pod.ip(family).into());
             pod.add_route("eth0", router.into(), None);
             pod.add_route("eth0", family.everywhere(), Some(router));
         }
-        (pod, link)
+        Pod { endpoint: self.endpoint_of(&pod), host: pod, link }
     }
 
     fn act_as_router_on(&self, link: &str) {
@@ -115,11 +144,10 @@ impl Node {
         }
     }
 
-    fn route_to(&self, pod: Host, link: &str) -> Pod {
+    fn route_to(&self, pod: &Host, link: &str) {
         for address in pod.ips() {
             self.add_route(link, address.into(), None);
         }
-        Pod { endpoint: self.endpoint_of(&pod), host: pod }
     }
 
     fn endpoint_of(&self, pod: &Host) -> Endpoint {
@@ -128,6 +156,11 @@ impl Node {
 }
 
 impl Pod {
+    /// The name of the node's end of its veth pair.
+    pub fn link(&self) -> &str {
+        &self.link
+    }
+
     /// The pod as a ready endpoint.
     pub fn endpoint(&self) -> Endpoint {
         self.endpoint.clone()

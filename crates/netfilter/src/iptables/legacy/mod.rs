@@ -2,6 +2,7 @@
 
 mod blob;
 mod forward;
+mod redirect;
 mod socket;
 
 use std::fs::{File, TryLockError};
@@ -15,6 +16,7 @@ pub use socket::Summary;
 
 use super::{BUILT_IN, BackEnd, Chains, TableId, TableName};
 use crate::forward::Filter;
+use crate::redirect::Redirection;
 use crate::{Error, Family};
 use blob::Blob;
 use socket::Socket;
@@ -39,6 +41,15 @@ pub fn forward_filter(family: Family) -> Result<Option<Filter>, Error> {
     let Some(socket) = Socket::open_existing(id)? else { return Ok(None) };
     let blob = socket.read()?;
     blob.parse().and_then(|chains| forward::filter(family, &chains)).map(Some).ok_or_else(|| malformed(id))
+}
+
+pub(crate) fn redirections(family: Family) -> Result<Vec<Redirection>, Error> {
+    let id = TableId { back_end: BackEnd::Legacy, family, name: TableName::Nat };
+    let Some(socket) = Socket::open_existing(id)? else { return Ok(Vec::new()) };
+    let blob = socket.read()?;
+    let chains = blob.parse().ok_or_else(|| malformed(id))?;
+    let rules = chains.get("PREROUTING").into_iter().flat_map(|chain| &chain.rules);
+    Ok(rules.filter_map(|entry| redirect::decode(family, entry)).collect())
 }
 
 pub(super) fn read(id: TableId) -> Result<Chains, Error> {
@@ -102,6 +113,10 @@ pub(crate) fn read_arbitrary(bytes: &[u8]) {
         let summary = Summary { hooks: 1 << 2, ..Summary::default() };
         let blob = Blob { family, summary, bytes: bytes.to_vec() };
         if let Some(chains) = blob.parse() {
+            chains
+                .values()
+                .flat_map(|chain| &chain.rules)
+                .for_each(|entry| drop(redirect::decode(family, entry)));
             drop((forward::filter(family, &chains), Blob::assemble(&blob, &chains, &blob::listing(&chains))));
         }
     }

@@ -1,0 +1,133 @@
+//! Links and their addresses, here or in a namespace that a link leads to.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Routing;
+use crate::wire::{DUMP, Message, Writer, read_address};
+use crate::{Error, Family};
+
+const GET_LINK: u16 = 18;
+const GET_ADDRESS: u16 = 22;
+const ETHERNET: u16 = 1;
+const GLOBAL_SCOPE: u8 = 0;
+
+/// The number by which this namespace knows another. It is used again once that is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NamespaceId(u32);
+
+/// A network interface.
+#[derive(Clone, Debug)]
+pub struct Link {
+    /// Unique in its namespace at any one time.
+    pub index: u32,
+    /// Its name.
+    pub name: String,
+    /// Such as `veth` or `bridge`. Hardware and loopback have none.
+    pub kind: Option<String>,
+    /// Whether it carries Ethernet frames.
+    pub is_ethernet: bool,
+    /// The index of the bridge or bond that it is a port of.
+    pub master: Option<u32>,
+    /// The namespace and index of its other end, or of the link that it rests on, if that is in another namespace.
+    pub peer: Option<(NamespaceId, u32)>,
+}
+
+impl Link {
+    pub(super) fn decode(message: &Message<'_>) -> Option<Self> {
+        let (name, peer, master, info, info_kind, peer_namespace) = (3, 5, 10, 18, 1, 37);
+        let (fixed, attributes) = message.split::<16>()?;
+        let namespace = attributes.native(peer_namespace).filter(|id| id.cast_signed() >= 0);
+        Some(Self {
+            index: u32::from_ne_bytes(*fixed[4..].first_chunk()?),
+            name: crate::forward::c_text(attributes.raw(name)?),
+            kind: attributes.nested(info).text(info_kind).map(str::to_owned),
+            is_ethernet: u16::from_ne_bytes([fixed[2], fixed[3]]) == ETHERNET,
+            master: attributes.native(master),
+            peer: namespace.map(NamespaceId).zip(attributes.native(peer)),
+        })
+    }
+}
+
+/// An address of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    /// The link's index.
+    pub link: u32,
+    /// The address itself.
+    pub ip: IpAddr,
+    /// Whether it is valid beyond the link.
+    pub is_global: bool,
+    /// When it was added, in hundredths of a second since the machine started. It wraps after 497 days.
+    pub added: u32,
+}
+
+impl Address {
+    pub(super) fn decode(message: &Message<'_>) -> Option<Self> {
+        let (address, local, times) = (1, 2, 6);
+        let (fixed, attributes) = message.split::<8>()?;
+        Some(Self {
+            link: u32::from_ne_bytes(*fixed[4..].first_chunk()?),
+            ip: read_address(attributes.raw(local).or(attributes.raw(address))?)?,
+            is_global: fixed[3] == GLOBAL_SCOPE,
+            added: u32::from_ne_bytes(*attributes.raw(times)?.get(8..)?.first_chunk()?),
+        })
+    }
+
+    /// How long ago it was added. The kernel's count starts a little after the clock, which adds under a second.
+    pub fn age(&self) -> Duration {
+        let now = clock_gettime(ClockId::Monotonic);
+        let hundredths = (now.tv_sec * 100 + now.tv_nsec / 10_000_000) as u32;
+        // A stamp that is a moment ahead of the clock is not 497 days old.
+        let slack = 100;
+        let age = hundredths.wrapping_add(slack).wrapping_sub(self.added).saturating_sub(slack);
+        Duration::from_millis(10 * u64::from(age))
+    }
+}
+
+impl Routing {
+    /// One link of this namespace, if it exists.
+    pub fn link(&mut self, index: u32) -> Result<Option<Link>, Error> {
+        Ok(self.list_links(Some(index), None)?.pop())
+    }
+
+    /// The links of this namespace, or of another. One that is gone has none.
+    pub fn links(&mut self, namespace: Option<NamespaceId>) -> Result<Vec<Link>, Error> {
+        self.list_links(None, namespace)
+    }
+
+    fn list_links(&mut self, index: Option<u32>, namespace: Option<NamespaceId>) -> Result<Vec<Link>, Error> {
+        let (filters, without_statistics, target) = (29, 8u32, 46);
+        let fixed = [[0; 4], index.unwrap_or(0).to_ne_bytes(), [0; 4], [0; 4]];
+        let select = |request: &mut Writer| {
+            request.raw(filters, &without_statistics.to_ne_bytes());
+            if let Some(NamespaceId(id)) = namespace {
+                request.raw(target, &id.to_ne_bytes());
+            }
+        };
+        let (flags, mut links) = (if index.is_some() { 0 } else { DUMP }, Vec::new());
+        match self.ask((GET_LINK, flags), fixed.as_flattened(), select, |it| links.extend(Link::decode(it))) {
+            Ok(()) | Err(Errno::NODEV) => Ok(links),
+            Err(Errno::INVAL) if namespace.is_some() => Ok(links),
+            Err(errno) => Err(Error { action: "list network interfaces".to_owned(), errno }),
+        }
+    }
+
+    /// The addresses in another namespace. One that is gone has none.
+    pub fn addresses(&mut self, NamespaceId(id): NamespaceId, family: Family) -> Result<Vec<Address>, Error> {
+        let (target, mut addresses) = (10, Vec::new());
+        let select = |request: &mut Writer| _ = request.raw(target, &id.to_ne_bytes());
+        // A kernel without IPv6 answers with the addresses of every family.
+        let read =
+            |it: &Message<'_>| addresses.extend(Address::decode(it).filter(|it| Family::of(it.ip) == family));
+        match self.ask((GET_ADDRESS, DUMP), &[family.number(), 0, 0, 0, 0, 0, 0, 0], select, read) {
+            Ok(()) | Err(Errno::INVAL) => Ok(addresses),
+            Err(errno) => {
+                Err(Error { action: "list the addresses in another network namespace".to_owned(), errno })
+            }
+        }
+    }
+}

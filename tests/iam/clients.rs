@@ -1,0 +1,85 @@
+//! What runs in pods: boto3 and the Rust SDK, unmodified, and a poller that never waits long.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, SystemTime};
+
+use aws_config::imds::{self, credentials::ImdsCredentialsProvider};
+use aws_config::provider_config::ProviderConfig;
+use aws_credential_types::provider::ProvideCredentials;
+use testbed::iam::{BASE_ARN, CREDENTIALS, metadata_address};
+use testbed::{Daemon, Family, Host, PATIENCE};
+
+use crate::scene::Scene;
+
+const POLL_LIMIT: Duration = Duration::from_millis(300);
+
+/// Starts a Python script. Only boto3's patience is raised, for a busy machine.
+pub fn python(scene: &Scene, pod: &Host, script: &str) -> Daemon {
+    let mut command = scene.aws.command("python3");
+    pod.start(
+        "boto3",
+        command.env("AWS_METADATA_SERVICE_TIMEOUT", PATIENCE.as_secs().to_string()).args(["-c", script]),
+    )
+}
+
+/// One process's client, which keeps its token for six hours.
+pub struct RustSdk {
+    pod: Host,
+    client: imds::Client,
+}
+
+impl RustSdk {
+    pub fn new(pod: &Host) -> Self {
+        let endpoint = format!("http://{}", metadata_address(Family::V4));
+        let client =
+            imds::Client::builder().configure(&configuration()).endpoint(endpoint).expect("it is a URL");
+        let client = client.connect_timeout(PATIENCE).read_timeout(PATIENCE).max_attempts(1).build();
+        Self { pod: pod.clone(), client }
+    }
+
+    /// The role that its credentials really belong to, and for how long it believes them.
+    pub fn role(&self, scene: &Scene) -> Result<(String, Duration), String> {
+        let provider =
+            ImdsCredentialsProvider::builder().configure(&configuration()).imds_client(self.client.clone());
+        let keys =
+            self.block_on(provider.build().provide_credentials()).map_err(|error| format!("{error:?}"))?;
+        let left =
+            keys.expiry().and_then(|end| end.duration_since(SystemTime::now()).ok()).unwrap_or_default();
+        Ok((scene.aws.owner(keys.access_key_id()).trim_start_matches(BASE_ARN).to_owned(), left))
+    }
+
+    pub fn get(&self, path: &str) -> Option<String> {
+        self.block_on(self.client.get(path)).ok().map(Into::into)
+    }
+
+    fn block_on<T: Send>(&self, work: impl Future<Output = T> + Send) -> T {
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().expect("start a runtime");
+        self.pod.run(|| runtime().block_on(work))
+    }
+}
+
+fn configuration() -> ProviderConfig {
+    ProviderConfig::without_region()
+        .with_behavior_version(Some(aws_config::BehaviorVersion::latest()))
+        .with_http_client(aws_smithy_http_client::Builder::new().build_http())
+}
+
+/// The role that is listed and its access key, if both come promptly from whoever answers.
+pub fn poll(pod: &Host, family: Family) -> Option<(String, String)> {
+    let fetch = |path: &str| {
+        let mut stream = TcpStream::connect_timeout(&metadata_address(family), POLL_LIMIT).ok()?;
+        let mut answer = String::new();
+        stream.set_read_timeout(Some(POLL_LIMIT)).ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        stream.read_to_string(&mut answer).ok()?;
+        let (head, body) = answer.split_once("\r\n\r\n")?;
+        head.contains(" 200 ").then(|| body.to_owned())
+    };
+    pod.run(|| {
+        let name = fetch(CREDENTIALS)?;
+        let keys: serde_json::Value = fetch(&format!("{CREDENTIALS}{name}"))?.parse().ok()?;
+        Some((name, keys["AccessKeyId"].as_str()?.to_owned()))
+    })
+}
