@@ -92,7 +92,9 @@ fn an_upgrade_from_the_first_release_grants_only_what_that_gave() {
         {
             let arguments =
                 [&["iam", "--iptables", "--host-ip=$(HOST_IPS)", "--auto-discover-base-arn"], flags].concat();
-            let container = json!({"name": "iam", "image": V1, "imagePullPolicy": "IfNotPresent", "command": ["/usr/local/bin/nodegate"], "args": arguments});
+            let mut container = json!({"name": "iam", "image": V1, "imagePullPolicy": "IfNotPresent", "command": ["/usr/local/bin/nodegate"], "args": arguments});
+            // These nodes enforce SELinux, under which the first release ran only with this added.
+            container["securityContext"] = json!({"seLinuxOptions": {"type": "spc_t"}});
             let first = world.cluster.api().create(agent("nodegate-iam", labels.clone(), container));
             let plan = world.install(V2, &["--component=iam", "--dry-run"]);
             plan.expect(0, &["nodegate-boot-guard"]);

@@ -1,7 +1,7 @@
 //! What the objects say.
 
 use manifests::{Component, Settings};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{IMAGE, SERVER, container, manifests, objects, of_kind, pod};
 
