@@ -99,6 +99,8 @@ fn a_node_without_systemd_is_reported_and_the_pod_still_starts(scene: &mut Scene
 fn user_data_guards_the_first_boot_and_never_fails(scene: &mut Scene) {
     let (script, units) =
         (scratch_file(&scene.agent.run(&["--print-user-data"]).1), scene.agent.units().to_owned());
+    let (status, refusal) = scene.agent.run(&["--print-user-data", "--host-interface=!docker+"]);
+    assert!(!status.success() && refusal.contains("by its whole name"), "{refusal}");
     let (pod, broken) = (scene.pod("app"), fresh_node(scene, "broken"));
     run_script(&broken, &units, &format!("PATH=/nowhere /bin/sh -e {}", script.display()));
     assert_lists(&broken, Some("node"));

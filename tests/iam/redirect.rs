@@ -16,6 +16,7 @@ tests! {
     the_redirect_runs_before_a_rule_that_kube2iam_left,
     nft_prints_the_rules_truthfully_and_loads_them_again,
     a_wrong_interface_fails_closed_and_withholds_readiness,
+    a_wrong_host_address_withholds_readiness_and_a_wrong_node_is_named,
     an_exempt_interface_is_left_alone_and_all_others_are_redirected,
     a_family_with_no_host_address_fails_closed,
     a_connection_older_than_the_rules_is_cut,
@@ -118,6 +119,13 @@ fn a_wrong_interface_fails_closed_and_withholds_readiness(scene: &mut Scene) {
     scene.agent.set("host-interface", "docker0").launch();
     scene.unready_with("/app is behind the interface pod2; add that to --host-interface");
     assert_lists(&pod, None);
+}
+
+fn a_wrong_host_address_withholds_readiness_and_a_wrong_node_is_named(scene: &mut Scene) {
+    scene.pod("app");
+    scene.agent.set("host-ip", "203.0.113.77").launch();
+    scene.unready_with("/app is sent to 203.0.113.77, which is not this node's; correct --host-ip");
+    scene.agent.set("node", "mistyped").launch().wait_for_log("No pod is on a node named mistyped");
 }
 
 fn an_exempt_interface_is_left_alone_and_all_others_are_redirected(scene: &mut Scene) {

@@ -89,13 +89,16 @@ fn new_deployments_require_tokens_and_spare_pods_that_ran_without(scene: &mut Sc
     scene.extend_rights();
     scene.agent.set("require-imdsv2", "new-pods").start();
     let new = scene.pod("new");
-    for _ in 0..2 {
-        assert_eq!([status(&old), status(&new)], [200, 401]);
-        assert_holds(&scene.unready_with("/old; update their SDKs"), "--require-imdsv2=false");
-        scene.wait_until_saved(r#""name":"new""#);
-        scene.agent.start();
-    }
+    assert_eq!([&old, &new].map(|pod| get(pod, "/latest/meta-data/instance-id").status), [200, 401]);
+    assert_holds(&scene.unready_with("/old; update their SDKs"), "--require-imdsv2=false");
     assert_holds(&scene.event("new", "InvalidToken"), "IMDSv2 is required");
+
+    // A restart neither ends the halt nor spares the new pod.
+    scene.wait_until_saved(r#""name":"new""#);
+    scene.wait_until_saved(r#""tokenless":[""#);
+    scene.agent.launch();
+    scene.unready_with("/old; update their SDKs");
+    assert_eq!([status(&old), status(&new)], [200, 401]);
     scene.agent.set("require-imdsv2", true).start();
     eventually_eq("no pod is spared", 401, || status(&old));
 }

@@ -78,6 +78,14 @@ fn a_file_from_windows_gives_the_same_objects() {
 }
 
 #[test]
+fn the_agents_doubtful_and_misplaced_flags_are_named() {
+    let outcome = manifests("IAM -- --namespace-restriction-format=regex", "");
+    assert!(outcome.code == Some(0) && outcome.stderr.contains("=regex is taken for glob"), "{outcome:?}");
+    let outcome = manifests("IAM -- --boot-guard=false", "");
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("put it before --"), "{outcome:?}");
+}
+
+#[test]
 fn the_file_moves_the_probes_and_the_flags_that_it_beats_are_named() {
     let file = format!("{HEADER}healthzBindAddress: 127.0.0.1:9000\n");
     let outcome = manifests("PROXY --config=/dev/stdin -- --healthz-bind-address=0.0.0.0:9001", file);

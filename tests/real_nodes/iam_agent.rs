@@ -24,7 +24,8 @@ fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
         // Only the worker has what shows that systemd runs.
         fs::create_dir_all("/run/systemd").expect("create a folder in the seal");
         let _systemd = cluster.worker().run(|| UnixListener::bind("/run/systemd/private")).expect("listen");
-        cluster.kubectl(&["annotate", "namespace", "default", r#"iam.amazonaws.com/allowed-roles=["*"]"#]);
+        let allowed = r#"iam.amazonaws.com/allowed-roles=["first-*", "second-*", "third-*"]"#;
+        cluster.kubectl(&["annotate", "namespace", "default", allowed]);
 
         cluster.apply(own_manifests(&cluster, &aws));
         cluster.wait_for_rollout("nodegate-iam");

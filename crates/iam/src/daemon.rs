@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use status::events::Queue;
 use tokio::net::TcpListener;
 
-use crate::callers::{Callers, SavedFile};
+use crate::callers::{Callers, Saved, SavedFile};
 use crate::credentials::{Cache, Sts};
 use crate::health::{Condition, Health};
 use crate::metadata::{Tokens, Upstream};
@@ -54,6 +54,7 @@ pub fn run(settings: Settings) -> Result<(), Error> {
 
 async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     tracing::info!(version = VERSION, "Starting nodegate iam");
+    settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let (health, metrics) = (Arc::new(Health::new()), Arc::new(Metrics::new()));
     // First, so that whatever fails below leaves pods with no role rather than with the node's.
     let keeper = Keeper::start(settings.redirect.clone(), Arc::clone(&health), Arc::clone(&metrics))?;
@@ -71,8 +72,12 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     let sts = Sts::new(&upstream).await?;
     tokio::spawn(await_sts(sts.clone(), Arc::clone(&health)));
     let file = SavedFile::within(&settings.state_dir)?;
-    let mut saved =
-        file.load().inspect_err(|cause| tracing::warn!("Starting afresh: {cause}")).unwrap_or_default();
+    let mut saved = file.load().unwrap_or_else(|cause| {
+        tracing::warn!(
+            "{cause}. As at a first start, every running pod counts as older than the agent's rules"
+        );
+        Saved::default()
+    });
     saved.transition.begin(&settings);
     let node = match settings.node.clone().or_else(|| saved.current_node(&file)) {
         Some(name) => name,
@@ -124,6 +129,13 @@ fn spawn_tasks(agent: &Arc<Agent>, metrics_listener: Option<TcpListener>) -> Res
     let agent = Arc::clone(agent);
     tokio::spawn(async move {
         agent.callers.synced().await;
+        // In a DaemonSet there is at least the daemon's own.
+        if agent.callers.changes().borrow().pods().next().is_none() {
+            tracing::warn!(
+                "No pod is on a node named {}; if there should be, correct --node",
+                agent.policy.node
+            );
+        }
         agent.health.set(Condition::Pods, None);
         agent.health.ready().await;
         tracing::info!("Ready");

@@ -63,7 +63,7 @@ pub enum Error {
     #[error(
         "nodegate restricts roles by namespace unless told otherwise, and kube2iam does not, so choose: annotate the \
          namespaces as `nodegate doctor` prints and pass --namespace-restrictions, or let every pod have any role \
-         with --namespace-restrictions=false"
+         with --namespace-restrictions=false. Until then this node's pods get no credentials"
     )]
     Undecided,
     /// Under kube2iam's name, running pods would lose their roles, and no probe would halt the rollout.

@@ -20,8 +20,7 @@ pub struct Transition {
     has_restricted: bool,
     /// The UIDs of the pods that ran before tokens were required. `None` while they are not.
     exempt_from_tokens: Option<BTreeSet<String>>,
-    /// Those of them that have since asked without one.
-    #[serde(skip)]
+    /// Those of them that have since been served without one.
     tokenless: BTreeSet<String>,
 }
 
@@ -29,18 +28,19 @@ impl Transition {
     /// Takes in this run's settings.
     pub fn begin(&mut self, settings: &Settings) {
         self.has_restricted &= settings.roles.restrictions.is_some();
-        match settings.tokens {
-            TokenRequirement::NoPod => self.exempt_from_tokens = None,
-            TokenRequirement::NewPods => {}
-            TokenRequirement::EveryPod => self.exempt_from_tokens = Some(BTreeSet::new()),
-        }
+        self.exempt_from_tokens = match settings.tokens {
+            TokenRequirement::NoPod => None,
+            TokenRequirement::NewPods => return,
+            TokenRequirement::EveryPod => Some(BTreeSet::new()),
+        };
+        self.tokenless.clear();
     }
 
     pub fn requires_token_of(&self, pod: &Pod) -> bool {
         self.exempt_from_tokens.as_ref().is_some_and(|exempt| !exempt.contains(&pod.uid))
     }
 
-    /// Notes that an exempt pod has asked for credentials without a token, and says whether that is news.
+    /// Notes that an exempt pod was served without a token, and says whether that is news.
     pub fn note_tokenless(&mut self, pod: &Pod) -> bool {
         self.tokenless.insert(pod.uid.clone())
     }
@@ -57,11 +57,9 @@ pub async fn follow(agent: Arc<Agent>) -> Error {
     let inherited: BTreeSet<_> = running(&changes.borrow());
     if settings.tokens == TokenRequirement::NewPods {
         callers.edit(|store| {
-            store
-                .transition
-                .exempt_from_tokens
-                .get_or_insert_with(|| inherited.clone())
-                .retain(|it| inherited.contains(it));
+            let Transition { exempt_from_tokens, tokenless, .. } = &mut store.transition;
+            exempt_from_tokens.get_or_insert_with(|| inherited.clone()).retain(|it| inherited.contains(it));
+            tokenless.retain(|it| inherited.contains(it));
             true
         });
     }
@@ -91,8 +89,8 @@ fn lost_role(agent: &Agent, store: &Store, inherited: &BTreeSet<String>) -> Opti
     };
     let pods = listed(store.pods().filter(|pod| inherited.contains(&pod.uid)).filter_map(loss))?;
     Some(format!(
-        "pods that were already running have lost their roles, which their namespaces do not allow: {pods}; run the \
-         commands that `nodegate doctor` prints, delete those pods, or pass --namespace-restrictions=false"
+        "pods that were already running have lost their roles, which their namespaces do not allow: {pods}; allow \
+         them as `nodegate doctor` advises, delete those pods, or pass --namespace-restrictions=false"
     ))
 }
 

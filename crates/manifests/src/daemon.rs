@@ -98,7 +98,7 @@ fn defaults(settings: &Settings) -> impl Iterator<Item = String> {
 fn expand(settings: &Settings, given: &[String], variables: &Variables) -> Result<Vec<String>, String> {
     if let Some(name) = settings.component.reserved_flags().iter().find(|name| is_given(settings, name)) {
         return Err(match *name {
-            "api-server" | "config" | "startup-taint" => {
+            "api-server" | "boot-guard" | "config" | "startup-taint" => {
                 format!("--{name} shapes the objects too; put it before --")
             }
             "state-dir" => {
@@ -154,8 +154,9 @@ fn read_as_iam(words: Vec<String>) -> Result<Reading, String> {
         Err(error) if error.kind() != ErrorKind::DisplayHelp => return Err(in_one_line(&error)),
         _ => return Err(EXITS.to_owned()),
     };
-    let (port, metrics_port) = iam::Settings::try_from(options).map_err(|error| error.to_string())?.ports();
-    Ok(Reading { health: (Ipv4Addr::UNSPECIFIED, port).into(), metrics_port, warnings: Vec::new() })
+    let settings = iam::Settings::try_from(options).map_err(|error| error.to_string())?;
+    let (port, metrics_port) = settings.ports();
+    Ok(Reading { health: (Ipv4Addr::UNSPECIFIED, port).into(), metrics_port, warnings: settings.warnings })
 }
 
 /// The cause and any tip, without the usage, which is that of another command.

@@ -153,7 +153,9 @@ impl Component {
     pub fn reserved_flags(self) -> &'static [&'static str] {
         match self {
             Self::Proxy => &["api-server", "config", "kubeconfig", "master", "state-dir"],
-            Self::Iam => &["api-server", "api-token", "kubeconfig", "startup-taint", "state-dir"],
+            Self::Iam => {
+                &["api-server", "api-token", "boot-guard", "kubeconfig", "startup-taint", "state-dir"]
+            }
         }
     }
 

@@ -76,7 +76,7 @@ pub fn check(scene: &Scene<'_>, subject: &Subject<'_>, workloads: &[Workload<'_>
     let grants = if is_in_force { Vec::new() } else { commands(scene, &rules, &migration) };
     let show = (is_in_force || !migration.losses.is_empty())
         .then(|| scene.mender.kubectl("", "get namespaces -o yaml"));
-    let advice = "Allow those that they should have, and no others. Where a namespace has an annotation, add them to it.";
+    let advice = "Allow those that they should have, and no others. Where a namespace has an annotation, edit it; a refused pod's Events say what is wrong.";
     report.add(finding.so(
         "They get no credentials, and one that ran before the agent did halts its rollout.",
         Mend::new(advice, grants.into_iter().chain(show)),

@@ -1,7 +1,6 @@
 //! `pods.json`: what is known of this node's pods, so that a restart forgets no sandbox and needs no API server.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -52,13 +51,14 @@ impl SavedFile {
             return Ok(Saved::default());
         }
         let path = self.path.display();
-        let corrupt = |error: &dyn Display| format!("{path} is corrupt, and will be written again: {error}");
-        let text = document::read_text(&self.path).map_err(|error| corrupt(&error))?;
-        let content: Value = serde_json::from_str(&text).map_err(|error| corrupt(&error))?;
+        // The parser's advice is for files that people write.
+        let corrupt = || format!("{path} is corrupt or cannot be read, and will be written again");
+        let text = document::read_text(&self.path).map_err(|_| corrupt())?;
+        let content: Value = serde_json::from_str(&text).map_err(|_| corrupt())?;
         if let Some(other) = content["version"].as_u64().filter(|version| *version != VERSION) {
             return Err(format!("{path} is of format version {other} and this release reads {VERSION}"));
         }
-        let mut saved = Saved::deserialize(content).map_err(|error| corrupt(&error))?;
+        let mut saved = Saved::deserialize(content).map_err(|_| corrupt())?;
         if saved.boot_id != self.boot_id {
             saved.bindings.note_reboot();
         }

@@ -45,6 +45,8 @@ pub struct Settings {
     pub(crate) tokens: TokenRequirement,
     pub(crate) rate_limit: u32,
     pub(crate) serves_debug: bool,
+    /// What is taken as kube2iam takes it, but is probably a mistake.
+    pub warnings: Vec<String>,
 }
 
 impl Settings {
@@ -95,6 +97,13 @@ impl TryFrom<Options> for Settings {
             options.app_port == 0 || options.metrics_port == 0,
             "--app-port and --metrics-port must be from 1 to 65535",
         );
+        let format = &options.namespace_restriction_format;
+        let warnings = Vec::from_iter(PatternFormat::named(format).is_none().then(|| {
+            format!(
+                "--namespace-restriction-format={} is taken for glob; the other is regexp",
+                format.escape_debug()
+            )
+        }));
         let upstream = options.metadata_addr.first().copied().filter(|_| problems.0.is_empty());
         Ok(Self {
             upstream: upstream.ok_or(Error::Flags(problems.0))?,
@@ -137,6 +146,7 @@ impl TryFrom<Options> for Settings {
             tokens: options.require_imdsv2,
             rate_limit: options.rate_limit,
             serves_debug: options.debug,
+            warnings,
         })
     }
 }
@@ -171,6 +181,12 @@ fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
         // Another program's redirect names its own interfaces, so only exemptions count.
         outcome => Interfaces { named: Vec::new(), ..outcome.unwrap_or_default() },
     };
+    problems.note_if(
+        options.action() == Action::PrintUserData
+            && interfaces.exempt.iter().any(|it| it.exact_name().is_none()),
+        "--host-interface: a routing rule cannot match a prefix, so --print-user-data needs each exempt \
+         interface by its whole name, as in !docker0",
+    );
     Redirect {
         metadata,
         host_ips,
@@ -194,12 +210,6 @@ fn roles(options: &Options, problems: &mut Problems) -> RoleSettings {
     let base = base.and_then(|text| problems.take("--base-role-arn", Base::parse(&text)));
     let discovers_base = options.auto_discover_base_arn || options.auto_discover_default_role;
     let format = PatternFormat::named(&options.namespace_restriction_format);
-    if format.is_none() {
-        tracing::warn!(
-            "Taking --namespace-restriction-format={} for glob; the other is regexp",
-            options.namespace_restriction_format
-        );
-    }
     RoleSettings {
         base: if discovers_base { Choice::Discover } else { Choice::Given(base.unwrap_or_default()) },
         default: if options.auto_discover_default_role { Choice::Discover } else { Choice::Given(default) },

@@ -121,7 +121,7 @@ where
         tracing::warn!(role, status, "No usable answer from STS: {error}: {}", causes.join(": "));
         return Refusal::unavailable(
             "STS did not answer, or the node has no credentials of its own; check the node's instance profile, \
-             its route to STS, HTTPS_PROXY and AWS_CA_BUNDLE",
+             its route to STS, AWS_ENDPOINT_URL_STS, HTTPS_PROXY and AWS_CA_BUNDLE",
         );
     };
     let message = first_line(error.message().unwrap_or_default());

@@ -133,7 +133,9 @@ fn unit_folder() -> PathBuf {
 fn install_unit(text: &str) -> Result<(), Error> {
     let (folder, sockets) = (unit_folder(), std::fs::read("/proc/self/net/unix").unwrap_or_default());
     if !String::from_utf8_lossy(&sockets).lines().any(|line| line.ends_with(SYSTEMD_SOCKET)) {
-        return Err(Error::Boot("the node does not run systemd".to_owned()));
+        return Err(Error::Boot(
+            "the node does not run systemd; have it run `nodegate iam --init-only` at each boot".to_owned(),
+        ));
     }
     let failure =
         |error: io::Error| Error::Boot(format!("cannot write to the node's /etc/systemd/system: {error}"));

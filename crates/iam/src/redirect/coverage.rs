@@ -31,6 +31,7 @@ pub async fn watch_coverage(agent: Arc<Agent>, mut sandboxes: Sandboxes) {
     loop {
         let problem = Survey {
             redirect: &agent.settings.redirect,
+            local_addresses: cluster::local_addresses(),
             keeper: &agent.keeper,
             sandboxes: &mut sandboxes,
             listings: Listings::default(),
@@ -58,6 +59,7 @@ struct ForeignRedirects {
 
 struct Survey<'a> {
     redirect: &'a Redirect,
+    local_addresses: Vec<IpAddr>,
     keeper: &'a Keeper,
     sandboxes: &'a mut Sandboxes,
     listings: Listings,
@@ -88,10 +90,8 @@ impl Survey<'_> {
     }
 
     fn check(&mut self, store: &Store, pod: &Pod) -> Result<Option<String>, netfilter::Error> {
-        let has_host =
-            |address: &IpAddr| self.redirect.host_ips.iter().any(|it| it.is_ipv4() == address.is_ipv4());
-        if self.redirect.translates && !pod.addresses.iter().any(has_host) {
-            return Ok(Some("is of another IP family; add an address of that to --host-ip".to_owned()));
+        if let Some(problem) = self.check_host_ip(pod).filter(|_| self.redirect.translates) {
+            return Ok(Some(problem));
         }
         let sightings =
             pod.addresses.iter().map(|address| (*address, store.bindings.sighting(pod, *address)));
@@ -131,6 +131,17 @@ impl Survey<'_> {
             return Ok(Some(problem));
         }
         Ok(None)
+    }
+
+    /// One IP family that leads to the daemon is enough.
+    fn check_host_ip(&self, pod: &Pod) -> Option<String> {
+        let is_of_pod = |host: &&IpAddr| pod.addresses.iter().any(|it| it.is_ipv4() == host.is_ipv4());
+        let hosts = Vec::from_iter(self.redirect.host_ips.iter().filter(is_of_pod));
+        match hosts.first() {
+            None => Some("is of another IP family; add an address of that to --host-ip".to_owned()),
+            Some(_) if hosts.iter().any(|host| self.local_addresses.contains(host)) => None,
+            Some(host) => Some(format!("is sent to {host}, which is not this node's; correct --host-ip")),
+        }
     }
 
     fn check_sandbox(

@@ -72,9 +72,11 @@ pub fn reconcile(routing: &mut Routing, redirect: &Redirect) -> Result<bool, Err
         .any(|rule| !found.contains(rule) && rule.input.as_deref().is_none_or(|it| it == LOOPBACK)))
 }
 
-pub fn remove(routing: &mut Routing) -> Result<(), Error> {
+/// Says whether there was one.
+pub fn remove(routing: &mut Routing) -> Result<bool, Error> {
     let rules = installed(routing)?;
-    delete(routing, rules)
+    let was_locked = !rules.is_empty();
+    delete(routing, rules).map(|()| was_locked)
 }
 
 /// The addresses that are locked.

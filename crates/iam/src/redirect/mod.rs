@@ -57,9 +57,15 @@ pub fn cleanup() -> Result<(), Error> {
         }
         outcomes.push(removal.map(drop).map_err(Into::into));
     }
-    outcomes.push(Routing::open().and_then(|mut routing| lock::remove(&mut routing)).map_err(Into::into));
+    let removal = Routing::open().and_then(|mut routing| lock::remove(&mut routing));
+    if matches!(removal, Ok(true)) {
+        tracing::info!("Removed the lock's routing rules");
+    }
+    outcomes.push(removal.map(drop).map_err(Into::into));
     outcomes.into_iter().collect::<Result<(), _>>()?;
-    tracing::info!("Pods can reach the node's own role again, unless something else keeps them from it");
+    tracing::info!(
+        "Pods can reach the node's own role again, unless an agent still runs or other rules stop them"
+    );
     Ok(())
 }
 

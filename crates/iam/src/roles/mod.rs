@@ -77,7 +77,8 @@ impl Policy {
         if !is_role(&arn) {
             return Err(NoRole::Malformed(match self.base.as_str() {
                 "" => {
-                    "its role is not a role's ARN; write the whole ARN, or run nodegate iam with --base-role-arn"
+                    "its role is not a role's ARN; write the whole ARN, or run nodegate iam with --auto-discover-base-arn \
+                     or --base-role-arn"
                 }
                 _ => "its role is neither a role's name nor its ARN; look for spaces and a final slash",
             }));

@@ -65,9 +65,10 @@ impl Agent {
             return refuse(StatusCode::FORBIDDEN, cause);
         }
         let call = Call { agent: self, peer, pod, allowed_roles, head };
-        let token = if matches!(route, Route::Token { .. }) { Token::Absent } else { call.check_token()? };
+        let needs_token = !matches!(route, Route::Token { .. });
+        let token = if needs_token { call.check_token()? } else { Token::Absent };
         let hidden = || format!("{} is hidden; see --allow-route", shortened(head.uri.path()));
-        match route {
+        let answer = match route {
             Route::Token { is_latest } => call.token(is_latest),
             Route::IamListing => call.role().map(|_| text("info\nsecurity-credentials/")),
             Route::IamInfo => call.role().map(|role| text(profile_of(&role.arn))),
@@ -84,7 +85,13 @@ impl Agent {
                 call.report_quietly(Reason::HiddenPath, &hidden());
                 Err(Box::new(not_found()))
             }
+        }?;
+        // Only what is served now would be lost to the pod's successor.
+        let was_spared = needs_token && token == Token::Absent && answer.status().is_success();
+        if was_spared && self.settings.tokens == TokenRequirement::NewPods {
+            self.callers.edit(|store| store.transition.note_tokenless(&call.pod));
         }
+        Ok(answer)
     }
 
     fn refuse_stranger<T>(&self, address: IpAddr, why: &Unidentified) -> Outcome<T> {
@@ -200,9 +207,6 @@ impl<'a> Call<'a> {
             let fault = "a request with X-Forwarded-For gets credentials only with an IMDSv2 token";
             self.report(Reason::InvalidToken, fault);
             return refuse(StatusCode::UNAUTHORIZED, fault);
-        }
-        if token == Token::Absent && agent.settings.tokens == TokenRequirement::NewPods {
-            agent.callers.edit(|store| store.transition.note_tokenless(pod));
         }
         if agent.policy.base.expand(name) != role.arn {
             self.report(
