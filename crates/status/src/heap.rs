@@ -16,11 +16,16 @@ pub fn share_between_threads() {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
-/// Releases the free pages, for ever.
+/// Releases the heap's free pages.
+pub fn trim_heap() {
+    // SAFETY: it takes no pointer, holds the heap's lock, and touches only memory that is free.
+    unsafe { libc::malloc_trim(0) };
+}
+
+/// Likewise, for ever.
 pub async fn keep_trimming() {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
-        // SAFETY: it takes no pointer, holds the heap's lock, and touches only memory that is free.
-        unsafe { libc::malloc_trim(0) };
+        trim_heap();
     }
 }

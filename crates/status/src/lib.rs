@@ -10,6 +10,7 @@ mod proxy_protocol;
 pub mod server;
 
 pub use fetch::fetch;
+pub use heap::trim_heap;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// SIGTERM and SIGINT.

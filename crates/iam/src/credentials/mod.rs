@@ -23,7 +23,7 @@ use crate::metrics::Metrics;
 
 /// The spacing and burst of the node's calls. An account has about 600 a second in each region.
 const NODE_CALLS: (Duration, u32) = (Duration::from_millis(50), 256);
-/// Each call takes about 50 KiB while it lasts, and the allocator keeps the peak.
+/// Each call takes about 50 KiB while it lasts.
 const MAX_CALLS_AT_ONCE: usize = 64;
 /// The spacing and burst of new assumptions for one pod, which could otherwise spend that by rewriting its annotations.
 const POD_CHANGES: (Duration, u32) = (Duration::from_secs(10), 5);
@@ -62,12 +62,17 @@ impl<I: Issuer> Source<I> {
         if !turn.is_zero() {
             sleep(turn).await;
         }
-        let _place = self.in_flight.acquire().await;
+        let place = self.in_flight.acquire().await;
         let started = Instant::now();
         // The SDK's future is large, and each idle slot would otherwise hold room for one.
         let outcome = Box::pin(self.issuer.assume(assumption, self.lifetimes.session)).await;
         let code = outcome.as_ref().map_or_else(|refusal| refusal.code.as_str(), |_| "Success");
         self.metrics.note_sts_call(&assumption.arn, code, started.elapsed());
+        drop(place);
+        // Connections' buffers would otherwise take over the pages that a burst of calls has used, and keep them.
+        if self.in_flight.available_permits() == MAX_CALLS_AT_ONCE {
+            status::trim_heap();
+        }
         outcome
     }
 }
