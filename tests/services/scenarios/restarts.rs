@@ -1,6 +1,6 @@
 //! Traffic outlives the proxy and the API server.
 
-use testbed::{Flow, Service, Traffic};
+use testbed::{Flow, Service, Target, Traffic};
 
 use crate::harness::Verdict::{Ignored, Served};
 use crate::harness::{Scene, dual_stack, exposed};
@@ -14,16 +14,20 @@ scenarios![
 /// New flows from every kind of client to every frontend, and flows that were open from the start.
 struct Load {
     traffic: [Traffic; 3],
-    established: Vec<(Flow, String)>,
+    established: Vec<(Target, Flow, String)>,
 }
 
 impl Load {
     fn start(scene @ &Scene { a, .. }: &Scene, service: &Service) -> Self {
         scene.settle();
+        // Under emulation two checks can be minutes apart, and a UDP flow that has expired may change its endpoint.
+        for timeout in ["netfilter/nf_conntrack_udp_timeout", "netfilter/nf_conntrack_udp_timeout_stream"] {
+            a.node.namespace().set_sysctl(timeout, "3600").expect("lengthen a timeout");
+        }
         let establish = |target| {
             let mut flow = a.client.open(target).expect("the frontend is served");
             let backend = flow.ask().expect("the frontend is served").backend;
-            (flow, backend)
+            (target, flow, backend)
         };
         Self {
             established: a.frontends(service).into_iter().map(establish).collect(),
@@ -37,11 +41,11 @@ impl Load {
             traffic.let_run(32);
             assert_eq!(traffic.report().failures, [], "new flows {when}");
         }
-        for (flow, backend) in &mut self.established {
+        for (target, flow, backend) in &mut self.established {
             assert_eq!(
                 flow.ask().map(|answer| answer.backend).as_ref(),
                 Ok(&*backend),
-                "an open flow {when}"
+                "an open flow to {target:?} {when}"
             );
         }
     }
