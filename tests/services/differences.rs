@@ -74,3 +74,7 @@ pub const PROBE_AFTER_A_PROXY_HEADER: Difference<u16> = Difference { kube_proxy:
 /// A health-check port, where `nodePortAddresses` restricts only one family. In kube-proxy the families race for it.
 pub const BOTH_FAMILIES_ALWAYS_GET_THE_HEALTH_CHECK_PORT: Difference<bool> =
     Difference { kube_proxy: false, nodegate: true };
+
+/// Of one client's new flows, over a scenario's starts. kube-proxy replaces each Service's rule at a start, and a
+/// packet that races the commit can miss in the old rule's anonymous map, and so stays untranslated.
+pub const MOST_FLOWS_LOST_TO_RESTARTS: Difference<usize> = Difference { kube_proxy: 3, nodegate: 0 };

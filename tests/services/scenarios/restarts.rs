@@ -2,6 +2,7 @@
 
 use testbed::{Flow, Service, Target, Traffic};
 
+use crate::differences::MOST_FLOWS_LOST_TO_RESTARTS;
 use crate::harness::Verdict::{Ignored, Served};
 use crate::harness::{Scene, dual_stack, exposed};
 
@@ -15,6 +16,7 @@ scenarios![
 struct Load {
     traffic: [Traffic; 3],
     established: Vec<(Target, Flow, String)>,
+    most_lost: usize,
 }
 
 impl Load {
@@ -32,6 +34,7 @@ impl Load {
         Self {
             established: a.frontends(service).into_iter().map(establish).collect(),
             traffic: a.clients().map(|client| Traffic::start(client, a.frontends(service))),
+            most_lost: scene.outcome(MOST_FLOWS_LOST_TO_RESTARTS),
         }
     }
 
@@ -39,7 +42,8 @@ impl Load {
     fn is_unharmed(&mut self, when: &str) {
         for traffic in &self.traffic {
             traffic.let_run(32);
-            assert_eq!(traffic.report().failures, [], "new flows {when}");
+            let failures = traffic.report().failures;
+            assert!(failures.len() <= self.most_lost, "new flows {when}: {failures:?}");
         }
         for (target, flow, backend) in &mut self.established {
             assert_eq!(
