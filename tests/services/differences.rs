@@ -75,6 +75,6 @@ pub const PROBE_AFTER_A_PROXY_HEADER: Difference<u16> = Difference { kube_proxy:
 pub const BOTH_FAMILIES_ALWAYS_GET_THE_HEALTH_CHECK_PORT: Difference<bool> =
     Difference { kube_proxy: false, nodegate: true };
 
-/// Of one client's new flows, over a scenario's starts. kube-proxy replaces each Service's rule at a start, and a
-/// packet that races the commit can miss in the old rule's anonymous map, and so stays untranslated.
+/// How many new flows a client may lose in a scenario that restarts the proxy. At a start kube-proxy replaces each
+/// Service's rule, and a packet that races the commit can miss in the old rule's anonymous map and get no DNAT.
 pub const MOST_FLOWS_LOST_TO_RESTARTS: Difference<usize> = Difference { kube_proxy: 3, nodegate: 0 };

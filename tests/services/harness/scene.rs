@@ -33,6 +33,8 @@ impl<'w> Scene<'w> {
         let proxy = |site: &Site| {
             let mut proxy = cluster.proxy(&site.node, program.clone());
             proxy.set("mode", "nftables");
+            // Under emulation a UDP flow can idle for minutes. Were its entry to expire, it would look flushed.
+            proxy.set("conntrack.udpTimeout", "1h").set("conntrack.udpStreamTimeout", "1h");
             if program == Program::KubeProxy {
                 // By default it would add a second to every step.
                 proxy.set("nftables.minSyncPeriod", "10ms");

@@ -22,10 +22,6 @@ struct Load {
 impl Load {
     fn start(scene @ &Scene { a, .. }: &Scene, service: &Service) -> Self {
         scene.settle();
-        // Under emulation two checks can be minutes apart, and a UDP flow that has expired may change its endpoint.
-        for timeout in ["netfilter/nf_conntrack_udp_timeout", "netfilter/nf_conntrack_udp_timeout_stream"] {
-            a.node.namespace().set_sysctl(timeout, "3600").expect("lengthen a timeout");
-        }
         let establish = |target| {
             let mut flow = a.client.open(target).expect("the frontend is served");
             let backend = flow.ask().expect("the frontend is served").backend;
@@ -49,7 +45,7 @@ impl Load {
             assert_eq!(
                 flow.ask().map(|answer| answer.backend).as_ref(),
                 Ok(&*backend),
-                "an open flow to {target:?} {when}"
+                "an open flow to {target} {when}"
             );
         }
     }
