@@ -200,16 +200,6 @@ fn a_rival_is_reported_and_its_rules_go_when_it_does() {
     });
 }
 
-/// Whether `nft` or one of iptables' programs runs anywhere in the seal.
-fn is_any_writer_running() -> bool {
-    // The command line of one that has ended is empty.
-    let commands = std::fs::read_dir("/proc").unwrap().flatten().map(|it| it.path().join("cmdline"));
-    commands.filter_map(|path| std::fs::read_to_string(path).ok()).any(|line| {
-        let program = line.split('\0').next().unwrap_or_default();
-        program.ends_with("nft") || program.contains("tables")
-    })
-}
-
 #[test]
 fn a_rival_that_comes_second_is_noticed_and_its_stale_rules_stop_counting() {
     on_site(|site| {
@@ -224,7 +214,6 @@ fn a_rival_that_comes_second_is_noticed_and_its_stale_rules_stop_counting() {
                 flow.glance().map(|it| it.backend)
             });
             rival.kill();
-            eventually_eq("no child of the rival's is still writing", false, is_any_writer_running);
 
             site.point(&dns, &site.servers[1..]);
             eventually_eq("the flow moves", Ok("second".to_owned()), || {

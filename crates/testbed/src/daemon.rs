@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpgid};
 
 use crate::seal::scratch_folder;
 use crate::{Host, eventually};
@@ -13,11 +14,14 @@ use crate::{Host, eventually};
 const TAIL_LINES: usize = 25;
 
 /// A running or finished process. Dropping it kills the process.
+///
+/// If it leads a process group, the rest of the group ends with it, as in a container.
 #[derive(Debug)]
 pub struct Daemon {
     name: String,
     child: Child,
     log: PathBuf,
+    status: Option<ExitStatus>,
 }
 
 impl Host {
@@ -27,7 +31,7 @@ impl Host {
         let file = File::create(&log).expect("create a log");
         command.stdin(Stdio::null()).stdout(file.try_clone().expect("duplicate a log")).stderr(file);
         let child = self.namespace().spawn(command).expect("scripts/prerequisites installs every program");
-        Daemon { name: format!("{name} on {}", self.name()), child, log }
+        Daemon { name: format!("{name} on {}", self.name()), child, log, status: None }
     }
 }
 
@@ -55,7 +59,18 @@ impl Daemon {
 
     /// How the process ended, or `None` while it runs.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
-        self.child.try_wait().expect("ask after a child process")
+        if self.status.is_none() {
+            self.status = Some(self.child.try_wait().expect("ask after a child process")?);
+            self.kill_group();
+        }
+        self.status
+    }
+
+    /// Orphans become children of the seal's process 1, which is this one, so it can wait for them.
+    fn kill_group(&self) {
+        let group = Pid::from_child(&self.child);
+        let _ = kill_process_group(group, Signal::KILL);
+        while matches!(waitpgid(group, WaitOptions::empty()), Ok(_) | Err(Errno::INTR)) {}
     }
 
     /// Waits for the process to end by itself.
@@ -77,7 +92,9 @@ impl Daemon {
     /// Sends SIGKILL and waits for the process to end.
     pub fn kill(&mut self) {
         let _ = self.child.kill();
-        let _ = self.child.wait();
+        if self.child.wait().is_ok() {
+            self.exit_status();
+        }
     }
 
     /// Waits until `check` succeeds, but fails at once if the process ends first.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread;
@@ -143,6 +144,8 @@ impl Proxy {
             }
         };
         command.args(&self.flags).env_clear().envs(&self.environment);
+        // An `iptables-restore` that outlived kube-proxy would write rules after the test has stopped it.
+        command.process_group(0);
         let launch = || {
             self.mount_volumes();
             self.node.start(name, &mut command)
