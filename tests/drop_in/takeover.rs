@@ -224,3 +224,32 @@ fn a_rival_that_comes_second_is_noticed_and_its_stale_rules_stop_counting() {
         }
     });
 }
+
+#[test]
+fn a_rival_is_expected_to_follow_a_change_that_was_written_during_a_repair() {
+    on_site(|site| {
+        let mut proxy = site.nodegate();
+        // Changes then wait for a repair.
+        proxy.set("iptables.syncPeriod", "2h").set("iptables.minSyncPeriod", "1h");
+        proxy.start().wait_until_synced();
+        let await_metric =
+            |name, value| eventually_eq(&format!("{name} is set"), Some(value), || metric(&proxy, name));
+        let run_and_kill_a_rival = || {
+            let mut rival = kube_proxy(site, BackEnd::Nftables);
+            rival.start();
+            await_metric("nodegate_rival_proxy", 1.0);
+            rival.kill();
+        };
+        run_and_kill_a_rival();
+        await_metric("nodegate_rival_proxy", 0.0);
+        // Rules that come back are left alone until they miss a change.
+        run_and_kill_a_rival();
+
+        let changes = "kubeproxy_sync_proxy_rules_endpoint_changes_total";
+        let before = metric(&proxy, changes).unwrap();
+        site.point(&site.web, &site.servers[1..]);
+        await_metric(changes, before + 2.0);
+        site.node.exec("nft", &["insert rule ip nodegate check-forward counter"]);
+        site.await_answer(&site.web, "second");
+    });
+}

@@ -235,13 +235,17 @@ impl Engine {
     }
 
     fn apply_changes(&mut self) -> Result<Written, netfilter::Error> {
-        let Parts { view, connection, effects, .. } = &mut self.parts;
+        let Parts { view, connection, effects, takeover, .. } = &mut self.parts;
         let Some(dataplane) = &mut self.dataplane else { return Ok(Written::default()) };
         dataplane.set_layout(connection, &self.layout)?;
         let mut updates = view.router.updates().inspect(|update| effects.note(update));
         let outcome = dataplane.apply(connection, &mut updates);
         // Those after a failure still have effects, and a deleted Service will not come up again.
         updates.for_each(drop);
+        // A rival should follow every change, also one that the kernel refused and a repair will write.
+        if !outcome.as_ref().is_ok_and(|written| written.steps == 0) {
+            takeover.note_change();
+        }
         outcome
     }
 
@@ -341,10 +345,6 @@ impl Engine {
             tracing::info!(steps = written.steps, elapsed = ?duration, "The rules are in place");
         } else if written.steps > 0 {
             tracing::debug!(steps = written.steps, elapsed = ?duration, "Synced");
-            // A rival has no reason to follow a repair.
-            if !is_full {
-                takeover.note_change();
-            }
         }
     }
 }
