@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::net::sockopt;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
 
@@ -80,6 +81,9 @@ impl Client {
     /// Asks a backend for its name, from the calling thread's network.
     pub(super) fn ask(address: SocketAddr, connect_patience: Duration) -> io::Result<String> {
         let mut stream = TcpStream::connect_timeout(&address, connect_patience)?;
+        // Closing with a reset leaves no socket in TIME_WAIT at the backend. Such a socket turns away a later SYN
+        // from the same port, under any proxy, and the SYN is sent again as if it had been lost.
+        sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
         stream.set_read_timeout(Some(ANSWER_PATIENCE))?;
         stream.write_all(b"GET /hostname HTTP/1.0\r\n\r\n")?;
         let mut reply = String::new();
