@@ -80,12 +80,16 @@ impl Senders {
     }
 }
 
-/// Whether the node of `site` tracks a UDP flow to `target`.
-fn is_tracked(site: &Site, target: Target) -> bool {
+/// The conntrack entries on the node of `site` for UDP flows to `target`.
+fn entries(site: &Site, target: Target) -> String {
     let (family, ip, port) =
         (target.family().to_string().to_lowercase(), target.address.ip(), target.address.port());
     let query = format!("--dump --family {family} --proto udp --orig-dst {ip} --orig-port-dst {port}");
-    !site.node.exec("conntrack", &query.split(' ').collect::<Vec<_>>()).is_empty()
+    site.node.exec("conntrack", &query.split(' ').collect::<Vec<_>>())
+}
+
+fn is_tracked(site: &Site, target: Target) -> bool {
+    !entries(site, target).is_empty()
 }
 
 fn flows_move_to_a_replacement_backend(scene @ &Scene { a, b, .. }: &Scene) {
@@ -214,16 +218,21 @@ fn only_flows_to_a_departed_endpoint_move(scene @ &Scene { a, b, .. }: &Scene) {
     let targets = a.frontends(&dns).repeat(8);
     let mut senders = Senders::open(scene, &[&a.client], &targets);
     let before = senders.answerers();
+    let leads_there =
+        |target: Target| entries(a, target).contains(&format!(" src={} ", a.one.ip(target.family())));
 
     // A terminating endpoint gets no new flows but keeps its old ones, and TCP is never flushed.
     scene.set_endpoints(&dns, [a.two.endpoint().terminating(), b.one.endpoint(), b.two.endpoint()]);
     let is_stale = |index: usize| before[index] == a.one.name() && targets[index].protocol == Protocol::Udp;
     let stale: Vec<_> = (0..targets.len()).filter(|index| is_stale(*index)).collect();
     scene.settle();
-    eventually_eq("exactly the stale flows have moved", stale, || {
-        let now = senders.answerers();
-        (0..targets.len()).filter(|index| now[*index] != before[*index]).collect::<Vec<_>>()
+    // A request whose entry is deleted before the answer arrives is lost, so nothing is sent until then.
+    eventually_eq("no entry leads to the departed endpoint", None, || {
+        a.frontends(&dns).into_iter().find(|it| leads_there(*it))
     });
+    let now = senders.answerers();
+    let moved: Vec<_> = (0..targets.len()).filter(|index| now[*index] != before[*index]).collect();
+    assert_eq!(moved, stale);
 }
 
 fn a_restart_without_changes_moves_no_flow(scene @ &Scene { a, b, .. }: &Scene) {
