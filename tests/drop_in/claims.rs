@@ -253,6 +253,10 @@ fn start_over_stale_rules(flags: &[&str]) {
             std::fs::read_to_string(&state).is_ok_and(|text| text.contains(&new.address().to_string()))
         });
 
+        // A proxy that was slow to connect lets the address through, until it next checks its connection.
+        eventually_eq("the bypass is gone", false, || {
+            node.exec("nft", &["list ruleset"]).contains("jump api-servers")
+        });
         proxy.stop();
         old.kill();
         lead_to(new);

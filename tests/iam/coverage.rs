@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 use testbed::iam::{Agent, metadata_address};
-use testbed::{Family, Object, Pod, eventually};
+use testbed::{Family, Object, Pod};
 
 use crate::scene::{BINARY, Scene, WAIT, assert_holds, assert_lists, listed, role, run, started};
 
@@ -135,7 +135,6 @@ fn a_hand_back_waits_until_kube2iams_rule_covers_every_pod(scene: &mut Scene) {
     scene.agent.start().daemon().stop();
     let _kube2iam =
         scene.node.haproxy("listen iam\n  mode http\n  bind :8181\n  http-request return status 404");
-    eventually("it listens", || scene.agent.get("/readyz"));
     let units = format!("mount --bind {} /etc/systemd/system && exec \"$@\"", scene.agent.units().display());
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", &units, "sh", BINARY]);

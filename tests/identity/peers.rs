@@ -1,7 +1,7 @@
 //! Gives the same input to the real kube-proxy and to nodegate.
 
 use serde_json::{Value, json};
-use testbed::{Canary, Cluster, Daemon, Family, Host, KeyPair, Node, Program, Proxy, scratch_file};
+use testbed::{Canary, Cluster, Daemon, Host, KeyPair, Node, Program, Proxy, scratch_file};
 
 use crate::harness::NODEGATE;
 
@@ -68,7 +68,7 @@ pub fn own_token() -> Value {
 
 /// haproxy on port 443 of `host`, before the first server. It ends TLS with `pair`, and applies `rules`.
 pub fn front(cluster: &Cluster, host: &Host, pair: &KeyPair, options: &str, rules: &str) -> Daemon {
-    let daemon = host.haproxy(&format!(
+    host.haproxy(&format!(
         "listen front
            mode http
            bind :443 ssl crt {} {options}
@@ -77,12 +77,5 @@ pub fn front(cluster: &Cluster, host: &Host, pair: &KeyPair, options: &str, rule
            server api {} ssl verify none",
         scratch_file(&format!("{}{}", pair.certificate, pair.key)).display(),
         cluster.servers()[0].address(),
-    ));
-    wait_for_port(host, 443);
-    daemon
-}
-
-pub fn wait_for_port(host: &Host, port: u16) {
-    let connect = || std::net::TcpStream::connect((host.ip(Family::V4), port));
-    testbed::eventually("haproxy listens", || host.run(connect));
+    ))
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use testbed::{Canary, Cluster, Family, Host, Object, scratch_file, sealed, set_hosts};
 
 use crate::harness::{assert_keeps_secret, first_server, new_proxy, set_kubeconfig};
-use crate::peers::{Peers, own_token, wait_for_port};
+use crate::peers::{Peers, own_token};
 
 pub const PASSWORD: &str = "a-long-tunnel-password";
 /// `me:` and the password, in base64.
@@ -115,7 +115,6 @@ fn proxy_urls_and_exceptions_are_read_as_go_reads_them() {
             cluster.api().token("kube-system", "kube-proxy"),
             server.address(),
         ));
-        wait_for_port(&host, 80);
         let login = format!("me:{}", PASSWORD.replace('-', "%2D"));
         for (case, entry, url) in [
             ("no scheme", first_server(&cluster), format!("{login}@{http}")),

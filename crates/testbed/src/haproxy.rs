@@ -1,7 +1,11 @@
 //! A real haproxy: a load balancer, a front that ends TLS, or a server that is not what it claims.
 
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 
+use crate::seal::scratch_folder;
 use crate::{Daemon, Host, scratch_file};
 
 const PREAMBLE: &str = "global
@@ -16,9 +20,21 @@ defaults
 ";
 
 impl Host {
-    /// Starts haproxy with these `listen` sections, without waiting for it. Its log holds their traffic.
+    /// Starts haproxy with these `listen` sections, and waits until it serves. Its log holds their traffic.
+    #[track_caller]
     pub fn haproxy(&self, sections: &str) -> Daemon {
-        let config = scratch_file(&format!("{PREAMBLE}{sections}\n"));
-        self.start("haproxy", Command::new("haproxy").arg("-db").arg("-f").arg(config))
+        let socket = scratch_folder("haproxy").join("socket");
+        let config =
+            scratch_file(&format!("global\n  stats socket {}\n{PREAMBLE}{sections}\n", socket.display()));
+        let mut daemon = self.start("haproxy", Command::new("haproxy").arg("-db").arg("-f").arg(config));
+        daemon.wait_until("serving", || ping(&socket).map_err(|error| error.to_string()));
+        daemon
     }
+}
+
+/// It answers on its control socket only once every port is bound.
+fn ping(socket: &Path) -> io::Result<()> {
+    let mut stream = UnixStream::connect(socket)?;
+    stream.write_all(b"show info\n")?;
+    stream.read_exact(&mut [0])
 }

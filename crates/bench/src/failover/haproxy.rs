@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use testbed::{ApiServer, Daemon, Host, eventually};
+use testbed::{ApiServer, Daemon, Host};
 
 const CONFIG: &str = include_str!("haproxy.cfg");
 /// As in the configuration.
@@ -19,9 +19,7 @@ impl Haproxy {
     pub fn start(node: &Host, servers: &[ApiServer], first: usize) -> Self {
         let numbers = (0..servers.len()).map(|offset| (first + offset) % servers.len());
         let lines: String = numbers.map(|it| format!("  server {it} {}\n", servers[it].address())).collect();
-        let haproxy = Self { node: node.clone(), _daemon: node.haproxy(&format!("{CONFIG}{lines}")) };
-        eventually("haproxy listens", || haproxy.statistics());
-        haproxy
+        Self { node: node.clone(), _daemon: node.haproxy(&format!("{CONFIG}{lines}")) }
     }
 
     /// The server that holds all its open connections, if one does.
