@@ -29,8 +29,9 @@ fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
             });
             site.await_answer(&site.web, "first");
         }
-        let log = proxy.daemon().log();
-        assert_eq!(log.matches("Repaired the rules: nft (pid ").count(), edits.len(), "{log}");
+        eventually_eq("each repair is logged once", edits.len(), || {
+            proxy.daemon().lines_with("Repaired the rules: nft (pid ").len()
+        });
     });
 }
 

@@ -118,7 +118,7 @@ fn valid_credentials_are_served_through_an_sts_outage(scene: &mut Scene) {
     let key = || get(&pod, &format!("{CREDENTIALS}app")).json()["AccessKeyId"].take();
     assert!(key().is_string());
     scene.aws.set_sts(&scene.node, "down");
-    scene.agent.daemon().wait_for_log("serving those at hand meanwhile");
+    scene.wait_for_log("serving those at hand meanwhile");
     let during = key();
     assert_eq!(scene.role_of(&pod), role("app"));
     assert_eq!(scene.role_of(&scene.pod("latecomer")), Err(500));
@@ -175,7 +175,7 @@ fn a_default_role_without_self_trust_fails_until_it_is_added(scene: &mut Scene) 
     let pod = scene.pod_with("plain", None, json!({}));
     scene.extend_rights();
     scene.agent.unset("base-role-arn").set("auto-discover-default-role", true).start();
-    assert_holds(&scene.log(), "every pod can have the node's role");
+    scene.wait_for_log("every pod can have the node's role");
     assert_eq!(scene.role_of(&pod), Err(500));
     assert_holds(&scene.event("plain", "AssumeRoleFailed"), "lacks self-trust");
 

@@ -63,7 +63,7 @@ fn the_lock_comes_before_a_network_plugins_rules_and_is_repaired(scene: &mut Sce
         run(&scene.node, &format!("ip {damage}"));
         eventually_eq(damage, intact.clone(), || rules(scene));
     }
-    scene.agent.daemon().wait_for_log("Repaired the routing rules");
+    scene.wait_for_log("Repaired the routing rules");
     scene.agent.daemon().kill();
     scene.nft("flush ruleset");
     assert_lists(&pod, None);

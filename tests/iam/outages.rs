@@ -5,7 +5,7 @@ use testbed::iam::CREDENTIALS;
 use testbed::{eventually, eventually_eq};
 
 use crate::gate::{Gate, Mode};
-use crate::scene::{Scene, WAIT, World, assert_holds, get, role};
+use crate::scene::{Scene, WAIT, World, get, role};
 
 tests! {
     running_pods_keep_their_roles_through_an_outage_and_a_restart_in_it,
@@ -73,7 +73,7 @@ fn an_outage_can_be_given_a_limit(scene: &mut Scene) {
     gate.set(Mode::Closed);
     wait_until_stale(scene);
     assert_eq!(scene.role_of(&pod), Err(503));
-    assert_holds(&scene.log(), "longer than --max-staleness");
+    scene.wait_for_log("longer than --max-staleness");
 }
 
 fn renewing_the_watch_lists_no_pods(scene: &mut Scene) {

@@ -82,7 +82,7 @@ fn a_flushed_or_altered_redirect_is_repaired(scene: &mut Scene) {
         assert_eq!(rules(), intact);
         assert_lists(&pod, Some("app"));
     }
-    assert_holds(&scene.log(), "Repaired the redirect after nft");
+    scene.wait_for_log("Repaired the redirect after nft");
 }
 
 fn the_redirect_runs_before_a_rule_that_kube2iam_left(scene: &mut Scene) {
@@ -148,7 +148,7 @@ fn a_family_with_no_host_address_fails_closed(scene: &mut Scene) {
     let ipv4 = pod.ip(Family::V4);
     scene.remove_pod("app");
     scene.api.create(scene.object("ipv4-only", None).with(serde_json::json!({"status": {"podIP": ipv4}})));
-    scene.agent.daemon().wait_for_log("ipv4-only is of another IP family");
+    scene.wait_for_log("ipv4-only is of another IP family");
     assert_eq!(scene.agent.get("/readyz").expect("it answers").status, 503);
 }
 

@@ -48,7 +48,7 @@ fn a_reused_address_never_gets_its_last_holders_role(scene: &mut Scene) {
         assert_lists(&new, Some(new.name()));
     }
     assert!(scene.metric("kube2iam_iam_k8s_dup_req_success_count") >= 2.0);
-    assert_holds(&scene.log(), "shows it, but not for this sandbox");
+    scene.wait_for_log("shows it, but not for this sandbox");
 }
 
 fn an_address_that_changes_hands_while_the_daemon_is_down_is_not_believed(scene: &mut Scene) {
@@ -120,13 +120,14 @@ fn keys_that_come_after_their_pod_has_gone_are_not_sent(scene: &mut Scene) {
     scene.agent.set(WAIT, "0s").start();
     scene.aws.set_latency(&scene.node, Duration::from_secs(3));
     let pod = scene.pod("app");
-    eventually_eq("it is known", Some("app".to_owned()), || listed(&pod, Family::V4));
+    // Asked over IPv6, since an early refusal of the IPv4 address would keep the later one out of the log.
+    eventually_eq("it is known", Some("app".to_owned()), || listed(&pod, Family::V6));
     let mut stream = pod.run(|| TcpStream::connect(metadata_address(Family::V4))).expect("connect");
     write!(stream, "GET {CREDENTIALS}app HTTP/1.0\r\n\r\n").expect("send");
     assert_lists(&pod, Some("app"));
     scene.remove_pod("app");
     assert_holds(&std::io::read_to_string(stream).expect("read the answer"), " 404 ");
-    assert_holds(&scene.log(), "its pod has gone");
+    scene.wait_for_log("its pod has gone");
 }
 
 /// Makes `borrower` send to the metadata address from the addresses of `owner`.

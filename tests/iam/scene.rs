@@ -162,6 +162,11 @@ impl Scene {
     pub fn log(&mut self) -> String {
         self.agent.daemon().log()
     }
+
+    #[track_caller]
+    pub fn wait_for_log(&mut self, text: &str) {
+        self.agent.daemon().wait_for_log(text);
+    }
 }
 
 pub fn role(name: &str) -> Result<String, u16> {

@@ -55,7 +55,7 @@ fn the_printed_manifest_runs_everywhere_with_all_the_rights_it_needs(scene: &mut
         .service_account()
         .write("token", &scene.api.pod_token("kube-system", "nodegate-iam", "agent"));
     scene.agent.unset("base-role-arn").unset("namespace-restrictions").start();
-    scene.agent.daemon().wait_for_log("The cluster's API servers are");
+    scene.wait_for_log("The cluster's API servers are");
     assert_eq!(RustSdk::new(&allowed).role(scene).expect("it gets credentials").0, "allowed");
     let denied = scene.pod("denied");
     assert!(RustSdk::new(&denied).role(scene).is_err());
@@ -72,7 +72,7 @@ fn stock_rights_serve_and_each_missing_extra_costs_one_warning(scene: &mut Scene
         assert_eq!(get(pod, &format!("{CREDENTIALS}other")).status, 403);
     }
     eventually_eq("both Events are refused", 2, || scene.log().matches("An Event was not stored").count());
-    scene.agent.daemon().wait_for_log("Going on without discovering other API servers");
+    scene.wait_for_log("Going on without discovering other API servers");
     let log = scene.log();
     assert_eq!(log.matches("Going on without").count(), 2, "{log}");
     assert!(!log.lines().any(|line| line.starts_with('E')), "{log}");
@@ -84,16 +84,16 @@ fn a_token_or_a_kubeconfig_comes_before_the_service_account(scene: &mut Scene) {
     scene.agent.launch().wait_for_log("certificate");
     assert!(!scene.log().contains("Authenticated as"));
     scene.agent.set("insecure", true).set("verbose", true).start();
-    scene.agent.daemon().wait_for_log("Authenticated as system:serviceaccount:kube-system:extended");
+    scene.wait_for_log("Authenticated as system:serviceaccount:kube-system:extended");
     assert_eq!(scene.role_of(&pod), role("app"));
     assert!(!scene.log().contains(&token));
 
     scene.agent.set("kubeconfig", scene.cluster.admin_kubeconfig().display()).start();
-    scene.agent.daemon().wait_for_log("Authenticated as kubernetes-super-admin");
-    assert_holds(&scene.log(), "because of --insecure");
+    scene.wait_for_log("Authenticated as kubernetes-super-admin");
+    scene.wait_for_log("because of --insecure");
     assert!(!scene.log().contains("Keeping the last good"));
     scene.agent.unset("kubeconfig").unset("api-token").start();
-    scene.agent.daemon().wait_for_log("Authenticated as system:serviceaccount:kube-system:stock");
+    scene.wait_for_log("Authenticated as system:serviceaccount:kube-system:stock");
     assert!(!scene.log().contains("because of --insecure"));
 }
 
@@ -203,7 +203,7 @@ fn a_request_under_way_is_finished_on_sigterm(scene: &mut Scene) {
         let pid =
             rustix::process::Pid::from_raw(scene.agent.daemon().pid().cast_signed()).expect("a process");
         rustix::process::kill_process(pid, rustix::process::Signal::TERM).expect("signal the daemon");
-        scene.agent.daemon().wait_for_log("Finishing the requests");
+        scene.wait_for_log("Finishing the requests");
         assert_eq!(listed(&settled, Family::V4), None);
         scene.set_status("app", running_at(&pod));
         assert_eq!(request.join().expect("it is answered").body, "app");

@@ -41,7 +41,7 @@ fn proxies_are_read_as_go_reads_them(scene: &mut Scene) {
     }
     scene.agent.env("NO_PROXY", "sts.example:443").launch();
     scene.unready_with("STS cannot be used");
-    assert_holds(&scene.log(), "through the proxy 127.0.0.1:9");
+    scene.wait_for_log("through the proxy 127.0.0.1:9");
 
     let wants_login = "http-request deny unless { req.hdr(proxy-authorization) -m end dTpw }";
     let _proxy = scene

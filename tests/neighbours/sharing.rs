@@ -136,7 +136,9 @@ fn the_shared_rules_are_repaired(site: &Site) {
         expect(&site.outsider, &site.node_ports(&web), Ok("server"));
         expect(&site.client, &idle.cluster_targets(), Err(Failure::Refused));
     }
-    assert_eq!(proxy.daemon().lines_with("Repaired our rules in shared tables").len(), edits.len());
+    eventually_eq("each repair is logged once", edits.len(), || {
+        proxy.daemon().lines_with("Repaired our rules in shared tables").len()
+    });
 
     // Handles and counters would show a rewrite.
     let state = || {
