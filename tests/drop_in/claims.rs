@@ -253,7 +253,8 @@ fn start_over_stale_rules(flags: &[&str]) {
             std::fs::read_to_string(&state).is_ok_and(|text| text.contains(&new.address().to_string()))
         });
 
-        // A proxy that was slow to connect lets the address through, until it next checks its connection.
+        // While a proxy reaches no API server, half of the node's connections to this address bypass the
+        // Service. A slow start can leave that rule for a few seconds, and the refusal below needs it gone.
         eventually_eq("the bypass is gone", false, || {
             node.exec("nft", &["list ruleset"]).contains("jump api-servers")
         });

@@ -120,7 +120,8 @@ fn keys_that_come_after_their_pod_has_gone_are_not_sent(scene: &mut Scene) {
     scene.agent.set(WAIT, "0s").start();
     scene.aws.set_latency(&scene.node, Duration::from_secs(3));
     let pod = scene.pod("app");
-    // Asked over IPv6, since an early refusal of the IPv4 address would keep the later one out of the log.
+    // The agent logs one refusal a minute for each address and reason. Polling over IPv4 before it knows
+    // the pod would suppress the line that this test waits for.
     eventually_eq("it is known", Some("app".to_owned()), || listed(&pod, Family::V6));
     let mut stream = pod.run(|| TcpStream::connect(metadata_address(Family::V4))).expect("connect");
     write!(stream, "GET {CREDENTIALS}app HTTP/1.0\r\n\r\n").expect("send");

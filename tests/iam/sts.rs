@@ -1,6 +1,6 @@
 //! Reaching STS: proxies, roots, and readiness.
 
-use testbed::{Family, eventually, scratch_file, set_hosts};
+use testbed::{Family, scratch_file, set_hosts};
 
 use crate::clients::{RustSdk, python};
 use crate::scene::{Scene, assert_holds, role};
@@ -66,9 +66,7 @@ fn aws_ca_bundle_names_the_roots_for_sts(scene: &mut Scene) {
     );
     let _front = scene.node.haproxy(&front);
     scene.agent.env(ENDPOINT, format!("https://{address}:8443")).launch();
-    eventually("the certificate is refused", || {
-        scene.log().find("not from an authority that we trust").ok_or(())
-    });
+    scene.wait_for_log("not from an authority that we trust");
 
     scene.agent.env("AWS_CA_BUNDLE", scratch_file(&authority.certificate()).display()).start();
     assert_eq!(scene.role_of(&pod), role("app"));

@@ -8,31 +8,32 @@ use std::process::Command;
 use crate::seal::scratch_folder;
 use crate::{Daemon, Host, scratch_file};
 
-const PREAMBLE: &str = "global
-  log stdout format raw daemon
-  maxconn 200
-  nbthread 1
-defaults
-  log global
-  timeout connect 5s
-  timeout client 1h
-  timeout server 1h
-";
-
 impl Host {
     /// Starts haproxy with these `listen` sections, and waits until it serves. Its log holds their traffic.
     #[track_caller]
     pub fn haproxy(&self, sections: &str) -> Daemon {
         let socket = scratch_folder("haproxy").join("socket");
-        let config =
-            scratch_file(&format!("global\n  stats socket {}\n{PREAMBLE}{sections}\n", socket.display()));
+        let config = scratch_file(&format!(
+            "global
+               log stdout format raw daemon
+               maxconn 200
+               nbthread 1
+               stats socket {}
+             defaults
+               log global
+               timeout connect 5s
+               timeout client 1h
+               timeout server 1h
+             {sections}\n",
+            socket.display()
+        ));
         let mut daemon = self.start("haproxy", Command::new("haproxy").arg("-db").arg("-f").arg(config));
         daemon.wait_until("serving", || ping(&socket).map_err(|error| error.to_string()));
         daemon
     }
 }
 
-/// It answers on its control socket only once every port is bound.
+/// haproxy answers on its stats socket only once every port is bound.
 fn ping(socket: &Path) -> io::Result<()> {
     let mut stream = UnixStream::connect(socket)?;
     stream.write_all(b"show info\n")?;

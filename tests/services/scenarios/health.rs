@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::json;
-use testbed::{Failure, Object, Proxy, Response, Service, eventually, eventually_eq};
+use testbed::{Failure, Object, Proxy, Response, Service, eventually_eq};
 
 use crate::differences::PROBE_AFTER_A_PROXY_HEADER;
 use crate::harness::{BALANCER, Scene, Site, dual_stack};
@@ -157,9 +157,8 @@ fn a_probe_may_follow_a_proxy_protocol_header(scene @ &Scene { a, .. }: &Scene) 
         .map(|(port, server)| format!("listen {port}\n  bind 127.0.0.1:{port}\n  server node {server}\n"));
     let _balancer = a.outsider.haproxy(&String::from_iter(sections));
     for (port, server) in cases {
-        let reply = eventually("haproxy passes a probe on", || {
-            a.outsider.http_get((Ipv4Addr::LOCALHOST, port), "/healthz")
-        });
+        let reply =
+            a.outsider.http_get((Ipv4Addr::LOCALHOST, port), "/healthz").expect("haproxy passes it on");
         assert_eq!(reply.status, scene.outcome(PROBE_AFTER_A_PROXY_HEADER), "{server}");
     }
 }
