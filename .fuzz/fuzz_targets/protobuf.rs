@@ -18,5 +18,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         router.updates().for_each(drop);
     };
     take(body);
-    cluster::read_arbitrary(body, (*chunk_len).into(), take);
+    client::read_arbitrary(body, (*chunk_len).into(), take);
 });

@@ -33,7 +33,7 @@ fn write(Arguments { choices, config, env, arguments }: Arguments) -> anyhow::Re
     settings.arguments = arguments;
     settings.env = env.iter().map(|(name, value)| manifests::literal_variable(name, value)).collect();
     if let Some(path) = config {
-        settings.config = Some(document::read_text(&path)?);
+        settings.config = Some(yaml::read_text(&path)?);
         settings.config_name = path.display().to_string();
     }
     let yaml = settings.to_yaml()?;

@@ -83,7 +83,7 @@ pub fn our_default_manifest_restricts_and_says_whom_it_refuses(clinic: &Clinic) 
     }
     let manifest =
         clinic.run(crate::NODEGATE, &["manifests", "--component=iam", "--image=example/nodegate"]).stdout;
-    let ours = document::parse(&manifest, "manifest").unwrap().pop().unwrap().deserialize::<Value>().unwrap();
+    let ours = yaml::parse(&manifest, "manifest").unwrap().pop().unwrap().deserialize::<Value>().unwrap();
     clinic.put(ours);
     clinic.put(deployment("web", role("web")).in_namespace("strict"));
     clinic.audit(&[]).is_quiet(LOOSE).is_quiet("role-not-allowed").is_quiet("open-at-boot");

@@ -182,7 +182,7 @@ fn it_passes_lint_and_has_the_binarys_version() {
     for values in [json!({}), json!({"component": "iam", "startupTaint": "a"})] {
         helm("lint", "kube-system", &values).success();
     }
-    let chart = document::read(format!("{CHART}/Chart.yaml").as_ref()).unwrap().remove(0);
+    let chart = yaml::read(format!("{CHART}/Chart.yaml").as_ref()).unwrap().remove(0);
     for key in ["version", "appVersion"] {
         assert_eq!(chart.get(key).unwrap().as_str(), Some(env!("CARGO_PKG_VERSION")));
     }

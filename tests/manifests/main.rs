@@ -45,7 +45,7 @@ impl Outcome {
 
     #[track_caller]
     fn objects(self) -> Vec<Value> {
-        let documents = document::parse(self.success().as_bytes(), "output").unwrap();
+        let documents = yaml::parse(self.success().as_bytes(), "output").unwrap();
         documents.iter().map(|document| document.deserialize().unwrap()).collect()
     }
 

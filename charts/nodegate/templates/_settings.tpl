@@ -1,4 +1,4 @@
-{{/* What follows from the values. crates/manifests does the same, and a test compares the two. */}}
+{{/* What follows from the values. crates/cli/manifests does the same, and a test compares the two. */}}
 
 {{- define "nodegate.name" -}}
 nodegate-{{ .Values.component }}

@@ -1,0 +1,56 @@
+//! Prints the transactions that the kernel accepted.
+
+use model::terminal::{Page, counted};
+use netfilter::nft::{Operation, Table, Transaction};
+
+/// Prints a transaction as `nft -f` reads it.
+pub fn show_all(transaction: &Transaction, page: &mut Page<'_>) {
+    transaction.to_string().lines().for_each(|line| page.verbatim(line));
+}
+
+/// Prints the Services' elements set by set, and only counts the rules of chains.
+pub fn summarise(fixed: &Transaction, services: &Transaction, page: &mut Page<'_>) {
+    for (table, mut steps) in services.steps() {
+        steps.sort_by_key(|step| match step {
+            Operation::AddElement(set, element) => Ok((set.name, element.key)),
+            _ => Err(()),
+        });
+        page.line(2, format_args!("table {table}"));
+        let mut current_set = "";
+        for step in steps {
+            match step {
+                Operation::AddElement(set, _) => {
+                    if std::mem::replace(&mut current_set, set.name) != set.name {
+                        page.line(4, set.name);
+                    }
+                    page.line(6, element_text(table, step));
+                }
+                Operation::WriteChain(chain) => {
+                    page.line(
+                        4,
+                        format_args!("chain {} ({})", chain.name, counted(chain.rules.len(), "rule")),
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+    let chains = fixed.steps().flat_map(|(_, steps)| steps).filter_map(|step| match step {
+        Operation::WriteChain(chain) => Some(chain.rules.len()),
+        _ => None,
+    });
+    let (chains, rules) = chains.fold((0, 0), |(chains, rules), len| (chains + 1, rules + len));
+    page.blank();
+    page.line(
+        2,
+        format_args!("{rules} fixed rules in {chains} chains look packets up in these sets and maps."),
+    );
+    page.line(2, "They are the same for 1 Service as for 10,000. --all-rules prints them.");
+}
+
+/// What `add element` has between its braces.
+fn element_text(table: &Table, step: &Operation) -> String {
+    let line = Transaction::on(table, [step.clone()]).to_string();
+    let inside = line.split_once("{ ").and_then(|(_, rest)| rest.rsplit_once(" }"));
+    inside.map_or(line.trim_end(), |(inside, _)| inside).to_owned()
+}

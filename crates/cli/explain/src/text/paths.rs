@@ -1,0 +1,165 @@
+//! A group's frontends and paths as a tree, with nothing said twice.
+
+use std::net::SocketAddr;
+
+use model::terminal::{Style, short_list};
+
+use super::tree::Branch;
+use crate::Origin;
+use crate::report::{Endpoint, Frontend, FrontendKind, Group, LeftOut, Path, Verdict};
+
+/// The most endpoints of one list that are written out. JSON has all.
+const MOST_ENDPOINTS: usize = 8;
+/// More endpoints than this that are left out for one reason share a line, so that they hide no other reason.
+const MOST_ALIKE: usize = 3;
+
+/// Keeps the items that are alike together, in the order of the first of each.
+fn gather<'a, T>(
+    items: impl IntoIterator<Item = &'a T>,
+    are_alike: impl Fn(&T, &T) -> bool,
+) -> Vec<Vec<&'a T>> {
+    let mut gathered: Vec<Vec<&T>> = Vec::new();
+    for item in items {
+        match gathered.iter_mut().find(|others| are_alike(others[0], item)) {
+            Some(others) => others.push(item),
+            None => gathered.push(vec![item]),
+        }
+    }
+    gathered
+}
+
+pub fn of_group(group: &Group, target: &str) -> Vec<Branch> {
+    let mut listed: Vec<&Path> = Vec::new();
+    let mut branches = Vec::new();
+    for frontends in gather(&group.frontends, |one, other| one.paths == other.paths) {
+        let titles = Vec::from_iter(frontends.iter().map(|frontend| title(frontend, target))).join("; ");
+        let have_one_end = |one: &Path, other: &Path| {
+            (one.verdict, &one.reason, &one.only_from) == (other.verdict, &other.reason, &other.only_from)
+        };
+        let mut children = Vec::new();
+        for paths in gather(&frontends[0].paths, have_one_end) {
+            let is_repeat = listed
+                .iter()
+                .any(|earlier| earlier.reason == paths[0].reason && have_same_lists(earlier, paths[0]));
+            // "As above" must mean the nearest list of that description.
+            listed.retain(|earlier| earlier.reason != paths[0].reason);
+            listed.push(paths[0]);
+            children.push(of_paths(&paths, is_repeat));
+        }
+        branches.push(Branch { style: Style::Strong, text: titles, children });
+    }
+    branches
+}
+
+fn have_same_lists(one: &Path, other: &Path) -> bool {
+    let addresses = |path: &Path| Vec::from_iter(path.endpoints.iter().map(|endpoint| endpoint.address));
+    one.left_out == other.left_out && addresses(one) == addresses(other)
+}
+
+fn title(frontend: &Frontend, target: &str) -> String {
+    let Frontend { port, protocol, family, .. } = frontend;
+    let kind = match frontend.kind {
+        FrontendKind::ClusterIp => "ClusterIP ",
+        FrontendKind::NodePort if frontend.address.is_none() && *family == "IPv6" => "IPv6 NodePort ",
+        FrontendKind::NodePort => "NodePort ",
+        FrontendKind::LoadBalancer => "load balancer ",
+        FrontendKind::ExternalIp => "externalIP ",
+        FrontendKind::None => "",
+    };
+    let place = frontend.address.map_or(port.to_string(), |ip| SocketAddr::new(ip, *port).to_string());
+    let mut title = format!("{kind}{place}/{protocol}");
+    title.extend(frontend.port_name.iter().map(|name| format!(" ({name})")));
+    title.extend(frontend.service.iter().filter(|name| *name != target).map(|name| format!(" of {name}")));
+    title.extend(frontend.answers_on.iter().map(|addresses| format!(" on {addresses}")));
+    title
+}
+
+fn clients(paths: &[&Path]) -> String {
+    let name = |path: &&Path| match path.from {
+        Origin::Pod => "a pod".to_owned(),
+        Origin::Node => "the node".to_owned(),
+        Origin::External => "outside".to_owned(),
+        Origin::Address(address) => address.to_string(),
+    };
+    match paths.len() == Origin::KINDS.len() {
+        true => "anywhere".to_owned(),
+        false => Vec::from_iter(paths.iter().map(name)).join(" or "),
+    }
+}
+
+/// The paths have one end, and differ at most in what becomes of the source address.
+fn of_paths(paths: &[&Path], is_repeat: bool) -> Branch {
+    let path = paths[0];
+    let (style, verb) = match path.verdict {
+        Verdict::Forward => (Style::Good, "to"),
+        Verdict::Reject => (Style::Bad, "REJECTED:"),
+        Verdict::Drop => (Style::Bad, "DROPPED:"),
+        Verdict::Untouched => (Style::Warning, "UNTOUCHED:"),
+    };
+    let mut children = Vec::new();
+    if let Some(ranges) = &path.only_from {
+        let text = format!(
+            "only within loadBalancerSourceRanges ({}); any other client is DROPPED",
+            short_list(ranges)
+        );
+        children.push(Branch::leaf(Style::Warning, text));
+    }
+    let has_lists = !path.endpoints.is_empty() || !path.left_out.is_empty();
+    if !is_repeat {
+        children.extend(list(path.endpoints.iter().map(chosen).collect(), Style::Plain));
+        let by_reason = gather(&path.left_out, |one, other| one.reason == other.reason);
+        children.extend(list(by_reason.iter().flat_map(|alike| left_out(alike)).collect(), Style::Faint));
+    }
+    if let Some(seconds) = path.affinity_seconds {
+        children.push(Branch::leaf(
+            Style::Plain,
+            format!("a client keeps its endpoint for {seconds} s (sessionAffinity)"),
+        ));
+    }
+    let sources = gather(paths.iter().copied(), |one, other| source(one) == source(other));
+    for alike in &sources {
+        let whom = if sources.len() > 1 { format!("from {}, ", clients(alike)) } else { String::new() };
+        children.extend(source(alike[0]).map(|text| Branch::leaf(Style::Plain, format!("{whom}{text}"))));
+    }
+    let repeat = if is_repeat && has_lists { " (listed above)" } else { "" };
+    Branch { style, text: format!("from {}: {verb} {}{repeat}", clients(paths), path.reason), children }
+}
+
+fn source(path: &Path) -> Option<String> {
+    let source = path.source.as_ref()?;
+    let (fate, exception) = match source.kept {
+        true => ("kept", "masqueraded towards the client itself"),
+        false => ("masqueraded", "kept towards the node's own address"),
+    };
+    let exceptions = path.endpoints.iter().filter(|endpoint| endpoint.source_kept != source.kept);
+    let exceptions = short_list(exceptions.map(|endpoint| endpoint.address));
+    let but = if exceptions.is_empty() { exceptions } else { format!("; but {exception}, {exceptions}") };
+    Some(format!("source {fate}: {}{but}", source.reason))
+}
+
+fn list(mut lines: Vec<String>, style: Style) -> Vec<Branch> {
+    if lines.len() > MOST_ENDPOINTS {
+        let hidden = lines.split_off(MOST_ENDPOINTS - 1).len();
+        lines.push(format!("and {hidden} more, which -o json lists"));
+    }
+    lines.into_iter().map(|line| Branch::leaf(style, line)).collect()
+}
+
+fn chosen(endpoint: &Endpoint) -> String {
+    named(endpoint.address.to_string(), &endpoint.pod, &endpoint.node)
+}
+
+/// The endpoints have one reason.
+fn left_out(endpoints: &[&LeftOut]) -> Vec<String> {
+    let names = match endpoints.len() {
+        ..=MOST_ALIKE => endpoints.iter().map(|it| named(it.address.clone(), &it.pod, &it.node)).collect(),
+        _ => vec![short_list(endpoints.iter().map(|it| it.pod.as_ref().unwrap_or(&it.address)))],
+    };
+    names.iter().map(|name| format!("left out: {name}: {}", endpoints[0].reason)).collect()
+}
+
+fn named(mut address: String, pod: &Option<String>, node: &Option<String>) -> String {
+    address.extend(pod.iter().map(|pod| format!(" {pod}")));
+    address.extend(node.iter().map(|node| format!(" on {node}")));
+    address
+}

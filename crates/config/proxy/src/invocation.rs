@@ -1,0 +1,201 @@
+//! The command line, spelled as Go programs accept it.
+
+use std::ffi::OsString;
+use std::iter::Peekable;
+use std::path::PathBuf;
+
+use crate::draft::Draft;
+use crate::fields::Fields;
+use crate::flags::{Control, Effect, FLAGS, Flag};
+use crate::report::{excerpt, quoted};
+use crate::value::Scalar;
+use crate::{Error, Loaded, suggest};
+
+/// The default of `--state-dir`.
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodegate";
+
+/// What the command line asks for. Of several requests, the one listed first here wins.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Print [`help`](crate::help).
+    Help,
+    /// Print the version.
+    Version {
+        /// `--version=raw` asks for the details of the build.
+        raw: bool,
+    },
+    /// Write [`Config::to_yaml`](crate::Config::to_yaml) to this file.
+    WriteConfigTo(PathBuf),
+    /// Remove the rules.
+    Cleanup,
+    /// Do the privileged set-up only.
+    InitOnly,
+    /// Run the proxy.
+    Run,
+}
+
+/// A parsed command line.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Invocation {
+    /// What to do.
+    pub action: Action,
+    /// `--config`.
+    pub config_file: Option<PathBuf>,
+    /// `--master`.
+    pub master: Option<String>,
+    /// Every `--api-server`, split at commas and otherwise unchecked.
+    pub api_servers: Vec<String>,
+    /// False with `--no-api-discovery`.
+    pub api_discovery: bool,
+    /// `--state-dir`.
+    pub state_dir: PathBuf,
+    /// `--reload-config`.
+    pub reload_config: bool,
+    arguments: Vec<Argument>,
+}
+
+/// One use of a flag, whose value is of the right type.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Argument {
+    pub(crate) flag: &'static Flag,
+    pub(crate) value: String,
+}
+
+impl Invocation {
+    /// Parses the arguments after the program's name, or after `proxy`. Reads no file.
+    pub fn parse(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Error> {
+        let words: Result<Vec<_>, _> = words.into_iter().map(|word| word.into().into_string()).collect();
+        let words = words.map_err(|word| {
+            Error::Usage(vec![format!("the argument {} is not UTF-8", quoted(&word.to_string_lossy()))])
+        })?;
+        let (mut arguments, mut problems) = (Vec::new(), Vec::new());
+        let mut words = words.iter().map(String::as_str).peekable();
+        while let Some(word) = words.next() {
+            match word {
+                // A template with nothing to say often leaves an empty argument.
+                "" => {}
+                "--" => problems.extend(words.by_ref().filter(|word| !word.is_empty()).map(stray)),
+                _ => match read_argument(word, &mut words) {
+                    Ok(argument) => arguments.push(argument),
+                    Err(problem) => problems.push(problem),
+                },
+            }
+        }
+        if problems.is_empty() { Ok(Self::from_arguments(arguments)) } else { Err(Error::Usage(problems)) }
+    }
+
+    /// Reads the file, if there is one, and applies the flags. Call it again when the file changes.
+    pub fn load(&self) -> Result<Loaded, Error> {
+        let draft = self.config_file.as_deref().map(Draft::from_file).transpose()?;
+        draft.unwrap_or_default().finish(&self.arguments)
+    }
+
+    /// Like [`load`](Self::load), with `bytes` in place of the file. Messages call it `name`.
+    pub fn load_bytes(&self, bytes: &[u8], name: &str) -> Result<Loaded, Error> {
+        Draft::from_documents(&yaml::parse(bytes, name)?, name)?.finish(&self.arguments)
+    }
+
+    fn from_arguments(arguments: Vec<Argument>) -> Self {
+        let values = |control| {
+            let uses =
+                arguments.iter().filter(move |argument| argument.flag.effect == Effect::Controls(control));
+            uses.map(|argument| argument.value.as_str())
+        };
+        let last = |control| values(control).next_back().filter(|value| !value.is_empty());
+        let is_on = |control| last(control).and_then(bool::from_flag) == Some(true);
+        let raw = last(Control::Version) == Some("raw");
+        let action = match last(Control::WriteConfigTo) {
+            _ if is_on(Control::Help) => Action::Help,
+            _ if raw || is_on(Control::Version) => Action::Version { raw },
+            Some(path) => Action::WriteConfigTo(path.into()),
+            None if is_on(Control::Cleanup) => Action::Cleanup,
+            None if is_on(Control::InitOnly) => Action::InitOnly,
+            None => Action::Run,
+        };
+        let api_servers = values(Control::ApiServer).flat_map(|list| list.split(',')).map(str::trim);
+        Self {
+            action,
+            config_file: last(Control::Config).map(PathBuf::from),
+            master: last(Control::Master).map(str::to_owned),
+            api_servers: api_servers.filter(|url| !url.is_empty()).map(str::to_owned).collect(),
+            api_discovery: !is_on(Control::NoApiDiscovery),
+            state_dir: last(Control::StateDir).unwrap_or(DEFAULT_STATE_DIR).into(),
+            reload_config: is_on(Control::ReloadConfig),
+            arguments,
+        }
+    }
+}
+
+/// The name of the flag that a word sets, if it sets one, with hyphens for underscores.
+///
+/// As in Go, a single dash goes only with a single letter: `-v=2` sets `v`, and `-config` nothing.
+pub fn flag_name(word: &str) -> Option<String> {
+    let spelling = word.split('=').next()?.strip_prefix('-')?;
+    let name = spelling.strip_prefix('-').or((spelling.len() == 1).then_some(spelling))?;
+    Some(name.replace('_', "-"))
+}
+
+fn read_argument<'a>(
+    word: &'a str,
+    rest: &mut Peekable<impl Iterator<Item = &'a str>>,
+) -> Result<Argument, String> {
+    if !word.starts_with('-') {
+        return Err(stray(word));
+    }
+    let (spelling, inline) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+    let (name, inline) = match (spelling, spelling.strip_prefix("-v")) {
+        ("-h", _) => ("--help", inline),
+        ("-v", _) => ("--v", inline),
+        (_, Some(level)) if inline.is_none() && u32::from_flag(level).is_some() => ("--v", Some(level)),
+        _ => (spelling, inline),
+    };
+    let Some(flag) = name.strip_prefix("--").and_then(|name| Flag::named(&name.replace('_', "-"))) else {
+        // What follows is most likely its value, and no second mistake.
+        rest.next_if(|next| inline.is_none() && !next.starts_with('-'));
+        return Err(unknown(spelling));
+    };
+    let value = match inline {
+        Some(value) => value,
+        None if flag.placeholder().is_empty() => "true",
+        None => rest
+            .next()
+            .ok_or_else(|| format!("--{0} needs a value: --{0}={1}", flag.name, flag.placeholder()))?,
+    };
+    match unmet_expectation(flag, value) {
+        Some(expected) => Err(format!("--{} is {}, but must be {expected}", flag.name, quoted(value))),
+        None => Ok(Argument { flag, value: value.to_owned() }),
+    }
+}
+
+fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
+    if let Some(&field) = flag.fields().first() {
+        let mut scratch = Fields::default();
+        let slot = scratch.get_mut(field);
+        let expected = if slot.placeholder().contains('=') { slot.placeholder() } else { slot.expectation() };
+        return slot.read_flag(value).err().map(|_| expected);
+    }
+    match flag.effect {
+        Effect::Port(_) => i32::from_flag(value).is_none().then_some("a port number"),
+        // Distributions relabel kube-proxy with --version=v1.2.3-suffix, which does not make it exit.
+        Effect::Controls(Control::Version) if value == "raw" || value.starts_with('v') => None,
+        _ => (flag.placeholder().is_empty() && bool::from_flag(value).is_none()).then_some(bool::EXPECTATION),
+    }
+}
+
+fn stray(word: &str) -> String {
+    let mend = match bool::from_flag(word) {
+        Some(_) => format!("a switch takes its value after an equals sign, as in --name={word}"),
+        None => "only flags are accepted, and a file is named with --config".to_owned(),
+    };
+    format!("unexpected argument {}; {mend}", quoted(word))
+}
+
+fn unknown(spelling: &str) -> String {
+    let current = FLAGS.iter().filter(|flag| !flag.help.is_empty()).map(|flag| flag.name);
+    let mend = match suggest::closest(spelling, current) {
+        _ if spelling.contains(' ') => "join a flag and its value with an equals sign".to_owned(),
+        Some(name) => format!("did you mean --{name}?"),
+        None => "see --help".to_owned(),
+    };
+    format!("unknown flag {}; {mend}", excerpt(spelling))
+}

@@ -1,0 +1,92 @@
+//! IMDSv2 tokens that are good for one pod only. They are signed, not stored, so no pod can fill a table.
+
+use std::io;
+use std::path::Path;
+
+use aws_lc_rs::hmac;
+use aws_lc_rs::rand::{SecureRandom, SystemRandom};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use jiff::Timestamp;
+
+pub const MAX_TOKEN_SECONDS: u16 = 21_600;
+/// The file is the bare key, so its name carries the format's version.
+const KEY_FILE: &str = "token-key-v1";
+
+type Secret = [u8; 32];
+
+/// Which pods must send a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenRequirement {
+    NoPod,
+    /// All but those that already ran under an agent which required none.
+    NewPods,
+    EveryPod,
+}
+
+pub struct Tokens(hmac::Key);
+
+impl Tokens {
+    /// The key is kept in `state_dir` where that can be written, since SDKs hold a token for hours.
+    pub fn open(state_dir: &Path) -> io::Result<Self> {
+        let path = state_dir.join(KEY_FILE);
+        let secret = match std::fs::read(&path).ok().and_then(|bytes| Secret::try_from(bytes).ok()) {
+            Some(secret) => secret,
+            None => {
+                let mut secret = Secret::default();
+                SystemRandom::new()
+                    .fill(&mut secret)
+                    .map_err(|_| io::Error::other("no source of randomness"))?;
+                if let Err(error) = yaml::replace_file(&path, &secret, 0o600) {
+                    tracing::warn!(
+                        "Pods' IMDSv2 tokens will not outlast a restart: cannot write {}: {error}; mount a \
+                         writable host folder there, or set --state-dir",
+                        path.display()
+                    );
+                }
+                secret
+            }
+        };
+        Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, &secret)))
+    }
+
+    pub fn issue(&self, uid: &str, seconds: u16, now: Timestamp) -> String {
+        let expiry = (now.as_millisecond() + 1000 * i64::from(seconds)).to_be_bytes();
+        let signature = hmac::sign(&self.0, &[&expiry, uid.as_bytes()].concat());
+        BASE64_URL_SAFE_NO_PAD.encode([&expiry, signature.as_ref()].concat())
+    }
+
+    pub fn is_valid(&self, token: &[u8], uid: &str, now: Timestamp) -> bool {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).unwrap_or_default();
+        bytes.split_first_chunk().is_some_and(|(expiry, signature)| {
+            hmac::verify(&self.0, &[expiry, uid.as_bytes()].concat(), signature).is_ok()
+                && now.as_millisecond() < i64::from_be_bytes(*expiry)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_token_is_good_for_one_pod_on_one_node_until_it_expires() {
+        let [here, there] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (tokens, now) = (Tokens::open(here.path()).unwrap(), Timestamp::now());
+        let token = tokens.issue("a", 60, now).into_bytes();
+        let restarted = Tokens::open(here.path()).unwrap();
+        assert!(restarted.is_valid(&token, "a", now + Duration::from_secs(59)));
+        assert!(!tokens.is_valid(&token, "a", now + Duration::from_secs(60)));
+        assert!(!tokens.is_valid(&token, "b", now));
+        assert!(!Tokens::open(there.path()).unwrap().is_valid(&token, "a", now));
+        for at in 0..token.len() {
+            let mut altered = token.clone();
+            altered[at] = if token[at] == b'A' { b'Q' } else { b'A' };
+            assert!(!tokens.is_valid(&altered, "a", now) && !tokens.is_valid(&token[..at], "a", now));
+        }
+        assert_eq!(here.path().join(KEY_FILE).metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+}

@@ -1,0 +1,112 @@
+//! The janitor's thread, which does the deleting.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use netfilter::Family;
+use netfilter::conntrack::{self, Flow, Scope};
+use netfilter::nft::{Connection, Operation, Set, Transaction};
+use routing::{Entrance, Frontend, Protocol};
+
+use super::{Backlog, Outcome, Shared};
+use crate::dataplane::EndpointId;
+use crate::dataplane::sets::{self, CLIENTS};
+use crate::metrics::Metrics;
+
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+const CLIENTS_PER_TRANSACTION: usize = 1000;
+
+pub(super) struct Worker {
+    pub shared: Arc<Shared>,
+    pub connection: Connection,
+    pub families: Vec<Family>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Worker {
+    pub fn run(&mut self) {
+        let mut last_complaint = String::new();
+        loop {
+            let work = self.shared.take();
+            let (start, families) = (Instant::now(), self.families.clone());
+            let swept = families.iter().try_for_each(|family| self.sweep(*family, &work));
+            let forgotten = families.iter().try_for_each(|family| self.forget_clients(*family, &work));
+            self.shared.finish(work, Outcome { has_swept: swept.is_ok(), has_forgotten: forgotten.is_ok() });
+            // Resting as long as it worked keeps constant churn from taking a whole core.
+            let Err(error) = swept.and(forgotten) else {
+                std::thread::sleep(start.elapsed().min(RETRY_DELAY));
+                continue;
+            };
+            if std::mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
+                tracing::warn!(
+                    "Clients may stay on endpoints that are gone, will try again: {error}. For UDP the kernel needs \
+                     CONFIG_NF_CT_NETLINK (module nf_conntrack_netlink)"
+                );
+            }
+            std::thread::sleep(RETRY_DELAY);
+        }
+    }
+
+    fn sweep(&self, family: Family, work: &Backlog) -> Result<(), netfilter::Error> {
+        let in_family = work.frontends.iter().filter(|frontend| sets::family(**frontend) == family);
+        let ports: HashSet<u16> = in_family
+            .filter_map(|it| if let Frontend::Port(.., port) = it { Some(*port) } else { None })
+            .collect();
+        let Some(port) = ports.iter().next().copied() else { return Ok(()) };
+        let start = Instant::now();
+        let own: HashSet<IpAddr> = client::local_addresses().into_iter().collect();
+        let has_node_ports = |address: IpAddr| {
+            work.layout.as_ref().is_some_and(|layout| {
+                layout.localhost_node_ports && address.is_loopback()
+                    || layout.has_node_ports_on(address) && own.contains(&address)
+            })
+        };
+        let is_stale = |flow: &Flow| {
+            let at = |entrance| Frontend::Port(entrance, Protocol::Udp, flow.destination.port());
+            let node_port = has_node_ports(flow.destination.ip())
+                .then(|| at(Entrance::NodePort { is_ipv6: family == Family::Ipv6 }));
+            let candidates =
+                [Some(at(Entrance::Address(flow.destination.ip()))), node_port].into_iter().flatten();
+            if !candidates.clone().any(|frontend| work.frontends.contains(&frontend)) {
+                return false;
+            }
+            let serving = self.shared.serving.lock();
+            match candidates.into_iter().find_map(|frontend| serving.get(&frontend)) {
+                Some(endpoints) => endpoints.binary_search(&flow.server).is_err(),
+                // The frontend is gone, so only what it translated is ours to remove.
+                None => flow.server != flow.destination,
+            }
+        };
+        let scope =
+            Scope { family, protocol: netfilter::Protocol::Udp, port: (ports.len() == 1).then_some(port) };
+        let deleted = conntrack::delete_flows(scope, is_stale)?;
+        tracing::debug!(deleted, "Removed stale UDP flows");
+        self.metrics.note_sweep(family, deleted, start.elapsed());
+        Ok(())
+    }
+
+    /// Otherwise a client would return to its old endpoint as soon as that did.
+    fn forget_clients(&mut self, family: Family, work: &Backlog) -> Result<(), netfilter::Error> {
+        let is_gone =
+            |id: EndpointId| work.released.contains(&id) || work.has_strangers && self.shared.is_stranger(id);
+        let table = sets::table(family);
+        let may_hold_some =
+            |set: &&Set| work.has_strangers || work.released.iter().any(|id| id.clients() == *set);
+        for set in CLIENTS.iter().filter(may_hold_some) {
+            let mut gone = HashSet::new();
+            self.connection.elements(&table, set, |client| {
+                gone.extend(
+                    EndpointId::in_key(family, &client.key).is_some_and(is_gone).then_some(client.key),
+                );
+            })?;
+            let mut steps = gone.into_iter().map(|key| Operation::ForgetElement(set, key)).peekable();
+            while steps.peek().is_some() {
+                self.connection
+                    .commit(&Transaction::on(&table, steps.by_ref().take(CLIENTS_PER_TRANSACTION)))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! The metrics that every daemon has.
+
+use std::fmt::Write;
+
+use client::{Client, RequestCount, Statistics};
+use prometheus::core::Collector;
+use prometheus::{Gauge, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+
+use crate::server::{Response, respond};
+
+/// Adds a metric to a registry, and returns it.
+pub fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: prometheus::Result<C>) -> C {
+    let registered =
+        collector.and_then(|collector| registry.register(Box::new(collector.clone())).map(|()| collector));
+    registered.expect("metric names are fixed, valid and distinct")
+}
+
+/// Adds a gauge that is always 1 and speaks through its labels.
+pub fn register_info(registry: &Registry, name: &str, help: &str, labels: &[(&str, &str)]) {
+    let opts =
+        labels.iter().fold(Opts::new(name, help), |opts, (label, value)| opts.const_label(*label, *value));
+    register(registry, IntGauge::with_opts(opts)).set(1);
+}
+
+/// The answer to `/metrics`: the daemon's own, then those of its API client and its process.
+pub fn scrape(own: &Registry, client: &Client) -> Response {
+    let families = [own.gather(), of_client(&client.statistics()).gather()].concat();
+    let mut text = TextEncoder::new().encode_to_string(&families).unwrap_or_default();
+    for (name, kind, help, value) in crate::process::figures() {
+        let _ = write!(
+            text,
+            "# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}\n"
+        );
+    }
+    respond(http::StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+}
+
+fn of_client(client: &Statistics) -> Registry {
+    let registry = Registry::new();
+    register_info(
+        &registry,
+        "nodegate_build_info",
+        "The release of nodegate",
+        &[("version", env!("CARGO_PKG_VERSION"))],
+    );
+    if let Some(server) = &client.server {
+        register_info(&registry, "nodegate_api_server_info", "The API server in use", &[("server", server)]);
+    }
+    let failovers = IntCounter::new(
+        "nodegate_api_failovers_total",
+        "Times that a failed API server was left for another",
+    );
+    register(&registry, failovers).inc_by(client.failovers);
+    let age = Gauge::new("nodegate_api_data_age_seconds", "For how long changes may have been missed");
+    register(&registry, age).set(client.data_age.as_secs_f64());
+    let requests = Opts::new("rest_client_requests_total", "Requests to API servers");
+    let requests = register(&registry, IntCounterVec::new(requests, &["code", "host", "method"]));
+    for (RequestCount { code, host, method }, count) in &client.requests {
+        let code = code.map_or("<error>".to_owned(), |code| code.to_string());
+        requests.with_label_values(&[&code, host, method]).inc_by(*count);
+    }
+    registry
+}

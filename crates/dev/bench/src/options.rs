@@ -1,0 +1,167 @@
+//! The command line.
+
+use std::env;
+use std::fmt::{self, Display, Formatter};
+use std::path::{self, PathBuf};
+use std::time::Duration;
+
+use clap::{ValueEnum, value_parser};
+
+use crate::contender::Contender;
+use crate::growth::Case;
+
+pub const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/performance.md");
+
+/// Measures nodegate beside kube-proxy in sealed clusters
+#[derive(clap::Parser)]
+#[command(name = "scripts/bench", bin_name = "scripts/bench")]
+pub struct Options {
+    /// What to measure
+    #[arg(value_enum, default_values_t = Part::value_variants().to_vec())]
+    pub parts: Vec<Part>,
+    /// What to compare with; the flag alone means none [default: none for growth, else all but iptables-nft]
+    #[arg(long, value_enum, num_args = 0..=1, value_delimiter = ',')]
+    peers: Option<Vec<Contender>>,
+    /// How often to repeat each measurement [default: 1 for scale and growth, else 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10))]
+    repeats: Option<u32>,
+    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth, 15 for neighbours]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    cut_off: Option<Duration>,
+    /// The binary to measure
+    #[arg(long, value_name = "FILE", default_value_os_t = built("nodegate"), value_parser = |text: &str| path::absolute(text))]
+    pub nodegate: PathBuf,
+    /// The binary of an earlier release, for neighbours to compare with
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| path::absolute(text))]
+    pub previous: Option<PathBuf>,
+    /// Where to write results.json, results.md and the charts
+    #[arg(long, value_name = "FOLDER", default_value_os_t = built("bench"))]
+    pub output: PathBuf,
+    /// Also write the tables into docs/performance.md, or another page, and the charts beside it
+    #[arg(long, value_name = "PAGE", num_args = 0..=1, require_equals = true, default_missing_value = PAGE)]
+    pub publish: Option<PathBuf>,
+    /// Measure nothing, and take the results from this results.json
+    #[arg(long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Scale")]
+    pub scale: Scale,
+    #[command(flatten, next_help_heading = "Growth")]
+    pub growth: Growth,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    /// Losing one of three API servers
+    Failover,
+    /// Speed and size with many Services
+    Scale,
+    /// The same at other sizes and in other shapes
+    Growth,
+    /// Other readers of nftables while endpoints change
+    Neighbours,
+    /// Serving AWS credentials to 250 pods
+    Iam,
+    /// Auditing 5,000 Nodes
+    Doctor,
+}
+
+impl Display for Part {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no part is hidden").get_name())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Scale {
+    /// The number of Services; a list gives a table for each
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "10000")]
+    #[arg(value_parser = value_parser!(u32).range(1..=65_000))]
+    pub services: Vec<u32>,
+    /// The endpoints of each
+    #[arg(long, value_name = "M", default_value_t = 5, value_parser = value_parser!(u32).range(1..=99))]
+    pub endpoints: u32,
+    /// The slice changes that are timed one by one [default: 300, or 100 for growth]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    timed_changes: Option<u32>,
+    /// The slice changes over which CPU time is counted [default: 1000, or 250 for growth]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
+    churn: Option<u32>,
+    /// For how long idle CPU time is counted
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    pub idle: Duration,
+    /// When to stop waiting for a repair
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    repair_cut_off: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Growth {
+    /// The clusters to measure in
+    #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
+    #[arg(default_values_t = Case::value_variants().to_vec())]
+    pub shapes: Vec<Case>,
+    /// Divide their sizes by this, for a quick trial
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
+    pub shrink: u32,
+}
+
+/// How much one contender's turn measures.
+pub struct Effort {
+    pub timed_changes: u32,
+    /// No further change is timed after this long.
+    pub timing_budget: Duration,
+    pub churn: u32,
+    pub repair_cut_off: Duration,
+}
+
+impl Options {
+    /// nodegate, and those of a part's peers that were asked for.
+    pub fn contenders(&self, peers: &[Contender]) -> Vec<Contender> {
+        let wanted = self.peers.as_deref().unwrap_or(&Contender::USUAL_PEERS);
+        let chosen = peers.iter().copied().filter(|peer| wanted.contains(peer));
+        [Contender::Nodegate].into_iter().chain(chosen).collect()
+    }
+
+    pub fn names_peers(&self) -> bool {
+        self.peers.is_some()
+    }
+
+    pub fn effort(&self, part: Part) -> Effort {
+        let (timed_changes, seconds, churn) =
+            if part == Part::Growth { (100, 30, 250) } else { (300, 120, 1000) };
+        Effort {
+            timed_changes: self.scale.timed_changes.unwrap_or(timed_changes),
+            timing_budget: Duration::from_secs(seconds),
+            churn: self.scale.churn.unwrap_or(churn),
+            repair_cut_off: self.scale.repair_cut_off,
+        }
+    }
+
+    pub fn repeats(&self, part: Part) -> u32 {
+        self.repeats.unwrap_or(match part {
+            Part::Failover | Part::Neighbours | Part::Iam | Part::Doctor => 3,
+            Part::Scale | Part::Growth => 1,
+        })
+    }
+
+    pub fn cut_off(&self, part: Part) -> Duration {
+        self.cut_off.unwrap_or(Duration::from_secs(match part {
+            Part::Failover | Part::Iam | Part::Doctor => 30,
+            Part::Neighbours => 15,
+            Part::Scale => 300,
+            Part::Growth => 120,
+        }))
+    }
+}
+
+/// A path in the folder above this program's, which is where Cargo puts binaries.
+fn built(name: &str) -> PathBuf {
+    let program = env::current_exe().unwrap_or_default();
+    program.parent().unwrap_or(&program).with_file_name(name)
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
+    seconds.map(Duration::from_secs).ok_or("use a whole number from 1 to 86400")
+}
