@@ -1,4 +1,4 @@
-# One release runs one daemon, in the release's namespace. docs/manifests.md describes each choice.
+# One release runs one daemon, in the release's namespace. docs/reference/manifests.md describes each choice.
 
 # proxy or iam.
 component: proxy

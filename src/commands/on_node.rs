@@ -12,7 +12,8 @@ use super::{finish, print};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print what decides whether the proxy can work on this machine, as one line of JSON
-    Survey {
+    #[command(name = "survey")]
+    NodeReport {
         /// Write it to this file instead
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
@@ -36,7 +37,7 @@ pub enum Command {
 
 pub fn run(command: &Command) -> ExitCode {
     match command {
-        Command::Survey { report } => finish(survey(report.as_deref())),
+        Command::NodeReport { report } => finish(survey(report.as_deref())),
         Command::HandBack { component, address, port } => finish(hand_back(*component, address, *port)),
         Command::Routes { frontends } => {
             finish(explain::on_node::routes(frontends).map_err(Into::into).and_then(|json| print(&json)))
@@ -45,7 +46,7 @@ pub fn run(command: &Command) -> ExitCode {
 }
 
 fn survey(report: Option<&Path>) -> anyhow::Result<()> {
-    let survey = proxy::survey::Survey::take().to_json();
+    let survey = host::report::NodeReport::take().to_json();
     let Some(path) = report else { return print(&survey) };
     std::fs::write(path, survey).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
 }

@@ -1,6 +1,6 @@
 //! The survey, against the real kernel and real iptables of both back ends.
 
-use proxy::survey::{Fact, Outcome, Survey};
+use host::report::{Fact, NodeReport, Outcome};
 use testbed::{Family, Host, Target};
 
 use crate::{Clinic, NODEGATE};
@@ -8,17 +8,17 @@ use crate::{Clinic, NODEGATE};
 pub const KUBE_PROXYS_NAT: &str = ":KUBE-SERVICES -; :KUBE-NODEPORTS -; -A KUBE-SERVICES -j KUBE-NODEPORTS";
 
 /// As in a pod: one capability or none, a read-only root, and no other program.
-fn survey_with(capabilities: &str, host: &Host) -> Survey {
+fn survey_with(capabilities: &str, host: &Host) -> NodeReport {
     let script = format!(
         "mount -o remount,bind,ro / && mount --bind -o ro /proc/sys /proc/sys && \
          exec setpriv --bounding-set={capabilities} env PATH= \"$0\" on-node survey"
     );
     let line = host.exec("unshare", &["--mount", "sh", "-c", &script, NODEGATE]);
     assert!(line.lines().count() == 1 && line.len() < 4096, "{line}");
-    Survey::from_json(&line).unwrap()
+    NodeReport::from_json(&line).unwrap()
 }
 
-fn survey(host: &Host) -> Survey {
+fn survey(host: &Host) -> NodeReport {
     survey_with("-all,+net_admin", host)
 }
 

@@ -9,7 +9,7 @@ const FLAGS: &str = "--proxy-mode=nftables, --cluster-cidr=198.18.0.0/16";
 
 #[test]
 fn the_manual_shows_real_output() {
-    let manual = include_str!("../../docs/explain.md");
+    let manual = include_str!("../../docs/reference/explain.md");
     let examples = manual.split("```console\n$ nodegate explain ").skip(1);
     let mut count = 0;
     for (command, shown) in examples.filter_map(|example| example.split("```").next()?.split_once('\n')) {

@@ -171,9 +171,13 @@ fn volumes_that_clash_with_ours_or_are_missing_are_named() {
 
 #[test]
 fn the_commands_in_the_manual_work() {
-    let pages = [include_str!("../../docs/manifests.md"), include_str!("../../docs/iam.md")]
-        .concat()
-        .replace("\\\n", "");
+    let pages = ["guides", "reference"]
+        .iter()
+        .flat_map(|folder| {
+            std::fs::read_dir(format!("{}/docs/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+        })
+        .map(|page| std::fs::read_to_string(page.unwrap().path()).unwrap().replace("\\\n", ""))
+        .collect::<String>();
     let commands: Vec<_> =
         pages.lines().filter_map(|line| line.strip_prefix("nodegate manifests ")).collect();
     assert!(commands.len() >= 4);

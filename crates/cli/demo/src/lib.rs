@@ -33,7 +33,7 @@ pub enum Error {
     Namespace(#[from] netns::Error),
     /// The kernel cannot run the rules.
     #[error(transparent)]
-    Proxy(#[from] proxy::Error),
+    Features(#[from] host::features::Error),
     /// A pod or client could not use a socket.
     #[error("cannot use a socket in the demo's namespaces: {0}; check the limit on open files (ulimit -Hn)")]
     Socket(io::Error),
@@ -47,7 +47,7 @@ pub enum Error {
 
 impl From<netfilter::Error> for Error {
     fn from(error: netfilter::Error) -> Self {
-        Self::Proxy(error.into())
+        Self::Features(error.into())
     }
 }
 

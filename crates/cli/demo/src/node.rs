@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use dataplane::{self, Dataplane, Kernel, Layout, OnRefusal, PodTraffic};
+use host::features::Features;
 use netfilter::Family;
 use netfilter::nft::{Connection, Interface, Transaction};
-use proxy::Features;
-use proxy::dataplane::{self, Dataplane, Kernel, Layout, OnRefusal, PodTraffic};
-use routing::{Frontend, Notice, Route, Router, Service, ServiceName, Slice, Surroundings, Update};
+use routing::{Frontend, NodeContext, Notice, Route, Router, Service, ServiceName, Slice, Update};
 
 use crate::Error;
 use crate::network::{Network, POD_LINK_PREFIX};
@@ -57,7 +57,7 @@ impl Node {
 
         let mut router = Router::default();
         let (zone, node_addresses) = (plan.zone.clone(), plan.node.into());
-        router.set_surroundings(Surroundings { zone, node_addresses, ..Surroundings::default() });
+        router.set_node_context(NodeContext { zone, node_addresses, ..NodeContext::default() });
         let (routes, notices) = Default::default();
         Ok((
             Self { name: plan.node_name.clone(), router, dataplane, kernel, features, routes, notices },

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use model::terminal::{Page, WIDTH, printable};
 use netfilter::Family;
-use routing::{Action, Basis, Entrance, Exposure, Frontend, Protocol, Route};
+use routing::{Action, Basis, Exposure, Frontend, FrontendAddress, Protocol, Route};
 use socket2::Type;
 
 use crate::Error;
@@ -42,7 +42,7 @@ pub struct Stage {
 
 impl Stage {
     pub fn is_cluster_ip(&self, frontend: Frontend) -> bool {
-        matches!(frontend, Frontend::Port(Entrance::Address(address), ..)
+        matches!(frontend, Frontend::Port(FrontendAddress::Address(address), ..)
             if self.node.routes.contains_key(&Frontend::OtherPorts(address)))
     }
 
@@ -61,9 +61,9 @@ impl Stage {
         let family = if entrance.is_ipv6() { Family::Ipv6 } else { Family::Ipv4 };
         let is_internal = self.is_cluster_ip(frontend);
         let (address, role) = match entrance {
-            Entrance::Address(address) if is_internal => (address, "ClusterIP, from a pod"),
-            Entrance::Address(address) => (address, "external address, from outside"),
-            Entrance::NodePort { .. } => (of_family(self.plan.node, family), "NodePort, from outside"),
+            FrontendAddress::Address(address) if is_internal => (address, "ClusterIP, from a pod"),
+            FrontendAddress::Address(address) => (address, "external address, from outside"),
+            FrontendAddress::NodePort { .. } => (of_family(self.plan.node, family), "NodePort, from outside"),
         };
         let target = SocketAddr::new(address, port);
         page.line(2, format_args!("{}  {target}/{protocol}  ({role})", route.service));

@@ -63,7 +63,7 @@ struct Scene<'a> {
 /// Runs every check. `program` is what the user types to run nodegate, for use in mends.
 pub fn audit(options: &Options, program: &str) -> Result<Report, Error> {
     if options.local {
-        return Ok(checks::machine::audit(&proxy::survey::Survey::take(), program));
+        return Ok(checks::machine::audit(&host::report::NodeReport::take(), program));
     }
     let inventory = match &options.files[..] {
         [] => Inventory::from_cluster(options.access.connect().map_err(|it| Error(it.to_string()))?)?,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use model::terminal::short_list;
 use proxy_config::NodePortAddresses;
-use routing::{Action, Entrance, Frontend, Notice, Protocol, Role};
+use routing::{Action, Frontend, FrontendAddress, Notice, Protocol, Role};
 
 use crate::nodes::{Node, of_family};
 use crate::path::{Entry, ending};
@@ -48,8 +48,8 @@ impl View<'_> {
     fn of_service(&self, frontend: Frontend) -> Option<report::Frontend> {
         let Frontend::Port(entrance, protocol, port) = frontend else { return None };
         match entrance {
-            Entrance::Address(ip) => Some(self.at_address(SocketAddr::new(ip, port), protocol)),
-            Entrance::NodePort { .. } => self.routed(frontend, None),
+            FrontendAddress::Address(ip) => Some(self.at_address(SocketAddr::new(ip, port), protocol)),
+            FrontendAddress::NodePort { .. } => self.routed(frontend, None),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use routing::{Entrance, Frontend};
+use routing::{Frontend, FrontendAddress};
 
 use crate::frontends::View;
 use crate::mistakes;
@@ -72,7 +72,7 @@ fn concerned<'n>(subject: &Subject, nodes: &'n [Node<'n>]) -> Vec<&'n Node<'n>> 
         let owners: Vec<_> = nodes.iter().filter(|node| node.holds(address.ip())).collect();
         let is_claimed = |node: &Node<'_>| {
             let routes = Routes::new(subject, node);
-            let is_exact = |it: &&Frontend| matches!(it, Frontend::Port(Entrance::Address(_), ..));
+            let is_exact = |it: &&Frontend| matches!(it, Frontend::Port(FrontendAddress::Address(_), ..));
             routes.consulted.iter().filter(is_exact).any(|frontend| routes.get(*frontend).is_some())
         };
         if owners.first().is_some_and(|owner| !is_claimed(owner)) {

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
+use dataplane::installed::InstalledRoute;
 use model::daemons::{Daemon, Program};
 use model::json::text;
 use model::terminal::short_list;
-use proxy::dataplane::held::Held;
 use routing::Frontend;
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
 /// The most that `minSyncPeriod` adds to the last pause.
 const LONGEST_SYNC_PERIOD: Duration = Duration::from_secs(10);
 
-type Intention = Vec<(Frontend, Held)>;
+type Intention = Vec<(Frontend, InstalledRoute)>;
 
 /// Compares some of the nodes that run nodegate, taking them from the groups in turn.
 pub fn compare(cluster: &dyn Cluster, subject: &Subject, groups: &[Vec<&Node<'_>>], report: &mut Report) {
@@ -93,7 +93,7 @@ fn intend(subject: &Subject, node: &Node<'_>) -> Intention {
     routes
         .consulted
         .iter()
-        .map(|frontend| (*frontend, Held::intended(*frontend, routes.get(*frontend))))
+        .map(|frontend| (*frontend, InstalledRoute::intended(*frontend, routes.get(*frontend))))
         .collect()
 }
 
@@ -152,7 +152,7 @@ fn differences(intention: &Intention, reading: Reading) -> Vec<String> {
             );
             let switch = |is_on| Some(if is_on { "on" } else { "off" });
             compare("session affinity", switch(held.has_affinity), switch(wanted.has_affinity));
-            let is_guarded = |it: &Held| switch(it.allowed_sources.is_some());
+            let is_guarded = |it: &InstalledRoute| switch(it.allowed_sources.is_some());
             compare("the check of source ranges", is_guarded(&held), is_guarded(wanted));
             found.extend(gaps("endpoint", &held.endpoints, &wanted.endpoints));
             found.extend(gaps("local endpoint", &held.local_endpoints, &wanted.local_endpoints));

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use dataplane::{Layout, PodTraffic};
 use ipnet::IpNet;
 use model::placement::{self, Obstacle};
 use model::terminal::{counted, short_list};
-use proxy::dataplane::{Layout, PodTraffic};
 use proxy_config::LocalDetector;
-use routing::Surroundings;
+use routing::NodeContext;
 use serde_json::Value;
 
 use crate::cluster::{Cluster, Kind, typed};
@@ -24,7 +24,7 @@ pub struct Node<'p> {
     pub name: String,
     pub proxy: &'p Proxy,
     pub layout: Layout,
-    pub surroundings: Surroundings,
+    pub surroundings: NodeContext,
     /// Whether its Node was read. If not, its addresses and pod ranges are unknown rather than absent.
     pub is_known: bool,
     /// All that its Node lists. The machine may have more.
@@ -151,11 +151,11 @@ fn inferred<'p>(only: Option<&str>, subject: &Subject, proxy: &'p Proxy) -> Vec<
 impl<'p> Node<'p> {
     fn new(name: String, node: routing::Node, proxy: &'p Proxy) -> Self {
         let surroundings =
-            proxy::intent::surroundings(&proxy.config, &node, proxy.api_servers.addresses.clone());
+            dataplane::intent::node_context(&proxy.config, &node, proxy.api_servers.addresses.clone());
         Self {
             name,
             proxy,
-            layout: proxy::intent::layout(&proxy.config, &node),
+            layout: dataplane::intent::layout(&proxy.config, &node),
             is_known: false,
             addresses: surroundings.node_addresses.clone(),
             surroundings,

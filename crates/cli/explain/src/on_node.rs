@@ -4,8 +4,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use proxy::dataplane::held::{self, Held};
-use routing::{Entrance, Frontend};
+use dataplane::installed::{self, InstalledRoute};
+use routing::{Frontend, FrontendAddress};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -18,7 +18,7 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) struct Reading {
     version: u32,
     /// One for each argument, in their order.
-    pub frontends: Vec<Held>,
+    pub frontends: Vec<InstalledRoute>,
     /// What is amiss with the tables as a whole.
     pub faults: Vec<String>,
 }
@@ -36,7 +36,7 @@ pub fn routes(words: &[String]) -> Result<String, Error> {
     };
     let asked = words.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
     let (frontends, faults) =
-        held::read(&asked).map_err(|error| Error(proxy::Error::from(error).to_string()))?;
+        installed::read(&asked).map_err(|error| Error(format!("{error}{}", error.privilege_hint())))?;
     serde_json::to_string(&Reading { version: VERSION, frontends, faults })
         .map_err(|error| Error(error.to_string()))
 }
@@ -45,9 +45,9 @@ pub(crate) fn word(frontend: Frontend) -> String {
     match frontend {
         Frontend::Port(entrance, protocol, port) => {
             let address: IpAddr = match entrance {
-                Entrance::Address(address) => address,
-                Entrance::NodePort { is_ipv6: false } => Ipv4Addr::UNSPECIFIED.into(),
-                Entrance::NodePort { is_ipv6: true } => Ipv6Addr::UNSPECIFIED.into(),
+                FrontendAddress::Address(address) => address,
+                FrontendAddress::NodePort { is_ipv6: false } => Ipv4Addr::UNSPECIFIED.into(),
+                FrontendAddress::NodePort { is_ipv6: true } => Ipv6Addr::UNSPECIFIED.into(),
             };
             format!("{}/{protocol}", SocketAddr::new(address, port))
         }
@@ -61,8 +61,8 @@ fn frontend(word: &str) -> Option<Frontend> {
     };
     let address: SocketAddr = address.parse().ok()?;
     let entrance = match address.ip() {
-        ip if ip.is_unspecified() => Entrance::NodePort { is_ipv6: ip.is_ipv6() },
-        ip => Entrance::Address(ip),
+        ip if ip.is_unspecified() => FrontendAddress::NodePort { is_ipv6: ip.is_ipv6() },
+        ip => FrontendAddress::Address(ip),
     };
     Some(Frontend::Port(
         entrance,

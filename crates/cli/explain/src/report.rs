@@ -1,4 +1,4 @@
-//! The answer. Its JSON is version 1, which docs/explain.md describes: a field may be added, but not changed.
+//! The answer. Its JSON is version 1, which docs/reference/explain.md describes: a field may be added, but not changed.
 
 use std::net::{IpAddr, SocketAddr};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use routing::{Entrance, Frontend, Notice, Protocol, Reasons, Route, Router, ServiceName};
+use routing::{Frontend, FrontendAddress, Notice, Protocol, Reasons, Route, Router, ServiceName};
 
 use crate::Target;
 use crate::nodes::Node;
@@ -26,7 +26,7 @@ pub struct Routes {
 impl Routes {
     pub fn new(subject: &Subject, node: &Node<'_>) -> Self {
         let mut router = Router::default();
-        router.set_surroundings(node.surroundings.clone());
+        router.set_node_context(node.surroundings.clone());
         router.replace_services(
             subject.services.iter().filter_map(|it| routing::Service::new(&it.object)).collect(),
         );
@@ -55,8 +55,8 @@ impl Routes {
             |ip| subject.asked().iter().any(|service| service.cluster_ips().any(|it| it == ip));
         consulted.sort_by_key(|frontend| match *frontend {
             Frontend::OtherPorts(_) => 0,
-            Frontend::Port(Entrance::Address(ip), ..) if is_cluster_ip(ip) => 1,
-            Frontend::Port(Entrance::NodePort { .. }, ..) => 2,
+            Frontend::Port(FrontendAddress::Address(ip), ..) if is_cluster_ip(ip) => 1,
+            Frontend::Port(FrontendAddress::NodePort { .. }, ..) => 2,
             Frontend::Port(..) => 3,
         });
         let beyond_limit = consulted.len().saturating_sub(MAX_FRONTENDS);
@@ -75,6 +75,6 @@ impl Routes {
 
 /// The frontend of that very address, and the NodePort of that number.
 pub fn candidates(address: SocketAddr, protocol: Protocol) -> [Frontend; 2] {
-    [Entrance::Address(address.ip()), Entrance::NodePort { is_ipv6: address.is_ipv6() }]
+    [FrontendAddress::Address(address.ip()), FrontendAddress::NodePort { is_ipv6: address.is_ipv6() }]
         .map(|entrance| Frontend::Port(entrance, protocol, address.port()))
 }

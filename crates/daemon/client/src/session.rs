@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use http::Method;
+use http::header::CONTENT_TYPE;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
@@ -81,9 +83,25 @@ impl Session {
             Call::Merge(body) => Request::send(Method::PATCH, path, "application/merge-patch+json", body),
             Call::Delete(body) => Request::send(Method::DELETE, path, "application/json", body),
         };
+        self.exchange(&request, limit).await
+    }
+
+    /// Makes one request, and returns the body of a successful answer. `limit` does not cover logging in, which
+    /// may wait for a person.
+    pub async fn send(&self, request: &http::Request<Bytes>, limit: Duration) -> Result<Vec<u8>, Failure> {
+        let request = Request {
+            method: request.method().clone(),
+            path: request.uri().to_string(),
+            body: request.headers().get(CONTENT_TYPE).map(|it| (it.clone(), request.body().clone())),
+            accept: Some("application/json, */*"),
+        };
+        self.exchange(&request, limit).await
+    }
+
+    async fn exchange(&self, request: &Request, limit: Duration) -> Result<Vec<u8>, Failure> {
         let keys = self.identity.keyring.keys().await?;
         let connection = self.connection(&keys).await?;
-        let outcome = within(limit, exchange(&connection, &request, &keys)).await;
+        let outcome = within(limit, exchange(&connection, request, &keys)).await;
         match &outcome {
             Err(Failure::Transport(reason)) => connection.close(reason),
             Err(Failure::Refused { code: 401, .. }) => self.identity.keyring.note(&keys, false).await,

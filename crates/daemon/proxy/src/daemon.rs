@@ -9,17 +9,19 @@ use proxy_config::{Config, Invocation};
 use tokio::sync::watch;
 use tokio::time::{Instant, interval_at};
 
-use crate::dataplane::{layout, sets};
 use crate::engine::{Effects, Engine, Input, Parts, Published, View};
 use crate::events::Recorder;
 use crate::health::Health;
-use crate::host::settings;
 use crate::janitor::Janitor;
 use crate::metrics::Metrics;
 use crate::node_name::{self, Sighting};
 use crate::takeover::{self, Edit, Takeover};
 use crate::web::{HealthPorts, Port, Routes};
-use crate::{Error, Features, reload, shared};
+use crate::{Error, reload};
+use dataplane::{layout, sets};
+use host::features::Features;
+use host::shared;
+use host::sysctls;
 
 /// How often the engine hears whether an API server can be reached.
 const CONNECTION_CHECK: Duration = Duration::from_secs(3);
@@ -47,8 +49,8 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     for family in &features.families {
         has_rules |= connection.has_chain(&sets::table(*family), layout::SERVICES_CHAIN)?;
     }
-    settings::apply_conntrack(&config);
-    settings::apply_to_process(&config);
+    sysctls::apply_conntrack(&config);
+    sysctls::apply_to_process(&config);
 
     let options = client::Options {
         node_name: node_name.clone(),
@@ -178,8 +180,8 @@ async fn follow_settings(
             Ok(()) = configs.changed() => {
                 let config = Arc::clone(&configs.borrow_and_update());
                 logging::init(config.logging());
-                settings::apply_conntrack(&config);
-                settings::apply_to_process(&config);
+                sysctls::apply_conntrack(&config);
+                sysctls::apply_to_process(&config);
                 Input::Config(config)
             }
             _ = checks.tick() => {

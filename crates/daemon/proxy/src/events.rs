@@ -33,7 +33,7 @@ impl Recorder {
         let (namespace, name) = service.parts();
         let regarding = json!({ "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid });
         // Every node notices the same, and with the same name only the first Event is stored.
-        let name = format!("{name}.{:016x}", crate::stable_hash(&format!("{uid} {note}")));
+        let name = format!("{name}.{:016x}", dataplane::stable_hash(&format!("{uid} {note}")));
         self.queue.record(
             json!({ "namespace": namespace, "name": name }),
             regarding,

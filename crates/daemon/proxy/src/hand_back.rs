@@ -7,9 +7,9 @@ use netfilter::Family;
 use netfilter::nft::Connection;
 
 use crate::Error;
-use crate::dataplane::sets;
 use crate::one_shot::remove_our_rules;
-use crate::shared;
+use dataplane::sets;
+use host::shared;
 
 const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 const PAUSE: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ pub fn hand_back(address: SocketAddr) -> Result<(), Error> {
 fn has_services(connection: &mut Connection, family: Family) -> Result<bool, Error> {
     let (table, mut has_any) = (sets::table(family), false);
     // A table that holds only the guard of loopback has no sets.
-    if connection.has_chain(&table, crate::dataplane::layout::SERVICES_CHAIN)? {
+    if connection.has_chain(&table, dataplane::layout::SERVICES_CHAIN)? {
         connection.elements(&table, &sets::CLUSTER_IPS, |_| has_any = true)?;
     }
     Ok(has_any)

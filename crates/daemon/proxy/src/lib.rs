@@ -4,26 +4,20 @@
 //! so that none delays a change of routes: the engine, the janitor, the listener to nftables, and the takeover.
 
 mod daemon;
-pub mod dataplane;
 mod engine;
 mod events;
 mod hand_back;
 mod health;
-mod host;
-pub mod intent;
 mod janitor;
 mod metrics;
 mod node_name;
 mod one_shot;
 mod reload;
-mod shared;
-pub mod survey;
 mod takeover;
 mod web;
 
 pub use daemon::run;
 pub use hand_back::hand_back;
-pub use host::features::Features;
 pub use one_shot::{cleanup, init_only};
 
 /// The release of kube-proxy whose behaviour is kept.
@@ -38,18 +32,15 @@ pub enum Error {
     /// The kernel refused a request.
     #[error("{0}{hint}", hint = .0.privilege_hint())]
     Kernel(#[from] netfilter::Error),
+    /// The kernel cannot run the rules.
+    #[error(transparent)]
+    Features(#[from] host::features::Error),
     /// The machine lacks something, or a setting cannot be used on it.
     #[error("{0}")]
     Unsuitable(String),
     /// A thread or the runtime could not be started.
     #[error("cannot start: {0}; check the limits on processes and open files")]
     Resources(#[from] std::io::Error),
-}
-
-/// FNV-1a, for values that must be the same on every node and in every release.
-fn stable_hash(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }
 
 fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

@@ -4,22 +4,24 @@ use netfilter::Family;
 use netfilter::nft::{Connection, Operation, Transaction};
 use proxy_config::Config;
 
-use crate::dataplane::{layout, sets};
-use crate::host::settings;
+use crate::Error;
 use crate::takeover::ipvs;
 use crate::web::Port;
-use crate::{Error, Features, shared};
+use dataplane::{layout, sets};
+use host::features::Features;
+use host::shared;
+use host::sysctls;
 
 /// `--init-only`: does what takes more than `CAP_NET_ADMIN`, so that the proxy itself needs no more.
 pub fn init_only(config: &Config) -> Result<(), Error> {
     let mut connection = Connection::open()?;
     // This also loads the modules whose sysctls are about to be set.
     let features = Features::probe(|trial| connection.check(trial))?;
-    settings::apply_conntrack(config);
+    sysctls::apply_conntrack(config);
     if config.localhost_node_ports() && features.families.contains(&Family::Ipv4) {
         let guard = [Operation::AddTable(sets::FORMAT), Operation::WriteChain(layout::loopback_guard())];
         connection.commit(&Transaction::on(&sets::table(Family::Ipv4), guard))?;
-        settings::set_route_localnet(true);
+        sysctls::set_route_localnet(true);
     }
     Ok(())
 }
@@ -43,7 +45,7 @@ pub fn cleanup(config: &Config) -> Result<(), Error> {
 pub(crate) fn remove_our_rules(connection: &mut Connection, with_kube_proxys: bool) -> Result<(), Error> {
     let had_guard = connection.has_chain(&sets::table(Family::Ipv4), layout::LOOPBACK_GUARD_CHAIN)?;
     if had_guard && !shared::loopback_is_guarded(connection) {
-        settings::set_route_localnet(false);
+        sysctls::set_route_localnet(false);
     }
     // Our tables go first: without the shared rules they would serve again what a successor does not.
     let mut remove = |family| -> Result<(), Error> {

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use crate::{Entrance, Frontend, Protocol, Slice, Surroundings};
+use crate::{Frontend, FrontendAddress, NodeContext, Protocol, Slice};
 
 /// The EndpointSlice in which API servers list themselves.
 const SLICE: &str = "default/kubernetes";
@@ -29,8 +29,9 @@ impl ApiServers {
     }
 
     /// The frontends on a server's address, or on one that the proxy was given for them.
-    pub fn frontends<'a>(&'a self, surroundings: &'a Surroundings) -> impl Iterator<Item = Frontend> + 'a {
-        let frontend = |it: &SocketAddr| Frontend::Port(Entrance::Address(it.ip()), Protocol::Tcp, it.port());
+    pub fn frontends<'a>(&'a self, surroundings: &'a NodeContext) -> impl Iterator<Item = Frontend> + 'a {
+        let frontend =
+            |it: &SocketAddr| Frontend::Port(FrontendAddress::Address(it.ip()), Protocol::Tcp, it.port());
         self.0.union(&surroundings.api_servers).map(frontend)
     }
 
@@ -38,10 +39,10 @@ impl ApiServers {
     pub fn allowed_behind(
         &self,
         frontend: Frontend,
-        surroundings: &Surroundings,
+        surroundings: &NodeContext,
     ) -> Option<&BTreeSet<SocketAddr>> {
         static NONE: BTreeSet<SocketAddr> = BTreeSet::new();
-        let Frontend::Port(Entrance::Address(ip), Protocol::Tcp, port) = frontend else { return None };
+        let Frontend::Port(FrontendAddress::Address(ip), Protocol::Tcp, port) = frontend else { return None };
         let address = SocketAddr::new(ip, port);
         if self.0.contains(&address) {
             // A server's own address works untranslated, and failover relies on it reaching that very server.

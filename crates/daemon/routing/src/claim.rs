@@ -9,8 +9,8 @@ use crate::api_servers::ApiServers;
 use crate::select::Candidates;
 use crate::service::Port;
 use crate::{
-    Action, Affinity, Entrance, Exposure, Forward, Frontend, HealthCheck, Notice, Protocol, Route, Selection,
-    Service, Slice, Surroundings,
+    Action, Affinity, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, NodeContext, Notice,
+    Protocol, Route, Selection, Service, Slice,
 };
 
 /// The most frontends that one Service gets.
@@ -50,13 +50,13 @@ pub(crate) fn requests(service: &Service) -> impl Iterator<Item = (Frontend, Tit
     let balancers = external.clone().flat_map(|it| &it.balancer_ips).filter(has_family);
     let external_ips = external.flat_map(|it| &it.external_ips).filter(has_family);
     let on_every_port = move |address: &IpAddr, title| {
-        let entrance = Entrance::Address(*address);
+        let entrance = FrontendAddress::Address(*address);
         ports().map(move |(index, port)| {
             (Frontend::Port(entrance, port.protocol, port.number), title, Some(index))
         })
     };
     let node_ports = service.cluster_ips.iter().flat_map(move |address| {
-        let entrance = Entrance::NodePort { is_ipv6: address.is_ipv6() };
+        let entrance = FrontendAddress::NodePort { is_ipv6: address.is_ipv6() };
         ports().filter_map(move |(index, port)| {
             Some((Frontend::Port(entrance, port.protocol, port.node_port?), Title::Allocated, Some(index)))
         })
@@ -79,7 +79,7 @@ pub(crate) struct Wishes {
 pub(crate) fn wishes(
     service: &Service,
     slices: &[Slice],
-    surroundings: &Surroundings,
+    surroundings: &NodeContext,
     api_servers: &ApiServers,
 ) -> Wishes {
     let mut wishes = Wishes::default();
@@ -123,8 +123,8 @@ pub(crate) fn wishes(
                 wishes.routes.extend(route.map(|route| (frontend, route)));
                 continue;
             }
-            let is_cluster_ip =
-                title == Title::Allocated && matches!(frontend, Frontend::Port(Entrance::Address(_), ..));
+            let is_cluster_ip = title == Title::Allocated
+                && matches!(frontend, Frontend::Port(FrontendAddress::Address(_), ..));
             route.action = action(service, port, candidates, is_cluster_ip, surroundings);
             let policies = [service.internal_is_local, service.external_is_local];
             if is_cluster_ip
@@ -174,7 +174,7 @@ fn to_api_servers(
     service: &Service,
     (frontend, title): (Frontend, Title),
     servers: &Candidates<'_>,
-    surroundings: &Surroundings,
+    surroundings: &NodeContext,
 ) -> Option<Route> {
     // Hints or affinity could tie the node to a server that has died.
     let endpoints = Some(servers.without_hints()).filter(|it| !it.targets.is_empty())?;
@@ -195,7 +195,7 @@ fn action(
     port: &Port,
     candidates: &Candidates<'_>,
     is_cluster_ip: bool,
-    surroundings: &Surroundings,
+    surroundings: &NodeContext,
 ) -> Action {
     let cluster = candidates.cluster(surroundings);
     if cluster.targets.is_empty() {
@@ -218,7 +218,7 @@ fn allowed_sources(
     service: &Service,
     is_ipv6: bool,
     exempt: &[IpAddr],
-    surroundings: &Surroundings,
+    surroundings: &NodeContext,
 ) -> Option<Box<[IpNet]>> {
     let external = service.external.as_deref()?;
     let mut ranges = external.source_ranges.as_deref()?.to_vec();

@@ -16,9 +16,9 @@ mod slice;
 pub use node::Node;
 pub use reasons::{Exemption, Omission, Reasons, Role};
 pub use route::{
-    Action, Affinity, Entrance, Exposure, Forward, Frontend, HealthCheck, Notice, Protocol, Route,
+    Action, Affinity, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, Notice, Protocol, Route,
 };
-pub use router::{Router, Surroundings, Update};
+pub use router::{NodeContext, Router, Update};
 pub use select::{Basis, MAX_ENDPOINTS, Selection};
 pub use service::{Service, ServiceName};
 pub use slice::{Slice, SliceName};

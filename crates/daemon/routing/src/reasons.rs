@@ -6,7 +6,7 @@ use crate::api_servers::ApiServers;
 use crate::claim::{self, Title};
 use crate::select::Candidates;
 use crate::slice::Endpoint;
-use crate::{Basis, Entrance, Frontend, Selection, Service, Slice, Surroundings};
+use crate::{Basis, Frontend, FrontendAddress, NodeContext, Selection, Service, Slice};
 
 /// Why no proxy of ours carries a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,7 @@ pub struct Reasons {
 pub(crate) fn reasons(
     service: &Service,
     slices: &[Slice],
-    surroundings: &Surroundings,
+    surroundings: &NodeContext,
     api_servers: &ApiServers,
     frontend: Frontend,
 ) -> Option<Reasons> {
@@ -92,7 +92,7 @@ pub(crate) fn reasons(
     let role = match (title, frontend) {
         (Title::Balancer, _) => Role::Balancer,
         (Title::ExternalIp, _) => Role::ExternalIp,
-        (Title::Allocated, Frontend::Port(Entrance::NodePort { .. }, ..)) => Role::NodePort,
+        (Title::Allocated, Frontend::Port(FrontendAddress::NodePort { .. }, ..)) => Role::NodePort,
         (Title::Allocated, _) => Role::ClusterIp,
     };
     let candidates = Candidates::all(slices, port, frontend.is_ipv6());
@@ -126,7 +126,7 @@ pub(crate) fn reasons(
     })
 }
 
-fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, surroundings: &Surroundings) -> Omission {
+fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, surroundings: &NodeContext) -> Omission {
     match basis {
         _ if !endpoint.ready && !endpoint.terminating => Omission::NotReady,
         _ if !endpoint.ready && !endpoint.serving => Omission::Stopped,

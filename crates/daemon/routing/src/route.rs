@@ -39,7 +39,7 @@ impl Display for Protocol {
 
 /// The addresses on which a frontend listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Entrance {
+pub enum FrontendAddress {
     /// One address: a ClusterIP, an externalIP or a load balancer's.
     Address(IpAddr),
     /// This node's NodePort addresses of one family.
@@ -49,7 +49,7 @@ pub enum Entrance {
     },
 }
 
-impl Entrance {
+impl FrontendAddress {
     /// Which family it belongs to.
     pub fn is_ipv6(self) -> bool {
         match self {
@@ -63,7 +63,7 @@ impl Entrance {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Frontend {
     /// One port.
-    Port(Entrance, Protocol, u16),
+    Port(FrontendAddress, Protocol, u16),
     /// Every port of a ClusterIP that its Service does not define.
     OtherPorts(IpAddr),
 }
@@ -81,10 +81,10 @@ impl Frontend {
 impl Display for Frontend {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Port(Entrance::Address(address), protocol, port) => {
+            Self::Port(FrontendAddress::Address(address), protocol, port) => {
                 write!(f, "{}/{protocol}", SocketAddr::new(address, port))
             }
-            Self::Port(Entrance::NodePort { is_ipv6 }, protocol, port) => {
+            Self::Port(FrontendAddress::NodePort { is_ipv6 }, protocol, port) => {
                 write!(f, "{} NodePort {port}/{protocol}", if is_ipv6 { "IPv6" } else { "IPv4" })
             }
             Self::OtherPorts(address) => write!(f, "{address}"),

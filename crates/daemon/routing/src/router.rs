@@ -17,7 +17,7 @@ const ESSENTIAL: [(&str, &str); 4] = [
 
 /// What routes depend on, besides Services and their endpoints.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Surroundings {
+pub struct NodeContext {
     /// This node's zone.
     pub zone: Option<String>,
     /// This node's primary addresses.
@@ -64,7 +64,7 @@ struct Entry {
 /// The Services and endpoints of a cluster, as one node routes them.
 #[derive(Default)]
 pub struct Router {
-    surroundings: Surroundings,
+    surroundings: NodeContext,
     api_servers: ApiServers,
     entries: HashMap<ServiceName, Box<Entry>>,
     slice_owners: HashMap<SliceName, ServiceName>,
@@ -149,7 +149,7 @@ impl Router {
     }
 
     /// Changes what all routes depend on.
-    pub fn set_surroundings(&mut self, surroundings: Surroundings) {
+    pub fn set_node_context(&mut self, surroundings: NodeContext) {
         let old = std::mem::replace(&mut self.surroundings, surroundings);
         let new = &self.surroundings;
         if (&old.zone, old.ignores_node_hints) != (&new.zone, new.ignores_node_hints) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use crate::Surroundings;
+use crate::NodeContext;
 use crate::service::Port;
 use crate::slice::{Endpoint, Slice};
 
@@ -73,7 +73,7 @@ impl<'a> Candidates<'a> {
     }
 
     /// The endpoints for a Cluster policy.
-    pub fn cluster(&self, surroundings: &Surroundings) -> Selection {
+    pub fn cluster(&self, surroundings: &NodeContext) -> Selection {
         let ready = || self.0.iter().map(|(_, endpoint)| *endpoint).filter(|endpoint| endpoint.ready);
         // Hints count only when every ready endpoint has them, since they are added one slice at a time.
         let is_for_node = |endpoint: &Endpoint| endpoint.is_for_this_node == Some(true);

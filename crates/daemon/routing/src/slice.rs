@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::{Protocol, ServiceName, Surroundings};
+use crate::{NodeContext, Protocol, ServiceName};
 
 const TRIGGER_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
@@ -92,7 +92,7 @@ impl Port {
 }
 
 impl Endpoint {
-    pub fn is_for_zone(&self, surroundings: &Surroundings) -> bool {
+    pub fn is_for_zone(&self, surroundings: &NodeContext) -> bool {
         self.for_zones.iter().any(|hint| Some(&**hint) == surroundings.zone.as_deref())
     }
 

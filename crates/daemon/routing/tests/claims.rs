@@ -1,7 +1,7 @@
 //! Who gets a frontend, and the limits. Which endpoints it then has is checked with real packets.
 #![allow(clippy::unwrap_used)]
 
-use routing::{Action, Basis, MAX_ENDPOINTS, Notice, Router, Service, Slice, Surroundings, Update};
+use routing::{Action, Basis, MAX_ENDPOINTS, NodeContext, Notice, Router, Service, Slice, Update};
 use serde_json::{Value, json};
 
 const SHARED: &str = "198.51.100.1";
@@ -73,7 +73,7 @@ fn an_address_is_given_up_when_an_api_server_appears_there() {
     put_service(&mut router, "web", 2020, json!({ "clusterIP": "198.19.0.1", "externalIPs": [SHARED] }), &[]);
     assert_eq!(outcome(&mut router), (Some("test/web".into()), vec![]));
     let api_servers = [format!("{SHARED}:80").parse().unwrap()].into();
-    router.set_surroundings(Surroundings { api_servers, ..Surroundings::default() });
+    router.set_node_context(NodeContext { api_servers, ..NodeContext::default() });
     assert_eq!(outcome(&mut router), (None, vec!["test/web".into()]));
 }
 
@@ -81,11 +81,7 @@ fn an_address_is_given_up_when_an_api_server_appears_there() {
 fn behind_the_shared_address() -> Router {
     let mut router = Router::default();
     let api_servers = [format!("{SHARED}:80").parse().unwrap()].into();
-    router.set_surroundings(Surroundings {
-        api_servers,
-        zone: Some("east".into()),
-        ..Surroundings::default()
-    });
+    router.set_node_context(NodeContext { api_servers, zone: Some("east".into()), ..NodeContext::default() });
     put_endpoints(&mut router, "default/kubernetes", &endpoints(2));
     router
 }

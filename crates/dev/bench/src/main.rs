@@ -1,5 +1,5 @@
 //! Measures nodegate beside kube-proxy in sealed clusters. `scripts/bench` runs it, and
-//! `docs/performance.md` gives the method.
+//! `docs/reference/performance.md` gives the method.
 //!
 //! A part puts a `workload` into a cluster, runs each `contender` on a `station` of its own, and adds
 //! readings to a `table`. As in the test bed, a failure to set something up is a panic.

@@ -10,7 +10,7 @@ use clap::{ValueEnum, value_parser};
 use crate::contender::Contender;
 use crate::growth::Case;
 
-pub const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/performance.md");
+pub const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/reference/performance.md");
 
 /// Measures nodegate beside kube-proxy in sealed clusters
 #[derive(clap::Parser)]
@@ -37,7 +37,7 @@ pub struct Options {
     /// Where to write results.json, results.md and the charts
     #[arg(long, value_name = "FOLDER", default_value_os_t = built("bench"))]
     pub output: PathBuf,
-    /// Also write the tables into docs/performance.md, or another page, and the charts beside it
+    /// Also write the tables into docs/reference/performance.md, or another page, and the charts beside it
     #[arg(long, value_name = "PAGE", num_args = 0..=1, require_equals = true, default_missing_value = PAGE)]
     pub publish: Option<PathBuf>,
     /// Measure nothing, and take the results from this results.json

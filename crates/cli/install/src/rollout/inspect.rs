@@ -1,10 +1,10 @@
 //! Looks at a node with the new image, before that has to work there.
 
+use host::report::{FamilyReport, NodeReport, Outcome};
 use manifests::Component;
 use model::json::text;
 use model::terminal::{Style, counted, short_list};
 use parking_lot::Mutex;
-use proxy::survey::{FamilySurvey, Outcome, Survey};
 
 use super::Rollout;
 use super::errand::REPORT_PATH;
@@ -72,20 +72,20 @@ impl Rollout<'_> {
         Ok(objection)
     }
 
-    pub(super) fn survey(&self, node: &str) -> Result<Survey> {
+    pub(super) fn survey(&self, node: &str) -> Result<NodeReport> {
         let errand = self.our_errand("check", &["on-node", "survey", "--report", REPORT_PATH]);
         let report = self.send(&errand, node, || Ok(()))?;
-        Survey::from_json(&report)
+        NodeReport::from_json(&report)
             .map_err(|cause| Error::Failed(format!("{node}: {cause}; check that --image is nodegate's")))
     }
 }
 
 /// Whether kube-proxy has left what only it can remove: the state of IPVS.
-pub fn has_leftovers(survey: &Survey) -> bool {
+pub fn has_leftovers(survey: &NodeReport) -> bool {
     survey.ipvs.get() == Ok(&true)
 }
 
-fn objection(survey: &Survey, checks_forward: bool) -> Option<String> {
+fn objection(survey: &NodeReport, checks_forward: bool) -> Option<String> {
     let in_use = survey.families().into_iter().filter(|(_, family)| family.in_use.get() != Ok(&false));
     in_use.into_iter().find_map(|(name, family)| {
         match family.support.get().map(|support| &support.lacks) {
@@ -101,7 +101,7 @@ fn objection(survey: &Survey, checks_forward: bool) -> Option<String> {
     })
 }
 
-fn forward_fault(name: &str, family: &FamilySurvey) -> Option<String> {
+fn forward_fault(name: &str, family: &FamilyReport) -> Option<String> {
     [("iptables-nft", &family.forward_iptables_nft), ("iptables-legacy", &family.forward_iptables_legacy)]
         .into_iter()
         .find_map(|(back_end, chain)| {

@@ -9,11 +9,11 @@ mod visit;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use host::report::NodeReport;
 use manifests::Component;
 use model::Api;
 use model::terminal::{Style, counted, short_list};
 use parking_lot::Mutex;
-use proxy::survey::Survey;
 
 use crate::console::{self, say};
 use crate::daemon_set::Revisions;
@@ -31,7 +31,7 @@ struct Rollout<'a> {
     pace: &'a Pace,
     plan: Plan,
     /// What each node was like before its turn.
-    surveys: Mutex<BTreeMap<String, Survey>>,
+    surveys: Mutex<BTreeMap<String, NodeReport>>,
     /// While going back, one node's trouble does not keep the others waiting.
     is_going_back: bool,
     /// Set once a node has failed, so that no other is started or waited for.

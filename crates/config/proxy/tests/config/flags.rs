@@ -137,7 +137,7 @@ fn findings_about_a_flag_name_the_flag() {
 
 #[test]
 fn the_manual_names_every_flag() {
-    let manual = include_str!("../../../../../docs/configuration.md");
+    let manual = include_str!("../../../../../docs/reference/configuration.md");
     let help = proxy_config::help("nodegate proxy");
     let names = help.lines().filter_map(|line| line.strip_prefix("  --")?.split(' ').next());
     let names =

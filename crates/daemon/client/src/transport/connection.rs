@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use http::Method;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, USER_AGENT};
+use http::{HeaderValue, Method};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 
@@ -25,7 +25,7 @@ pub struct Request {
     /// With its query.
     pub path: String,
     /// Its media type and its content.
-    pub body: Option<(&'static str, Bytes)>,
+    pub body: Option<(HeaderValue, Bytes)>,
     /// The media types that the answer may have; without them, protobuf is preferred.
     pub accept: Option<&'static str>,
 }
@@ -45,7 +45,7 @@ impl Request {
 
     /// A request that sends JSON of the given media type, and is answered in JSON.
     pub fn send(method: Method, path: &str, media_type: &'static str, body: &serde_json::Value) -> Self {
-        let body = Some((media_type, body.to_string().into()));
+        let body = Some((HeaderValue::from_static(media_type), body.to_string().into()));
         Self { method, path: path.to_owned(), body, accept: Some("application/json") }
     }
 
@@ -66,7 +66,7 @@ impl Request {
                 proxy.authorization().into_iter().fold(head, |head, it| head.header(PROXY_AUTHORIZATION, it))
             }
         };
-        if let Some((media_type, _)) = self.body {
+        if let Some((media_type, _)) = &self.body {
             head = head.header(CONTENT_TYPE, media_type);
         }
         head = match self.accept {

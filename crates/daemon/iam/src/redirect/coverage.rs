@@ -29,7 +29,7 @@ pub async fn watch_coverage(agent: Arc<Agent>, mut sandboxes: Sandboxes) {
     let cilium = LazyLock::new(start_cilium);
     agent.callers.synced().await;
     loop {
-        let problem = Survey {
+        let problem = NodeReport {
             redirect: &agent.settings.redirect,
             local_addresses: client::local_addresses(),
             keeper: &agent.keeper,
@@ -57,7 +57,7 @@ struct ForeignRedirects {
     were_found: bool,
 }
 
-struct Survey<'a> {
+struct NodeReport<'a> {
     redirect: &'a Redirect,
     local_addresses: Vec<IpAddr>,
     keeper: &'a Keeper,
@@ -71,7 +71,7 @@ struct Survey<'a> {
     is_redirect_proven: bool,
 }
 
-impl Survey<'_> {
+impl NodeReport<'_> {
     fn run(&mut self, store: &Store, trusted: &[String]) -> Option<String> {
         let mut problems = BTreeSet::new();
         for pod in store.pods().filter(|pod| !pod.addresses.is_empty() && !trusted.contains(&pod.namespace)) {

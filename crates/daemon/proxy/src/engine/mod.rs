@@ -18,14 +18,15 @@ use routing::{Node, Service, ServiceName, Slice};
 pub use effects::{Effects, Unserved};
 pub use view::View;
 
-use crate::dataplane::{self, Dataplane, Found, Layout, OnRefusal, Written};
+use crate::Error;
 use crate::health::Health;
-use crate::host::settings;
 use crate::janitor::Work;
 use crate::metrics::Metrics;
-use crate::shared;
 use crate::takeover::{Conditions, Edit, Takeover};
-use crate::{Error, Features};
+use dataplane::{self, Dataplane, Found, Layout, OnRefusal, Written};
+use host::features::Features;
+use host::shared;
+use host::sysctls;
 use pacing::Pacer;
 
 /// The least pause between two comparisons with the kernel, so that fighting a rival cannot take a whole core.
@@ -308,7 +309,7 @@ impl Engine {
         if is_new_layout {
             effects.doubt_all_flows(Vec::new());
             if self.layout.localhost_node_ports {
-                settings::set_route_localnet(true);
+                sysctls::set_route_localnet(true);
             }
             published.send_replace(Published {
                 node_addresses: view.node_addresses(),

@@ -9,10 +9,10 @@ use ipnet::IpNet;
 use proxy_config::{Config, Mode};
 use routing::{Node, Router, Service, Slice};
 
-use crate::dataplane::{Layout, Sharing};
-use crate::host::settings;
-use crate::intent;
 use crate::takeover::Conditions;
+use dataplane::intent;
+use dataplane::{Layout, Sharing};
+use host::sysctls;
 
 /// The lists without which nothing is written: an empty one would remove rules that are right.
 const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, NETWORKS];
@@ -99,7 +99,7 @@ impl View {
 
     /// Tells the router of changes to anything but Services and slices.
     pub fn update_surroundings(&mut self) {
-        self.router.set_surroundings(intent::surroundings(
+        self.router.set_node_context(intent::node_context(
             &self.config,
             &self.node,
             self.api_servers.clone(),
@@ -109,7 +109,7 @@ impl View {
     pub fn layout(&self, can_reject: bool) -> Layout {
         let Conditions { has_ipvs_leftovers, shared_mode } = self.conditions;
         let mut layout = Layout {
-            guards_loopback: self.config.localhost_node_ports() || settings::routes_localnet(),
+            guards_loopback: self.config.localhost_node_ports() || sysctls::routes_localnet(),
             service_networks: IpNet::aggregate(&self.networks.values().flatten().copied().collect()),
             has_ipvs_leftovers,
             can_reject,

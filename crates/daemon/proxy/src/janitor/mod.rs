@@ -13,8 +13,8 @@ use netfilter::nft::Connection;
 use parking_lot::{Condvar, Mutex};
 use routing::{Frontend, Protocol, Route};
 
-use crate::dataplane::{EndpointId, Layout};
 use crate::metrics::Metrics;
+use dataplane::{EndpointId, Layout};
 use worker::Worker;
 
 /// Takes work from the engine.
@@ -154,14 +154,14 @@ impl Shared {
 
 #[cfg(test)]
 mod tests {
-    use routing::{Action, Affinity, Basis, Entrance, Exposure, Forward, Selection, ServiceName};
+    use routing::{Action, Affinity, Basis, Exposure, Forward, FrontendAddress, Selection, ServiceName};
 
     use super::*;
 
     const DONE: Outcome = Outcome { has_swept: true, has_forgotten: true };
 
     fn udp(port: u16) -> Frontend {
-        Frontend::Port(Entrance::NodePort { is_ipv6: false }, Protocol::Udp, port)
+        Frontend::Port(FrontendAddress::NodePort { is_ipv6: false }, Protocol::Udp, port)
     }
 
     /// A route with affinity to one endpoint, and that endpoint's id.

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use netfilter::Family;
 use netfilter::conntrack::{self, Flow, Scope};
 use netfilter::nft::{Connection, Operation, Set, Transaction};
-use routing::{Entrance, Frontend, Protocol};
+use routing::{Frontend, FrontendAddress, Protocol};
 
 use super::{Backlog, Outcome, Shared};
-use crate::dataplane::EndpointId;
-use crate::dataplane::sets::{self, CLIENTS};
 use crate::metrics::Metrics;
+use dataplane::EndpointId;
+use dataplane::sets::{self, CLIENTS};
 
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 const CLIENTS_PER_TRANSACTION: usize = 1000;
@@ -66,9 +66,9 @@ impl Worker {
         let is_stale = |flow: &Flow| {
             let at = |entrance| Frontend::Port(entrance, Protocol::Udp, flow.destination.port());
             let node_port = has_node_ports(flow.destination.ip())
-                .then(|| at(Entrance::NodePort { is_ipv6: family == Family::Ipv6 }));
+                .then(|| at(FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 }));
             let candidates =
-                [Some(at(Entrance::Address(flow.destination.ip()))), node_port].into_iter().flatten();
+                [Some(at(FrontendAddress::Address(flow.destination.ip()))), node_port].into_iter().flatten();
             if !candidates.clone().any(|frontend| work.frontends.contains(&frontend)) {
                 return false;
             }

@@ -18,8 +18,8 @@ use crate::engine::Input;
 use crate::events::Recorder;
 use crate::health::Health;
 use crate::metrics::Metrics;
-use crate::shared::Settings;
 use crate::web::Port;
+use host::shared::Settings;
 use worker::Worker;
 
 enum Signal {

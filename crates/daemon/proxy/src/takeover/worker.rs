@@ -11,11 +11,11 @@ use proxy_config::Mode;
 
 use super::rival::Rival;
 use super::{Conditions, Edit, Parts, Signal, ipvs};
-use crate::dataplane::layout::priority;
-use crate::dataplane::sets;
 use crate::engine::Input;
-use crate::shared::{self, BackEnds, Repair, Store};
 use crate::web::Port;
+use dataplane::layout::priority;
+use dataplane::sets;
+use host::shared::{self, BackEnds, Repair, Store};
 
 /// iptables-legacy and IPVS send no events, so they are looked at: this often, or that often where we have rules.
 const POLL: Duration = Duration::from_secs(1);

@@ -10,11 +10,11 @@ use routing::{HealthCheck, ServiceName};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::dataplane::Layout;
-use crate::dataplane::layout::everywhere;
 use crate::engine::Published;
 use crate::events::Recorder;
 use crate::health::Health;
+use dataplane::Layout;
+use dataplane::layout::everywhere;
 use runtime::server::{self, Connections, Response};
 
 /// How often to try a port that is taken, and to look for new addresses of this machine.

@@ -1,6 +1,6 @@
 //! `forward-drop`: a host's firewall in the way of Service traffic.
 
-use proxy::survey::{FamilySurvey, Forward, Outcome};
+use host::report::{FamilyReport, Forward, Outcome};
 
 use super::Audit;
 use crate::mend::Mend;
@@ -10,7 +10,7 @@ use crate::shell::Command;
 const LOST: (Severity, &str) = (Severity::Critical, "Traffic that is forwarded to a Service's pod is lost.");
 
 impl<'a> Audit<'a> {
-    pub fn firewall(&mut self, family: &str, facts: &'a FamilySurvey) {
+    pub fn firewall(&mut self, family: &str, facts: &'a FamilyReport) {
         let iptables = if family == "IPv4" { "iptables" } else { "ip6tables" };
         for (back_end, fact) in [
             (Some("nft"), &facts.forward_iptables_nft),
@@ -49,7 +49,7 @@ impl<'a> Audit<'a> {
 }
 
 /// Of a `FORWARD` chain that accepts nothing itself. Either proxy keeps `KUBE-FORWARD` there, except in nftables mode.
-fn in_iptables(facts: &FamilySurvey, has_kube_forward: bool) -> (Severity, &'static str) {
+fn in_iptables(facts: &FamilyReport, has_kube_forward: bool) -> (Severity, &'static str) {
     let tables = facts.tables.get();
     let is_nftables_mode = tables.is_ok_and(|it| it.kube_proxy_nftables || it.nodegate_nftables_mode);
     let has_proxy = is_nftables_mode

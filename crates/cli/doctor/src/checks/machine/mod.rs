@@ -3,7 +3,7 @@
 mod firewall;
 mod leftovers;
 
-use proxy::survey::{FamilySurvey, Survey};
+use host::report::{FamilyReport, NodeReport};
 
 use crate::Report;
 use crate::mend::Mend;
@@ -14,19 +14,19 @@ const OLDEST_KERNEL: [u32; 2] = [5, 13];
 const PERSIST: &str = "Put it in /etc/sysctl.d too, to outlast a reboot.";
 
 struct Audit<'a> {
-    survey: &'a Survey,
+    survey: &'a NodeReport,
     label: Label,
     report: Report,
     program: &'a str,
 }
 
-pub fn audit(survey: &Survey, program: &str) -> Report {
+pub fn audit(survey: &NodeReport, program: &str) -> Report {
     let name = client::host_name();
     let report = Report { is_local: true, ..Report::new(format!("Machine {name}, Linux {}", survey.kernel)) };
     let mut audit = Audit { survey, label: Label::new("Machine", "", &name), report, program };
     audit.release();
     audit.conntrack();
-    let is_used = |facts: &FamilySurvey| facts.in_use.get() != Ok(&false);
+    let is_used = |facts: &FamilyReport| facts.in_use.get() != Ok(&false);
     for (family, facts) in survey.families() {
         // A machine with no address yet will most likely have IPv4.
         if is_used(facts) || family == "IPv4" && !is_used(&survey.ipv6) {
@@ -41,7 +41,7 @@ pub fn audit(survey: &Survey, program: &str) -> Report {
 }
 
 impl<'a> Audit<'a> {
-    fn known<T>(&mut self, id: Id, fact: &'a proxy::survey::Fact<T>) -> Option<&'a T> {
+    fn known<T>(&mut self, id: Id, fact: &'a host::report::Fact<T>) -> Option<&'a T> {
         let hint = |reason: &str| match reason.contains("not permitted") || reason.contains("denied") {
             true => "the kernel tells only root, with CAP_NET_ADMIN".to_owned(),
             false => reason.to_owned(),
@@ -69,7 +69,7 @@ impl<'a> Audit<'a> {
         }
     }
 
-    fn features(&mut self, family: &str, facts: &'a FamilySurvey) {
+    fn features(&mut self, family: &str, facts: &'a FamilyReport) {
         let Some(support) = self.known(Id::KernelFeature, &facts.support) else { return };
         let (severity, option, consequence) = match &support.lacks {
             Some(option) => {
@@ -94,7 +94,7 @@ impl<'a> Audit<'a> {
         );
     }
 
-    fn sysctls(&mut self, family: &str, facts: &'a FamilySurvey) {
+    fn sysctls(&mut self, family: &str, facts: &'a FamilyReport) {
         let (forwarding, bridging) = match family {
             "IPv4" => ("net.ipv4.ip_forward", "net.bridge.bridge-nf-call-iptables"),
             _ => ("net.ipv6.conf.all.forwarding", "net.bridge.bridge-nf-call-ip6tables"),
@@ -156,7 +156,7 @@ impl<'a> Audit<'a> {
 
 #[cfg(test)]
 mod tests {
-    use proxy::survey::{Conntrack, Fact};
+    use host::report::{Conntrack, Fact};
     use serde_json::json;
 
     use super::*;
@@ -175,7 +175,7 @@ mod tests {
             "version": 1, "kernel": "5.13.0-9", "conntrack": {"count": 74, "max": 100}, "podBridge": null,
             "ipvs": false, "ipv4": family(None), "ipv6": family(None),
         });
-        let mut survey = Survey::from_json(&survey.to_string()).unwrap();
+        let mut survey = NodeReport::from_json(&survey.to_string()).unwrap();
         assert!(audit(&survey, "nodegate").findings.is_empty());
 
         survey.kernel = "5.4.0".into();

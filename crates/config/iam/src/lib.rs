@@ -1,0 +1,1 @@
+//! kube2iam's flags, and the rules for which roles a namespace allows.

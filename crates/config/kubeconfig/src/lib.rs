@@ -1,0 +1,1 @@
+//! Reads kubeconfig files as client-go does.

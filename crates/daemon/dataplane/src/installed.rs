@@ -1,0 +1,225 @@
+//! What the kernel holds for some frontends, read back without changing anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use netfilter::nft::{Chain, Connection, Element, ListedChain, Set, Snapshot, Statement, Value};
+use netfilter::{Error, Family};
+use routing::{Action, Exposure, Frontend, FrontendAddress, Route};
+use serde::{Deserialize, Serialize};
+
+use super::ladder::TIERS;
+use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, GUARDED, Pool};
+use super::{Layout, Sharing};
+
+/// A route as the kernel has it, in terms that do not depend on the tables' format.
+///
+/// One release reads another's JSON of this, so a field may be added but never changed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InstalledRoute {
+    /// `forward` or `reject`; empty if the kernel does not know the frontend.
+    pub action: String,
+    /// The Service that it is noted for.
+    pub service: Option<String>,
+    /// The `externalTrafficPolicy`, unless it is a ClusterIP.
+    pub external_policy: Option<String>,
+    /// Where connections go.
+    pub endpoints: BTreeSet<SocketAddr>,
+    /// Where those from outside go under a Local policy.
+    pub local_endpoints: BTreeSet<SocketAddr>,
+    /// The only sources that may connect.
+    pub allowed_sources: Option<BTreeSet<String>>,
+    /// Whether clients keep to an endpoint.
+    pub has_affinity: bool,
+    /// What is amiss among its elements, whatever the route should be.
+    pub faults: Vec<String>,
+}
+
+impl InstalledRoute {
+    /// What [`read`] should find for this route.
+    pub fn intended(frontend: Frontend, route: Option<&Route>) -> Self {
+        let Some(route) = route else { return Self::default() };
+        let mut held = Self {
+            action: "reject".into(),
+            service: matches!(frontend, Frontend::Port(..)).then(|| route.service.to_string()),
+            allowed_sources: route
+                .allowed_sources
+                .as_ref()
+                .map(|it| it.iter().map(IpNet::to_string).collect()),
+            ..Self::default()
+        };
+        if let Action::Forward(forward) = &route.action {
+            held.action = "forward".into();
+            held.endpoints.extend(&forward.endpoints.targets);
+            held.has_affinity = forward.affinity.is_some() && !held.endpoints.is_empty();
+            held.external_policy = match &forward.exposure {
+                Exposure::Internal => None,
+                Exposure::External => Some("Cluster".into()),
+                Exposure::ExternalLocal(local) => {
+                    held.local_endpoints.extend(&local.targets);
+                    Some("Local".into())
+                }
+            };
+        }
+        held
+    }
+}
+
+/// What is held for each of `frontends`, and what is amiss with their tables as a whole.
+///
+/// Sets are read as a stream, so memory does not grow with the elements of other frontends.
+pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>), Error> {
+    let mut connection = Connection::open()?;
+    let (mut held, mut faults) = (vec![InstalledRoute::default(); frontends.len()], Vec::new());
+    for family in Family::ALL {
+        let asked = frontends.iter().enumerate().filter(|(_, frontend)| sets::family(**frontend) == family);
+        let mut found: Vec<_> = asked.map(|(index, it)| (index, sets::key(*it), Elements::new())).collect();
+        if found.is_empty() {
+            continue;
+        }
+        let table = sets::table(family);
+        let Some(snapshot) = connection.snapshot(&table, &[])? else {
+            faults.push(format!("there is no table {table}"));
+            continue;
+        };
+        faults.extend(table_faults(family, &snapshot).iter().map(|fault| format!("table {table}: {fault}")));
+        for set in sets::all() {
+            let is_in_set = |index: usize| sets::holding(frontends[index]).contains(&set);
+            let mut readers: Vec<_> = found.iter_mut().filter(|(index, ..)| is_in_set(*index)).collect();
+            if readers.is_empty() {
+                continue;
+            }
+            connection.elements(&table, set, |element| {
+                for (.., elements) in readers.iter_mut().filter(|(_, key, _)| element.key.starts_with(key)) {
+                    elements.entry(set.name).or_default().push(element.clone());
+                }
+            })?;
+        }
+        for (index, _, elements) in found {
+            held[index] = decode(frontends[index], &elements, &snapshot);
+        }
+    }
+    Ok((held, faults))
+}
+
+/// One frontend's elements, by the name of their set.
+type Elements = BTreeMap<&'static str, Vec<Element>>;
+
+fn within<'a>(elements: &'a Elements, set: &Set) -> &'a [Element] {
+    elements.get(set.name).map_or(&[], Vec::as_slice)
+}
+
+fn decode(frontend: Frontend, elements: &Elements, snapshot: &Snapshot) -> InstalledRoute {
+    let (mut held, has) = (InstalledRoute::default(), |set: &Set| elements.contains_key(set.name));
+    let Frontend::Port(entrance, ..) = frontend else {
+        held.action.extend(has(&CLUSTER_IPS).then_some("reject"));
+        return held;
+    };
+    let sets = sets::for_entrance(entrance);
+    // Translation comes before refusal.
+    for (set, action) in [(&sets.refused, "reject"), (&sets.served, "forward")] {
+        if let Some(element) = within(elements, set).first() {
+            (held.action, held.service) = (action.into(), element.comment().map(str::to_owned));
+        }
+    }
+    let policies = [(&sets.external_local, "Local"), (&sets.external, "Cluster")];
+    held.external_policy = policies.into_iter().find(|(set, _)| has(set)).map(|(_, name)| name.into());
+    let ranges = within(elements, &ALLOWED_SOURCES).iter().filter_map(|it| range(sets::family(frontend), it));
+    held.allowed_sources = has(&GUARDED).then(|| ranges.collect());
+    held.has_affinity = has(&sets.any.affinity);
+    held.endpoints = pool(&sets.any, entrance, elements, snapshot, &mut held.faults);
+    held.local_endpoints = pool(&sets.local, entrance, elements, snapshot, &mut held.faults);
+    for (set, tier) in sets.larger_than.iter().zip(TIERS) {
+        if held.endpoints.len().max(held.local_endpoints.len()) > tier && !has(set) {
+            held.faults.push(format!("it is missing from {}, so some endpoints get no traffic", set.name));
+        }
+    }
+    held
+}
+
+fn pool(
+    pool: &Pool,
+    entrance: FrontendAddress,
+    elements: &Elements,
+    snapshot: &Snapshot,
+    faults: &mut Vec<String>,
+) -> BTreeSet<SocketAddr> {
+    let slot = |element: &Element| match element.value {
+        Value::Target(target) => Some((element.key.last_number()? as usize, target)),
+        _ => None,
+    };
+    let map = pool.endpoints(entrance);
+    // A dump may repeat an element.
+    let slots: BTreeMap<_, _> = within(elements, map).iter().filter_map(slot).collect();
+    let endpoints: BTreeSet<_> = slots.values().copied().collect();
+    if !slots.keys().copied().eq(0..endpoints.len()) {
+        faults.push(format!("its slots in {} have a gap or a repeat", map.name));
+    }
+    if let Some(Element { value: Value::Jump(chain), .. }) = within(elements, &pool.affinity).first()
+        && snapshot.chains.get(chain).is_none_or(|listed| listed.rules.len() != 2 * slots.len())
+    {
+        faults.push(format!("chain {chain} does not have two rules for each endpoint"));
+    }
+    endpoints
+}
+
+fn range(family: Family, element: &Element) -> Option<String> {
+    let mut fields = element.key.read();
+    let _frontend = (fields.address(family)?, fields.protocol()?, fields.port()?);
+    let (first, last) = (fields.address(family)?, fields.address(family)?);
+    let mut networks = (0..=128).map_while(|length| IpNet::new(first, length).ok());
+    let network = networks.find(|it| (it.network(), it.broadcast()) == (first, last));
+    Some(network.map_or_else(|| format!("{first}-{last}"), |it| it.to_string()))
+}
+
+/// The node's settings are not known here, so a chain that depends on them is checked only for its outline.
+fn table_faults(family: Family, snapshot: &Snapshot) -> Vec<String> {
+    let mut faults = Vec::new();
+    if snapshot.is_dormant() {
+        faults.push("it is dormant, so no packet enters it".to_owned());
+    }
+    if let Some(other) = snapshot.comment().filter(|comment| *comment != FORMAT) {
+        faults.push(format!("it says {other:?}, not {FORMAT:?}"));
+    }
+    let in_each_mode =
+        [Sharing::Iptables { keeps_claims: false, is_written: true }, Sharing::Nftables, Sharing::Nothing]
+            .map(|sharing| chain_faults(family, snapshot, sharing));
+    faults.extend(in_each_mode.into_iter().min_by_key(Vec::len).unwrap_or_default());
+    faults
+}
+
+fn chain_faults(family: Family, snapshot: &Snapshot, sharing: Sharing) -> Vec<String> {
+    let least = Layout {
+        node_port_networks: Vec::new(),
+        sharing,
+        refuses_other_ports: false,
+        can_reject: false,
+        ..Layout::default()
+    };
+    let mut faults = Vec::new();
+    for chain in least.chains(family) {
+        let is_invariable = chain.name.contains("-pick") || chain.name == "source-ranges";
+        match snapshot.chains.get(&chain.name) {
+            None => faults.push(format!("chain {} is missing", chain.name)),
+            Some(listed) if is_invariable && listed.equals(family, &chain) => {}
+            Some(listed) if !is_invariable && has_outline(listed, &chain) => {}
+            Some(_) => faults.push(format!("chain {} is not as the proxy writes it", chain.name)),
+        }
+    }
+    faults
+}
+
+fn has_outline(listed: &ListedChain, least: &Chain) -> bool {
+    let leads_on = |statement: &Statement| match statement {
+        Statement::Jump(next) | Statement::Goto(next) => {
+            listed.rules.iter().any(|rule| rule.verdict.chain() == Some(next))
+        }
+        _ => true,
+    };
+    listed.is_hooked() == least.hook.is_some()
+        && !listed.drops_by_default
+        && listed.rules.len() >= least.rules.len()
+        && least.rules.iter().flat_map(|rule| &rule.0).all(leads_on)
+}

@@ -1,0 +1,48 @@
+//! The chains that translate the source.
+
+use netfilter::Family;
+use netfilter::nft::Side::{Destination, Source};
+use netfilter::nft::Statement::{self, Flow, In, Marked, Masquerade, NotToLoopback, Unmark};
+use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
+
+use super::{Claim, Layout, Sharing, hooked, priority};
+use crate::sets::SAME_BYTE;
+
+/// The conditions under which a pod has reached itself, and would answer itself directly.
+pub fn is_hairpin(family: Family) -> impl Iterator<Item = Statement> {
+    // Last byte first, as it most often differs.
+    let is_own_source = (0..family.address_len() as u8).rev().map(move |byte| {
+        let bytes = [Source, Destination].map(|side| Field::HeaderByte(side.header_offset(family) + byte));
+        In(bytes.into(), &SAME_BYTE)
+    });
+    [Flow(FlowState::Translated), NotToLoopback].into_iter().chain(is_own_source)
+}
+
+impl Layout {
+    pub(super) fn masquerading(&self, family: Family) -> Vec<Chain> {
+        let unmark = [Marked(self.masquerade_mark), Unmark(self.masquerade_mark)];
+        let rules = vec![
+            Rule([&unmark[..], &[Masquerade]].concat()),
+            Rule(is_hairpin(family).chain([Masquerade]).collect()),
+        ];
+        // In iptables KUBE-POSTROUTING does this in its turn, and our chain stands in for it after a flush.
+        let (name, priority) = match self.sharing {
+            Sharing::Nftables => ("early-postrouting", priority::BEFORE_SOURCE_NAT),
+            Sharing::Nothing | Sharing::Iptables { .. } => ("nat-postrouting", priority::AFTER_SOURCE_NAT),
+        };
+        let (point, last) = (HookPoint::Postrouting, priority::AFTER_SOURCE_NAT + 1);
+        let unclaim =
+            self.keeps_claims().then(|| [Flow(FlowState::New), Claim::Confirmed.test(), Claim::CLEAR].into());
+        vec![
+            hooked(name, ChainKind::Nat, point, priority, rules),
+            // If a CNI's rule masqueraded first, the mark is still set, and a tunnel's outer packet would inherit it.
+            hooked(
+                "unmark",
+                ChainKind::Filter,
+                point,
+                last,
+                unclaim.into_iter().chain([unmark.into()]).collect(),
+            ),
+        ]
+    }
+}

@@ -1,0 +1,8 @@
+//! The node around the proxy: what its kernel can do, its sysctls, and the tables that other programs also write.
+//!
+//! The proxy acts on these. `doctor` and `install` only read them, through a [`report::NodeReport`].
+
+pub mod features;
+pub mod report;
+pub mod shared;
+pub mod sysctls;

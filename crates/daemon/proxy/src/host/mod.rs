@@ -1,4 +1,0 @@
-//! What the proxy needs of the machine.
-
-pub mod features;
-pub mod settings;
