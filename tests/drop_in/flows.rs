@@ -4,7 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto};
 use rustix::process::{Pid, Resource, Rlimit};
-use testbed::{Family, PATIENCE, Service, eventually_eq};
+use testbed::{Family, Service, WAIT_TIMEOUT, eventually_eq};
 
 use crate::site::{TARGET_PORT, metric, on_site};
 
@@ -74,7 +74,7 @@ fn an_sctp_association_is_translated() {
         rustix::net::sockopt::set_socket_timeout(
             &receiver,
             rustix::net::sockopt::Timeout::Recv,
-            Some(PATIENCE),
+            Some(WAIT_TIMEOUT),
         )
         .unwrap();
         let mut packet = [0; 64];

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 
 use serde_json::{Value, json};
-use testbed::{EndpointSlice, Family, Object, PATIENCE, Program, Proxy, Service, Target, eventually};
+use testbed::{EndpointSlice, Family, Object, Program, Proxy, Service, Target, WAIT_TIMEOUT, eventually};
 
 use crate::site::{Site, TARGET_PORT, await_backend, metric, on_site};
 
@@ -110,7 +110,7 @@ fn idle_slow_and_oversized_requests_cannot_keep_a_probe_out() {
         let proxy = site.started();
         let connect = || {
             let stream = TcpStream::connect(("127.0.0.1", Proxy::HEALTH_PORT)).unwrap();
-            stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
             stream
         };
         let mut idle: Vec<_> = site.node.run(|| (0..600).map(|_| connect()).collect());

@@ -8,18 +8,18 @@ use aws_config::imds::{self, credentials::ImdsCredentialsProvider};
 use aws_config::provider_config::ProviderConfig;
 use aws_credential_types::provider::ProvideCredentials;
 use testbed::iam::{BASE_ARN, CREDENTIALS, metadata_address};
-use testbed::{Daemon, Family, Host, PATIENCE};
+use testbed::{Daemon, Family, Host, WAIT_TIMEOUT};
 
 use crate::scene::Scene;
 
 const POLL_LIMIT: Duration = Duration::from_millis(300);
 
-/// Starts a Python script. Only boto3's patience is raised, for a busy machine.
+/// Starts a Python script. Only boto3's timeout is raised, for a busy machine.
 pub fn python(scene: &Scene, pod: &Host, script: &str) -> Daemon {
     let mut command = scene.aws.command("python3");
     pod.start(
         "boto3",
-        command.env("AWS_METADATA_SERVICE_TIMEOUT", PATIENCE.as_secs().to_string()).args(["-c", script]),
+        command.env("AWS_METADATA_SERVICE_TIMEOUT", WAIT_TIMEOUT.as_secs().to_string()).args(["-c", script]),
     )
 }
 
@@ -34,7 +34,7 @@ impl RustSdk {
         let endpoint = format!("http://{}", metadata_address(Family::V4));
         let client =
             imds::Client::builder().configure(&configuration()).endpoint(endpoint).expect("it is a URL");
-        let client = client.connect_timeout(PATIENCE).read_timeout(PATIENCE).max_attempts(1).build();
+        let client = client.connect_timeout(WAIT_TIMEOUT).read_timeout(WAIT_TIMEOUT).max_attempts(1).build();
         Self { pod: pod.clone(), client }
     }
 

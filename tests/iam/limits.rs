@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::TcpStream;
 
 use testbed::iam::{CREDENTIALS, metadata_address};
-use testbed::{Family, PATIENCE, eventually, eventually_eq};
+use testbed::{Family, WAIT_TIMEOUT, eventually, eventually_eq};
 
 use crate::clients::{RustSdk, python};
 use crate::scene::{Scene, ask, get, role};
@@ -87,6 +87,6 @@ fn idle_connections_crowd_out_only_their_own_pods(scene: &mut Scene) {
     let mut held: Vec<_> = hoarder.run(|| (0..600).map(|_| connect()).collect());
     assert_eq!([scene.role_of(&modest), scene.role_of(&hoarder)], [role("modest"), role("hoarder")]);
     assert!(scene.metric("process_open_fds") < 560.0);
-    held[0].set_read_timeout(Some(PATIENCE)).expect("set a limit");
+    held[0].set_read_timeout(Some(WAIT_TIMEOUT)).expect("set a limit");
     assert_eq!(held[0].read(&mut [0]).ok(), Some(0));
 }

@@ -188,8 +188,8 @@ fn start(cluster: &RealCluster, arguments: &[&str]) -> Daemon {
 #[track_caller]
 fn run(cluster: &RealCluster, arguments: &[&str], expected_code: i32) -> String {
     let mut command = start(cluster, arguments);
-    let patience = testbed::real::ROLLOUT_PATIENCE * 2;
-    let status = testbed::eventually_within(patience, "it ends", || command.exit_status().ok_or("it runs"));
+    let timeout = testbed::real::ROLLOUT_TIMEOUT * 2;
+    let status = testbed::eventually_within(timeout, "it ends", || command.exit_status().ok_or("it runs"));
     println!("$ nodegate {}\n{}", arguments.join(" "), command.log());
     assert_eq!(status.code(), Some(expected_code));
     Vec::from_iter(command.log().split_whitespace()).join(" ")

@@ -1,7 +1,7 @@
 //! The proxy, from each style of `nodegate manifests`.
 
 use serde_json::{Value, json};
-use testbed::real::{BROKEN, NODEGATE, ROLLOUT_PATIENCE, RealCluster, Workload};
+use testbed::real::{BROKEN, NODEGATE, ROLLOUT_TIMEOUT, RealCluster, Workload};
 use testbed::{eventually_within, scratch_file, sealed};
 
 use crate::{assert_unprivileged, start_cluster};
@@ -70,7 +70,7 @@ fn a_broken_image_stops_at_one_node(cluster: &RealCluster) {
     cluster.apply(manifests(cluster, "in-cluster", BROKEN, 1002));
     let container = |pod: &Value| pod["status"]["containerStatuses"][0].clone();
     // The second restart comes after a pause that is longer than the DaemonSet's `minReadySeconds`.
-    let pods = eventually_within(ROLLOUT_PATIENCE, "a broken pod has been restarted twice", || {
+    let pods = eventually_within(ROLLOUT_TIMEOUT, "a broken pod has been restarted twice", || {
         let pods = cluster.pods(PODS);
         let restarts: Vec<_> = pods.iter().map(|pod| container(pod)["restartCount"].as_u64()).collect();
         if restarts.iter().any(|count| *count >= Some(2)) { Ok(pods) } else { Err(restarts) }

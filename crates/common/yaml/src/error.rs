@@ -60,6 +60,8 @@ pub enum Cause {
     Denied,
     #[error("cannot be read: {0}")]
     Io(io::Error),
+    #[error(transparent)]
+    Field(crate::FieldError),
     #[error("is larger than the limit of {} MiB; check that this is the right file", .0 >> 20)]
     TooLarge(usize),
     #[error("is not a text file; expected YAML or JSON")]

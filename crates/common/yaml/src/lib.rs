@@ -12,7 +12,6 @@
 mod deserialize;
 mod error;
 mod node;
-mod replace;
 mod scalar;
 mod text;
 mod tree;
@@ -25,7 +24,6 @@ use std::path::Path;
 pub use deserialize::FieldError;
 pub use error::{Cause, Error};
 pub use node::{Duplicate, Entry, Mapping, Node, Value};
-pub use replace::replace_file;
 pub use scalar::parse_integer;
 pub use write::to_yaml;
 
@@ -35,6 +33,17 @@ pub const MAX_BYTES: usize = 4 << 20;
 pub const MAX_DEPTH: usize = 64;
 /// The most keys and values in one file, with aliases expanded.
 pub const MAX_NODES: usize = 200_000;
+
+/// Every document in `bytes` as a `T`, leaving out the empty ones. Errors call the input `name`.
+pub fn documents<T: serde::de::DeserializeOwned>(bytes: &[u8], name: &str) -> Result<Vec<T>, Error> {
+    let typed = |node: &Node| node.deserialize().map_err(|error| Error::new(name, None, Cause::Field(error)));
+    parse(bytes, name)?.iter().map(typed).collect()
+}
+
+/// The bytes of a file of up to [`MAX_BYTES`].
+pub fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
+    read_bytes(path, &path.display().to_string(), MAX_BYTES)
+}
 
 /// Reads every document of a file, leaving out the empty ones.
 pub fn read(path: &Path) -> Result<Vec<Node>, Error> {

@@ -16,7 +16,7 @@ const SOURCE_PORTS: std::ops::Range<u16> = 1024..u16::MAX;
 /// How long a poll waits for an answer, at the least.
 const GLANCE: Duration = Duration::from_millis(5);
 /// Just short of TCP's first retransmission, which would hide a lost packet.
-const PATIENCE: Duration = Duration::from_millis(950);
+const WAIT_TIMEOUT: Duration = Duration::from_millis(950);
 
 /// Adds a pod that answers at every endpoint's address, until the benchmark ends.
 pub fn add_backend(node: &Node) {
@@ -75,29 +75,30 @@ impl Client {
 
     /// How many of the Services lead elsewhere, or nowhere.
     pub fn count_unmet(&self, expectations: &[Expectation]) -> usize {
-        self.pod.run(|| expectations.iter().filter(|it| !self.sees(it, PATIENCE)).count())
+        self.pod.run(|| expectations.iter().filter(|it| !self.sees(it, WAIT_TIMEOUT)).count())
     }
 
     /// The time that a connection to each frontend takes to open, or `None` where it fails.
     pub fn connect(&self, frontends: impl Iterator<Item = SocketAddr> + Send) -> Vec<Option<Duration>> {
-        self.pod.run(|| frontends.map(|it| self.ask(it, PATIENCE).ok().map(|it| it.connect_time)).collect())
+        self.pod
+            .run(|| frontends.map(|it| self.ask(it, WAIT_TIMEOUT).ok().map(|it| it.connect_time)).collect())
     }
 
-    fn sees(&self, expectation: &Expectation, patience: Duration) -> bool {
-        let answers = (0..expectation.tries).map_while(|_| self.ask(expectation.frontend, patience).ok());
+    fn sees(&self, expectation: &Expectation, timeout: Duration) -> bool {
+        let answers = (0..expectation.tries).map_while(|_| self.ask(expectation.frontend, timeout).ok());
         answers.map(|it| it.endpoint).any(|endpoint| expectation.endpoints.contains(&endpoint))
     }
 
     /// To be called within the pod.
-    fn ask(&self, frontend: SocketAddr, patience: Duration) -> io::Result<Answer> {
+    fn ask(&self, frontend: SocketAddr, timeout: Duration) -> io::Result<Answer> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         // Ports go in turn, since one used lately would follow its conntrack entry instead of the rules.
         let turn = self.connections_made.fetch_add(1, Ordering::Relaxed) % SOURCE_PORTS.len();
         socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, SOURCE_PORTS.start + turn as u16)).into())?;
         socket.set_linger(Some(Duration::ZERO))?;
-        socket.set_read_timeout(Some(patience))?;
+        socket.set_read_timeout(Some(timeout))?;
         // This bounds a blocking connect too, so only the one system call is timed.
-        socket.set_write_timeout(Some(patience))?;
+        socket.set_write_timeout(Some(timeout))?;
         let start = Instant::now();
         socket.connect(&frontend.into())?;
         let (connect_time, mut octets) = (start.elapsed(), [0; 4]);

@@ -63,4 +63,4 @@ pub use ruleset::{ruleset_contents, set_endpoint_slot};
 pub use seal::{scratch_file, sealed, set_hosts};
 pub use traffic::{Answer, Echo, Failure, Flow, Protocol, Report, Target, Traffic};
 pub use volume::Volume;
-pub use wait::{PATIENCE, eventually, eventually_eq, eventually_within};
+pub use wait::{WAIT_TIMEOUT, eventually, eventually_eq, eventually_within};

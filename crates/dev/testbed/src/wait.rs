@@ -8,13 +8,13 @@ use crate::guest::scaled;
 
 /// How long anything that is bound to happen may take. It is generous because only a failing test waits
 /// it out, and because the machine may be busy.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Repeats `attempt` until it succeeds. After [`PATIENCE`] it panics with `expectation` and the last
+/// Repeats `attempt` until it succeeds. After [`WAIT_TIMEOUT`] it panics with `expectation` and the last
 /// error, and the daemons print the ends of their logs as the panic unwinds.
 #[track_caller]
 pub fn eventually<T, E: Debug>(expectation: &str, attempt: impl FnMut() -> Result<T, E>) -> T {
-    eventually_within(PATIENCE, expectation, attempt)
+    eventually_within(WAIT_TIMEOUT, expectation, attempt)
 }
 
 /// Waits like [`eventually`] until `observe` returns `expected`.
@@ -33,16 +33,16 @@ pub fn eventually_eq<T: PartialEq<U> + Debug, U: Debug>(
 /// [`eventually`] with a deadline of the caller's choosing.
 #[track_caller]
 pub fn eventually_within<T, E: Debug>(
-    patience: Duration,
+    timeout: Duration,
     expectation: &str,
     mut attempt: impl FnMut() -> Result<T, E>,
 ) -> T {
-    let (start, patience) = (Instant::now(), scaled(patience));
+    let (start, timeout) = (Instant::now(), scaled(timeout));
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(last) if start.elapsed() > patience => {
-                panic!("waited {patience:?} in vain until {expectation}; last seen: {last:?}")
+            Err(last) if start.elapsed() > timeout => {
+                panic!("waited {timeout:?} in vain until {expectation}; last seen: {last:?}")
             }
             // Quick conditions are noticed quickly, and slow ones are not slowed by the polling.
             Err(_) => thread::sleep((start.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),

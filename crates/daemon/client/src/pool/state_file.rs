@@ -59,7 +59,7 @@ impl StateFile {
 
     pub fn save(&self, authorities: Vec<String>, members: Members) -> Result<(), String> {
         let content = Content { version: VERSION, authorities, members };
-        let write = || yaml::replace_file(&self.0, &serde_json::to_vec_pretty(&content)?, 0o600);
+        let write = || atomic_file::replace(&self.0, &serde_json::to_vec_pretty(&content)?, 0o600);
         write().map_err(|error: std::io::Error| {
             format!(
                 "cannot write {}: {error}; mount a writable host folder there, or set --state-dir",

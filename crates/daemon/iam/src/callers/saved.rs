@@ -84,7 +84,7 @@ impl SavedFile {
 
     /// It holds external IDs, and so is for its owner alone.
     pub fn write(&self, content: &[u8]) -> Result<(), String> {
-        yaml::replace_file(&self.path, content, 0o600).map_err(|error| {
+        atomic_file::replace(&self.path, content, 0o600).map_err(|error| {
             format!(
                 "cannot write {}: {error}; mount a writable host folder there, or set --state-dir",
                 self.path.display()

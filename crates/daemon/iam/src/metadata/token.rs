@@ -37,7 +37,7 @@ impl Tokens {
                 SystemRandom::new()
                     .fill(&mut secret)
                     .map_err(|_| io::Error::other("no source of randomness"))?;
-                if let Err(error) = yaml::replace_file(&path, &secret, 0o600) {
+                if let Err(error) = atomic_file::replace(&path, &secret, 0o600) {
                     tracing::warn!(
                         "Pods' IMDSv2 tokens will not outlast a restart: cannot write {}: {error}; mount a \
                          writable host folder there, or set --state-dir",

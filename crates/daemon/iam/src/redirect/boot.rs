@@ -144,7 +144,7 @@ fn install_unit(text: &str) -> Result<(), Error> {
     }
     let path = folder.join(UNIT);
     if !std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) {
-        yaml::replace_file(&path, text.as_bytes(), 0o644).map_err(failure)?;
+        atomic_file::replace(&path, text.as_bytes(), 0o644).map_err(failure)?;
     }
     std::fs::create_dir_all(folder.join(WANTS)).map_err(failure)?;
     match std::os::unix::fs::symlink(Path::new("..").join(UNIT), folder.join(WANTS).join(UNIT)) {

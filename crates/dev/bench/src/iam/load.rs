@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 use testbed::iam::metadata_address;
-use testbed::{Family, PATIENCE, Pod};
+use testbed::{Family, Pod, WAIT_TIMEOUT};
 
 use crate::contender::Contender;
 use crate::reading::{Reading, percentile};
@@ -67,7 +67,7 @@ impl Client {
     fn prepare(pod: &Pod) -> impl FnOnce() -> Self + use<> {
         let address = metadata_address(Family::V4);
         let socket = pod.run(|| Socket::new(Domain::IPV4, Type::STREAM, None)).expect("open a socket");
-        socket.set_read_timeout(Some(PATIENCE)).expect("limit a read");
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).expect("limit a read");
         let request = format!("GET {} HTTP/1.1\r\nHost: {}\r\n\r\n", super::path(pod), address.ip());
         move || {
             socket.connect(&address.into()).expect("connect to the metadata address");

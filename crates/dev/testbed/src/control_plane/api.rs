@@ -10,7 +10,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::{Value, json};
 
 use super::ADMIN_TOKEN;
-use crate::{Authority, Host, Object, PATIENCE, Response, Target, http};
+use crate::{Authority, Host, Object, Response, Target, WAIT_TIMEOUT, http};
 
 type Connection = BufReader<StreamOwned<ClientConnection, TcpStream>>;
 
@@ -163,7 +163,7 @@ impl Api {
         let session = ClientConnection::new(Arc::clone(&pool.tls), self.server.ip().into());
         drop(pool);
         let stream = self.client.connect_tcp(Target::tcp(self.server.ip(), self.server.port()))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         Ok(BufReader::new(StreamOwned::new(session.map_err(io::Error::other)?, stream)))
     }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{ROLLOUT_PATIENCE, RealCluster, images, output_of};
+use super::{ROLLOUT_TIMEOUT, RealCluster, images, output_of};
 use crate::control_plane::kubeadm;
 use crate::seal::SCRATCH;
 use crate::{eventually_within, scratch_file};
@@ -78,7 +78,7 @@ impl RealCluster {
     /// Waits until exactly `count` pods match a label selector and all are ready, and returns them.
     #[track_caller]
     pub fn wait_for_pods(&self, selector: &str, count: usize) -> Vec<Value> {
-        eventually_within(ROLLOUT_PATIENCE, &format!("{count} pods with {selector} are ready"), || match self
+        eventually_within(ROLLOUT_TIMEOUT, &format!("{count} pods with {selector} are ready"), || match self
             .pods(selector)
         {
             pods if pods.len() == count && pods.iter().all(is_ready) => Ok(pods),
@@ -91,7 +91,7 @@ impl RealCluster {
     /// Waits until a DaemonSet of `kube-system` has an available pod of its latest template on both nodes.
     #[track_caller]
     pub fn wait_for_rollout(&self, daemon_set: &str) {
-        eventually_within(ROLLOUT_PATIENCE, &format!("{daemon_set} is rolled out"), || {
+        eventually_within(ROLLOUT_TIMEOUT, &format!("{daemon_set} is rolled out"), || {
             let object =
                 self.api().get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{daemon_set}"));
             let status = &object["status"];

@@ -12,7 +12,7 @@ const PREFIX: &str = "nodegate-testbed-";
 /// The child that holds the node's own programs, since version 2 allows processes only in leaves.
 const SYSTEM: &str = "system";
 const NEEDED_CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One line of `/proc/self/cgroup`.
 #[derive(Debug)]
@@ -111,7 +111,7 @@ impl Drop for Cgroup {
         for (_, folder) in self.groups() {
             // Killed processes take a moment to leave.
             while let Err(error) = remove(folder) {
-                if start.elapsed() > REMOVAL_PATIENCE {
+                if start.elapsed() > REMOVAL_TIMEOUT {
                     eprintln!("cannot remove {}; the next run will: {error}", folder.display());
                     break;
                 }

@@ -17,11 +17,11 @@ use crate::{Host, eventually};
 
 /// Leaves the processor to the cluster. A gap in the rules that is any longer is sure to be hit.
 const PAUSE: Duration = Duration::from_millis(5);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// What a lost SYN costs at least: a second, less the timer's rounding.
 const SYN_TIMEOUT: Duration = Duration::from_millis(950);
 /// The backend has the least weight of all on a busy machine.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Enough for the present rules to have led to each backend.
 const FRESH_ATTEMPTS: usize = 30;
 
@@ -79,12 +79,12 @@ impl Client {
     }
 
     /// Asks a backend for its name, from the calling thread's network.
-    pub(super) fn ask(address: SocketAddr, connect_patience: Duration) -> io::Result<String> {
-        let mut stream = TcpStream::connect_timeout(&address, connect_patience)?;
+    pub(super) fn ask(address: SocketAddr, connect_timeout: Duration) -> io::Result<String> {
+        let mut stream = TcpStream::connect_timeout(&address, connect_timeout)?;
         // Closing with a reset leaves no socket in TIME_WAIT at the backend. Such a socket turns away a later SYN
         // from the same port, under any proxy, and the SYN is sent again as if it had been lost.
         sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        stream.set_read_timeout(Some(ANSWER_PATIENCE))?;
+        stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         stream.write_all(b"GET /hostname HTTP/1.0\r\n\r\n")?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply)?;
@@ -145,7 +145,7 @@ fn keep_connecting(address: SocketAddr, tally: &Weak<Mutex<Tally>>) {
     let (start, mut resent) = (Instant::now(), syns_resent());
     loop {
         let began = start.elapsed();
-        let outcome = Client::ask(address, CONNECT_PATIENCE);
+        let outcome = Client::ask(address, CONNECT_TIMEOUT);
         let took = start.elapsed() - began;
         let resent_before = std::mem::replace(&mut resent, syns_resent());
         // The count includes the pod's tries of a new Service, and the time includes a busy machine's delays.

@@ -42,7 +42,7 @@ pub use node::RealNode;
 pub use workload::Workload;
 
 /// How long a roll-out may take, being several things in a row that are each bound to happen.
-pub const ROLLOUT_PATIENCE: std::time::Duration = crate::PATIENCE.saturating_mul(3);
+pub const ROLLOUT_TIMEOUT: std::time::Duration = crate::WAIT_TIMEOUT.saturating_mul(3);
 
 /// Runs a command that must succeed, and returns its standard output.
 #[track_caller]

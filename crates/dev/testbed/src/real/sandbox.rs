@@ -11,7 +11,7 @@ use rustix::thread::{ThreadNameSpaceType as Kind, move_into_thread_name_spaces};
 
 use super::cgroup::Cgroup;
 use super::mounts;
-use crate::{Daemon, Host, PATIENCE, eventually};
+use crate::{Daemon, Host, WAIT_TIMEOUT, eventually};
 
 const NAMESPACES: [&str; 5] = ["--mount", "--pid", "--uts", "--ipc", "--cgroup"];
 
@@ -95,7 +95,7 @@ impl Drop for Sandbox {
         // Process 1 goes first: it cannot end until each `nsenter` has waited for its child.
         let _ = pidfd_send_signal(&self.init_handle, Signal::KILL);
         let start = Instant::now();
-        while self.holder.exit_status().is_none() && start.elapsed() < PATIENCE {
+        while self.holder.exit_status().is_none() && start.elapsed() < WAIT_TIMEOUT {
             thread::sleep(Duration::from_millis(10));
         }
     }

@@ -14,7 +14,7 @@ use crate::guest::scaled;
 use crate::{Answer, Failure, Host, Protocol, Target};
 
 /// So long that silence means a lost packet, not a busy machine.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Nearly always enough for an answer, which takes well under a millisecond of work.
 const GLANCE: Duration = Duration::from_millis(100);
 const ERROR_CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
@@ -35,7 +35,7 @@ enum Socket {
 impl Host {
     /// Makes one request on a new flow, and waits long enough for [`Failure::TimedOut`] to be certain.
     pub fn probe(&self, target: Target) -> Result<Answer, Failure> {
-        self.probe_within(target, ANSWER_PATIENCE)
+        self.probe_within(target, ANSWER_TIMEOUT)
     }
 
     /// A [`probe`](Self::probe) that soon gives up: for polling, and for where silence is expected.
@@ -43,25 +43,25 @@ impl Host {
         self.probe_within(target, GLANCE)
     }
 
-    /// A [`probe`](Self::probe) that waits `patience` to connect, and as long again for the answer.
-    pub fn probe_within(&self, target: Target, patience: Duration) -> Result<Answer, Failure> {
-        self.open_within(target, patience)?.exchange("", patience)
+    /// A [`probe`](Self::probe) that waits `timeout` to connect, and as long again for the answer.
+    pub fn probe_within(&self, target: Target, timeout: Duration) -> Result<Answer, Failure> {
+        self.open_within(target, timeout)?.exchange("", timeout)
     }
 
     /// Opens a flow to ask on more than once. For UDP nothing is sent yet.
     pub fn open(&self, target: Target) -> Result<Flow, Failure> {
-        self.open_within(target, ANSWER_PATIENCE)
+        self.open_within(target, ANSWER_TIMEOUT)
     }
 
     pub(crate) fn connect_tcp(&self, target: Target) -> io::Result<TcpStream> {
-        let stream = TcpStream::from(self.connect(target, ANSWER_PATIENCE)?);
-        stream.set_read_timeout(Some(scaled(ANSWER_PATIENCE)))?;
+        let stream = TcpStream::from(self.connect(target, ANSWER_TIMEOUT)?);
+        stream.set_read_timeout(Some(scaled(ANSWER_TIMEOUT)))?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
 
-    fn open_within(&self, target: Target, patience: Duration) -> Result<Flow, Failure> {
-        let socket = self.connect(target, patience)?;
+    fn open_within(&self, target: Target, timeout: Duration) -> Result<Flow, Failure> {
+        let socket = self.connect(target, timeout)?;
         let socket = match target.protocol {
             Protocol::Tcp | Protocol::Sctp => Socket::Stream(BufReader::new(socket.into())),
             Protocol::Udp => Socket::Udp(socket.into()),
@@ -69,12 +69,12 @@ impl Host {
         Ok(Flow { socket, requests_sent: 0 })
     }
 
-    fn connect(&self, target: Target, patience: Duration) -> io::Result<OwnedFd> {
+    fn connect(&self, target: Target, timeout: Duration) -> io::Result<OwnedFd> {
         let socket = self.bound_socket(target)?;
         // Closing with a reset leaves nothing in TIME_WAIT, so the port can be used again in its turn.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match connect(&socket, &target.address) {
-            Err(Errno::INPROGRESS) => wait_for_handshake(&socket, scaled(patience))?,
+            Err(Errno::INPROGRESS) => wait_for_handshake(&socket, scaled(timeout))?,
             other => other?,
         }
         rustix::io::ioctl_fionbio(&socket, false)?;
@@ -100,10 +100,10 @@ impl Host {
 
 /// Over a veth an ICMP error arrives while `connect` still holds the socket. The kernel then only notes
 /// it and wakes nobody until the SYN is sent again a second later, so the note has to be looked for.
-fn wait_for_handshake(socket: &OwnedFd, patience: Duration) -> io::Result<()> {
+fn wait_for_handshake(socket: &OwnedFd, timeout: Duration) -> io::Result<()> {
     let start = Instant::now();
     loop {
-        let expired = start.elapsed() > patience;
+        let expired = start.elapsed() > timeout;
         sockopt::socket_error(socket)??;
         let writable = || poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&ERROR_CHECK_INTERVAL));
         if retry_on_intr(writable)? > 0 {
@@ -127,7 +127,7 @@ impl Flow {
 
     /// Makes a request, and waits as long as [`Host::probe`].
     pub fn ask(&mut self) -> Result<Answer, Failure> {
-        self.exchange("", ANSWER_PATIENCE)
+        self.exchange("", ANSWER_TIMEOUT)
     }
 
     /// Makes a request, and waits as briefly as [`Host::glance`].
@@ -137,15 +137,15 @@ impl Flow {
 
     /// Makes a request of about `size` bytes, which must all come back.
     pub fn ask_large(&mut self, size: usize) -> Result<Answer, Failure> {
-        self.exchange(&"x".repeat(size), ANSWER_PATIENCE)
+        self.exchange(&"x".repeat(size), ANSWER_TIMEOUT)
     }
 
-    fn exchange(&mut self, padding: &str, patience: Duration) -> Result<Answer, Failure> {
+    fn exchange(&mut self, padding: &str, timeout: Duration) -> Result<Answer, Failure> {
         self.requests_sent += 1;
         let request = format!("{}{padding}\n", self.requests_sent);
         self.socket.send(&request)?;
         loop {
-            let reply = match self.socket.receive(scaled(patience)) {
+            let reply = match self.socket.receive(scaled(timeout)) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 other => other?,
             };
@@ -174,14 +174,14 @@ impl Socket {
         }
     }
 
-    fn receive(&mut self, patience: Duration) -> io::Result<String> {
+    fn receive(&mut self, timeout: Duration) -> io::Result<String> {
         match self {
             Self::Stream(stream) => {
-                stream.get_ref().set_read_timeout(Some(patience))?;
+                stream.get_ref().set_read_timeout(Some(timeout))?;
                 stream.lines().next().ok_or(ErrorKind::UnexpectedEof)?.map(|line| line + "\n")
             }
             Self::Udp(socket) => {
-                socket.set_read_timeout(Some(patience))?;
+                socket.set_read_timeout(Some(timeout))?;
                 let mut reply = vec![0; LARGEST_MESSAGE];
                 let length = socket.recv(&mut reply)?;
                 Ok(String::from_utf8_lossy(&reply[..length]).into_owned())
