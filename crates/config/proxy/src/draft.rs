@@ -78,7 +78,8 @@ impl Draft {
             ),
             _ => return,
         };
-        self.warnings.push((origin, Warning { kind, message }));
+        let flag = if let Origin::Flag(name) = origin { Some(name.to_owned()) } else { None };
+        self.warnings.push((origin, Warning { kind, message, flag }));
     }
 
     pub(crate) fn fail(&mut self, origin: Origin, path: &str, predicate: impl Display) {

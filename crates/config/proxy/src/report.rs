@@ -37,6 +37,8 @@ pub struct Warning {
     pub kind: WarningKind,
     /// The place, the setting, what was done about it and how to mend it.
     pub message: String,
+    /// The flag's name without dashes, if the warning is about a flag rather than the file.
+    pub flag: Option<String>,
 }
 
 impl fmt::Display for Warning {
@@ -86,6 +88,17 @@ pub enum Error {
     /// Every invalid value, each with its file, line and field, or its flag.
     #[error("{}", .0.join("\n"))]
     Invalid(Vec<String>),
+}
+
+impl Error {
+    /// Whether the command line is at fault, rather than the file.
+    pub fn is_in_flags(&self) -> bool {
+        match self {
+            Self::Usage(_) => true,
+            Self::Invalid(problems) => problems.iter().all(|problem| problem.starts_with("--")),
+            Self::Unreadable(_) | Self::WrongKind { .. } => false,
+        }
+    }
 }
 
 /// A user's text, made short and safe to print.
