@@ -1,7 +1,6 @@
 //! Credentials from a program that the kubeconfig names.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,29 +19,13 @@ use super::token::Token;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone)]
 pub struct Plugin {
-    pub command: PathBuf,
-    api_version: String,
-    args: Vec<String>,
-    env: Vec<Variable>,
-    install_hint: String,
-    provide_cluster_info: bool,
-    interactive_mode: String,
+    pub exec: kubeconfig::Exec,
     /// Whether a person runs us, who may have to log in.
-    #[serde(skip)]
     pub is_attended: bool,
     /// What the cluster's entry holds for plugins.
-    #[serde(skip)]
     pub cluster_config: Option<serde_json::Value>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Variable {
-    name: String,
-    value: String,
 }
 
 #[derive(Deserialize)]
@@ -74,27 +57,23 @@ impl Issued {
 }
 
 impl Plugin {
-    /// Only the plugin of the user that is chosen must be.
-    pub fn is_complete(&self) -> bool {
-        !self.command.as_os_str().is_empty() && !self.api_version.is_empty()
-    }
-
     pub async fn run(&self, profile: &Profile) -> Result<Issued, String> {
         let limit = if self.is_attended { LOGIN_LIMIT } else { TIME_LIMIT };
         let output = tokio::time::timeout(limit, self.output(profile)).await;
         let output = output.unwrap_or_else(|_| Err(format!("did not finish within {limit:?}")));
         let issued = output.and_then(|output| interpret(&output));
-        issued.map_err(|cause| format!("the kubeconfig's exec plugin {} {cause}", self.command.display()))
+        issued
+            .map_err(|cause| format!("the kubeconfig's exec plugin {} {cause}", self.exec.command.display()))
     }
 
     fn is_interactive(&self) -> bool {
-        self.is_attended && self.interactive_mode != "Never" && std::io::stdin().is_terminal()
+        self.is_attended && self.exec.interactive_mode != "Never" && std::io::stdin().is_terminal()
     }
 
     async fn output(&self, profile: &Profile) -> Result<Vec<u8>, String> {
-        let mut child = tokio::process::Command::new(&self.command)
-            .args(&self.args)
-            .envs(self.env.iter().map(|variable| (&variable.name, &variable.value)))
+        let mut child = tokio::process::Command::new(&self.exec.command)
+            .args(&self.exec.args)
+            .envs(self.exec.env.iter().map(|variable| (&variable.name, &variable.value)))
             .env("KUBERNETES_EXEC_INFO", self.request(profile).to_string())
             .stdin(if self.is_interactive() { Stdio::inherit() } else { Stdio::null() })
             .stdout(Stdio::piped())
@@ -102,7 +81,7 @@ impl Plugin {
             .spawn()
             .map_err(|error| {
                 let mend = if self.is_attended { "install it" } else { "put it in the image" };
-                format!("cannot be started: {error}; {mend}. {}", self.install_hint)
+                format!("cannot be started: {error}; {mend}. {}", self.exec.install_hint)
             })?;
         let mut output = Vec::new();
         if let Some(stdout) = child.stdout.take() {
@@ -121,7 +100,7 @@ impl Plugin {
 
     fn request(&self, profile: &Profile) -> serde_json::Value {
         let mut spec = serde_json::json!({ "interactive": self.is_interactive() });
-        if self.provide_cluster_info {
+        if self.exec.provide_cluster_info {
             let authority = profile.authority.as_ref().and_then(|source| source.read().ok());
             spec["cluster"] = serde_json::json!({
                 "server": profile.server,
@@ -132,13 +111,12 @@ impl Plugin {
                 "config": self.cluster_config,
             });
         }
-        serde_json::json!({ "apiVersion": self.api_version, "kind": "ExecCredential", "spec": spec })
+        serde_json::json!({ "apiVersion": self.exec.api_version, "kind": "ExecCredential", "spec": spec })
     }
 }
 
 fn interpret(output: &[u8]) -> Result<Issued, String> {
-    let documents = yaml::parse(output, "its output").unwrap_or_default();
-    let output = documents.first().and_then(|document| document.deserialize::<Output>().ok());
+    let output = yaml::documents::<Output>(output, "its output").unwrap_or_default().into_iter().next();
     let status = output.ok_or("did not print an ExecCredential with a status")?.status;
     let given =
         |field, text: Option<String>| text.filter(|it| !it.is_empty()).map(|it| Source::Text(field, it));

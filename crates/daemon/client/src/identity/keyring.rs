@@ -10,7 +10,7 @@ use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
 
 use super::exec::Issued;
-use super::kubeconfig;
+use super::from_kubeconfig;
 use super::profile::{Profile, Source};
 use super::tls::{self, Trust};
 use super::token::{Token, Verdicts};
@@ -85,7 +85,7 @@ impl Keyring {
         let state = &mut *self.state.lock();
         let mut problems = BTreeSet::new();
         if let Some(path) = &self.kubeconfig {
-            problems.extend(kubeconfig::read(path).and_then(|new| state.adopt(new.profile)).err());
+            problems.extend(from_kubeconfig::read(path).and_then(|new| state.adopt(new.0)).err());
         }
         problems.extend(state.keys.refresh(&state.profile));
         for problem in problems.difference(&state.complaints) {

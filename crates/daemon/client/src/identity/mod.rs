@@ -1,14 +1,13 @@
 //! Who we are. A daemon has only ever the identity that it was given.
 
 mod exec;
+mod from_kubeconfig;
 mod keyring;
 mod kube2iam;
-mod kubeconfig;
 mod operator;
 mod profile;
 mod tls;
 mod token;
-mod url;
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +17,8 @@ pub use operator::{OperatorContext, OperatorSources};
 use profile::Profile;
 pub(crate) use profile::Source;
 pub(crate) use tls::{Trust, client_config};
-pub use url::ServerUrl;
+// TEMPORARY: other crates should import it from `kubeconfig`.
+pub use kubeconfig::ServerUrl;
 
 use crate::transport::Proxies;
 
@@ -149,7 +149,7 @@ impl Identity {
             );
         }
         let proxies = Proxies::new(profile.proxy_url.as_deref())?;
-        if seeds.iter().all(|seed| !seed.url.is_tls) {
+        if seeds.iter().all(|seed| !seed.url.is_tls()) {
             if path.take().is_some() {
                 description += ", without its credentials, which are never sent over plain HTTP";
             }
@@ -177,8 +177,9 @@ fn from_kubeconfig(
     has_master: bool,
     seeds: &[Seed],
 ) -> Result<(Profile, Origin, String), String> {
-    let (chosen, file) = (kubeconfig::read(path)?, format!("the kubeconfig {}", path.display()));
-    if let Some(gap) = chosen.cluster_gap.filter(|_| !has_master) {
+    let ((profile, cluster_gap, user_gap), file) =
+        (from_kubeconfig::read(path)?, format!("the kubeconfig {}", path.display()));
+    if let Some(gap) = cluster_gap.filter(|_| !has_master) {
         let profile = in_cluster(!seeds.is_empty()).map_err(|_| format!("{file} {gap}"))?;
         return Ok((
             profile,
@@ -186,8 +187,8 @@ fn from_kubeconfig(
             format!("the pod's ServiceAccount (in-cluster), since {file} {gap}"),
         ));
     }
-    let remark = chosen.user_gap.map(|gap| format!(", with no credentials, since it {gap}"));
-    Ok((chosen.profile, Origin::Configured, file + &remark.unwrap_or_default()))
+    let remark = user_gap.map(|gap| format!(", with no credentials, since it {gap}"));
+    Ok((profile, Origin::Configured, file + &remark.unwrap_or_default()))
 }
 
 fn in_cluster(has_other_servers: bool) -> Result<Profile, String> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use http::{HeaderMap, HeaderValue};
 
-use super::kubeconfig::{self, Chosen};
+use super::from_kubeconfig;
 use super::{Identity, IdentityError, Origin, SERVICE_ACCOUNT, in_cluster};
 
 /// kubectl's flags for choosing a cluster and a user.
@@ -40,9 +40,15 @@ impl Identity {
 fn resolve(sources: &OperatorSources) -> Result<(Identity, OperatorContext), String> {
     let (mut profile, names, namespace) = match find_files(sources) {
         Ok(paths) => {
-            let Chosen { profile, context, cluster, namespace, .. } =
-                kubeconfig::read_merged(&paths, sources.context.as_deref())?;
-            (profile, Some((context, cluster)), namespace)
+            let mut chosen = kubeconfig::read_merged(&paths, sources.context.as_deref())
+                .map_err(|error| format!("cannot use the kubeconfig: {error}"))?;
+            // kubectl renews this token in the file, so a person's copy is usually fresh.
+            if let Some(provider) = chosen.user.auth_provider.take_if(|it| !it.config.id_token.is_empty()) {
+                chosen.user.token = provider.config.id_token;
+            }
+            let profile = from_kubeconfig::profile(chosen.cluster.unwrap_or_default(), chosen.user)
+                .map_err(|cause| format!("the kubeconfig {cause}"))?;
+            (profile, Some((chosen.context_name, chosen.cluster_name)), chosen.namespace)
         }
         Err(absence) => {
             let profile = in_cluster(false).ok().filter(|_| sources.context.is_none()).ok_or(absence)?;

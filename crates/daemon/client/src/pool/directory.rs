@@ -163,7 +163,7 @@ impl Directory {
 }
 
 async fn look_up(seed: Seed, resolution: watch::Sender<Resolution>) {
-    let answer = tokio::net::lookup_host((seed.url.host.as_str(), seed.url.port)).await;
+    let answer = tokio::net::lookup_host((seed.url.host(), seed.url.port())).await;
     resolution.send_modify(|resolution| {
         resolution.is_pending = false;
         match answer {

@@ -134,7 +134,7 @@ impl Outlook<'_> {
     /// or the usual one, whether the configuration says loopback and the server listens elsewhere, or the reverse.
     fn guesses(&self) -> Vec<SocketAddr> {
         let named = self.seeds.iter().filter(|(_, origin)| *origin != Origin::InCluster);
-        let ports: BTreeSet<_> = named.flat_map(|(target, _)| [target.url.port, USUAL_PORT]).collect();
+        let ports: BTreeSet<_> = named.flat_map(|(target, _)| [target.url.port(), USUAL_PORT]).collect();
         let on_ports =
             |address: &IpAddr| ports.iter().map(|port| SocketAddr::new(*address, *port)).collect::<Vec<_>>();
         let addresses =

@@ -11,6 +11,12 @@ const NAME: &str = "api-servers.json";
 const VERSION: u64 = 1;
 const MAX_LEN: u64 = 256 << 10;
 
+/// The field that every version of the format has.
+#[derive(Deserialize)]
+struct Header {
+    version: u64,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Content {
     version: u64,
@@ -40,15 +46,13 @@ impl StateFile {
             Ok(_) => {}
         }
         let corrupt = || format!("{path} is corrupt, and will be written again");
-        let documents = yaml::parse(&bytes, NAME).map_err(|_| corrupt())?;
-        let document = documents.first().ok_or_else(corrupt)?;
-        match document.get("version").and_then(|version| version.deserialize().ok()).ok_or_else(corrupt)? {
+        match serde_json::from_slice::<Header>(&bytes).map_err(|_| corrupt())?.version {
             VERSION => {}
             other => {
                 return Err(format!("{path} is of format version {other} and this release reads {VERSION}"));
             }
         }
-        let content: Content = document.deserialize().map_err(|_| corrupt())?;
+        let content: Content = serde_json::from_slice(&bytes).map_err(|_| corrupt())?;
         if !content.authorities.iter().any(|authority| authorities.contains(authority)) {
             return Err(format!(
                 "{path} belongs to a cluster with another certificate authority, and will be replaced"

@@ -56,13 +56,13 @@ impl Request {
     /// The request's head, with its credentials.
     pub fn head(&self, url: &ServerUrl, keys: &Keys, form: Form<'_>) -> http::Result<http::Request<()>> {
         let mut head = http::Request::builder().method(&self.method).header(USER_AGENT, AGENT);
-        let path = format!("{}{}", url.prefix, self.path);
-        let absolute = format!("{}://{}{path}", url.scheme(), url.host_header);
+        let path = format!("{}{}", url.prefix(), self.path);
+        let absolute = format!("{}://{}{path}", url.scheme(), url.host_header());
         head = match form {
             Form::Http2 => head.uri(absolute),
-            Form::Http1 => head.uri(path).header(HOST, &url.host_header),
+            Form::Http1 => head.uri(path).header(HOST, url.host_header()),
             Form::Forwarded(proxy) => {
-                head = head.uri(absolute).header(HOST, &url.host_header);
+                head = head.uri(absolute).header(HOST, url.host_header());
                 proxy.authorization().into_iter().fold(head, |head, it| head.header(PROXY_AUTHORIZATION, it))
             }
         };
@@ -75,7 +75,7 @@ impl Request {
         };
         let mut head = head.body(())?;
         head.headers_mut().extend(keys.impersonation.clone());
-        if let Some(token) = keys.token.as_ref().filter(|_| url.is_tls) {
+        if let Some(token) = keys.token.as_ref().filter(|_| url.is_tls()) {
             head.headers_mut().insert(AUTHORIZATION, token.header());
         }
         Ok(head)

@@ -54,7 +54,7 @@ impl Target {
                 "it was discovered, and no authority is named to verify it".into(),
             ));
         }
-        name_or(keys, if self.is_seed { &self.url.host } else { API_SERVER_NAME })
+        name_or(keys, if self.is_seed { self.url.host() } else { API_SERVER_NAME })
     }
 }
 
@@ -99,7 +99,7 @@ impl Dialer {
     /// Proxies commonly allow tunnels only to the ports of HTTPS.
     pub fn forwarding_plain_http(self) -> Self {
         let is_http_proxy = self.proxy.as_ref().is_some_and(|proxy| proxy.protocol != Protocol::Socks5);
-        Self { is_forwarded: is_http_proxy && !self.target.url.is_tls, ..self }
+        Self { is_forwarded: is_http_proxy && !self.target.url.is_tls(), ..self }
     }
 
     pub fn offering(
@@ -121,7 +121,7 @@ impl Dialer {
             is_forwarded: false,
             addresses: OnceCell::new_with(known),
             keys: keys.clone(),
-            tls: target.url.is_tls.then(tls).transpose()?,
+            tls: target.url.is_tls().then(tls).transpose()?,
         })
     }
 
@@ -136,7 +136,7 @@ impl Dialer {
             Some(proxy) => self.through(proxy).await.map_err(|failure| {
                 Failure::Transport(format!("through the proxy {}:{}: {failure}", proxy.host, proxy.port))
             })?,
-            None => self.tcp(&self.target.url.host, self.target.url.port).await?,
+            None => self.tcp(self.target.url.host(), self.target.url.port()).await?,
         };
         let Some((config, name)) = self.tls.clone() else { return Ok((stream, false)) };
         let stream = tls(stream, config, name).await?;

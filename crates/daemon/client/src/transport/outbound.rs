@@ -42,14 +42,15 @@ impl Outbound {
 
     /// Sends a request whose URI is absolute.
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, Failure> {
-        let url = ServerUrl::parse(&request.uri().to_string(), true).map_err(Failure::Transport)?;
-        let url = ServerUrl { prefix: String::new(), ..url };
+        let authority = request.uri().authority().map_or("", |authority| authority.as_str());
+        let origin = format!("{}://{authority}", request.uri().scheme_str().unwrap_or("https"));
+        let url = ServerUrl::parse(&origin, true).map_err(|error| Failure::transport(&error))?;
         let target = Target { address: url.address(), url, is_seed: true };
-        let keys = Keys::anonymous(if target.url.is_tls { self.trust()? } else { Trust::nobody().into() });
+        let keys = Keys::anonymous(if target.url.is_tls() { self.trust()? } else { Trust::nobody().into() });
         let dialer = Dialer::offering(&["http/1.1"], &self.proxies, &target, &keys)?.forwarding_plain_http();
 
         let host =
-            HeaderValue::from_str(&target.url.host_header).map_err(|error| Failure::transport(&error))?;
+            HeaderValue::from_str(target.url.host_header()).map_err(|error| Failure::transport(&error))?;
         request.headers_mut().entry(HOST).or_insert(host);
         match dialer.forwarder() {
             Some(proxy) => {

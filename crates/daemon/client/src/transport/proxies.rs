@@ -60,10 +60,10 @@ impl Proxies {
             Self::Always(proxy) => Some(proxy),
             Self::Environment { https, http, exceptions } => {
                 let address = server.address().map(|address| address.ip().to_canonical());
-                let is_direct = server.host == "localhost"
+                let is_direct = server.host() == "localhost"
                     || address.is_some_and(|address| address.is_loopback())
                     || exceptions.iter().any(|exception| exception.covers(server, address));
-                if server.is_tls { https } else { http }.as_ref().filter(|_| !is_direct)
+                if server.is_tls() { https } else { http }.as_ref().filter(|_| !is_direct)
             }
         }
     }
@@ -171,12 +171,12 @@ impl Exception {
             (Hosts::All, _) => true,
             (Hosts::Network(network), Some(address)) => network.contains(&address),
             (Hosts::Domain(name), None) => {
-                server.host.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+                server.host().strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
             }
-            (Hosts::Subdomains(ending), None) => server.host.ends_with(ending),
+            (Hosts::Subdomains(ending), None) => server.host().ends_with(ending),
             _ => false,
         };
-        has_host && self.port.is_none_or(|port| port == server.port)
+        has_host && self.port.is_none_or(|port| port == server.port())
     }
 }
 

@@ -66,9 +66,9 @@ async fn socks5(mut stream: Stream, proxy: &ProxyUrl, server: &ServerUrl) -> Out
     let (kind, place) = match server.address().map(|address| address.ip()) {
         Some(IpAddr::V4(address)) => (IPV4, address.octets().to_vec()),
         Some(IpAddr::V6(address)) => (IPV6, address.octets().to_vec()),
-        None => (NAME, counted(server.host.as_bytes())?),
+        None => (NAME, counted(server.host().as_bytes())?),
     };
-    let request: [&[u8]; 3] = [&[VERSION, CONNECT, 0, kind], &place, &server.port.to_be_bytes()];
+    let request: [&[u8]; 3] = [&[VERSION, CONNECT, 0, kind], &place, &server.port().to_be_bytes()];
     // The reply ends with the proxy's own address and port.
     let address_len = match exchange(&mut stream, &request).await? {
         [VERSION, 0, _, IPV4] => 4,

@@ -1,4 +1,4 @@
-//! The address of an API server, as it was configured.
+//! The URL of an API server, as a kubeconfig or a flag gives it.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -8,23 +8,48 @@ use http::Uri;
 /// An API server's URL.
 #[derive(Clone, Debug, Eq)]
 pub struct ServerUrl {
-    pub(crate) is_tls: bool,
-    /// A name, or an address without brackets.
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    /// The host and port as they were written, which is how Go sends them. A front may route by that text.
-    pub(crate) host_header: String,
-    /// What precedes every path, without a final slash.
-    pub(crate) prefix: String,
+    is_tls: bool,
+    host: String,
+    port: u16,
+    host_header: String,
+    prefix: String,
+}
+
+/// Text that is not an API server's URL. The message leaves out any user name and password.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text:?} is not an API server's URL: {problem}; write it as https://HOST:PORT")]
+pub struct UrlError {
+    text: String,
+    problem: UrlProblem,
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum UrlProblem {
+    #[error("it cannot be parsed")]
+    Syntax,
+    #[error("its scheme is neither https nor http")]
+    Scheme,
+    #[error("it has no host")]
+    NoHost,
+    #[error("it holds a user name")]
+    UserInfo,
+    #[error("its port is not from 1 to 65535")]
+    Port,
+}
+
+// TEMPORARY: for callers that still return `Result<_, String>`.
+impl From<UrlError> for String {
+    fn from(error: UrlError) -> Self {
+        error.to_string()
+    }
 }
 
 impl ServerUrl {
     /// Reads a URL, or a bare `host:port`, for which `tls_by_default` gives the scheme.
-    pub fn parse(text: &str, tls_by_default: bool) -> Result<Self, String> {
-        // A password is no part of a server's address, and must not reach the log.
+    pub fn parse(text: &str, tls_by_default: bool) -> Result<Self, UrlError> {
+        // Errors are logged, so they leave out a password.
         let shown = text.rsplit('@').next().unwrap_or_default();
-        let invalid =
-            |cause| format!("{shown:?} is not an API server's URL: {cause}; write it as https://HOST:PORT");
+        let invalid = |problem| UrlError { text: shown.to_owned(), problem };
         let text = text.trim();
         let scheme = if text.contains("://") {
             ""
@@ -33,37 +58,64 @@ impl ServerUrl {
         } else {
             "http://"
         };
-        let uri: Uri = format!("{scheme}{text}").parse().map_err(|_| invalid("it cannot be read"))?;
+        let uri: Uri = format!("{scheme}{text}").parse().map_err(|_| invalid(UrlProblem::Syntax))?;
         let is_tls = match uri.scheme_str() {
             Some("https") => true,
             Some("http") => false,
-            _ => return Err(invalid("its scheme is neither https nor http")),
+            _ => return Err(invalid(UrlProblem::Scheme)),
         };
-        let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(|| invalid("it has no host"))?;
+        let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(|| invalid(UrlProblem::NoHost))?;
         let port = match uri.authority().and_then(|authority| authority.as_str().strip_prefix(host)) {
-            None => return Err(invalid("it holds a user name")),
+            None => return Err(invalid(UrlProblem::UserInfo)),
             Some("" | ":") => Some(if is_tls { 443 } else { 80 }),
             Some(_) => uri.port_u16().filter(|port| *port != 0),
         };
         Ok(Self {
             is_tls,
             host: host.trim_matches(['[', ']']).to_ascii_lowercase(),
-            port: port.ok_or_else(|| invalid("its port is not from 1 to 65535"))?,
+            port: port.ok_or_else(|| invalid(UrlProblem::Port))?,
             host_header: uri.port().map_or_else(|| host.to_owned(), |port| format!("{host}:{port}")),
             prefix: uri.path().trim_end_matches('/').to_owned(),
         })
     }
 
-    pub(crate) fn of(address: SocketAddr) -> Self {
+    /// The HTTPS URL of an address.
+    pub fn of(address: SocketAddr) -> Self {
         let (host, host_header) = (address.ip().to_string(), address.to_string());
         Self { is_tls: true, host, port: address.port(), host_header, prefix: String::new() }
     }
 
-    pub(crate) fn scheme(&self) -> &'static str {
+    /// Whether the scheme is `https`.
+    pub fn is_tls(&self) -> bool {
+        self.is_tls
+    }
+
+    /// A name in lower case, or an IP address without brackets.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port that was written, or else the scheme's default.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The host and port exactly as they were written. Go sends that text, and a reverse proxy may route by it.
+    pub fn host_header(&self) -> &str {
+        &self.host_header
+    }
+
+    /// The path that precedes every request's path, without a final slash. Usually empty.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    /// `https` or `http`.
+    pub fn scheme(&self) -> &'static str {
         if self.is_tls { "https" } else { "http" }
     }
 
-    /// Its address, unless it has a name.
+    /// The socket address, if the host is an IP address.
     pub fn address(&self) -> Option<SocketAddr> {
         self.host.parse::<IpAddr>().ok().map(|address| SocketAddr::new(address, self.port))
     }
@@ -74,7 +126,7 @@ impl ServerUrl {
     }
 }
 
-/// Two spellings of one URL are the same server.
+/// Ignores differences of spelling, such as capitals or a default port that is written out.
 impl PartialEq for ServerUrl {
     fn eq(&self, other: &Self) -> bool {
         (self.is_tls, &self.host, self.port, &self.prefix)
@@ -126,7 +178,7 @@ mod tests {
             "https://me:secret@a",
             "https://a:x@a",
         ] {
-            let message = ServerUrl::parse(text, true).unwrap_err();
+            let message = ServerUrl::parse(text, true).unwrap_err().to_string();
             assert!(message.contains("https://HOST:PORT") && !message.contains("secret"), "{message}");
         }
     }
