@@ -9,7 +9,7 @@ use super::{finish, finish_logged, print};
 pub fn run(options: Options) -> ExitCode {
     let action = options.action();
     logging::init(&options.logging());
-    let settings = || Settings::try_from(options);
+    let settings = || Settings::try_from(options).map_err(iam::Error::from);
     match action {
         Action::Version => finish(print(&iam::version_line())),
         Action::Cleanup => finish_logged(iam::cleanup()),

@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use client::Client;
+use client::{Client, Kube2iamSources};
+use iam_config::{Base, Discoverable, RoleSettings, is_role_arn};
 use runtime::events::Queue;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
@@ -17,7 +18,7 @@ use crate::metadata::{Tokens, Upstream};
 use crate::metrics::Metrics;
 use crate::redirect::{Keeper, Pins};
 use crate::report::Reporter;
-use crate::roles::{Base, Choice, Policy, RoleSettings, is_role};
+use crate::roles::Policy;
 use crate::sandbox::Sandboxes;
 use crate::web::{self, Agent};
 use crate::{CLUSTER_ROLE, Error, Settings, VERSION, node, prefetch, redirect, transition};
@@ -27,9 +28,9 @@ const PORT_PATIENCE: Duration = Duration::from_secs(8);
 
 /// Serves until it is told to stop. The redirect stays.
 pub fn run(settings: Settings) -> Result<(), Error> {
-    if settings.is_undecided {
+    if settings.is_named_kube2iam && settings.roles.restrictions.is_some_and(|it| it.is_by_default) {
         // The pod that this one replaces may have deleted its rule as it stopped.
-        if settings.redirect.translates
+        if settings.redirect.installs_dnat
             && let Err(error) = redirect::init_only(&settings)
         {
             tracing::error!("{error}");
@@ -164,11 +165,18 @@ async fn listen(port: u16, flag: &'static str) -> Result<TcpListener, Error> {
 }
 
 fn connect(settings: &Settings) -> Result<Client, Error> {
-    let identity = settings.identity.resolve()?;
+    let api = &settings.api;
+    let sources = Kube2iamSources {
+        kubeconfig: api.kubeconfig.clone(),
+        api_servers: api.servers.clone(),
+        token: api.token.clone(),
+        is_insecure: api.is_insecure,
+    };
+    let identity = sources.resolve()?;
     tracing::info!("Using {}", identity.description());
     let options = client::Options {
         node_name: settings.node.clone().unwrap_or_else(client::host_name),
-        discovers: settings.discovers_api_servers,
+        discovers: api.discovers_servers,
         state_dir: settings.state_dir.clone(),
         cluster_role: CLUSTER_ROLE,
         own_address: None,
@@ -182,8 +190,8 @@ fn connect(settings: &Settings) -> Result<Client, Error> {
 
 async fn policy(settings: &RoleSettings, upstream: &Upstream, node: &str) -> Result<Policy, Error> {
     let base = match &settings.base {
-        Choice::Given(base) => base.clone(),
-        Choice::Discover => {
+        Discoverable::Given(base) => base.clone(),
+        Discoverable::Discover => {
             let info = upstream.discover("meta-data/iam/info", "--base-role-arn").await?;
             let info: serde_json::Value = serde_json::from_str(&info).unwrap_or_default();
             Base::of_instance_profile(info["InstanceProfileArn"].as_str().unwrap_or_default()).map_err(
@@ -194,8 +202,8 @@ async fn policy(settings: &RoleSettings, upstream: &Upstream, node: &str) -> Res
         }
     };
     let default = match &settings.default {
-        Choice::Given(name) => name.clone(),
-        Choice::Discover => {
+        Discoverable::Given(name) => name.clone(),
+        Discoverable::Discover => {
             let listing = upstream.discover("meta-data/iam/security-credentials/", "--default-role").await?;
             tracing::warn!(
                 "With --auto-discover-default-role, every pod can have the node's role, and through it any role \
@@ -206,7 +214,7 @@ async fn policy(settings: &RoleSettings, upstream: &Upstream, node: &str) -> Res
         }
     };
     let default_arn = default.map(|name| base.expand(&name));
-    if let Some(arn) = default_arn.as_ref().filter(|arn| !is_role(arn)) {
+    if let Some(arn) = default_arn.as_ref().filter(|arn| !is_role_arn(arn)) {
         let problem =
             format!("--default-role: {arn:?} is not a role's ARN; write one, or add --base-role-arn");
         return Err(Error::Flags(vec![problem]));

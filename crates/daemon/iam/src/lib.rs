@@ -7,7 +7,6 @@
 //! All runs on one asynchronous thread, apart from two that wait for the kernel's news.
 
 mod callers;
-mod config;
 mod credentials;
 mod daemon;
 mod health;
@@ -23,26 +22,18 @@ mod sandbox;
 mod transition;
 mod web;
 
-pub use config::{Action, Options, Settings};
 pub use daemon::run;
-pub use redirect::{
-    BootReport, CILIUM_CONFIG, cleanup, guard_boot, hand_back, init_only, rules_text, user_data,
+pub use redirect::{cleanup, guard_boot, hand_back, init_only, rules_text, user_data};
+// TEMPORARY: until the operator's commands use `iam_config`.
+pub use iam_config::{
+    Action, AllowedRoles, Base, BootReport, CILIUM_CONFIG, DEFAULT_STATE_DIR, HOST_ETC, NamespaceAnnotations,
+    Objection, Options, PERMITTED_KEY, PatternFormat, RESTRICTS_BY_DEFAULT, Settings,
 };
-pub use roles::{AllowedRoles, Base, NamespaceAnnotations, Objection, PERMITTED_KEY, PatternFormat};
-
-/// The default of `--state-dir`.
-pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodegate/iam";
-/// The annotation on the daemon's own pods that tells them from those of a release in which restrictions were off by
-/// default. The flag is best left absent, since only then does a rollout halt for a pod that loses its role.
-pub const RESTRICTS_BY_DEFAULT: &str = "nodegate/restricts-by-default";
-/// Where a container that is to guard the node's boots, or to clean up, has the node's `/etc`.
-pub const HOST_ETC: &str = "/host/etc";
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMMIT: &str = or_unknown(option_env!("NODEGATE_COMMIT"));
 const BUILD_DATE: &str = or_unknown(option_env!("NODEGATE_BUILD_DATE"));
-/// The ClusterRole that `nodegate manifests` makes.
-const CLUSTER_ROLE: &str = "nodegate-iam";
+use iam_config::CLUSTER_ROLE;
 
 const fn or_unknown(text: Option<&'static str>) -> &'static str {
     if let Some(text) = text { text } else { "unknown" }
@@ -56,6 +47,9 @@ pub fn version_line() -> String {
 /// Why the daemon cannot run. Each message names the cause and the mend.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The flags are invalid.
+    #[error(transparent)]
+    Settings(#[from] iam_config::Problems),
     /// The flags do not fit together.
     #[error("{}", .0.join("; "))]
     Flags(Vec<String>),

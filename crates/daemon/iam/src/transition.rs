@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::callers::{Pod, Store};
 use crate::health::Condition;
-use crate::metadata::TokenRequirement;
 use crate::web::Agent;
 use crate::{Error, Settings};
+use iam_config::TokenRequirement;
 
 /// How far this node has come. It is saved, so that a restart neither ends a halt nor begins one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -13,33 +13,21 @@ use std::time::Duration;
 
 pub use bindings::{Bindings, Sighting};
 use client::{Client, Query};
+use iam_config::{AllowedRoles, CallerSettings, NamespaceWatch};
 use parking_lot::Mutex;
 pub use saved::{Saved, SavedFile};
-pub use store::{AnnotationKeys, Pod, Store};
+pub use store::{Pod, Store};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::metrics::Metrics;
 use crate::redirect::{Keeper, Pins};
-use crate::roles::AllowedRoles;
 use crate::sandbox::{Listings, Sandbox, Sandboxes};
 
 /// For how long requests wait for the first lists, before what was saved stands in. SDKs give up after 500 ms or more.
 const FIRST_LIST_WAIT: Duration = Duration::from_millis(300);
 /// A routine renewal of a watch takes less.
 const RENEWAL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug)]
-pub struct CallerSettings {
-    pub keys: AnnotationKeys,
-    /// For how long a request waits for its pod to become known.
-    pub wait: Duration,
-    /// For how long pods are believed without the API, if there is a limit.
-    pub staleness: Option<Duration>,
-    pub namespaces: Namespaces,
-    /// The namespaces whose pods may be out of our reach.
-    pub trusted: Vec<String>,
-}
 
 /// Why a caller is not served. The first two are in kube2iam's words, slip included, since clients match them.
 #[derive(Debug, thiserror::Error)]
@@ -51,14 +39,6 @@ pub enum Unidentified {
     Ambiguous(IpAddr, Vec<String>),
     #[error("cannot confirm the pod at {0}")]
     Unconfirmed(IpAddr, String),
-}
-
-/// Whether namespaces are followed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Namespaces {
-    Needed,
-    ForDebugging,
-    Ignored,
 }
 
 /// The pod behind a request.
@@ -97,7 +77,7 @@ impl Callers {
         tokio::spawn(Arc::clone(&callers).follow_links());
         tokio::spawn(Arc::clone(&callers).keep_saving(node.to_owned(), file));
         // The age of what was saved is not known, so it cannot be held to a limit.
-        if callers.settings.staleness.is_none() {
+        if callers.settings.max_staleness.is_none() {
             let callers = Arc::clone(&callers);
             tokio::spawn(async move {
                 sleep(FIRST_LIST_WAIT).await;
@@ -123,9 +103,9 @@ impl Callers {
         };
         let pods = Query::with_field("spec.nodeName", node);
         tokio::spawn(self.client.clone().watch(pods, move |pod| Pod::reduce(pod, &keys), note));
-        if self.settings.namespaces != Namespaces::Ignored {
+        if self.settings.namespaces != NamespaceWatch::Off {
             let (keys, store) = (self.settings.keys.clone(), self.store.clone());
-            let optional_for = (self.settings.namespaces == Namespaces::ForDebugging)
+            let optional_for = (self.settings.namespaces == NamespaceWatch::Optional)
                 .then_some("namespaces in /debug/store");
             tokio::spawn(self.client.clone().watch(
                 Query { optional_for, ..Query::default() },
@@ -212,7 +192,7 @@ impl Callers {
     fn look_up(&self, store: &Store, address: IpAddr) -> Result<Caller, Unidentified> {
         let unconfirmed = |cause: &str| Unidentified::Unconfirmed(address, cause.to_owned());
         let is_older_than = |limit: Duration| self.client.statistics().data_age > limit.max(RENEWAL);
-        if self.settings.staleness.is_some_and(is_older_than) {
+        if self.settings.max_staleness.is_some_and(is_older_than) {
             return Err(unconfirmed("the API has been out of reach for longer than --max-staleness"));
         }
         let mut owners = self.owners(store, address).map_err(|error| unconfirmed(&error.to_string()))?;
@@ -235,7 +215,7 @@ impl Callers {
             return Err(Unidentified::Ambiguous(address, names));
         }
         let allowed_roles = store.namespaces.get(&pod.namespace).cloned();
-        if allowed_roles.is_none() && self.settings.namespaces == Namespaces::Needed {
+        if allowed_roles.is_none() && self.settings.namespaces == NamespaceWatch::Required {
             return Err(unconfirmed("its namespace has not been listed yet"));
         }
         let is_pinned = match sandbox.filter(|it| it.is_bridged) {
@@ -256,7 +236,7 @@ impl Callers {
                     owners.push((pod, Some(sandbox)))
                 }
                 Some(Sighting::Nothing)
-                    if self.settings.trusted.contains(&pod.namespace)
+                    if self.settings.trusted_namespaces.contains(&pod.namespace)
                         && sandboxes.holders(address, &mut Listings::default())?.is_empty() =>
                 {
                     owners.push((pod, None))
@@ -273,7 +253,7 @@ impl Callers {
 
     fn is_whole(&self, store: &Store) -> bool {
         store.has_listed_pods
-            && (store.has_listed_namespaces || self.settings.namespaces != Namespaces::Needed)
+            && (store.has_listed_namespaces || self.settings.namespaces != NamespaceWatch::Required)
     }
 }
 

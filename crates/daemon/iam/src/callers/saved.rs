@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Bindings, Pod, Store};
-use crate::roles::NamespaceAnnotations;
 use crate::transition::Transition;
+use iam_config::NamespaceAnnotations;
 
 const NAME: &str = "pods.json";
 const VERSION: u64 = 1;

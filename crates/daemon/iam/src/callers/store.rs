@@ -9,17 +9,9 @@ use client::Event;
 use serde::{Deserialize, Serialize};
 
 use super::Bindings;
-use crate::roles::{AllowedRoles, NamespaceAnnotations, PERMITTED_KEY};
 use crate::sandbox::Sandboxes;
 use crate::transition::Transition;
-
-/// The annotations that are read.
-#[derive(Clone, Debug)]
-pub struct AnnotationKeys {
-    pub role: String,
-    pub external_id: String,
-    pub allowed_roles: String,
-}
+use iam_config::{AllowedRoles, AnnotationKeys, NamespaceAnnotations, PERMITTED_KEY};
 
 /// What is kept of a pod that has not finished.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

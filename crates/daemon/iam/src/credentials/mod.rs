@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use grant::{Assumption, Grant, Refusal, RefusalKind};
+use iam_config::Lifetimes;
 use parking_lot::Mutex;
 use slot::Slot;
 pub use sts::Sts;
@@ -37,14 +38,6 @@ pub trait Issuer: Send + Sync + 'static {
         assumption: &Assumption,
         lifetime: Duration,
     ) -> impl Future<Output = Result<Grant, Refusal>> + Send;
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Lifetimes {
-    /// What STS is asked for.
-    pub session: Duration,
-    /// For how long, at least, a failure is repeated.
-    pub failure: Duration,
 }
 
 /// An issuer whose calls are paced and counted.

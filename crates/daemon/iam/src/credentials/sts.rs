@@ -21,7 +21,7 @@ use super::http::for_sdk;
 use super::{Assumption, Grant, Issuer, Refusal, RefusalKind};
 use crate::Error;
 use crate::metadata::Upstream;
-use crate::roles::last_part;
+use iam_config::role_name;
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
 const CALL_LIMIT: Duration = Duration::from_secs(12);
@@ -125,7 +125,7 @@ where
         );
     };
     let message = first_line(error.message().unwrap_or_default());
-    let is_own_role = role.is_some_and(|arn| message.contains(&format!(":assumed-role/{}/", last_part(arn))));
+    let is_own_role = role.is_some_and(|arn| message.contains(&format!(":assumed-role/{}/", role_name(arn))));
     let mend = match code {
         "AccessDenied" if is_own_role => Some(
             "This is the node's own role, which lacks self-trust: its trust policy must name the role itself. \

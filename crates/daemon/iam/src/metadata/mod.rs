@@ -4,8 +4,8 @@ mod route;
 mod token;
 mod upstream;
 
-pub use route::{Opening, Route};
-pub use token::{MAX_TOKEN_SECONDS, TokenRequirement, Tokens};
+pub use route::Route;
+pub use token::{MAX_TOKEN_SECONDS, Tokens};
 pub use upstream::Upstream;
 
 use http::HeaderName;

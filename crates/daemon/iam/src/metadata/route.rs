@@ -1,45 +1,6 @@
 //! What a path means. It is made canonical once, and only that form is ever judged or passed on.
 
-use std::str::FromStr;
-
-/// What pods may read of the real service, below the version. A final `/*` includes all that lies below.
-const OPEN: &[&str] = &[
-    "",
-    "dynamic",
-    "dynamic/instance-identity",
-    // SDKs read the region from it. Its signed forms would let a pod pass for the node.
-    "dynamic/instance-identity/document",
-    "meta-data",
-    "meta-data/ami-id",
-    "meta-data/ami-launch-index",
-    "meta-data/ami-manifest-path",
-    "meta-data/autoscaling/*",
-    "meta-data/block-device-mapping/*",
-    "meta-data/events/*",
-    "meta-data/hostname",
-    "meta-data/instance-action",
-    "meta-data/instance-id",
-    "meta-data/instance-life-cycle",
-    "meta-data/instance-type",
-    "meta-data/ipv6",
-    "meta-data/kernel-id",
-    "meta-data/local-hostname",
-    "meta-data/local-ipv4",
-    "meta-data/mac",
-    "meta-data/metrics/*",
-    "meta-data/network/*",
-    "meta-data/placement/*",
-    "meta-data/product-codes",
-    "meta-data/profile",
-    "meta-data/public-hostname",
-    "meta-data/public-ipv4",
-    "meta-data/ramdisk-id",
-    "meta-data/reservation-id",
-    "meta-data/security-groups",
-    "meta-data/services/*",
-    "meta-data/spot/*",
-    "meta-data/system",
-];
+use iam_config::metadata_path::{AllowedPath, is_allowed, is_version};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
@@ -59,7 +20,7 @@ pub enum Route {
 }
 
 impl Route {
-    pub fn of(raw_path: &str, openings: &[Opening]) -> Self {
+    pub fn of(raw_path: &str, allowed_paths: &[AllowedPath]) -> Self {
         let Ok(decoded) = percent_encoding::percent_decode_str(raw_path).decode_utf8() else {
             return Self::Hidden;
         };
@@ -78,63 +39,13 @@ impl Route {
             [_, "meta-data", "iam", "info"] => Self::IamInfo,
             [_, "meta-data", "iam", "security-credentials"] => Self::RoleListing,
             [_, "meta-data", "iam", "security-credentials", role @ ..] => Self::Credentials(role.join("/")),
-            [version, below @ ..] if is_version(version) && is_open(below, openings) => {
+            [version, below @ ..] if is_version(version) && is_allowed(below, allowed_paths) => {
                 let final_slash = if decoded.ends_with('/') { "/" } else { "" };
                 Self::Upstream(format!("/{}{final_slash}", segments.join("/")))
             }
             [_, "user-data", ..] | [_, "meta-data", "tags", ..] => Self::Withheld,
             _ => Self::Hidden,
         }
-    }
-}
-
-fn is_version(segment: &str) -> bool {
-    let is_date = segment.len() == 10 && segment.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    is_date || ["latest", "1.0"].contains(&segment)
-}
-
-fn is_open(segments: &[&str], openings: &[Opening]) -> bool {
-    let path = segments.join("/");
-    let covers = |pattern: &str| match pattern.strip_suffix("/*") {
-        Some(folder) => {
-            path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        }
-        None => path == pattern,
-    };
-    let mut patterns = OPEN.iter().copied().chain(openings.iter().map(|opening| opening.0.as_str()));
-    segments.iter().all(|segment| is_plain(segment)) && !is_never_open(&path) && patterns.any(covers)
-}
-
-/// Whether no server could read more into it: nothing to decode, cut off or resolve.
-fn is_plain(segment: &str) -> bool {
-    segment.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:+=,@".contains(&byte))
-        && segment.bytes().any(|byte| byte != b'.')
-}
-
-/// The node's role, and its tokens.
-fn is_never_open(path: &str) -> bool {
-    let path = path.to_ascii_lowercase();
-    path.starts_with("meta-data/iam") || path.starts_with("api")
-}
-
-/// A path that `--allow-route` opens, under every version.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Opening(String);
-
-impl FromStr for Opening {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let path = text.trim_matches('/');
-        let path = path.split_once('/').filter(|(first, _)| is_version(first)).map_or(path, |(_, rest)| rest);
-        let folder = path.strip_suffix("/*").unwrap_or(path);
-        if !folder.split('/').all(is_plain) || is_version(folder) {
-            return Err("write a path such as user-data, or one that ends in /* such as meta-data/tags/*");
-        }
-        if is_never_open(folder) {
-            return Err("the node's role cannot be opened; annotate the pod with a role instead");
-        }
-        Ok(Self(path.to_owned()))
     }
 }
 
@@ -243,12 +154,12 @@ mod tests {
 
     #[test]
     fn an_opening_opens_what_it_names_and_no_more() {
-        let openings = ["/latest/user-data", "meta-data/tags/*"].map(|text| text.parse().unwrap());
-        let is_sent = |path| matches!(Route::of(&format!("/1.0/{path}"), &openings), Route::Upstream(_));
+        let allowed_paths = ["/latest/user-data", "meta-data/tags/*"].map(|text| text.parse().unwrap());
+        let is_sent = |path| matches!(Route::of(&format!("/1.0/{path}"), &allowed_paths), Route::Upstream(_));
         assert_eq!(["user-data", "meta-data/tags", "meta-data/tags/instance/Name"].map(is_sent), [true; 3]);
         assert_eq!(["user-data/x", "meta-data/tagsx", "meta-data/public-keys"].map(is_sent), [false; 3]);
         for text in ["", "*", "/latest/*", "latest", "meta-data/IAM/*", "api/token", "user-.*", "a/../b"] {
-            assert!(text.parse::<Opening>().is_err(), "{text}");
+            assert!(text.parse::<AllowedPath>().is_err(), "{text}");
         }
     }
 }

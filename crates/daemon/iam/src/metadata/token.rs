@@ -15,15 +15,6 @@ const KEY_FILE: &str = "token-key-v1";
 
 type Secret = [u8; 32];
 
-/// Which pods must send a token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TokenRequirement {
-    NoPod,
-    /// All but those that already ran under an agent which required none.
-    NewPods,
-    EveryPod,
-}
-
 pub struct Tokens(hmac::Key);
 
 impl Tokens {

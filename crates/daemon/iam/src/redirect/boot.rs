@@ -7,9 +7,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use iam_config::BootReport;
 use netfilter::Family;
 use netfilter::route::{Routing, Rule};
-use serde::{Deserialize, Serialize};
 
 use super::{Redirect, boot_time, lock};
 use crate::{Error, HOST_ETC, Settings};
@@ -20,15 +20,6 @@ const WANTS: &str = "sysinit.target.wants";
 /// systemd listens here when it is process 1. The name shows to whoever shares its network namespace.
 const SYSTEMD_SOCKET: &str = " /run/systemd/private";
 const TMPFS_MAGIC: u64 = 0x0102_1994;
-
-/// What `--guard-boot` says to `doctor`, through its container's status.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct BootReport {
-    /// The format's, which is 1.
-    pub version: u64,
-    /// Why the node is open after a reboot, if it is.
-    pub open: Option<String>,
-}
 
 /// `--guard-boot`: sets the lock, and installs the unit. With a file for the report, a failure is written there
 /// instead of being returned, so that it cannot keep the daemon from starting.

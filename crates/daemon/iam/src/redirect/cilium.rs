@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 use client::{Client, Event, Query};
 use tokio::sync::watch;
 
-use crate::CLUSTER_ROLE;
-
-/// The ConfigMap that holds Cilium's settings.
-pub const CILIUM_CONFIG: &str = "cilium-config";
+use iam_config::{CILIUM_CONFIG, CLUSTER_ROLE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -73,8 +70,8 @@ impl Cilium {
         }
     }
 
-    /// `translates` is whether the redirect is meant to be ours.
-    pub fn path(&self, translates: bool) -> Path {
+    /// `installs_dnat` is whether the redirect is meant to be ours.
+    pub fn path(&self, installs_dnat: bool) -> Path {
         let configs = match self {
             Self::Unread => return Path::Unguarded(format!("{CILIUM_CONFIG} has not been read yet")),
             Self::Forbidden => {
@@ -86,7 +83,7 @@ impl Cilium {
             // Any tenant can make a ConfigMap of that name, so the usual one overrules the rest.
             Self::Read(all) => all.get("kube-system").map_or_else(|| all.values().collect(), |it| vec![it]),
         };
-        if !translates && !configs.is_empty() && configs.iter().all(|it| it.has_local_redirects) {
+        if !installs_dnat && !configs.is_empty() && configs.iter().all(|it| it.has_local_redirects) {
             Path::LocalRedirect
         } else if configs.iter().any(|it| it.has_bpf_host_routing) {
             Path::Unguarded(

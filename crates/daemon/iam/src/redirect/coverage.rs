@@ -37,10 +37,10 @@ pub async fn watch_coverage(agent: Arc<Agent>, mut sandboxes: Sandboxes) {
             listings: Listings::default(),
             foreign: &mut foreign,
             may_list_foreign: true,
-            cilium_path: &|translates| cilium.borrow().path(translates),
+            cilium_path: &|installs_dnat| cilium.borrow().path(installs_dnat),
             is_redirect_proven: agent.has_seen_redirect.load(Ordering::Relaxed),
         }
-        .run(&changes.borrow_and_update(), &agent.settings.callers.trusted);
+        .run(&changes.borrow_and_update(), &agent.settings.callers.trusted_namespaces);
         let pause = if problem.is_some() { Duration::ZERO } else { LONGEST_SPACING };
         agent.health.report(Condition::Coverage, problem);
         tokio::time::sleep(SPACING).await;
@@ -90,7 +90,7 @@ impl NodeReport<'_> {
     }
 
     fn check(&mut self, store: &Store, pod: &Pod) -> Result<Option<String>, netfilter::Error> {
-        if let Some(problem) = self.check_host_ip(pod).filter(|_| self.redirect.translates) {
+        if let Some(problem) = self.check_host_ip(pod).filter(|_| self.redirect.installs_dnat) {
             return Ok(Some(problem));
         }
         let sightings =
@@ -157,13 +157,13 @@ impl NodeReport<'_> {
             return Ok(Some(format!("is behind the interface {name}; add that to --host-interface")));
         }
         if name.starts_with(CILIUM_POD_PREFIX) {
-            match (self.cilium_path)(self.redirect.translates) {
+            match (self.cilium_path)(self.redirect.installs_dnat) {
                 Path::Unguarded(cause) => return Ok(Some(format!("is behind Cilium, and {cause}"))),
                 Path::LocalRedirect => return Ok(None),
                 Path::Netfilter => {}
             }
         }
-        if !self.redirect.translates && !self.is_redirected_by_another(name)? {
+        if !self.redirect.installs_dnat && !self.is_redirected_by_another(name)? {
             return Ok(Some(format!(
                 "is behind the interface {name}, which nothing redirects; pass --iptables and --host-ip"
             )));

@@ -110,7 +110,7 @@ impl Keeper {
                 let mut nftables = self.nftables.lock();
                 // The pins go first, so that no request is let in ahead of them.
                 drop(nftables.write_pins(&self.redirect));
-                self.redirect.reconcile(&mut nftables.connection)
+                rules::reconcile(&mut nftables.connection, &self.redirect)
             });
         }
     }

@@ -5,7 +5,6 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use netfilter::nft::Interface;
 use netfilter::route::{Action, Routing, Rule};
 use netfilter::{Error, Family};
 
@@ -22,7 +21,7 @@ const LOOPBACK: &str = "lo";
 /// a rule cannot match a prefix.
 pub fn rules(redirect: &Redirect, links: &[String]) -> Vec<Rule> {
     let interfaces = &redirect.interfaces;
-    let named = interfaces.exempt.iter().filter_map(Interface::exact_name);
+    let named = interfaces.exempt.iter().filter(|it| !it.is_prefix).map(|it| it.name.as_str());
     let mut passing: Vec<_> =
         named.chain(links.iter().map(String::as_str).filter(|it| interfaces.exempts(it))).collect();
     passing.push(LOOPBACK);
@@ -50,8 +49,7 @@ pub fn rules(redirect: &Redirect, links: &[String]) -> Vec<Rule> {
 
 /// The names in use, if [`rules`] needs them.
 pub fn link_names(routing: &mut Routing, redirect: &Redirect) -> Result<Vec<String>, Error> {
-    let has_prefix = redirect.interfaces.exempt.iter().any(|it| it.exact_name().is_none());
-    let links = if has_prefix { routing.links(None)? } else { Vec::new() };
+    let links = if redirect.interfaces.exempts_a_prefix() { routing.links(None)? } else { Vec::new() };
     Ok(links.into_iter().map(|link| link.name).collect())
 }
 

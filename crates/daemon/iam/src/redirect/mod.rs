@@ -11,24 +11,21 @@ mod boot;
 mod cilium;
 mod coverage;
 mod hand_back;
-mod interfaces;
 mod keeper;
 mod lock;
 mod pins;
 mod rules;
 mod tables;
 
-pub use boot::{BootReport, guard_boot, user_data};
-pub use cilium::CILIUM_CONFIG;
+pub use boot::{guard_boot, user_data};
 pub use coverage::watch_coverage;
 pub use hand_back::hand_back;
-pub use interfaces::Interfaces;
+use iam_config::Redirect;
 pub use keeper::Keeper;
 use netfilter::nft::Connection;
 use netfilter::route::Routing;
 use netfilter::{Errno, Family};
 pub use pins::Pins;
-pub use rules::Redirect;
 
 use crate::{Error, Settings};
 
@@ -40,7 +37,7 @@ pub fn init_only(settings: &Settings) -> Result<(), Error> {
 /// `--print-rules`: what would be installed.
 pub fn rules_text(settings: &Settings) -> String {
     let redirect = &settings.redirect;
-    let tables = Family::ALL.map(|family| redirect.table(family).transaction().to_string());
+    let tables = Family::ALL.map(|family| rules::wanted(redirect, family).transaction().to_string());
     let lock = lock::rules(redirect, &[]).into_iter().map(|rule| format!("# {}\n", lock::command(&rule)));
     tables.into_iter().chain(lock).collect()
 }
@@ -82,10 +79,11 @@ pub fn hint(error: &netfilter::Error) -> &'static str {
 
 fn install(connection: &mut Connection, routing: &mut Routing, redirect: &Redirect) -> Result<(), Error> {
     // A failure of one must not keep the other out.
-    let (in_tables, in_routing) = (redirect.reconcile(connection), lock::reconcile(routing, redirect));
+    let (in_tables, in_routing) =
+        (rules::reconcile(connection, redirect), lock::reconcile(routing, redirect));
     let verb = if in_tables? | in_routing? { "Installed" } else { "Found" };
     let addresses = Vec::from_iter(redirect.metadata.iter().map(ToString::to_string)).join(" and ");
-    if !redirect.translates {
+    if !redirect.installs_dnat {
         tracing::info!(
             "{verb} the guard of {addresses}; without --iptables, the redirect is another program's"
         );

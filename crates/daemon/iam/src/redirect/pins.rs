@@ -41,8 +41,8 @@ pub fn wanted(redirect: &Redirect, pins: &Pins, family: Family) -> Wanted {
                      port: fn(u16) -> Statement,
                      elsewhere: fn(Interface) -> Statement| {
         let (inner, tcp) = (format!("{name}-by-port"), Statement::Protocol(Protocol::Tcp));
-        let entrances = redirect.entrances().filter(|it| Family::of(it.ip()) == family);
-        let select = entrances.map(|it| {
+        let frontend_addresses = redirect.frontend_addresses().filter(|it| Family::of(it.ip()) == family);
+        let select = frontend_addresses.map(|it| {
             [OfFamily, Within(ours, it.ip().into()), tcp.clone(), port(it.port()), Goto(inner.clone())]
         });
         let check = pins.iter().map(|(address, port)| {

@@ -1,49 +1,12 @@
 //! Which role a pod may have. Nothing here does any I/O.
 
-mod arn;
-mod restriction;
-
-pub use arn::{Base, is_role, last_part};
-pub use restriction::{AllowedRoles, NamespaceAnnotations, Objection, PERMITTED_KEY, PatternFormat};
+use iam_config::{AllowedRoles, Base, Objection, Restrictions, SessionNaming, is_role_arn, role_name};
 
 use crate::callers::Pod;
 use crate::credentials::Assumption;
 use crate::short_hash;
 
 const MAX_SESSION_NAME_LEN: usize = 64;
-
-/// What a role session name tells apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum SessionNaming {
-    /// HASH-ROLE, with a hash of the node's name; its pods of one role share a session
-    #[default]
-    Node,
-    /// NAMESPACE@POD; each pod has its own
-    Pod,
-}
-
-/// A setting that may be left to the metadata service.
-#[derive(Clone, Debug)]
-pub enum Choice<T> {
-    Given(T),
-    Discover,
-}
-
-/// Namespace restrictions that are in force.
-#[derive(Clone, Copy, Debug)]
-pub struct Restrictions {
-    pub format: PatternFormat,
-    /// Whether the flag is absent, so that an earlier agent with the same flags may have restricted nothing.
-    pub is_by_default: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct RoleSettings {
-    pub base: Choice<Base>,
-    pub default: Choice<Option<String>>,
-    pub restrictions: Option<Restrictions>,
-    pub naming: SessionNaming,
-}
 
 /// Why a pod has no role.
 #[derive(Debug, PartialEq, Eq)]
@@ -57,7 +20,7 @@ pub enum NoRole {
     },
 }
 
-/// [`RoleSettings`], with all discovered.
+/// The role settings, with all discovered.
 pub struct Policy {
     pub base: Base,
     pub default_arn: Option<String>,
@@ -74,7 +37,7 @@ impl Policy {
             Some("") => return Err(NoRole::Unnamed),
             Some(name) => self.base.expand(name),
         };
-        if !is_role(&arn) {
+        if !is_role_arn(&arn) {
             return Err(NoRole::Malformed(match self.base.as_str() {
                 "" => {
                     "its role is not a role's ARN; write the whole ARN, or run nodegate iam with --auto-discover-base-arn \
@@ -86,7 +49,7 @@ impl Policy {
         if let Some(Restrictions { format, .. }) =
             self.restrictions.filter(|_| self.default_arn.as_ref() != Some(&arn))
         {
-            let unknown = Err(Objection::AllowedRoles("is missing"));
+            let unknown = Err(Objection::Missing);
             if let Err(objection) = allowed.map_or(unknown, |allowed| allowed.check(&arn, format, &self.base))
             {
                 return Err(NoRole::Forbidden { arn, objection });
@@ -114,7 +77,7 @@ impl Policy {
 
     fn session_name(&self, pod: &Pod, arn: &str) -> String {
         let whole = match self.naming {
-            SessionNaming::Node => format!("{:x}-{}", short_hash(&self.node), last_part(arn)),
+            SessionNaming::Node => format!("{:x}-{}", short_hash(&self.node), role_name(arn)),
             SessionNaming::Pod => format!("{}@{}", pod.namespace, pod.name),
         };
         let mut name = whole.replace(|character| !is_plain(character), "_");
@@ -134,6 +97,8 @@ fn is_plain(character: char) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use iam_config::PatternFormat;
+
     use super::*;
 
     fn policy(naming: SessionNaming) -> Policy {

@@ -100,7 +100,7 @@ impl Agent {
                     self.limit(peer, head, false).await.unwrap_or_else(|| self.store_page()),
                 );
             }
-            path => match Route::of(path, &self.settings.openings) {
+            path => match Route::of(path, &self.settings.allowed_paths) {
                 route @ Route::RoleListing => ("securityCredentialsHandler", route),
                 route @ Route::Credentials(_) => ("roleHandler", route),
                 route => ("reverseProxyHandler", route),
@@ -121,7 +121,8 @@ impl Agent {
             self.has_seen_redirect.store(true, Ordering::Relaxed);
             return true;
         }
-        let host = head.headers.get(HOST).and_then(|host| crate::config::endpoint(host.to_str().ok()?).ok());
+        let host =
+            head.headers.get(HOST).and_then(|host| iam_config::parse_endpoint(host.to_str().ok()?).ok());
         host.is_some_and(|host| metadata.contains(&host))
     }
 

@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 use http::header::{CONTENT_TYPE, LAST_MODIFIED};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
+use iam_config::{AllowedRoles, TokenRequirement};
 use jiff::Timestamp;
 use runtime::server::{Response, TEXT, not_found, respond};
 
 use super::{Agent, Origin, Peer, plain_error, shortened};
 use crate::callers::{Caller, Pod, Unidentified};
 use crate::credentials::Assumption;
-use crate::metadata::{MAX_TOKEN_SECONDS, Route, TOKEN_HEADER, TOKEN_TTL_HEADER, TokenRequirement};
+use crate::metadata::{MAX_TOKEN_SECONDS, Route, TOKEN_HEADER, TOKEN_TTL_HEADER};
 use crate::report::Reason;
-use crate::roles::{AllowedRoles, NoRole, Objection, PERMITTED_KEY};
+use crate::roles::NoRole;
 
 /// It marks a request that a proxy in the pod may have been tricked into making.
 const FORWARDED_HEADER: &str = "x-forwarded-for";
@@ -57,7 +58,7 @@ impl Agent {
         let caller = self.callers.identify(peer.address).await;
         let Caller { pod, allowed_roles, is_pinned } =
             caller.or_else(|why| self.refuse_stranger(peer.address, &why))?;
-        if is_pinned && !self.settings.redirect.entrances().any(|it| it == *destination) {
+        if is_pinned && !self.settings.redirect.frontend_addresses().any(|it| it == *destination) {
             let cause = format!(
                 "a pod on a bridge cannot be verified at {destination}; ask the metadata address, or --host-ip"
             );
@@ -185,12 +186,9 @@ impl<'a> Call<'a> {
                 format!("unable to find role for IP {address}: {fault}")
             }
             Err(NoRole::Forbidden { arn, objection }) => {
-                let (key, annotation) = match objection {
-                    Objection::AllowedRoles(fault) => (keys.allowed_roles.as_str(), fault),
-                    Objection::Permitted(fault) => (PERMITTED_KEY, fault),
-                };
+                let key = objection.annotation(&keys.allowed_roles);
                 let cause = format!(
-                    "{arn} is not allowed: the annotation {key} of the namespace {namespace} {annotation}"
+                    "{arn} is not allowed: the annotation {key} of the namespace {namespace} {objection}"
                 );
                 self.report(Reason::RoleNotAllowed, &cause);
                 format!(

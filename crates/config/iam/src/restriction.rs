@@ -5,12 +5,11 @@ use std::sync::OnceLock;
 use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::arn::{Base, is_absolute};
+use crate::PERMITTED_KEY;
+use crate::arn::{Base, is_absolute};
 
-/// kiam's annotation on a namespace: one regular expression.
-pub const PERMITTED_KEY: &str = "iam.amazonaws.com/permitted";
 const MAX_PATTERNS: usize = 1000;
-/// In bytes, once compiled. It also bounds the time that a match takes.
+/// The size limit of a compiled regular expression, in bytes. It also bounds the time that a match takes.
 const MAX_REGEXP_SIZE: usize = 64 << 10;
 
 /// How allowed roles are written. In each format a pattern must match the whole name.
@@ -18,9 +17,9 @@ const MAX_REGEXP_SIZE: usize = 64 << 10;
 pub enum PatternFormat {
     /// Only `*` is special.
     Glob,
-    /// kube2iam's name for regular expressions. It lets them match anywhere in the ARN.
+    /// Regular expressions. Under this name kube2iam lets them match anywhere in the ARN; nodegate anchors them.
     Regexp,
-    /// The same, under a name that kube2iam does not know.
+    /// Regular expressions, under a name that kube2iam does not know.
     AnchoredRegexp,
 }
 
@@ -39,7 +38,7 @@ impl PatternFormat {
     pub fn pattern_for(self, role: &str) -> Option<String> {
         match self {
             Self::Glob => (!role.contains('*')).then(|| role.to_owned()),
-            // A hyphen is special only between brackets, and most roles have one.
+            // Hyphens stay unescaped for readability: most roles have one, and it is special only between brackets.
             _ => Some(Vec::from_iter(role.split('-').map(regex_lite::escape)).join("-")),
         }
     }
@@ -49,28 +48,51 @@ impl PatternFormat {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NamespaceAnnotations {
-    /// kube2iam's: a JSON array of patterns.
+    /// kube2iam's annotation: a JSON array of patterns.
     pub allowed_roles: Option<String>,
-    /// kiam's.
+    /// kiam's annotation: one regular expression.
     pub permitted: Option<String>,
 }
 
-/// Why a namespace does not allow a role: what its annotation does instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a namespace does not allow a role. It displays as the end of a sentence that starts with the annotation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message describes its variant")]
 pub enum Objection {
-    /// Of kube2iam's annotation.
-    AllowedRoles(&'static str),
-    /// Of kiam's.
-    Permitted(&'static str),
+    #[error("is missing")]
+    Missing,
+    #[error("is not a JSON array of strings")]
+    Malformed,
+    #[error("has more than {MAX_PATTERNS} patterns")]
+    TooManyPatterns,
+    #[error("does not match it")]
+    NoMatch,
+    #[error("does not match it, and holds a regular expression that is invalid or too large")]
+    InvalidPattern,
+    #[error("does not match it")]
+    PermittedNoMatch,
+    #[error("is not a regular expression, or is too large")]
+    PermittedInvalid,
 }
 
-/// What one namespace allows. A role must pass each annotation that it has, and it must have one.
+impl Objection {
+    /// The key of the annotation that refused the role, given the value of `--namespace-key`.
+    pub fn annotation(self, namespace_key: &str) -> &str {
+        if matches!(self, Self::PermittedNoMatch | Self::PermittedInvalid) {
+            PERMITTED_KEY
+        } else {
+            namespace_key
+        }
+    }
+}
+
+/// The roles that one namespace allows. The namespace must have at least one of the two annotations, and a role must
+/// match each one that is present.
 #[derive(Debug)]
 pub struct AllowedRoles {
-    /// What it was made from.
+    /// The namespace's annotations.
     pub annotations: NamespaceAnnotations,
-    /// These are made on first use, since most namespaces have no pod on this node.
-    matchers: OnceLock<Result<Vec<Option<Matcher>>, &'static str>>,
+    /// Patterns are compiled on first use, since most namespaces have no pod on this node.
+    matchers: OnceLock<Result<Vec<Option<Matcher>>, Objection>>,
     permitted: OnceLock<Option<Regex>>,
 }
 
@@ -82,31 +104,31 @@ impl From<NamespaceAnnotations> for AllowedRoles {
 
 impl AllowedRoles {
     /// The patterns in kube2iam's annotation, or what is wrong with it.
-    pub fn patterns(&self) -> Result<Vec<String>, &'static str> {
+    pub fn patterns(&self) -> Result<Vec<String>, Objection> {
         match self.annotations.allowed_roles.as_deref().map(serde_json::from_str::<Vec<String>>) {
-            None => Err("is missing"),
-            Some(Err(_)) => Err("is not a JSON array of strings"),
-            Some(Ok(patterns)) if patterns.len() > MAX_PATTERNS => Err("has more than 1000 patterns"),
+            None => Err(Objection::Missing),
+            Some(Err(_)) => Err(Objection::Malformed),
+            Some(Ok(patterns)) if patterns.len() > MAX_PATTERNS => Err(Objection::TooManyPatterns),
             Some(Ok(patterns)) => Ok(patterns),
         }
     }
 
-    /// Whether it allows the role. `format` and `base` must be the same in every call.
+    /// Checks that the role is allowed. The compiled patterns are cached, so `format` and `base` must never change.
     pub fn check(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), Objection> {
         let NamespaceAnnotations { allowed_roles, permitted } = &self.annotations;
         if allowed_roles.is_some() || permitted.is_none() {
-            self.check_patterns(arn, format, base).map_err(Objection::AllowedRoles)?;
+            self.check_patterns(arn, format, base)?;
         }
         let Some(permitted) = permitted else { return Ok(()) };
         // Releases of kiam differ in whether they match the ARN or the name.
         match self.permitted.get_or_init(|| whole_match("", permitted)) {
             Some(regexp) if regexp.is_match(arn) || regexp.is_match(base.shorten(arn)) => Ok(()),
-            Some(_) => Err(Objection::Permitted("does not match it")),
-            None => Err(Objection::Permitted("is not a regular expression, or is too large")),
+            Some(_) => Err(Objection::PermittedNoMatch),
+            None => Err(Objection::PermittedInvalid),
         }
     }
 
-    /// Whether kube2iam's restrictions would let the role pass. It is for telling who loses one, never for granting.
+    /// Whether kube2iam's restrictions would allow the role. Use it only to find pods that lose a role, never to grant one.
     pub fn passes_kube2iam(&self, arn: &str, format: PatternFormat, base: &Base) -> bool {
         let matches_part =
             |pattern: &String| compile(&base.expand(pattern)).is_some_and(|it| it.is_match(arn));
@@ -116,15 +138,15 @@ impl AllowedRoles {
         }
     }
 
-    fn check_patterns(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), &'static str> {
+    fn check_patterns(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), Objection> {
         let compile_all = || Ok(self.patterns()?.iter().map(|it| Matcher::new(it, format, base)).collect());
-        let matchers = self.matchers.get_or_init(compile_all).as_ref().map_err(|fault| *fault)?;
-        if matchers.iter().flatten().any(|matcher| matcher.admits(arn)) {
+        let matchers = self.matchers.get_or_init(compile_all).as_ref().map_err(|error| *error)?;
+        if matchers.iter().flatten().any(|matcher| matcher.matches(arn)) {
             Ok(())
         } else if matchers.iter().any(Option::is_none) {
-            Err("does not match it, and holds a regular expression that is invalid or too large")
+            Err(Objection::InvalidPattern)
         } else {
-            Err("does not match it")
+            Err(Objection::NoMatch)
         }
     }
 }
@@ -135,7 +157,7 @@ fn compile(pattern: &str) -> Option<Regex> {
 
 /// Matches `prefix` and then `pattern`, with nothing around them.
 fn whole_match(prefix: &str, pattern: &str) -> Option<Regex> {
-    // One that is valid alone cannot close the group around it.
+    // Compile the pattern alone first, so that one like `x)|(.*` cannot break out of the anchored group.
     compile(pattern)?;
     compile(&format!(r"\A{}(?:{pattern})\z", regex_lite::escape(prefix)))
 }
@@ -155,7 +177,7 @@ impl Matcher {
         whole_match(if is_absolute(pattern) { "" } else { base.as_str() }, pattern).map(Self::Regexp)
     }
 
-    fn admits(&self, arn: &str) -> bool {
+    fn matches(&self, arn: &str) -> bool {
         match self {
             Self::Glob(pattern) => glob_matches(pattern, arn).is_some(),
             Self::Regexp(regexp) => regexp.is_match(arn),
@@ -163,7 +185,7 @@ impl Matcher {
     }
 }
 
-/// Only `*` is special, and it crosses every separator.
+/// `Some` if the glob matches. Only `*` is special, and it matches `/` and `:` too.
 fn glob_matches(pattern: &str, text: &str) -> Option<()> {
     let mut parts = pattern.split('*');
     let rest = text.strip_prefix(parts.next()?)?;
@@ -193,25 +215,28 @@ mod tests {
         Vec::from_iter(roles.filter(|role| passes(&allowed, &base.expand(role), &base))).join(" ")
     }
 
-    fn admitted(format: PatternFormat, annotation: &str) -> String {
+    fn allowed_by(format: PatternFormat, annotation: &str) -> String {
         passing(Some(annotation), None, |allowed, arn, base| allowed.check(arn, format, base).is_ok())
     }
 
     #[test]
     fn a_glob_matches_the_whole_name_within_the_base() {
-        assert_eq!(admitted(Glob, r#"["app"]"#), "app");
-        assert_eq!(admitted(Glob, r#"["*"]"#), "app app-admin team/app db");
-        assert_eq!(admitted(Glob, r#"["*app", "d?"]"#), "app team/app");
-        assert_eq!(admitted(Glob, r#"["a*p*min", "db*b"]"#), "app-admin");
-        assert_eq!(admitted(Glob, r#"["arn:*:2:*"]"#), FOREIGN);
+        assert_eq!(allowed_by(Glob, r#"["app"]"#), "app");
+        assert_eq!(allowed_by(Glob, r#"["*"]"#), "app app-admin team/app db");
+        assert_eq!(allowed_by(Glob, r#"["*app", "d?"]"#), "app team/app");
+        assert_eq!(allowed_by(Glob, r#"["a*p*min", "db*b"]"#), "app-admin");
+        assert_eq!(allowed_by(Glob, r#"["arn:*:2:*"]"#), FOREIGN);
     }
 
     #[test]
     fn a_regexp_matches_the_whole_name_in_every_alternative() {
         for format in [Regexp, AnchoredRegexp] {
-            assert_eq!(admitted(format, r#"["app"]"#), "app");
-            assert_eq!(admitted(format, r#"["x|db"]"#), "db");
-            assert_eq!(admitted(format, r#"["^app$", "^arn:aws:iam::2:role/.*"]"#), format!("app {FOREIGN}"));
+            assert_eq!(allowed_by(format, r#"["app"]"#), "app");
+            assert_eq!(allowed_by(format, r#"["x|db"]"#), "db");
+            assert_eq!(
+                allowed_by(format, r#"["^app$", "^arn:aws:iam::2:role/.*"]"#),
+                format!("app {FOREIGN}")
+            );
         }
         let before =
             |it| passing(Some(it), None, |allowed, arn, base| allowed.passes_kube2iam(arn, Regexp, base));
@@ -239,22 +264,22 @@ mod tests {
     }
 
     #[test]
-    fn the_pattern_for_a_role_admits_no_other() {
+    fn the_pattern_for_a_role_matches_no_other() {
         assert_eq!(Glob.pattern_for("*/app"), None);
         for (role, expected) in [("app-admin", "app-admin"), ("a.p", ""), ("x/.*|db", "")] {
             assert_eq!(
-                admitted(Regexp, &serde_json::json!([Regexp.pattern_for(role)]).to_string()),
+                allowed_by(Regexp, &serde_json::json!([Regexp.pattern_for(role)]).to_string()),
                 expected
             );
         }
     }
 
     #[test]
-    fn what_cannot_be_read_allows_nothing() {
-        assert_eq!(admitted(AnchoredRegexp, r#"["x)|(.*", "(a{999}){999}|.*", "db"]"#), "db");
+    fn a_malformed_annotation_allows_nothing() {
+        assert_eq!(allowed_by(AnchoredRegexp, r#"["x)|(.*", "(a{999}){999}|.*", "db"]"#), "db");
         let too_many = serde_json::to_string(&vec!["*"; MAX_PATTERNS + 1]).unwrap();
         for annotation in ["", "*", r#""*""#, r#"["*", 1]"#, "[]", &too_many] {
-            assert_eq!(admitted(Glob, annotation), "");
+            assert_eq!(allowed_by(Glob, annotation), "");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Readers of single flag values, spelt as Go programs take them.
+//! Parsers for single flag values, which accept what Go programs accept. An error is the advice that clap prints.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use duration::GoDuration;
 use tracing::Level;
 
-use crate::metadata::TokenRequirement;
+use crate::TokenRequirement;
 
 pub fn boolean(text: &str) -> Result<bool, &'static str> {
     match text {
@@ -40,8 +40,8 @@ pub fn log_level(text: &str) -> Result<Level, &'static str> {
     }
 }
 
-/// An address of one machine, with port 80 unless another is written.
-pub fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {
+/// Parses an IP address with an optional port, which defaults to 80.
+pub fn parse_endpoint(text: &str) -> Result<SocketAddr, &'static str> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     let parsed = text.parse().ok().or_else(|| Some(SocketAddr::new(bare.parse::<IpAddr>().ok()?, 80)));
     parsed

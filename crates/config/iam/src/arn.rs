@@ -2,32 +2,42 @@
 
 const MAX_ARN_LEN: usize = 2048;
 
-/// What goes before a role's short name: nothing, or an ARN up to a slash.
+/// The base ARN: the prefix that turns a role name into an ARN. It is empty, or ends in a slash.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Base(String);
 
+/// Text that cannot be a [`Base`].
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidBase {
+    /// From [`Base::parse`].
+    #[error("{0:?} is not the start of a role's ARN; write arn:aws:iam::123456789012:role/")]
+    NotRolePrefix(String),
+    /// From [`Base::of_instance_profile`].
+    #[error("{0:?} is no instance profile")]
+    NotInstanceProfile(String),
+}
+
 impl Base {
-    /// Reads the start of a role's ARN.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    /// Parses the start of a role's ARN, with or without the final slash.
+    pub fn parse(text: &str) -> Result<Self, InvalidBase> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte);
         match resource(text).and_then(|resource| resource.strip_prefix("role")) {
             Some(path) if path.bytes().all(is_plain) => {
                 Ok(Self(format!("{}/", text.strip_suffix('/').unwrap_or(text))))
             }
-            _ => Err(format!(
-                "{text:?} is not the start of a role's ARN; write arn:aws:iam::123456789012:role/"
-            )),
+            _ => Err(InvalidBase::NotRolePrefix(text.to_owned())),
         }
     }
 
-    /// The base of the account that an instance profile is in. The profile's path says nothing about roles.
-    pub fn of_instance_profile(arn: &str) -> Result<Self, String> {
-        let (account, _) =
-            arn.split_once(":instance-profile/").ok_or_else(|| format!("{arn:?} is no instance profile"))?;
+    /// The base of the account that an instance profile is in. The profile's path is dropped: roles need not share it.
+    pub fn of_instance_profile(arn: &str) -> Result<Self, InvalidBase> {
+        let (account, _) = arn
+            .split_once(":instance-profile/")
+            .ok_or_else(|| InvalidBase::NotInstanceProfile(arn.to_owned()))?;
         Self::parse(&format!("{account}:role/"))
     }
 
-    /// Its text.
+    /// The prefix as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -37,26 +47,27 @@ impl Base {
         if is_absolute(name) { name.to_owned() } else { format!("{}{name}", self.0) }
     }
 
-    /// The name of a role that is under this base, and else its ARN.
+    /// A role's name if the role is under this base, and otherwise its whole ARN.
     pub fn shorten<'a>(&self, arn: &'a str) -> &'a str {
         arn.strip_prefix(&self.0).unwrap_or(arn)
     }
 }
 
+/// Whether a role is given by its ARN rather than by its name.
 pub fn is_absolute(name: &str) -> bool {
     name.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("arn:"))
 }
 
-/// Whether it has the form of a role's ARN, in any partition.
-pub fn is_role(arn: &str) -> bool {
+/// Whether the text has the form of a role's ARN, in any partition.
+pub fn is_role_arn(arn: &str) -> bool {
     let name = resource(arn).and_then(|resource| resource.strip_prefix("role/"));
     arn.len() <= MAX_ARN_LEN
         && name
-            .is_some_and(|name| !last_part(name).is_empty() && name.bytes().all(|it| it.is_ascii_graphic()))
+            .is_some_and(|name| !role_name(name).is_empty() && name.bytes().all(|it| it.is_ascii_graphic()))
 }
 
-/// A role's own name, without its path.
-pub fn last_part(arn: &str) -> &str {
+/// The name in a role's ARN, without the path.
+pub fn role_name(arn: &str) -> &str {
     arn.rsplit('/').next().unwrap_or_default()
 }
 
@@ -83,7 +94,7 @@ mod tests {
             assert_eq!(base, Base::parse(&format!("arn:{partition}:iam::1:role")).unwrap());
             let arn = base.expand("team/app");
             assert_eq!(arn, format!("arn:{partition}:iam::1:role/team/app"));
-            assert!(is_role(&arn));
+            assert!(is_role_arn(&arn));
             assert_eq!(base.shorten(&arn), "team/app");
         }
     }
@@ -100,10 +111,10 @@ mod tests {
     fn near_misses_are_refused() {
         for text in ["", "app", "arn:aws:iam::x:role/", "arn:aws:s3::1:role/", "arn:aws:iam::1:user/", "arné"]
         {
-            assert!(Base::parse(text).is_err() && !is_role(&format!("{text}app")), "{text}");
+            assert!(Base::parse(text).is_err() && !is_role_arn(&format!("{text}app")), "{text}");
         }
         for name in ["", "app/", " app", "app\n", "ä", &"a".repeat(MAX_ARN_LEN)] {
-            assert!(!is_role(&format!("arn:aws:iam::1:role/{name}")), "{name}");
+            assert!(!is_role_arn(&format!("arn:aws:iam::1:role/{name}")), "{name}");
         }
     }
 }
