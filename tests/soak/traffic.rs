@@ -58,7 +58,7 @@ fn external_ips(service: &Service) -> Vec<IpAddr> {
 
 impl Path {
     pub fn wait_until_open(&self) {
-        eventually(&format!("{self} answers"), || self.judge(self.client.glance(self.target)));
+        eventually(&format!("{self} answers"), || self.judge(self.client.probe_once(self.target)));
     }
 
     pub fn judge(&self, outcome: Result<Answer, Failure>) -> Result<(), String> {

@@ -171,14 +171,13 @@ impl<'s> Flows<'s> {
     }
 
     fn verdict(&self, target: Target, expected: Verdict) -> Result<Verdict, Failure> {
-        // A busy machine can make a short wait miss an answer, but it cannot make one up.
-        let brief = expected == Verdict::Dropped || self.patient;
-        match if brief { self.client.glance(target) } else { self.client.probe(target) } {
+        let may_be_dropped = expected == Verdict::Dropped || self.patient;
+        match if may_be_dropped { self.client.probe_once(target) } else { self.client.probe(target) } {
             // Only the decoy listens on the very port that was asked for.
             Ok(answer) if answer.port == target.address.port() => Ok(Verdict::Ignored),
             Ok(_) => Ok(Verdict::Served),
             Err(Failure::Refused) => Ok(Verdict::Refused),
-            Err(Failure::TimedOut) => Ok(Verdict::Dropped),
+            Err(Failure::Dropped) => Ok(Verdict::Dropped),
             Err(other) => Err(other),
         }
     }

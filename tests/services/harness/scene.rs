@@ -226,7 +226,7 @@ impl<'w> Scene<'w> {
         for site in [self.a, self.b].into_iter().filter(|site| self.proxy(site).is_running()) {
             for target in marker.cluster_targets() {
                 let expectation = format!("the proxy on {} catches up at {target}", site.node.name());
-                eventually(&expectation, || site.client.glance(target));
+                eventually(&expectation, || site.client.probe_once(target));
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
-use testbed::{Cluster, DualStack, Echo, Family, Host, Node, Pod, Service, Target, ranges};
+use testbed::{Cluster, DualStack, Echo, Family, Host, Node, Pod, Service, Target, eventually, ranges};
 
 /// Where every backend listens.
 pub const TARGET_PORT: u16 = 8080;
@@ -48,7 +48,25 @@ impl World {
             gateway.exec("ip", &["route", "add", "local", &range.to_string(), "dev", "lo"]);
         }
         gateway.namespace().set_sysctl("ipv6/ip_nonlocal_bind", "1").expect("let decoys bind anywhere");
-        Self { a: Site::new(&cluster, "a", 1), b: Site::new(&cluster, "b", 2), cluster }
+        let world = Self { a: Site::new(&cluster, "a", 1), b: Site::new(&cluster, "b", 2), cluster };
+        world.check_every_path();
+        world
+    }
+
+    /// Shows that every client reaches every backend and the gateway while no proxy runs. A later drop is then
+    /// the proxy's doing, and not that of a link that is still coming up.
+    fn check_every_path(&self) {
+        let (gateway, sites) = (self.cluster.gateway(), [&self.a, &self.b]);
+        let _server = gateway.serve(TARGET_PORT);
+        let backends = sites.into_iter().flat_map(|site| [site.node.ips(), site.one.ips(), site.two.ips()]);
+        let addresses: Vec<_> = backends.chain([gateway.ips()]).flatten().collect();
+        for site in sites {
+            for client in site.clients().into_iter().chain([&*site.bridged]) {
+                for target in addresses.iter().map(|ip| Target::udp(*ip, TARGET_PORT)) {
+                    eventually(&format!("{} reaches {target}", client.name()), || client.probe_once(target));
+                }
+            }
+        }
     }
 }
 

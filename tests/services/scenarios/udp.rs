@@ -64,7 +64,7 @@ impl Senders {
     fn come_to(&mut self, expected: Result<&Host, Failure>) {
         for (name, flow) in &mut self.0 {
             eventually_eq(name, expected.map(|host| host.name().to_owned()), || {
-                flow.glance().map(|answer| answer.backend)
+                flow.ask_once().map(|answer| answer.backend)
             });
         }
     }
@@ -125,7 +125,7 @@ fn flows_follow_a_new_target_port(scene @ &Scene { a, b, .. }: &Scene) {
     let ports = json!({"ports": [{"name": "dns", "protocol": "UDP", "port": OTHER_PORT}]});
     scene.apply_slices(&dns, [b.one.endpoint()], |slice| slice.with(ports.clone()));
     for (name, flow) in &mut senders.0 {
-        eventually_eq(name, Ok(OTHER_PORT), || flow.glance().map(|answer| answer.port));
+        eventually_eq(name, Ok(OTHER_PORT), || flow.ask_once().map(|answer| answer.port));
     }
 }
 
@@ -164,7 +164,7 @@ fn flows_after_the_service_goes(scene @ &Scene { a, .. }: &Scene) {
 
     scene.delete(&dns);
     external.fare(scene, scene.outcome(UDP_AFTER_THE_SERVICE), &a.one, Err(Failure::Refused));
-    internal.fare(scene, scene.outcome(UDP_AFTER_THE_SERVICE), &a.one, Err(Failure::TimedOut));
+    internal.fare(scene, scene.outcome(UDP_AFTER_THE_SERVICE), &a.one, Err(Failure::Dropped));
 }
 
 fn flows_to_an_address_that_a_service_then_claims(scene @ &Scene { a, b, .. }: &Scene) {
@@ -207,7 +207,7 @@ fn flows_after_changes_while_the_proxy_was_down(scene @ &Scene { a, b, .. }: &Sc
     let entry = scene.outcome(UDP_AFTER_A_LOSS_WHILE_DOWN);
     to_replaced.iter_mut().for_each(|senders| senders.come_to(Ok(&b.one)));
     to_emptied.iter_mut().for_each(|senders| senders.fare(scene, entry, &a.one, Err(Failure::Refused)));
-    for (senders, failure) in to_deleted.iter_mut().zip([Failure::TimedOut, Failure::Refused]) {
+    for (senders, failure) in to_deleted.iter_mut().zip([Failure::Dropped, Failure::Refused]) {
         senders.fare(scene, entry, &a.one, Err(failure));
     }
 }

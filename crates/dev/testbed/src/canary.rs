@@ -51,7 +51,7 @@ impl Canary {
     /// Waits until connections from `node` follow the latest update.
     #[track_caller]
     pub fn wait_at(&self, node: &Host) {
-        let reached = || node.glance(self.service.cluster_targets()[0]).map(|answer| answer.port);
+        let reached = || node.probe_once(self.service.cluster_targets()[0]).map(|answer| answer.port);
         eventually_eq(&format!("{} follows the latest update", node.name()), Ok(self.port), reached);
     }
 }

@@ -113,12 +113,12 @@ impl Cluster {
 
     /// Adds a worker and registers it.
     pub fn add_node(&self, name: &str) -> Node {
-        self.register(&self.lan.add_insider(name))
+        self.register(&self.lan.add_host(name))
     }
 
     /// Adds a machine that is no node, such as a load balancer's.
     pub fn add_host(&self, name: &str) -> Host {
-        self.lan.add_insider(name)
+        self.lan.add_host(name)
     }
 
     /// Makes the machine of `server` a node too, and registers it.
@@ -169,5 +169,5 @@ impl Cluster {
 #[track_caller]
 fn control_plane_hosts(lan: &Lan, count: usize) -> Vec<Host> {
     assert!(count > 0, "a cluster needs an API server");
-    (1..=count).map(|number| lan.add_insider(&format!("control-plane-{number}"))).collect()
+    (1..=count).map(|number| lan.add_host(&format!("control-plane-{number}"))).collect()
 }

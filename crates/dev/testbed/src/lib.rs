@@ -21,7 +21,7 @@
 //!     cluster.api().create(EndpointSlice::new(&web, Family::V4, 8080).endpoints([server.endpoint()]));
 //!
 //!     let target = Target::tcp(web.cluster_ip(Family::V4), 80);
-//!     let answer = eventually("the Service answers", || client.glance(target));
+//!     let answer = eventually("the Service answers", || client.probe_once(target));
 //!     assert_eq!((answer.backend.as_str(), answer.source), ("server", client.ip(Family::V4)));
 //! });
 //! ```
@@ -56,7 +56,7 @@ pub use daemon::Daemon;
 pub use http::Response;
 pub use iptables::Iptables;
 pub use kubeconfig::kubeconfig;
-pub use network::{DualStack, Family, Host, Node, Pod, ranges};
+pub use network::{DualStack, Family, Host, Lan, Node, Pod, ranges};
 pub use objects::{Endpoint, EndpointSlice, NodeObject, Object, Service};
 pub use proxy::{Program, Proxy};
 pub use ruleset::{ruleset_contents, set_endpoint_slot};

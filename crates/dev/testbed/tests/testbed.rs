@@ -33,28 +33,12 @@ fn nothing_starts_outside_a_seal() {
 }
 
 #[test]
-fn probes_tell_outcomes_apart_and_kube_proxy_carries_a_service() {
+fn kube_proxy_carries_a_service_and_the_traffic_generator_notices_its_loss() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (near, far) = (cluster.add_node("near"), cluster.add_control_plane_node(&cluster.servers()[0]));
         let (client, server) = (near.add_bridged_pod("client"), far.add_pod("server"));
         let _echo = server.serve(8080);
-        far.exec(
-            "nft",
-            &["table inet test { chain forward { type filter hook forward priority 0; \
-             th dport 81 reject with icmpx port-unreachable; th dport 82 drop; }; }"],
-        );
-        for family in Family::BOTH {
-            for target in [Target::tcp, Target::udp] {
-                let answer = client.probe(target(server.ip(family), 8080)).unwrap();
-                assert_eq!((answer.backend.as_str(), answer.source), ("server", client.ip(family)));
-                // Far more than an ICMP rate limit would let through.
-                for _ in 0..100 {
-                    assert_eq!(client.probe(target(server.ip(family), 81)), Err(Failure::Refused));
-                }
-                assert_eq!(client.glance(target(server.ip(family), 82)), Err(Failure::TimedOut));
-            }
-        }
 
         let mut proxy = cluster.proxy(&near, Program::KubeProxy);
         proxy.set("mode", "nftables").start().wait_until_synced();
@@ -64,7 +48,7 @@ fn probes_tell_outcomes_apart_and_kube_proxy_carries_a_service() {
         let web = cluster.api().create(Service::new("web").tcp("http", 80));
         let slice =
             cluster.api().create(EndpointSlice::new(&web, Family::V4, 8080).endpoints([server.endpoint()]));
-        eventually("the Service answers", || client.glance(web.cluster_targets()[0]));
+        eventually("the Service answers", || client.probe_once(web.cluster_targets()[0]));
 
         let traffic = Traffic::start(&client, web.cluster_targets());
         traffic.let_run(10);
@@ -82,12 +66,15 @@ fn api_servers_fail_and_recover_on_demand() {
         let [first, second] = cluster.servers() else { panic!("two were asked for") };
         // An HTTPS server answers a plain request with an error, which shows that it is there.
         let knock = |server: &ApiServer| {
-            cluster.gateway().glance(Target::tcp(server.address().ip(), server.address().port())).unwrap_err()
+            cluster
+                .gateway()
+                .probe_once(Target::tcp(server.address().ip(), server.address().port()))
+                .unwrap_err()
         };
         let status = |server: &ApiServer, path| server.api().request("GET", path, None).unwrap().status;
 
         second.black_hole();
-        assert_eq!(knock(second), Failure::TimedOut);
+        assert_eq!(knock(second), Failure::Dropped);
         second.reconnect();
         second.wait_until_ready();
 

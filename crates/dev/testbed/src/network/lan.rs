@@ -7,11 +7,12 @@ use ipnet::IpNet;
 use super::ranges::{self, LAN};
 use crate::{DualStack, Family, Host, Node};
 
-/// Every member's link to the LAN. On the gateway it is the bridge itself.
+/// The name of every host's link to the LAN. On the gateway it is the bridge itself.
 const UPLINK: &str = "eth0";
 
+/// Hosts on one bridge. A [`Cluster`](crate::Cluster) has one; a test that needs no API server can make its own.
 #[derive(Debug)]
-pub(crate) struct Lan {
+pub struct Lan {
     gateway: Host,
     members: Mutex<Members>,
 }
@@ -19,26 +20,30 @@ pub(crate) struct Lan {
 #[derive(Debug)]
 struct Members {
     last_address: u32,
-    /// The hosts that know the way to every node's pods.
-    insiders: Vec<Host>,
+    /// The hosts that have routes to every node's pods.
+    routed_hosts: Vec<Host>,
     pod_networks: Vec<(DualStack<IpNet>, Host)>,
 }
 
 impl Lan {
-    pub(crate) fn new() -> Self {
+    /// A LAN that holds only its gateway.
+    #[expect(clippy::new_without_default, reason = "it creates a network namespace")]
+    pub fn new() -> Self {
         let gateway = Host::new("gateway", LAN.nth(1));
         gateway.namespace().add_bridge(UPLINK).expect("create the LAN");
         address(&gateway);
-        let members = Members { last_address: 1, insiders: vec![gateway.clone()], pod_networks: Vec::new() };
+        let members =
+            Members { last_address: 1, routed_hosts: vec![gateway.clone()], pod_networks: Vec::new() };
         Self { gateway, members: Mutex::new(members) }
     }
 
-    pub(crate) fn gateway(&self) -> &Host {
+    /// The host that holds the bridge. It forwards nothing.
+    pub fn gateway(&self) -> &Host {
         &self.gateway
     }
 
-    /// A host that sends everything that is not for the LAN to `router`.
-    pub(crate) fn add_outsider(&self, name: &str, router: &Host) -> Host {
+    /// Adds a host whose default route is through `router`.
+    pub fn add_outsider(&self, name: &str, router: &Host) -> Host {
         let mut members = self.members.lock().expect("no earlier panic");
         members.last_address += 1;
         let host = Host::new(name, LAN.nth(members.last_address));
@@ -53,23 +58,23 @@ impl Lan {
         host
     }
 
-    /// A host with routes to all pods, present and future.
-    pub(crate) fn add_insider(&self, name: &str) -> Host {
+    /// Adds a host with routes to the pods of all nodes, including nodes that are added later.
+    pub fn add_host(&self, name: &str) -> Host {
         let host = self.add_outsider(name, &self.gateway);
         let mut members = self.members.lock().expect("no earlier panic");
         for (pods, node) in &members.pod_networks {
             route(&host, *pods, node);
         }
-        members.insiders.push(host.clone());
+        members.routed_hosts.push(host.clone());
         host
     }
 
-    /// Gives the insider `host` a pod network.
-    pub(crate) fn make_node(&self, host: &Host) -> Node {
+    /// Gives `host`, which [`add_host`](Self::add_host) made, a pod CIDR.
+    pub fn make_node(&self, host: &Host) -> Node {
         let mut members = self.members.lock().expect("no earlier panic");
         let number = u8::try_from(members.pod_networks.len() + 1).expect("the LAN holds fewer hosts");
         let pods = ranges::pods_of_node(number);
-        for other in members.insiders.iter().filter(|other| other.ips() != host.ips()) {
+        for other in members.routed_hosts.iter().filter(|other| other.ips() != host.ips()) {
             route(other, pods, host);
         }
         members.pod_networks.push((pods, host.clone()));

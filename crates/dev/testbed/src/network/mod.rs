@@ -8,5 +8,5 @@ pub mod ranges;
 
 pub use dual_stack::{DualStack, Family};
 pub use host::Host;
-pub(crate) use lan::Lan;
+pub use lan::Lan;
 pub use node::{Node, Pod};
