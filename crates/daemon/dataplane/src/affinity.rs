@@ -1,4 +1,4 @@
-//! ClientIP affinity: the one feature that needs a chain for each frontend.
+//! `sessionAffinity: ClientIP`, the only feature that needs a chain for each frontend.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -9,30 +9,30 @@ use routing::{Action, Affinity, Exposure, FrontendAddress, Protocol, Route, Serv
 
 use super::sets::{self, CLIENTS};
 
-/// Stands for one endpoint of one Service port in the set of clients. It is the same on every frontend of that
-/// port and in every release, so a restart or an upgrade keeps each client where it was.
+/// Identifies one endpoint of one Service port in the [`CLIENTS`] sets. The id is the same on every frontend of the
+/// port and in every release, so clients keep their endpoints across restarts and upgrades.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EndpointId([u32; 2]);
 
 impl EndpointId {
     fn new(service: &ServiceName, affinity: &Affinity, endpoint: SocketAddr) -> Self {
-        let hash = crate::stable_hash(&format!("{service}:{} {endpoint}", affinity.port_name));
+        let hash = stable_hash(&format!("{service}:{} {endpoint}", affinity.port_name));
         Self([(hash >> 32) as u32, hash as u32])
     }
 
-    /// The set that holds its clients.
+    /// The set that records this endpoint's clients.
     pub fn clients(self) -> &'static Set {
         &CLIENTS[self.0[1] as usize % CLIENTS.len()]
     }
 
-    /// The endpoint that a key in the set of clients is about.
+    /// Reads the id from the key of an element of a [`CLIENTS`] set.
     pub fn in_key(family: Family, key: &Key) -> Option<Self> {
         let mut fields = key.read();
         fields.address(family)?;
         Some(Self([fields.number()?, fields.number()?]))
     }
 
-    /// Those of all the endpoints that a route's clients can keep to.
+    /// The ids of all of a route's endpoints. Empty if the route has no session affinity.
     pub fn all_of(route: &Route) -> Vec<Self> {
         let Action::Forward(forward) = &route.action else { return Vec::new() };
         let Some(affinity) = &forward.affinity else { return Vec::new() };
@@ -48,8 +48,15 @@ impl EndpointId {
     }
 }
 
-pub fn chain_name(entrance: FrontendAddress, protocol: Protocol, port: u16, is_local: bool) -> String {
-    let place = match entrance {
+/// FNV-1a, for values that must be the same on every node and in every release.
+pub fn stable_hash(text: &str) -> u64 {
+    text.bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+}
+
+/// The name of a frontend's affinity chain. `is_local` selects the one for `externalTrafficPolicy: Local`.
+pub fn chain_name(address: FrontendAddress, protocol: Protocol, port: u16, is_local: bool) -> String {
+    let place = match address {
         FrontendAddress::Address(address) => address.to_string().replace(':', "-"),
         FrontendAddress::NodePort { .. } => "nodeport".to_owned(),
     };
@@ -60,8 +67,9 @@ pub fn chain_name(entrance: FrontendAddress, protocol: Protocol, port: u16, is_l
     )
 }
 
-/// Sends a known client where it went before, and any other to a random endpoint, which it notes. If there is no
-/// room to note it, every rule fails and the caller picks an endpoint without affinity.
+/// Builds a frontend's affinity chain. It sends a recorded client to its previous endpoint, and records a random
+/// endpoint for any other client. If the set of clients is full, no rule matches, and the calling chain picks an
+/// endpoint without affinity.
 pub fn chain(
     name: String,
     service: &ServiceName,

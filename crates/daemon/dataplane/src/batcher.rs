@@ -6,18 +6,19 @@ use routing::ServiceName;
 
 use super::sets::table;
 
-/// A transaction is closed at the next Service past this weight: about 2,500 elements, and within the socket
-/// buffer that a user namespace gets by default.
-const USUAL_WEIGHT: usize = 128 << 10;
-/// A Service heavier than this is split between frontends, since a transaction blocks everyone else's.
-pub const MAX_WEIGHT: usize = 1 << 20;
+/// A transaction is committed before a Service would take it past this many bytes. That is about 2,500 elements,
+/// and fits the default socket buffer in a user namespace.
+const TARGET_SIZE: usize = 128 << 10;
+/// A Service whose changes exceed this many bytes is split over several transactions, at frontend boundaries,
+/// because a transaction blocks every other user of nftables while it runs.
+pub const MAX_SIZE: usize = 1 << 20;
 
-/// Where transactions go.
+/// The target of transactions: nftables, or a model of it in tests.
 pub trait Kernel {
     /// Applies all of `transaction`, or none of it.
     fn commit(&mut self, transaction: &Transaction) -> Result<(), Error>;
 
-    /// Whether our table of this family is still there.
+    /// Whether nodegate's table of this family exists.
     fn has_table(&mut self, family: Family) -> bool;
 }
 
@@ -32,10 +33,10 @@ impl Kernel for Connection {
     }
 }
 
-/// What a change to the kernel came to.
+/// The result of a sync.
 #[derive(Debug, Default)]
 pub struct Written {
-    /// How many steps were committed.
+    /// How many operations were committed.
     pub steps: usize,
     /// The longest that one transaction took.
     pub longest: std::time::Duration,
@@ -43,10 +44,11 @@ pub struct Written {
     pub refused: Vec<(ServiceName, Error)>,
 }
 
+/// Collects operations into transactions and commits them.
 pub struct Batcher<'a, K> {
     kernel: &'a mut K,
     batch: Transaction,
-    /// The batch's parts, kept only while a refusal is to be traced to its Service.
+    /// Each Service's share of `batch`, kept only if a refused batch is to be retried one Service at a time.
     parts: Option<Vec<(Option<ServiceName>, Transaction)>>,
     written: Written,
 }
@@ -66,7 +68,7 @@ impl<'a, K: Kernel> Batcher<'a, K> {
         if part.is_empty() {
             return Ok(());
         }
-        if self.batch.weight() + part.weight() > USUAL_WEIGHT {
+        if self.batch.weight() + part.weight() > TARGET_SIZE {
             self.flush()?;
         }
         if let Some(parts) = &mut self.parts {
@@ -87,12 +89,14 @@ impl<'a, K: Kernel> Batcher<'a, K> {
         self.flush()
     }
 
+    /// Commits the queued operations. If the kernel refuses them and `parts` is kept, retries each part alone.
     pub fn flush(&mut self) -> Result<(), Error> {
         let (batch, parts) = (std::mem::take(&mut self.batch), self.parts.as_mut().map(std::mem::take));
         let Err(refusal) = self.send(&batch) else { return Ok(()) };
         for (service, part) in parts.ok_or(refusal)? {
             match (self.send(&part), service) {
                 (Ok(()), _) => {}
+                // If a table is gone, someone flushed the ruleset, and the Service is not at fault.
                 (Err(error), Some(service))
                     if part.steps().all(|(table, _)| self.kernel.has_table(table.family)) =>
                 {

@@ -1,12 +1,12 @@
-//! What one frontend has in the kernel, and the steps from one such state to another.
+//! The set elements and chains of one frontend, and the operations that turn one such state into another.
 
 use std::net::SocketAddr;
 
 use netfilter::nft::{Chain, Element, Key, ListedChain, Operation, Set, Snapshot, Value};
 use routing::{Action, Exposure, Forward, Frontend, Route, Selection};
 
-use super::ladder::TIERS;
-use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, GUARDED};
+use super::pick::TIERS;
+use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, RESTRICTED};
 use super::{affinity, slots};
 
 /// A frontend's elements and chains.
@@ -17,19 +17,19 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// What `route` needs, with endpoints in slots by their order.
+    /// The entries that implement `route`. Endpoints get slots in the order in which the route lists them.
     pub fn of(frontend: Frontend, route: Option<&Route>) -> Self {
         let mut entries = Self::default();
         let Some(route) = route else { return entries };
         let key = sets::key(frontend);
         let named = Element::new(key, Value::None).with_comment(route.service.text());
-        let Frontend::Port(entrance, protocol, port) = frontend else {
+        let Frontend::Port(address, protocol, port) = frontend else {
             entries.add(&CLUSTER_IPS, key, Value::None);
             return entries;
         };
-        let sets = sets::for_entrance(entrance);
+        let sets = sets::for_address(address);
         if let Some(ranges) = &route.allowed_sources {
-            entries.add(&GUARDED, key, Value::None);
+            entries.add(&RESTRICTED, key, Value::None);
             for range in ranges {
                 entries.add(
                     &ALLOWED_SOURCES,
@@ -60,12 +60,12 @@ impl Entries {
                 continue;
             };
             entries.elements.reserve(targets.len());
-            let endpoints = pool.endpoints(entrance);
+            let endpoints = pool.endpoints(address);
             for (slot, target) in (0..).zip(targets) {
                 entries.add(endpoints, key.number(slot), Value::Target(*target));
             }
             if let Some(wanted) = &forward.affinity {
-                let name = affinity::chain_name(entrance, protocol, port, is_local);
+                let name = affinity::chain_name(address, protocol, port, is_local);
                 entries.add(&pool.affinity, key, Value::Jump(name.clone()));
                 entries.chains.push(affinity::chain(name, &route.service, wanted, protocol, targets));
             }
@@ -73,10 +73,10 @@ impl Entries {
         entries
     }
 
-    /// Takes a frontend's elements out of what the kernel holds.
+    /// Removes a frontend's elements from `snapshot` and returns them.
     pub fn taken_from(snapshot: &mut Snapshot, frontend: Frontend) -> Self {
         let (mut entries, prefix) = (Self::default(), sets::key(frontend));
-        for set in sets::holding(frontend) {
+        for set in sets::of_frontend(frontend) {
             entries
                 .elements
                 .extend(snapshot.elements(set).take(&prefix).into_iter().map(|element| (set, element)));
@@ -84,7 +84,8 @@ impl Entries {
         entries
     }
 
-    /// Counts those of the kernel's chains that are as `wanted` has them as being here already.
+    /// Removes the chains of `wanted` from `snapshot`, and adds to `self` those that the kernel already has right,
+    /// so that they are not written again.
     pub fn adopt_chains(&mut self, frontend: Frontend, wanted: &Self, snapshot: &mut Snapshot) {
         let is_right = |listed: ListedChain, chain| listed.equals(sets::family(frontend), chain);
         let right = wanted
@@ -94,7 +95,7 @@ impl Entries {
         self.chains.extend(right.cloned());
     }
 
-    /// The steps that write its chains, to which nothing leads until its elements follow.
+    /// The operations that write only the chains. No packet reaches them until the elements are added.
     pub fn into_chain_steps(self) -> impl Iterator<Item = Operation> {
         self.chains.into_iter().map(Operation::WriteChain)
     }
@@ -103,19 +104,19 @@ impl Entries {
         self.elements.push((set, Element::new(key, value)));
     }
 
-    /// Reorders the endpoints of `route` to keep the slots that they have here.
+    /// Reorders the endpoints of `route` so that they keep the slots that they have in `self`.
     pub fn keep_slots(&self, frontend: Frontend, route: &mut Route) {
-        let (Frontend::Port(entrance, ..), Action::Forward(forward)) = (frontend, &mut route.action) else {
+        let (Frontend::Port(address, ..), Action::Forward(forward)) = (frontend, &mut route.action) else {
             return;
         };
         if self.elements.is_empty() {
             return;
         }
         let (FrontendSets { any, local, .. }, Forward { endpoints, exposure, .. }) =
-            (sets::for_entrance(entrance), &mut **forward);
-        slots::keep_places(&mut endpoints.targets, self.slots(any.endpoints(entrance)));
+            (sets::for_address(address), &mut **forward);
+        slots::keep_slots(&mut endpoints.targets, self.slots(any.endpoints(address)));
         if let Exposure::ExternalLocal(selection) = exposure {
-            slots::keep_places(&mut selection.targets, self.slots(local.endpoints(entrance)));
+            slots::keep_slots(&mut selection.targets, self.slots(local.endpoints(address)));
         }
     }
 
@@ -143,8 +144,8 @@ impl Entries {
         steps.extend(chain_steps(&self.chains, wanted.chains));
     }
 
-    /// Drops from both the elements that they have at the same position. Endpoints keep their slots, so this
-    /// leaves few to be sorted however large the Service is.
+    /// Drops the elements that `self` and `other` have at the same index. Endpoints keep their slots, so few
+    /// elements are left to sort, however large the Service is.
     fn drop_shared_elements(&mut self, other: &mut Self) {
         let pairs = self.elements.iter().zip(&other.elements);
         let is_shared: Vec<_> =
@@ -167,4 +168,35 @@ pub fn chain_steps(old: &[Chain], new: Vec<Chain>) -> Vec<Operation> {
         steps.push(Operation::WriteChain(chain));
     }
     steps
+}
+
+#[cfg(test)]
+mod tests {
+    use netfilter::nft::{ChainKind, Hook, HookPoint, Statement};
+
+    use super::*;
+
+    fn chain(name: &str, priority: i32, verdict: Statement) -> Chain {
+        let hook = Hook { kind: ChainKind::Filter, point: HookPoint::Input, priority };
+        Chain { name: name.to_owned(), hook: Some(hook), rules: vec![[verdict].into()] }
+    }
+
+    #[test]
+    fn only_the_chains_that_differ_are_written_or_deleted() {
+        let [same, changed, gone] = ["same", "changed", "gone"].map(|name| chain(name, 0, Statement::Accept));
+        let new = chain("changed", 0, Statement::Drop);
+        assert_eq!(
+            chain_steps(&[same.clone(), changed, gone], vec![same, new.clone()]),
+            [Operation::DeleteChain("gone".into()), Operation::WriteChain(new)]
+        );
+    }
+
+    #[test]
+    fn a_chain_whose_hook_changes_is_deleted_first() {
+        let [old, new] = [0, 1].map(|priority| chain("input", priority, Statement::Accept));
+        assert_eq!(
+            chain_steps(&[old], vec![new.clone()]),
+            [Operation::Unhook("input".into()), Operation::WriteChain(new)]
+        );
+    }
 }

@@ -1,4 +1,4 @@
-//! What the kernel holds for some frontends, read back without changing anything.
+//! Reads back the routes that are installed in the kernel, for `nodegate on-node routes`. It changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -9,31 +9,31 @@ use netfilter::{Error, Family};
 use routing::{Action, Exposure, Frontend, FrontendAddress, Route};
 use serde::{Deserialize, Serialize};
 
-use super::ladder::TIERS;
-use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, GUARDED, Pool};
+use super::pick::TIERS;
+use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, Pool, RESTRICTED};
 use super::{Layout, Sharing};
 
 /// A route as the kernel has it, in terms that do not depend on the tables' format.
 ///
-/// One release reads another's JSON of this, so a field may be added but never changed.
+/// One release reads the JSON that another writes, so fields may be added but never changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InstalledRoute {
     /// `forward` or `reject`; empty if the kernel does not know the frontend.
     pub action: String,
-    /// The Service that it is noted for.
+    /// The Service named in the comment of the frontend's element.
     pub service: Option<String>,
     /// The `externalTrafficPolicy`, unless it is a ClusterIP.
     pub external_policy: Option<String>,
     /// Where connections go.
     pub endpoints: BTreeSet<SocketAddr>,
-    /// Where those from outside go under a Local policy.
+    /// Where connections from outside the cluster go under `externalTrafficPolicy: Local`.
     pub local_endpoints: BTreeSet<SocketAddr>,
     /// The only sources that may connect.
     pub allowed_sources: Option<BTreeSet<String>>,
-    /// Whether clients keep to an endpoint.
+    /// Whether session affinity is on.
     pub has_affinity: bool,
-    /// What is amiss among its elements, whatever the route should be.
+    /// Inconsistencies among the frontend's elements, which would be wrong for any route.
     pub faults: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ impl InstalledRoute {
     /// What [`read`] should find for this route.
     pub fn intended(frontend: Frontend, route: Option<&Route>) -> Self {
         let Some(route) = route else { return Self::default() };
-        let mut held = Self {
+        let mut installed = Self {
             action: "reject".into(),
             service: matches!(frontend, Frontend::Port(..)).then(|| route.service.to_string()),
             allowed_sources: route
@@ -51,28 +51,28 @@ impl InstalledRoute {
             ..Self::default()
         };
         if let Action::Forward(forward) = &route.action {
-            held.action = "forward".into();
-            held.endpoints.extend(&forward.endpoints.targets);
-            held.has_affinity = forward.affinity.is_some() && !held.endpoints.is_empty();
-            held.external_policy = match &forward.exposure {
+            installed.action = "forward".into();
+            installed.endpoints.extend(&forward.endpoints.targets);
+            installed.has_affinity = forward.affinity.is_some() && !installed.endpoints.is_empty();
+            installed.external_policy = match &forward.exposure {
                 Exposure::Internal => None,
                 Exposure::External => Some("Cluster".into()),
                 Exposure::ExternalLocal(local) => {
-                    held.local_endpoints.extend(&local.targets);
+                    installed.local_endpoints.extend(&local.targets);
                     Some("Local".into())
                 }
             };
         }
-        held
+        installed
     }
 }
 
-/// What is held for each of `frontends`, and what is amiss with their tables as a whole.
+/// Returns the installed route of each of `frontends`, and the faults that concern a whole table.
 ///
 /// Sets are read as a stream, so memory does not grow with the elements of other frontends.
 pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>), Error> {
     let mut connection = Connection::open()?;
-    let (mut held, mut faults) = (vec![InstalledRoute::default(); frontends.len()], Vec::new());
+    let (mut installed, mut faults) = (vec![InstalledRoute::default(); frontends.len()], Vec::new());
     for family in Family::ALL {
         let asked = frontends.iter().enumerate().filter(|(_, frontend)| sets::family(**frontend) == family);
         let mut found: Vec<_> = asked.map(|(index, it)| (index, sets::key(*it), Elements::new())).collect();
@@ -86,7 +86,7 @@ pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>)
         };
         faults.extend(table_faults(family, &snapshot).iter().map(|fault| format!("table {table}: {fault}")));
         for set in sets::all() {
-            let is_in_set = |index: usize| sets::holding(frontends[index]).contains(&set);
+            let is_in_set = |index: usize| sets::of_frontend(frontends[index]).contains(&set);
             let mut readers: Vec<_> = found.iter_mut().filter(|(index, ..)| is_in_set(*index)).collect();
             if readers.is_empty() {
                 continue;
@@ -98,10 +98,10 @@ pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>)
             })?;
         }
         for (index, _, elements) in found {
-            held[index] = decode(frontends[index], &elements, &snapshot);
+            installed[index] = decode(frontends[index], &elements, &snapshot);
         }
     }
-    Ok((held, faults))
+    Ok((installed, faults))
 }
 
 /// One frontend's elements, by the name of their set.
@@ -112,36 +112,39 @@ fn within<'a>(elements: &'a Elements, set: &Set) -> &'a [Element] {
 }
 
 fn decode(frontend: Frontend, elements: &Elements, snapshot: &Snapshot) -> InstalledRoute {
-    let (mut held, has) = (InstalledRoute::default(), |set: &Set| elements.contains_key(set.name));
-    let Frontend::Port(entrance, ..) = frontend else {
-        held.action.extend(has(&CLUSTER_IPS).then_some("reject"));
-        return held;
+    let (mut installed, has) = (InstalledRoute::default(), |set: &Set| elements.contains_key(set.name));
+    let Frontend::Port(address, ..) = frontend else {
+        installed.action.extend(has(&CLUSTER_IPS).then_some("reject"));
+        return installed;
     };
-    let sets = sets::for_entrance(entrance);
-    // Translation comes before refusal.
+    let sets = sets::for_address(address);
+    // DNAT runs before the filter chains, so `served` wins if a frontend is in both sets.
     for (set, action) in [(&sets.refused, "reject"), (&sets.served, "forward")] {
         if let Some(element) = within(elements, set).first() {
-            (held.action, held.service) = (action.into(), element.comment().map(str::to_owned));
+            (installed.action, installed.service) = (action.into(), element.comment().map(str::to_owned));
         }
     }
     let policies = [(&sets.external_local, "Local"), (&sets.external, "Cluster")];
-    held.external_policy = policies.into_iter().find(|(set, _)| has(set)).map(|(_, name)| name.into());
+    installed.external_policy = policies.into_iter().find(|(set, _)| has(set)).map(|(_, name)| name.into());
     let ranges = within(elements, &ALLOWED_SOURCES).iter().filter_map(|it| range(sets::family(frontend), it));
-    held.allowed_sources = has(&GUARDED).then(|| ranges.collect());
-    held.has_affinity = has(&sets.any.affinity);
-    held.endpoints = pool(&sets.any, entrance, elements, snapshot, &mut held.faults);
-    held.local_endpoints = pool(&sets.local, entrance, elements, snapshot, &mut held.faults);
+    installed.allowed_sources = has(&RESTRICTED).then(|| ranges.collect());
+    installed.has_affinity = has(&sets.any.affinity);
+    installed.endpoints = pool(&sets.any, address, elements, snapshot, &mut installed.faults);
+    installed.local_endpoints = pool(&sets.local, address, elements, snapshot, &mut installed.faults);
     for (set, tier) in sets.larger_than.iter().zip(TIERS) {
-        if held.endpoints.len().max(held.local_endpoints.len()) > tier && !has(set) {
-            held.faults.push(format!("it is missing from {}, so some endpoints get no traffic", set.name));
+        if installed.endpoints.len().max(installed.local_endpoints.len()) > tier && !has(set) {
+            installed
+                .faults
+                .push(format!("it is missing from {}, so some endpoints get no traffic", set.name));
         }
     }
-    held
+    installed
 }
 
+/// Reads the endpoints of one pool, and adds any inconsistency to `faults`.
 fn pool(
     pool: &Pool,
-    entrance: FrontendAddress,
+    address: FrontendAddress,
     elements: &Elements,
     snapshot: &Snapshot,
     faults: &mut Vec<String>,
@@ -150,7 +153,7 @@ fn pool(
         Value::Target(target) => Some((element.key.last_number()? as usize, target)),
         _ => None,
     };
-    let map = pool.endpoints(entrance);
+    let map = pool.endpoints(address);
     // A dump may repeat an element.
     let slots: BTreeMap<_, _> = within(elements, map).iter().filter_map(slot).collect();
     let endpoints: BTreeSet<_> = slots.values().copied().collect();
@@ -174,7 +177,8 @@ fn range(family: Family, element: &Element) -> Option<String> {
     Some(network.map_or_else(|| format!("{first}-{last}"), |it| it.to_string()))
 }
 
-/// The node's settings are not known here, so a chain that depends on them is checked only for its outline.
+/// Checks a table's flags, comment and chains. The node's settings are unknown here, so the chains are compared
+/// with those of each mode, and the mode with the fewest faults is reported.
 fn table_faults(family: Family, snapshot: &Snapshot) -> Vec<String> {
     let mut faults = Vec::new();
     if snapshot.is_dormant() {
@@ -200,19 +204,21 @@ fn chain_faults(family: Family, snapshot: &Snapshot, sharing: Sharing) -> Vec<St
     };
     let mut faults = Vec::new();
     for chain in least.chains(family) {
-        let is_invariable = chain.name.contains("-pick") || chain.name == "source-ranges";
+        let is_fixed = chain.name.contains("-pick") || chain.name == "source-ranges";
         match snapshot.chains.get(&chain.name) {
             None => faults.push(format!("chain {} is missing", chain.name)),
-            Some(listed) if is_invariable && listed.equals(family, &chain) => {}
-            Some(listed) if !is_invariable && has_outline(listed, &chain) => {}
+            Some(listed) if is_fixed && listed.equals(family, &chain) => {}
+            Some(listed) if !is_fixed && has_structure_of(listed, &chain) => {}
             Some(_) => faults.push(format!("chain {} is not as the proxy writes it", chain.name)),
         }
     }
     faults
 }
 
-fn has_outline(listed: &ListedChain, least: &Chain) -> bool {
-    let leads_on = |statement: &Statement| match statement {
+/// Whether `listed` has at least the hook, rule count and jumps of `least`, the chain under the smallest layout.
+/// Chains that depend on the node's settings cannot be checked more closely.
+fn has_structure_of(listed: &ListedChain, least: &Chain) -> bool {
+    let has_same_jump = |statement: &Statement| match statement {
         Statement::Jump(next) | Statement::Goto(next) => {
             listed.rules.iter().any(|rule| rule.verdict.chain() == Some(next))
         }
@@ -221,5 +227,5 @@ fn has_outline(listed: &ListedChain, least: &Chain) -> bool {
     listed.is_hooked() == least.hook.is_some()
         && !listed.drops_by_default
         && listed.rules.len() >= least.rules.len()
-        && least.rules.iter().flat_map(|rule| &rule.0).all(leads_on)
+        && least.rules.iter().flat_map(|rule| &rule.0).all(has_same_jump)
 }

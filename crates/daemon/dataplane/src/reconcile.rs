@@ -1,4 +1,5 @@
-//! Brings the parts of a table that belong to no route in line, writing only what differs.
+//! Reconciles the parts of a table that belong to no route: the table itself, its sets, its fixed chains and any
+//! leftovers.
 
 use netfilter::nft::{Chain, Element, Key, Operation, Snapshot, Transaction, Value};
 use netfilter::{Error, Family};
@@ -8,17 +9,17 @@ use super::batcher::{Batcher, Kernel};
 use super::layout::{Layout, UNALLOCATED_CHAIN};
 use super::sets::{self, FORMAT, SAME_BYTE, table};
 
-/// A table being compared with what it should be.
-pub struct NodeReport {
+/// One table during a reconciliation.
+pub struct Reconciler {
     pub family: Family,
-    /// What is in the kernel and has not been recognised yet.
+    /// The table's contents that have not been matched with anything wanted yet. `None` for a new table.
     pub snapshot: Option<Snapshot>,
     /// A chain to write once the routes are in.
     postponed: Option<Chain>,
 }
 
-impl NodeReport {
-    /// Makes the table, its sets and its fixed chains right, in one transaction.
+impl Reconciler {
+    /// Creates or corrects the table, its sets and its fixed chains, in one transaction.
     pub fn begin(
         batcher: &mut Batcher<'_, impl Kernel>,
         family: Family,
@@ -26,16 +27,16 @@ impl NodeReport {
         layout: &Layout,
     ) -> Result<Self, Error> {
         let mut steps = Vec::new();
-        let is_alien = |snapshot: &mut Snapshot| {
+        let needs_rebuild = |snapshot: &mut Snapshot| {
             snapshot.is_dormant()
                 || snapshot.comment().is_some_and(|comment| comment != FORMAT)
                 || sets::all().iter().any(|set| snapshot.defines(set) == Some(false))
         };
-        if let Some(alien) = snapshot.take_if(is_alien) {
-            let comment = alien.comment();
+        if let Some(unusable) = snapshot.take_if(needs_rebuild) {
+            let comment = unusable.comment();
             tracing::warn!(
                 comment,
-                "Rebuilding table {}: it is switched off, or is not in this format",
+                "Rebuilding table {}: it is dormant, or has another format",
                 table(family)
             );
             steps.push(Operation::DeleteTable);
@@ -60,7 +61,8 @@ impl NodeReport {
                 }
                 _ => {}
             }
-            // Until a Service is loaded, the leftovers of IPVS should go on serving it.
+            // This chain drops traffic to ClusterIPs that nodegate does not know. Keep it empty until all Services
+            // are loaded, so that IPVS's leftover virtual servers go on serving them meanwhile.
             if layout.has_ipvs_leftovers && chain.name == UNALLOCATED_CHAIN && !chain.rules.is_empty() {
                 let rules = std::mem::take(&mut chain.rules);
                 postponed = Some(Chain { rules, ..chain.clone() });
@@ -71,7 +73,7 @@ impl NodeReport {
         Ok(Self { family, snapshot, postponed })
     }
 
-    /// Removes whatever was not recognised, and notes the UDP frontends among it.
+    /// Deletes everything that is left in the snapshot, and adds the UDP frontends among it to `removed`.
     pub fn finish(
         self,
         batcher: &mut Batcher<'_, impl Kernel>,
@@ -86,18 +88,22 @@ impl NodeReport {
                 batcher.push(None, Transaction::on(&table, [Operation::DeleteElement(set, element.key)]))?;
             }
         }
-        let strangers = snapshot.set_names().filter(|name| sets.iter().all(|set| set.kernel_name() != *name));
-        let mut steps: Vec<_> = strangers.map(|name| Operation::DeleteSet(name.to_owned())).collect();
-        // Ours lead nowhere and may be many. A stranger's may lead to each other, and so go together.
-        let (ours, others): (Vec<_>, Vec<_>) =
+        let unknown_sets =
+            snapshot.set_names().filter(|name| sets.iter().all(|set| set.kernel_name() != *name));
+        let mut steps: Vec<_> = unknown_sets.map(|name| Operation::DeleteSet(name.to_owned())).collect();
+        // Affinity chains jump to no other chain and may number thousands, so they are deleted in batches. Chains
+        // that someone else added may jump to each other, so they must be deleted in one transaction.
+        let (affinity_chains, foreign_chains): (Vec<_>, Vec<_>) =
             snapshot.chains.into_keys().partition(|name| name.starts_with("affinity/"));
-        steps.extend(others.into_iter().map(Operation::DeleteChain));
-        // Ours may use the copy of a set, which can go only after them.
-        for name in ours.iter().filter(|_| !steps.is_empty()) {
+        steps.extend(foreign_chains.into_iter().map(Operation::DeleteChain));
+        // An affinity chain may refer to a restored copy of a set, which cannot be deleted until the chain is
+        // flushed.
+        for name in affinity_chains.iter().filter(|_| !steps.is_empty()) {
             batcher.push(None, Transaction::on(&table, [Operation::FlushChain(name.clone())]))?;
         }
         batcher.commit(self.family, steps)?;
-        ours.into_iter()
+        affinity_chains
+            .into_iter()
             .try_for_each(|name| batcher.push(None, Transaction::on(&table, [Operation::DeleteChain(name)])))
     }
 }

@@ -1,4 +1,4 @@
-//! The tables' sets and maps, and their keys. Together with the chains these are format 1.
+//! The sets and maps of nodegate's tables, and their keys. These and the chains make up table format 1.
 
 use std::net::IpAddr;
 
@@ -6,10 +6,10 @@ use netfilter::Family;
 use netfilter::nft::{Field, Key, Set, SetKind, Side, Table};
 use routing::{Frontend, FrontendAddress, Protocol};
 
-/// The comment on each table. A table with another is rebuilt.
+/// The comment on each table. A table with a different comment is rebuilt.
 pub const FORMAT: &str = "nodegate format 1";
 
-/// Our table of one family.
+/// nodegate's table of one family.
 pub const fn table(family: Family) -> Table {
     Table::new(family, "nodegate")
 }
@@ -23,36 +23,36 @@ pub struct FrontendSets {
     pub name: &'static str,
     /// The frontends that have an endpoint somewhere.
     pub served: Set,
-    /// Those that have none.
+    /// The frontends that have no endpoint on any node.
     pub refused: Set,
-    /// Those served that masquerade every source.
+    /// The served frontends that masquerade every source.
     pub external: Set,
-    /// Those served that have `externalTrafficPolicy: Local`.
+    /// The served frontends that have `externalTrafficPolicy: Local`.
     pub external_local: Set,
-    /// Those with more endpoints than each of [`super::ladder::TIERS`].
+    /// For each limit in `pick::TIERS`, the frontends with more endpoints than that.
     pub larger_than: [Set; 2],
-    /// Where connections go.
+    /// The endpoints for all connections that `local` does not cover.
     pub any: Pool,
-    /// Where an `external_local` frontend's connections from outside go.
+    /// The endpoints on this node, for connections from outside the cluster to an `external_local` frontend.
     pub local: Pool,
 }
 
-/// Endpoints to choose from.
+/// The maps from which an endpoint is chosen.
 pub struct Pool {
-    /// From frontend and slot to endpoint. A frontend's slots run from zero without a gap.
+    /// Maps from frontend and slot to endpoint. A frontend's slots run from zero without a gap.
     ///
-    /// Listing a map takes the square of its size, so the largest pool is spread over several, by the last bits of
-    /// the frontend's address. Their number is a power of two. Each has its own rules, and with more than eight those
-    /// would outgrow the one transaction that a user namespace can send.
+    /// The time to list a map grows with the square of its size, so the largest pool is sharded by the last bits of
+    /// the frontend's address. The number of shards must be a power of two. Each shard has its own rules, and the
+    /// rules of more than eight would not fit in the largest transaction that a user namespace can send.
     pub shards: &'static [Set],
-    /// From frontend to its affinity chain.
+    /// A verdict map from frontend to its affinity chain.
     pub affinity: Set,
 }
 
 impl Pool {
-    /// The map that holds the endpoints of this entrance's frontends.
-    pub fn endpoints(&self, entrance: FrontendAddress) -> &'static Set {
-        let last_byte = match entrance {
+    /// The shard that holds the endpoints of the frontends on `address`.
+    pub fn endpoints(&self, address: FrontendAddress) -> &'static Set {
+        let last_byte = match address {
             FrontendAddress::Address(IpAddr::V4(address)) => address.octets()[3],
             FrontendAddress::Address(IpAddr::V6(address)) => address.octets()[15],
             FrontendAddress::NodePort { .. } => 0,
@@ -89,6 +89,7 @@ macro_rules! frontend_sets {
     }};
 }
 
+/// The sets for frontends with an IP address: ClusterIPs, externalIPs and load balancer addresses.
 pub static ADDRESS: FrontendSets = frontend_sets!(
     "address",
     ["-0", "-1", "-2", "-3", "-4", "-5", "-6", "-7"],
@@ -96,18 +97,19 @@ pub static ADDRESS: FrontendSets = frontend_sets!(
     Field::Protocol,
     Field::Port
 );
-pub static NODE_PORT: FrontendSets = frontend_sets!("nodeport", [""], Field::Protocol, Field::Port);
+/// The sets for NodePorts.
+pub(crate) static NODE_PORT: FrontendSets = frontend_sets!("nodeport", [""], Field::Protocol, Field::Port);
 
 /// The addresses whose undefined ports are refused.
 pub static CLUSTER_IPS: Set = Set { name: "cluster-ips", key: &[DESTINATION], kind: SetKind::Plain };
 
-/// The frontends that have source ranges.
-pub static GUARDED: Set =
+/// The frontends that have `loadBalancerSourceRanges`.
+pub(crate) static RESTRICTED: Set =
     Set { name: "address-guarded", key: &[DESTINATION, Field::Protocol, Field::Port], kind: SetKind::Plain };
 
-/// Their ranges, as first and last address. A hash is looked up once for each prefix length, because the
-/// kernel's sets of intervals take time to change in proportion to their size.
-pub static ALLOWED_SOURCES: Set = Set {
+/// The source ranges of the [`RESTRICTED`] frontends, each as its first and last address. This is a hash set that
+/// is looked up once for each prefix length, because changing an interval set takes time in proportion to its size.
+pub(crate) static ALLOWED_SOURCES: Set = Set {
     name: "address-allowed-sources",
     key: &[
         DESTINATION,
@@ -127,23 +129,25 @@ macro_rules! client_sets {
     }),*]};
 }
 
-/// Each client with the two halves of the id of an endpoint that it keeps to. Endpoints are spread over several
-/// sets, since listing one takes the square of its size, and so that one busy endpoint cannot fill them all.
+/// The session affinity entries. A key is a client's address and the two halves of an
+/// [`EndpointId`](crate::EndpointId). There are several sets because the time to list one grows with the square of
+/// its size, and so that one busy endpoint cannot use up all the room.
 pub static CLIENTS: [Set; 16] = client_sets!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
 
-/// Each byte paired with itself. nftables cannot compare two fields, but it can look them up in this.
-pub static SAME_BYTE: Set =
+/// Every byte value paired with itself. nftables cannot compare two packet fields, but looking them up in this set
+/// has the same effect.
+pub(crate) static SAME_BYTE: Set =
     Set { name: "same-byte", key: &[Field::HeaderByte(0), Field::HeaderByte(0)], kind: SetKind::Plain };
 
-/// The addresses and ports of recent TCP segments that fit no flow.
-pub static INVALID_SEGMENTS: Set = Set {
+/// The addresses and ports of recent TCP segments that conntrack found invalid.
+pub(crate) static INVALID_SEGMENTS: Set = Set {
     name: "invalid-segments",
     key: &[Field::Address(Side::Source), DESTINATION, Field::SourcePort, Field::Port],
     kind: SetKind::Recent,
 };
 
 impl FrontendSets {
-    /// Its sets, with those of each pool's shards that `shards` picks.
+    /// All of these sets. `shards` selects which shards of each pool to include.
     fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
         let flags = [&self.served, &self.refused, &self.external, &self.external_local];
         let pools = [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.affinity]));
@@ -156,37 +160,41 @@ impl FrontendSets {
     }
 }
 
-/// Every set. Those that let packets in come before those that the packets then need.
-pub fn all() -> Vec<&'static Set> {
+/// Every set, in the order in which stale elements are deleted: the sets that admit a packet come before those that
+/// the packet needs next.
+pub(crate) fn all() -> Vec<&'static Set> {
     [
         &[&CLUSTER_IPS][..],
         &ADDRESS.all(|pool| pool.shards),
         &NODE_PORT.all(|pool| pool.shards),
-        &[&GUARDED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
+        &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
         &CLIENTS.each_ref(),
     ]
     .concat()
 }
 
 /// The sets in which a frontend can have elements.
-pub fn holding(frontend: Frontend) -> Vec<&'static Set> {
-    let Frontend::Port(entrance, ..) = frontend else { return vec![&CLUSTER_IPS] };
-    let mut sets = for_entrance(entrance).all(|pool| std::slice::from_ref(pool.endpoints(entrance)));
-    if matches!(entrance, FrontendAddress::Address(_)) {
-        sets.extend([&GUARDED, &ALLOWED_SOURCES]);
+pub(crate) fn of_frontend(frontend: Frontend) -> Vec<&'static Set> {
+    let Frontend::Port(address, ..) = frontend else { return vec![&CLUSTER_IPS] };
+    let mut sets = for_address(address).all(|pool| std::slice::from_ref(pool.endpoints(address)));
+    if matches!(address, FrontendAddress::Address(_)) {
+        sets.extend([&RESTRICTED, &ALLOWED_SOURCES]);
     }
     sets
 }
 
-pub fn for_entrance(entrance: FrontendAddress) -> &'static FrontendSets {
-    if matches!(entrance, FrontendAddress::Address(_)) { &ADDRESS } else { &NODE_PORT }
+/// The sets for frontends on this kind of address.
+pub(crate) fn for_address(address: FrontendAddress) -> &'static FrontendSets {
+    if matches!(address, FrontendAddress::Address(_)) { &ADDRESS } else { &NODE_PORT }
 }
 
+/// The family of the table that holds `frontend`.
 pub fn family(frontend: Frontend) -> Family {
     if frontend.is_ipv6() { Family::Ipv6 } else { Family::Ipv4 }
 }
 
-pub fn wire_protocol(protocol: Protocol) -> netfilter::Protocol {
+/// Converts a Service's protocol to netfilter's type.
+pub(crate) fn wire_protocol(protocol: Protocol) -> netfilter::Protocol {
     match protocol {
         Protocol::Tcp => netfilter::Protocol::Tcp,
         Protocol::Udp => netfilter::Protocol::Udp,
@@ -195,7 +203,7 @@ pub fn wire_protocol(protocol: Protocol) -> netfilter::Protocol {
 }
 
 /// What all of a frontend's keys start with.
-pub fn key(frontend: Frontend) -> Key {
+pub(crate) fn key(frontend: Frontend) -> Key {
     let at = |address: IpAddr| Key::default().address(address);
     match frontend {
         Frontend::Port(FrontendAddress::Address(address), protocol, port) => {
@@ -209,16 +217,45 @@ pub fn key(frontend: Frontend) -> Key {
 }
 
 /// The UDP frontend that a key of a `served` set stands for.
-pub fn udp_frontend(family: Family, set: &Set, key: &Key) -> Option<Frontend> {
+pub(crate) fn udp_frontend(family: Family, set: &Set, key: &Key) -> Option<Frontend> {
     let mut fields = key.read();
-    let entrance = match set {
+    let address = match set {
         _ if *set == ADDRESS.served => FrontendAddress::Address(fields.address(family)?),
         _ if *set == NODE_PORT.served => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
         _ => return None,
     };
     (fields.protocol()? == netfilter::Protocol::Udp).then_some(Frontend::Port(
-        entrance,
+        address,
         Protocol::Udp,
         fields.port()?,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_sets_have_the_same_name() {
+        let names: std::collections::HashSet<_> = all().iter().map(|set| set.name).collect();
+        assert_eq!(names.len(), all().len());
+    }
+
+    #[test]
+    fn a_udp_frontend_is_read_back_from_its_key() {
+        for address in [
+            FrontendAddress::Address("2001:db8::1".parse().unwrap()),
+            FrontendAddress::NodePort { is_ipv6: true },
+        ] {
+            let [udp, tcp] = [Protocol::Udp, Protocol::Tcp].map(|it| Frontend::Port(address, it, 53));
+            let read = |frontend| udp_frontend(Family::Ipv6, &for_address(address).served, &key(frontend));
+            assert_eq!([read(udp), read(tcp)], [Some(udp), None]);
+        }
+    }
+
+    #[test]
+    fn the_last_three_bits_of_an_address_choose_its_shard() {
+        let address = FrontendAddress::Address([198, 19, 0, 13].into());
+        assert_eq!(ADDRESS.any.endpoints(address).name, "address-endpoints-5");
+    }
 }

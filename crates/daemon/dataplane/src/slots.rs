@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 /// Reorders `sorted` so that as many endpoints as possible have the slot that `previous` gave them.
-pub fn keep_places(sorted: &mut [SocketAddr], previous: impl Iterator<Item = (usize, SocketAddr)>) {
+pub fn keep_slots(sorted: &mut [SocketAddr], previous: impl Iterator<Item = (usize, SocketAddr)>) {
     let mut slots = vec![None; sorted.len()];
     let mut is_placed = vec![false; sorted.len()];
     for (slot, endpoint) in previous.filter(|(slot, _)| *slot < sorted.len()) {
@@ -27,7 +27,7 @@ mod tests {
     fn arranged(wanted: &[u16], previous: &[u16]) -> Vec<u16> {
         let endpoint = |port: &u16| SocketAddr::from(([198, 18, 0, 1], *port));
         let mut wanted: Vec<_> = wanted.iter().map(endpoint).collect();
-        keep_places(&mut wanted, previous.iter().map(endpoint).enumerate());
+        keep_slots(&mut wanted, previous.iter().map(endpoint).enumerate());
         wanted.iter().map(SocketAddr::port).collect()
     }
 

@@ -1,5 +1,7 @@
-//! Opens the way to the API servers in tables that an earlier process left, before there is anything to replace
-//! them with. The first reconciliation undoes it.
+//! Stops the tables of an earlier process from blocking the way to the API servers.
+//!
+//! This runs at start-up when no API server answers, and so before there are routes to replace the old ones with.
+//! The first reconciliation undoes it.
 
 use std::net::SocketAddr;
 

@@ -6,14 +6,14 @@ use proxy_config::Config;
 use rustix::process::{Resource, Rlimit};
 
 const SYSCTLS: &str = "/proc/sys/net";
-/// An unprivileged container's `/proc/sys` is read-only, but a volume of the host's is not.
+/// Where the pod may mount the host's `/proc/sys/net`. An unprivileged container's own `/proc/sys` is read-only.
 const MOUNTED_SYSCTLS: &str = "/host/proc/sys/net";
 const CONNTRACK_MAX: &str = "netfilter/nf_conntrack_max";
 const HASH_SIZE: &str = "netfilter/nf_conntrack_buckets";
 const BE_LIBERAL: &str = "netfilter/nf_conntrack_tcp_be_liberal";
 const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 
-/// Either folder shows the network namespace of whoever opens it.
+/// The path of a sysctl. Both directories show the network namespace of the process that opens them.
 fn path(name: &str) -> PathBuf {
     let is_mounted =
         rustix::fs::statfs(MOUNTED_SYSCTLS).is_ok_and(|it| it.f_type == rustix::fs::PROC_SUPER_MAGIC);
@@ -24,7 +24,8 @@ fn read(name: &str) -> Option<i64> {
     std::fs::read_to_string(path(name)).ok()?.trim().parse().ok()
 }
 
-/// Writes only a value that differs, so an unprivileged proxy is quiet once something else has set it.
+/// Sets a sysctl unless it has the value already, so that an unprivileged proxy does not warn after `--init-only`
+/// has run.
 fn set(name: &str, value: i64) {
     if read(name) == Some(value) {
         return;
@@ -38,14 +39,15 @@ fn set(name: &str, value: i64) {
     }
 }
 
+/// Applies the `conntrack` section of the configuration.
 pub fn apply_conntrack(config: &Config) {
     let conntrack = config.conntrack();
     let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize);
     if let Some(max) = conntrack.max(cpus).map(|max| i64::try_from(max).unwrap_or(i64::MAX)) {
         set(CONNTRACK_MAX, max);
-        // The hash table is the whole machine's, so only the first network namespace may size it.
-        let owns_the_machine = std::fs::OpenOptions::new().write(true).open(path(HASH_SIZE)).is_ok();
-        if owns_the_machine && read(HASH_SIZE).is_some_and(|size| size < max / 4) {
+        // The hash table is shared by the whole machine, so only the initial network namespace may resize it.
+        let can_resize = std::fs::OpenOptions::new().write(true).open(path(HASH_SIZE)).is_ok();
+        if can_resize && read(HASH_SIZE).is_some_and(|size| size < max / 4) {
             set(HASH_SIZE, max / 4);
         }
     }
@@ -64,8 +66,10 @@ pub fn apply_conntrack(config: &Config) {
     }
 }
 
+/// Applies `oomScoreAdj`, and raises the limit on open files.
 pub fn apply_to_process(config: &Config) {
-    // Lowering it takes CAP_SYS_RESOURCE. The kubelet gives a critical pod -997, so failing to is no news.
+    // Lowering the score needs CAP_SYS_RESOURCE. The kubelet already gives a critical pod -997, so a failure is
+    // harmless.
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj().to_string()) {
         tracing::debug!("Cannot set oom_score_adj: {error}");
     }
@@ -76,11 +80,12 @@ pub fn apply_to_process(config: &Config) {
     }
 }
 
+/// Whether `route_localnet` is on.
 pub fn routes_localnet() -> bool {
     read(ROUTE_LOCALNET) == Some(1)
 }
 
-/// NodePorts on localhost need this on. The guard must be in place first.
+/// Sets `route_localnet`, which NodePorts on localhost need. Install the loopback guard chain before turning it on.
 pub fn set_route_localnet(is_on: bool) {
     set(ROUTE_LOCALNET, is_on.into());
 }

@@ -34,6 +34,11 @@ impl Family {
         if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
     }
 
+    /// `IPv4` or `IPv6`, as Kubernetes spells it.
+    pub fn label(self) -> &'static str {
+        self.choose("IPv4", "IPv6")
+    }
+
     /// The bytes in an address.
     pub fn address_len(self) -> usize {
         self.choose(4, 16)

@@ -201,10 +201,10 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &mpsc::Sender<Input>, takeo
         let drift = match monitor.wait() {
             Ok(Change::Committed { tables, chains, process, .. }) => {
                 let ours = tables.iter().find(|table| **table == sets::table(table.family));
-                if shared::may_affect_ours(&tables, &chains) {
+                if shared::may_affect_shared_rules(&tables, &chains) {
                     takeover.note_edit(Edit {
                         process: Some(process.clone()),
-                        looks_like_kube_proxy: shared::is_kube_proxys_work(&tables, &chains),
+                        looks_like_kube_proxy: shared::looks_like_kube_proxy(&tables, &chains),
                         touches_our_tables: ours.is_some(),
                     });
                 }

@@ -34,7 +34,8 @@ pub fn hand_back(address: SocketAddr) -> Result<(), Error> {
             Ok(page) => {
                 let has_rules = |it: &&Family| {
                     has_synced(&page, **it)
-                        && shared::kube_proxys_stores(&mut connection, &[**it]).is_ok_and(|it| !it.is_empty())
+                        && shared::find_kube_proxy_rules(&mut connection, &[**it])
+                            .is_ok_and(|it| !it.is_empty())
                 };
                 match families.iter().filter(has_rules).count() == families.len() {
                     true => return remove_our_rules(&mut connection, false),

@@ -1,26 +1,29 @@
-//! How our tables and our rules in shared tables tell each other about a connection.
+//! The claim: a value in `ct mark` by which nodegate's tables and its rules in shared tables agree on who
+//! translates a connection.
 //!
-//! Our first chain claims each new connection to a Service. The claim counts as unconfirmed until one of our rules
-//! in kube-proxy's own chains confirms it. A kube-proxy that comes after us overwrites those chains when it syncs,
-//! and from then on our tables do nothing, with or without a daemon.
+//! nodegate's first chain claims each new connection to a Service. The claim is unconfirmed until one of nodegate's
+//! rules in kube-proxy's own chains confirms it, and only a confirmed connection is translated. A kube-proxy that
+//! starts later overwrites those chains when it syncs. From then on nodegate's tables do nothing, whether or not
+//! its daemon runs.
 //!
-//! The state is in four bits of the connection mark, where it affects no routing. The packet mark has no free bit:
-//! old kubelets drop 0x8000, and WireGuard sets it. Each value has two bits or more, so that another program's
-//! single bit is never taken for one.
+//! The claim takes four bits of the connection mark, where it cannot affect routing. The packet mark has no free
+//! bit: old kubelets drop packets with 0x8000, and WireGuard sets that bit. Each value has at least two bits set,
+//! so that another program's single bit is never mistaken for a claim.
 
 use netfilter::iptables::{BackEnd, Match, Target};
 use netfilter::nft::Statement;
 
 const BITS: u32 = 0xf000;
 
-/// A state of a connection. Unless it is cleared, it lasts as long as the connection.
+/// The claim on a connection. Unless a rule clears it, it lasts as long as the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// We may act on it.
+    /// nodegate may translate or refuse the connection.
     Confirmed,
-    /// We must leave it alone. Each back end has its own value, so that one cannot confirm what the other did not.
+    /// nodegate must leave the connection alone. Each iptables back end has its own value, so that a rule in one
+    /// cannot confirm a claim that the other left unconfirmed.
     Unconfirmed(BackEnd),
-    /// Our rule in iptables' filter table is to refuse it.
+    /// nodegate's rule in iptables' `filter` table is to reject the connection.
     Refused,
 }
 
@@ -34,22 +37,28 @@ impl Claim {
         }
     }
 
-    pub const IS_UNCONFIRMED: Statement = Statement::ConnectionMark { value: 0xa000, mask: 0xe000 };
-    pub const IS_CONFIRMED_OR_REFUSED: Statement = Statement::ConnectionMark { value: 0x9000, mask: 0xb000 };
+    pub(super) const IS_UNCONFIRMED: Statement = Statement::ConnectionMark { value: 0xa000, mask: 0xe000 };
+    pub(super) const IS_CONFIRMED_OR_REFUSED: Statement =
+        Statement::ConnectionMark { value: 0x9000, mask: 0xb000 };
+    /// The statement that removes any claim.
     pub const CLEAR: Statement = Statement::SetConnectionMark { value: 0, mask: BITS };
 
+    /// The nftables match for this claim.
     pub fn test(self) -> Statement {
         Statement::ConnectionMark { value: self.value(), mask: BITS }
     }
 
+    /// The nftables statement that sets this claim.
     pub fn set(self) -> Statement {
         Statement::SetConnectionMark { value: self.value(), mask: BITS }
     }
 
+    /// The iptables match for this claim.
     pub fn test_in_iptables(self) -> Match {
         Match::ConnectionMark { value: self.value(), mask: BITS }
     }
 
+    /// The iptables target that sets this claim.
     pub fn set_in_iptables(self) -> Target {
         Target::SetConnectionMark { value: self.value(), mask: BITS }
     }

@@ -1,5 +1,5 @@
-//! The chains that refuse and drop. They see a packet after every translation, so another proxy can serve what
-//! we do not.
+//! The chains that reject and drop. They run after all DNAT, so another proxy can still serve what nodegate does
+//! not.
 
 use std::time::Duration;
 
@@ -10,14 +10,18 @@ use netfilter::nft::Statement::{
 use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
 use netfilter::{Family, Protocol};
 
+use super::build::{base_chain, chain, goto, loopback, of_family};
 use super::masquerade::is_hairpin;
-use super::{Claim, Layout, Sharing, chain, goto, hooked, loopback, of_family, priority};
+use super::{Claim, Layout, Sharing, priority};
 use crate::sets::{ADDRESS, CLUSTER_IPS, INVALID_SEGMENTS, NODE_PORT};
 
+/// Drops traffic to addresses in a ServiceCIDR that no Service has.
 pub const UNALLOCATED_CHAIN: &str = "unallocated";
+/// The name of [`loopback_guard`].
 pub const LOOPBACK_GUARD_CHAIN: &str = "loopback-guard";
-/// For packets that pass through this machine or leave it, and for those that end here.
+/// Rejects forwarded and outgoing connections that nothing serves.
 pub const REFUSE_CHAIN: &str = "refuse";
+/// Does the same for connections to the node itself.
 pub const REFUSE_HERE_CHAIN: &str = "refuse-here";
 const FORWARDED_CHAIN: &str = "forwarded";
 const TRANSLATED_CHAIN: &str = "translated";
@@ -25,10 +29,11 @@ const REFUSAL_CHAIN: &str = "refusal";
 const INVALID_CHAIN: &str = "fits-no-flow";
 
 const TCP: Statement = Statement::Protocol(Protocol::Tcp);
-/// Longer than any round trip.
-const RESET_WAIT: Duration = Duration::from_secs(5);
+/// How long after an invalid segment a reset that answers it is dropped. Longer than any round trip.
+const RESET_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// With `route_localnet` on, the kernel would let a neighbour reach whatever listens on loopback, or pose as it.
+/// The chain that protects 127.0.0.0/8. With `route_localnet` on, the kernel would otherwise let hosts on the local
+/// network reach services that listen on loopback, or send packets with a loopback source.
 pub fn loopback_guard() -> Chain {
     let from_outside = |side| [Within(side, loopback(Family::Ipv4)), NotFromLoopback, Drop].into();
     let rules = vec![
@@ -37,20 +42,20 @@ pub fn loopback_guard() -> Chain {
         [Flow(FlowState::Translated), Return].into(),
         from_outside(Destination),
     ];
-    hooked(LOOPBACK_GUARD_CHAIN, ChainKind::Filter, HookPoint::Input, priority::AFTER_FILTER, rules)
+    base_chain(LOOPBACK_GUARD_CHAIN, ChainKind::Filter, HookPoint::Input, priority::AFTER_FILTER, rules)
 }
 
 impl Layout {
     pub(super) fn filtering(&self, family: Family) -> Vec<Chain> {
-        // Before the host's firewall, which would turn a refusal into a timeout.
+        // These run before the host's firewall, which might drop the packet and so turn a rejection into a timeout.
         let filter = |name, point, for_new| {
             let rules = vec![
                 [Flow(FlowState::New), goto(for_new)].into(),
                 [Flow(FlowState::Invalid), goto(INVALID_CHAIN)].into(),
             ];
-            hooked(name, ChainKind::Filter, point, priority::BEFORE_FILTER, rules)
+            base_chain(name, ChainKind::Filter, point, priority::BEFORE_FILTER, rules)
         };
-        // KUBE-FORWARD accepts by the mark.
+        // Mark hairpin connections here, because the rule in KUBE-FORWARD accepts by the masquerade mark.
         let hairpin = matches!(self.sharing, Sharing::Iptables { .. })
             .then(|| Rule(is_hairpin(family).chain([Mark(self.masquerade_mark)]).collect()));
         let claimed = self
@@ -80,7 +85,7 @@ impl Layout {
             first.extend([[Claim::IS_UNCONFIRMED, Return].into(), Rule::clone(&confirmed)]);
             translated.extend([confirmed, unconfirmed]);
         }
-        let spared = self.spared.iter().filter(|address| Family::of(**address) == family);
+        let exempt_addresses = self.exempt_addresses.iter().filter(|address| Family::of(**address) == family);
         first.push([In(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());
 
         let node_port = [In(NODE_PORT.frontend(), &NODE_PORT.refused), goto(REFUSAL_CHAIN)];
@@ -89,7 +94,8 @@ impl Layout {
         here.extend(self.on_localhost(family, &node_port));
 
         let mut elsewhere = first;
-        elsewhere.extend(spared.map(|address| [Within(Destination, (*address).into()), Return].into()));
+        elsewhere
+            .extend(exempt_addresses.map(|address| [Within(Destination, (*address).into()), Return].into()));
         if self.refuses_other_ports {
             elsewhere.push([In(vec![Field::Address(Destination)], &CLUSTER_IPS), goto(REFUSAL_CHAIN)].into());
         }
@@ -106,7 +112,8 @@ impl Layout {
     fn unallocated(&self, family: Family) -> Chain {
         let rule = |network| match (self.drops_unallocated, self.has_ipvs_leftovers) {
             (true, _) => Some([Within(Destination, network), Drop].into()),
-            // IPVS mode makes each ClusterIP an address of this machine, so these are its deleted Services.
+            // IPVS mode assigns each ClusterIP to the node. One that is local and belongs to no Service is
+            // therefore a deleted Service, which IPVS would go on serving.
             (false, true) => Some([Within(Destination, network), IsLocal(Destination), Drop].into()),
             (false, false) => None,
         };
@@ -116,19 +123,20 @@ impl Layout {
     fn refusal(&self) -> Chain {
         let rules = match (self.rejects_directly(), self.can_reject) {
             (false, _) => vec![[Claim::Refused.set()].into()],
-            // The kernel limits how often it sends an ICMP error to one client, but not a reset.
+            // Use a reset for TCP: the kernel rate-limits ICMP errors to each client, but not resets.
             (true, true) => vec![[TCP, Statement::ResetTcp].into(), [Statement::Reject].into()],
             (true, false) => vec![[Drop].into()],
         };
         chain(REFUSAL_CHAIN, rules)
     }
 
-    /// A segment that conntrack finds invalid, such as one far outside the window, is not translated. It reaches a
-    /// host that knows no such connection, whose reset would end the real one.
+    /// The chain for packets with `ct state invalid`, such as a TCP segment far outside the window. Such a segment
+    /// is not translated, so it reaches a host that knows no such connection, and that host's reset would end the
+    /// real connection.
     ///
-    /// One that is addressed to a Service is dropped. One on its way back cannot be told from other traffic, in which
-    /// NOTRACK or an asymmetric route makes every packet invalid. So it passes, and only a reset that answers it and
-    /// fits no flow either is dropped.
+    /// An invalid segment to a Service is dropped. One on the way back cannot be told from unrelated traffic, where
+    /// NOTRACK or asymmetric routing makes every packet invalid. So it passes and is recorded, and only an invalid
+    /// reset that answers it is dropped.
     fn invalid(&self, family: Family) -> Chain {
         let (reset, acknowledgement) = (0x04, 0x10);
         let reversed =
@@ -136,7 +144,7 @@ impl Layout {
         let mut rules = vec![Rule::from([In(ADDRESS.frontend(), &ADDRESS.served), Drop])];
         let is_node_port = In(NODE_PORT.frontend(), &NODE_PORT.served);
         rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), Drop]));
-        let remember = Remember(INVALID_SEGMENTS.key.into(), &INVALID_SEGMENTS, RESET_WAIT);
+        let remember = Remember(INVALID_SEGMENTS.key.into(), &INVALID_SEGMENTS, RESET_TIMEOUT);
         rules.push([TCP, TcpFlags { value: 0, mask: reset }, remember].into());
         let is_bare_reset = TcpFlags { value: reset, mask: reset | acknowledgement };
         rules.push([TCP, is_bare_reset, In(reversed, &INVALID_SEGMENTS), Drop].into());

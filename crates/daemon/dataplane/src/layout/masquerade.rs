@@ -1,16 +1,18 @@
-//! The chains that translate the source.
+//! The chains that masquerade (SNAT).
 
 use netfilter::Family;
 use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{self, Flow, In, Marked, Masquerade, NotToLoopback, Unmark};
 use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
 
-use super::{Claim, Layout, Sharing, hooked, priority};
+use super::build::base_chain;
+use super::{Claim, Layout, Sharing, priority};
 use crate::sets::SAME_BYTE;
 
-/// The conditions under which a pod has reached itself, and would answer itself directly.
+/// Matches a hairpin connection: DNAT has sent a pod to itself. Without masquerading, its replies would bypass the
+/// node.
 pub fn is_hairpin(family: Family) -> impl Iterator<Item = Statement> {
-    // Last byte first, as it most often differs.
+    // Compare source and destination byte by byte. The last byte comes first, as it differs most often.
     let is_own_source = (0..family.address_len() as u8).rev().map(move |byte| {
         let bytes = [Source, Destination].map(|side| Field::HeaderByte(side.header_offset(family) + byte));
         In(bytes.into(), &SAME_BYTE)
@@ -25,7 +27,8 @@ impl Layout {
             Rule([&unmark[..], &[Masquerade]].concat()),
             Rule(is_hairpin(family).chain([Masquerade]).collect()),
         ];
-        // In iptables KUBE-POSTROUTING does this in its turn, and our chain stands in for it after a flush.
+        // In iptables mode KUBE-POSTROUTING masquerades first, and this chain matters only after iptables was
+        // flushed.
         let (name, priority) = match self.sharing {
             Sharing::Nftables => ("early-postrouting", priority::BEFORE_SOURCE_NAT),
             Sharing::Nothing | Sharing::Iptables { .. } => ("nat-postrouting", priority::AFTER_SOURCE_NAT),
@@ -34,9 +37,9 @@ impl Layout {
         let unclaim =
             self.keeps_claims().then(|| [Flow(FlowState::New), Claim::Confirmed.test(), Claim::CLEAR].into());
         vec![
-            hooked(name, ChainKind::Nat, point, priority, rules),
+            base_chain(name, ChainKind::Nat, point, priority, rules),
             // If a CNI's rule masqueraded first, the mark is still set, and a tunnel's outer packet would inherit it.
-            hooked(
+            base_chain(
                 "unmark",
                 ChainKind::Filter,
                 point,

@@ -8,18 +8,21 @@ use netfilter::nft::Statement::{self, Accept, Drop, In, IsLocal, Mark, OneIn, Re
 use netfilter::nft::{Chain, ChainKind, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
 
+use super::build::{base_chain, chain, goto, jump, of_family};
 use super::filter::{REFUSE_CHAIN, REFUSE_HERE_CHAIN};
-use super::{Claim, Layout, PodTraffic, Sharing, chain, goto, hooked, jump, of_family, priority};
-use crate::ladder;
-use crate::sets::{ADDRESS, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, GUARDED, NODE_PORT};
+use super::{Claim, Layout, PodTraffic, Sharing, priority};
+use crate::pick;
+use crate::sets::{ADDRESS, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, NODE_PORT, RESTRICTED};
 
-/// Exists in every table that has ever carried Services.
+/// The chain that dispatches on the destination. Every table that has ever carried Services has it.
 pub const SERVICES_CHAIN: &str = "services";
 pub const API_SERVERS_CHAIN: &str = "api-servers";
 const CLAIM_CHAIN: &str = "claim";
 
-/// A Service on an API server's address may lead only to servers that are gone, and the proxy would never hear of
-/// others. Or that address may work only through our rules. So half of the node's own connections try each way.
+/// The chain that lets half of the node's own connections to `servers` skip DNAT, used while no API server answers.
+///
+/// A Service on an API server's address may point only at servers that are gone, and then the proxy would never
+/// learn of new ones. But the address may also work only through DNAT. Trying both ways covers both cases.
 pub fn api_server_bypass(family: Family, servers: &[SocketAddr]) -> Chain {
     let rule = |server: &SocketAddr| {
         let (address, tcp) = (Within(Destination, server.ip().into()), Statement::Protocol(Protocol::Tcp));
@@ -30,7 +33,8 @@ pub fn api_server_bypass(family: Family, servers: &[SocketAddr]) -> Chain {
 
 impl Layout {
     pub(super) fn translation(&self, family: Family) -> Vec<Chain> {
-        // Each priority has its own chains. A chain cannot be moved without a moment in which packets miss it.
+        // Each priority has its own chain names, because changing a chain's priority means deleting it, and packets
+        // would miss it for a moment.
         let (prefix, priority) = match self.sharing {
             Sharing::Nftables => ("early", priority::BEFORE_DESTINATION_NAT),
             Sharing::Nothing | Sharing::Iptables { .. } => ("nat", priority::AFTER_DESTINATION_NAT),
@@ -42,14 +46,15 @@ impl Layout {
         }
         let unconfirmed = (self.sharing != Sharing::Nothing).then(|| [Claim::IS_UNCONFIRMED, Accept].into());
         let first: Vec<_> = unconfirmed.into_iter().chain([[jump(SERVICES_CHAIN)].into()]).collect();
-        chains.extend(self.entrances(family, (prefix, priority), first, &[goto(NODE_PORT.name)]));
+        chains.extend(self.nat_base_chains(family, (prefix, priority), first, &[goto(NODE_PORT.name)]));
         chains.extend(self.claims(family));
         chains.extend([&ADDRESS, &NODE_PORT].into_iter().flat_map(|sets| self.frontends(family, sets)));
         chains
     }
 
-    /// A chain on each hook at which destinations are translated. Only this machine reaches NodePorts on localhost.
-    fn entrances(
+    /// The base chains on the two DNAT hooks. Only the output chain handles NodePorts on localhost, since only the
+    /// node itself may reach those.
+    fn nat_base_chains(
         &self,
         family: Family,
         (prefix, priority): (&str, i32),
@@ -60,15 +65,22 @@ impl Layout {
         let localhost = self.on_localhost(family, &[&[is_node_port], on_localhost].concat());
         let output = rules.iter().cloned().chain(localhost).collect();
         [
-            hooked(&format!("{prefix}-output"), ChainKind::Nat, HookPoint::Output, priority, output),
-            hooked(&format!("{prefix}-prerouting"), ChainKind::Nat, HookPoint::Prerouting, priority, rules),
+            base_chain(&format!("{prefix}-output"), ChainKind::Nat, HookPoint::Output, priority, output),
+            base_chain(
+                &format!("{prefix}-prerouting"),
+                ChainKind::Nat,
+                HookPoint::Prerouting,
+                priority,
+                rules,
+            ),
         ]
     }
 
     fn claims(&self, family: Family) -> Vec<Chain> {
         let claim = match self.sharing {
             Sharing::Nothing => return Vec::new(),
-            // It is our rule in iptables that makes it unconfirmed, so Services outlast a flush of iptables.
+            // The claim starts as confirmed, and a rule in iptables makes it unconfirmed. If iptables is flushed,
+            // that rule is gone too, and Services keep working.
             Sharing::Iptables { .. } => [Claim::Confirmed.set(), Accept],
             Sharing::Nftables => [Claim::Unconfirmed(BackEnd::Nft).set(), Accept],
         };
@@ -79,37 +91,43 @@ impl Layout {
         };
         let mut rules = vec![when(In(ADDRESS.frontend(), &ADDRESS.served))];
         rules.extend(on_node_ports(&NODE_PORT.served));
-        rules.push(when(In(ADDRESS.frontend(), &GUARDED)));
-        // Otherwise iptables does the refusing, and rules that others append may first take such a connection.
+        rules.push(when(In(ADDRESS.frontend(), &RESTRICTED)));
+        // Claim the connections to refuse only if nodegate rejects them itself. Where iptables rejects them, other
+        // programs' appended `nat` rules may translate them first, as with kube-proxy.
         if self.rejects_directly() {
             rules.push(when(In(ADDRESS.frontend(), &ADDRESS.refused)));
             rules.extend(on_node_ports(&NODE_PORT.refused));
             rules.push(when(In(vec![Field::Address(Destination)], &CLUSTER_IPS)));
             rules.extend(of_family(&self.service_networks, family).map(|it| when(Within(Destination, it))));
         }
-        let entrances =
-            self.entrances(family, (CLAIM_CHAIN, priority::CLAIM), vec![[jump(CLAIM_CHAIN)].into()], &claim);
-        [entrances.into(), vec![chain(CLAIM_CHAIN, rules)]].concat()
+        let nat_base_chains = self.nat_base_chains(
+            family,
+            (CLAIM_CHAIN, priority::CLAIM),
+            vec![[jump(CLAIM_CHAIN)].into()],
+            &claim,
+        );
+        [nat_base_chains.into(), vec![chain(CLAIM_CHAIN, rules)]].concat()
     }
 
     fn services(&self, family: Family) -> Chain {
         let mut rules = vec![
-            [In(ADDRESS.frontend(), &GUARDED), jump("source-ranges")].into(),
+            [In(ADDRESS.frontend(), &RESTRICTED), jump("source-ranges")].into(),
             [In(ADDRESS.frontend(), &ADDRESS.served), goto(ADDRESS.name)].into(),
         ];
         let is_node_port = In(NODE_PORT.frontend(), &NODE_PORT.served);
         rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), goto(NODE_PORT.name)]));
         if self.has_ipvs_leftovers {
-            // IPVS would take what we mean to refuse before a filter chain saw it.
+            // Refuse here already, since IPVS would take these connections before a filter chain saw them.
             rules.push([IsLocal(Destination), jump(REFUSE_HERE_CHAIN)].into());
             rules.push([goto(REFUSE_CHAIN)].into());
         }
         chain(SERVICES_CHAIN, rules)
     }
 
-    /// The chains that decide on masquerading, and on which pool, for a frontend that is served.
+    /// The chains that decide whether a connection to a served frontend is masqueraded, and which pool it goes to.
     ///
-    /// Only one rule leads to each pool, since most kernels check its affinity chains once for every way there.
+    /// Only one rule leads to each pool, because most kernels validate a pool's affinity chains once for every path
+    /// to them.
     fn frontends(&self, family: Family, sets: &'static FrontendSets) -> Vec<Chain> {
         let [policy, local, pick, pick_local] =
             ["policy", "local", "pick", "pick-local"].map(|role| format!("{}-{role}", sets.name));
@@ -129,7 +147,8 @@ impl Layout {
             marking.extend(from_pods.iter().filter(|_| !self.masquerades_all).cloned());
             marking.push([mark.clone()].into());
         } else if self.has_ipvs_leftovers {
-            // IPVS leaves ClusterIPs on an interface, and the node then uses them as its source.
+            // IPVS leaves the ClusterIPs on an interface, so the node picks them as source addresses. Masquerade
+            // those.
             marking.push([In(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
@@ -139,14 +158,15 @@ impl Layout {
             chain(&policy, marking),
             chain(&local, from_pods.into_iter().chain(from_elsewhere).collect()),
         ];
-        [own.into(), ladder::chains(&pick, sets, &sets.any), ladder::chains(&pick_local, sets, &sets.local)]
+        [own.into(), pick::chains(&pick, sets, &sets.any), pick::chains(&pick_local, sets, &sets.local)]
             .concat()
     }
 }
 
+/// The chain that enforces `loadBalancerSourceRanges`, with one look-up for each prefix length.
 fn source_ranges(family: Family) -> Chain {
     let mut prefix_lens: Vec<u8> = (1..=8 * family.address_len() as u8).rev().collect();
-    // Whole bytes are by far the most common.
+    // Try multiples of 8 first, as they are by far the most common lengths.
     prefix_lens.sort_by_key(|len| len % 8 != 0);
     let allow = |len| {
         let key =

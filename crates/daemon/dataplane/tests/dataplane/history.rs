@@ -28,7 +28,7 @@ pub enum Event {
     Slice(Box<api::EndpointSlice>),
     DeleteService(&'static str),
     DeleteSlice(&'static str),
-    /// Objects go without an event of their own, and a new list shows it.
+    /// Objects are deleted without a watch event, and a relist reveals it.
     Relist(&'static str, &'static str),
     NodeContext(NodeContext),
     Layout(Layout),
@@ -42,7 +42,7 @@ pub fn histories() -> impl Strategy<Value = Vec<Vec<Event>>> {
         1 => select(SERVICES).prop_map(Event::DeleteService),
         1 => select(SLICES).prop_map(Event::DeleteSlice),
         1 => (select(SERVICES), select(SLICES)).prop_map(|(service, slice)| Event::Relist(service, slice)),
-        1 => surroundings().prop_map(Event::NodeContext),
+        1 => node_context().prop_map(Event::NodeContext),
         1 => layout().prop_map(Event::Layout),
     ];
     vec(vec(event, 1..6), 4..14)
@@ -111,7 +111,7 @@ fn slice() -> impl Strategy<Value = api::EndpointSlice> {
     )
 }
 
-fn surroundings() -> impl Strategy<Value = NodeContext> {
+fn node_context() -> impl Strategy<Value = NodeContext> {
     let servers = subsequence(&["198.51.100.1:80", "[2001:db8:4::1]:80"], 0..=2);
     (
         proptest::option::of(select(&["east", "west"])),
@@ -163,7 +163,7 @@ fn layout() -> impl Strategy<Value = Layout> {
                 unreachable_servers: Vec::from_iter(can_reject.then(|| "203.0.113.5:6443".parse().unwrap())),
                 refuses_other_ports,
                 drops_unallocated,
-                spared: service_networks.iter().map(|network| network.addr()).collect(),
+                exempt_addresses: service_networks.iter().map(|network| network.addr()).collect(),
                 service_networks,
                 has_ipvs_leftovers,
                 can_reject,
@@ -172,12 +172,12 @@ fn layout() -> impl Strategy<Value = Layout> {
     )
 }
 
-/// The outcome of the events so far, beside a router that has followed them one by one.
+/// The objects that the events so far have left, and a router that was given the events one by one.
 #[derive(Default)]
 pub struct Cluster {
     services: BTreeMap<String, api::Service>,
     slices: BTreeMap<String, api::EndpointSlice>,
-    surroundings: NodeContext,
+    node_context: NodeContext,
     pub layout: Layout,
     pub router: Router,
 }
@@ -211,9 +211,9 @@ impl Cluster {
                         self.slices.values().filter_map(|it| Slice::new(it, THIS_NODE)).collect(),
                     );
                 }
-                Event::NodeContext(surroundings) => {
-                    self.router.set_node_context(surroundings.clone());
-                    self.surroundings = surroundings;
+                Event::NodeContext(node_context) => {
+                    self.router.set_node_context(node_context.clone());
+                    self.node_context = node_context;
                 }
                 Event::Layout(layout) => self.layout = layout,
             }
@@ -223,7 +223,7 @@ impl Cluster {
     /// A router that has seen only the objects as they now are.
     pub fn fresh_router(&self) -> Router {
         let mut router = Router::default();
-        router.set_node_context(self.surroundings.clone());
+        router.set_node_context(self.node_context.clone());
         self.slices.values().rev().fold(&mut router, Put::put_slice);
         self.services.values().rev().fold(&mut router, Put::put_service);
         router

@@ -1,4 +1,4 @@
-//! What changes cost and come to, against the model.
+//! The result and the size of incremental changes, checked against a model of nftables.
 
 use dataplane::{Dataplane, Layout, OnRefusal};
 use netfilter::Family;
@@ -69,7 +69,7 @@ fn a_large_load_with_affinity_equals_adding_its_services_one_by_one() {
         let name = format!("web-{number}");
         let mut service = web(&name, &format!("198.19.0.{number}"));
         service.spec.session_affinity = if number % 3 == 0 { "None" } else { "ClientIP" }.into();
-        // Each of these is claimed by early and late Services, and the winners are among both.
+        // Several Services claim each of these addresses. Some winners are loaded early and some late.
         service.spec.external_ips = vec![format!("198.51.100.{}", number % 30)];
         service.metadata.creation_timestamp = Some(api::Time { seconds: number * 37 % 101 });
         router.put_service(&service).put_slice(&pods(&name, 1..=5));

@@ -44,7 +44,7 @@ impl RealKernel {
         }
     }
 
-    /// Starts over whatever is there, and returns how many steps that took.
+    /// Reconciles the existing tables, as a restarted proxy does, and returns how many operations that took.
     pub fn restart(&mut self, mut router: Router, layout: &Layout) -> usize {
         let found = dataplane::read_tables(&mut self.connection, &Family::ALL).unwrap();
         let found = dataplane::adopt_copies(&mut self.connection, found).unwrap();
@@ -147,7 +147,7 @@ fn nft_prints_the_rules_truthfully_and_reads_our_text_and_its_own() {
 }
 
 #[test]
-fn a_muted_monitor_owns_up_to_what_it_missed_and_then_hears_again() {
+fn a_muted_monitor_reports_what_it_missed_and_then_hears_again() {
     testbed::sealed(|| {
         let kernel = RealKernel::new();
         let open = || (Connection::open().unwrap(), Monitor::open(&[]).unwrap());

@@ -1,4 +1,4 @@
-//! Real connections through the ladder, at sizes that need no cluster.
+//! Real connections through the chains that pick an endpoint, without a cluster.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -13,7 +13,7 @@ use crate::objects::{Put, load, pod, pods, web};
 
 const CLUSTER_IP: &str = "198.19.0.1";
 
-/// Makes the namespace every pod at once, and returns their listener.
+/// Makes every pod address local to the namespace, and returns one listener for all of them.
 fn act_as_all_pods(kernel: &RealKernel) -> TcpListener {
     for arguments in [
         "address add 203.0.113.1 dev lo",
@@ -40,13 +40,13 @@ fn connect(listener: &TcpListener) -> IpAddr {
         Duration::from_secs(60),
     )
     .unwrap();
-    // A reset leaves no port waiting.
+    // Close with a reset, so that no port is left in TIME_WAIT.
     rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).unwrap();
     listener.accept().unwrap().0.local_addr().unwrap().ip()
 }
 
 #[test]
-fn every_endpoint_gets_its_share_on_every_ladder() {
+fn every_endpoint_gets_its_share_in_every_tier() {
     testbed::sealed(|| {
         for (count, share) in [(1, 10), (7, 400), (9, 400), (100, 100), (129, 100)] {
             let (mut kernel, mut router) = (RealKernel::new(), Router::default());

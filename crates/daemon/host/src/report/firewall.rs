@@ -4,45 +4,17 @@ use netfilter::forward::{Disregard, Fate, Filter};
 use netfilter::iptables::legacy;
 use netfilter::nft::Connection;
 use netfilter::{Error, Family};
-use serde::{Deserialize, Serialize};
 
-use super::shortened;
+use super::facts::{Forward, Outcome, shortened};
 use crate::shared::{KUBE_PROXY_TABLE, names};
 use dataplane::sets;
 
-/// Docker's bridges carry no pods, so the rules that it adds for them do not soften its DROP policy.
-const DISREGARD: Disregard = Disregard {
-    chain: names::is_a_proxys,
+/// Ignore the proxies' own chains. Also ignore Docker's bridges: they carry no pods, so Docker's accept rules for
+/// them do not save Service traffic from its DROP policy.
+const IGNORED: Disregard = Disregard {
+    chain: names::is_proxy_chain,
     interface: |name| name == "docker0" || name.starts_with("br-") && name.len() == 15,
 };
-
-/// A chain that filters forwarded packets.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Forward {
-    /// Its family, table and name.
-    pub chain: String,
-    /// Whether its policy is DROP.
-    pub policy_drops: bool,
-    /// Whether it leads to `KUBE-FORWARD`, where a proxy that is not in nftables mode accepts Service traffic.
-    pub has_kube_forward: bool,
-    /// What becomes of a translated connection without a proxy's chains.
-    pub without_kube_proxy: Outcome,
-}
-
-/// What a chain does to Service traffic, from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Outcome {
-    /// All of it passes.
-    Accepted,
-    /// It passes, unless it meets a rule that drops by address, interface or the like, as a network policy does.
-    AcceptedUnlessMatched,
-    /// It is dropped, unless it meets a rule that accepts by address, interface or the like, as flannel's does.
-    DroppedUnlessMatched,
-    /// All of it is dropped or rejected.
-    Dropped,
-}
 
 impl From<&Filter> for Forward {
     fn from(filter: &Filter) -> Self {
@@ -50,7 +22,7 @@ impl From<&Filter> for Forward {
             chain: shortened(&filter.name),
             policy_drops: filter.drops_by_default,
             has_kube_forward: filter.leads_to(names::FORWARD),
-            without_kube_proxy: match filter.fate(&DISREGARD) {
+            without_kube_proxy: match filter.fate(&IGNORED) {
                 Fate { is_dropped: false, has_exceptions: false } => Outcome::Accepted,
                 Fate { is_dropped: false, has_exceptions: true } => Outcome::AcceptedUnlessMatched,
                 Fate { is_dropped: true, has_exceptions: true } => Outcome::DroppedUnlessMatched,
@@ -60,7 +32,7 @@ impl From<&Filter> for Forward {
     }
 }
 
-/// iptables' chain, and the strictest of the others.
+/// Returns the `FORWARD` chain of iptables-nft, and the strictest of the other base chains on the forward hook.
 pub fn in_nftables(connection: &mut Connection, family: Family) -> Result<[Option<Forward>; 2], Error> {
     let filters = connection.forward_filters(family, &[KUBE_PROXY_TABLE, &sets::table(family).name])?;
     let (iptables, others): (Vec<_>, Vec<_>) =

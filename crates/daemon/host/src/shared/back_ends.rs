@@ -1,4 +1,4 @@
-//! Chooses the back ends of iptables in which we keep rules.
+//! Chooses the iptables back ends (nft, legacy or both) in which nodegate keeps rules.
 
 use netfilter::iptables::{BackEnd, TableId, TableName, legacy};
 use netfilter::nft::Connection;
@@ -6,26 +6,29 @@ use netfilter::{Error, Family};
 
 use super::names;
 
-/// We write wherever others have, and nowhere else: CNIs and kube-proxy's image choose their back end by where
-/// they find rules. A back end stays chosen, so that a flush does not change the choice.
+/// The chosen back ends. nodegate writes only where other programs already have rules, because CNIs and
+/// kube-proxy's image choose their own back end by where they find rules. A back end stays chosen, so that a flush
+/// does not change the choice.
 #[derive(Default)]
 pub struct BackEnds {
     /// The first is the one that kube-proxy would use.
     chosen: Vec<BackEnd>,
-    /// Whether there were rules in either, so that ours matter to someone.
+    /// Whether other programs had rules in either back end. If not, Services work without nodegate's rules there.
     pub are_in_use: bool,
 }
 
 impl BackEnds {
+    /// Whether `back_end` is chosen.
     pub fn contains(&self, back_end: BackEnd) -> bool {
         self.chosen.contains(&back_end)
     }
 
-    pub fn is_kube_proxys(&self, back_end: BackEnd) -> bool {
+    /// Whether `back_end` is the one that kube-proxy would use.
+    pub(super) fn is_primary(&self, back_end: BackEnd) -> bool {
         self.chosen.first() == Some(&back_end)
     }
 
-    /// Returns whether it chose a further one.
+    /// Adds any back end that has come into use, or a default if none is chosen yet. Returns whether it added one.
     pub fn update(&mut self, connection: &mut Connection, families: &[Family]) -> Result<bool, Error> {
         let mut new = Vec::new();
         for back_end in BackEnd::ALL.into_iter().filter(|back_end| !self.contains(*back_end)) {
@@ -43,7 +46,8 @@ impl BackEnds {
             new.reverse();
         }
         if new.is_empty() && self.chosen.is_empty() {
-            // On a node the kubelet has left a hint. Elsewhere, legacy tables exist only once someone has asked.
+            // No back end has rules, not even the kubelet's hint. Default to nft, and add legacy if its tables
+            // exist, which they do only after some program has asked for them.
             new.push(BackEnd::Nft);
             new.extend((!legacy::summaries(families[0])?.is_empty()).then_some(BackEnd::Legacy));
         }
@@ -52,7 +56,8 @@ impl BackEnds {
     }
 }
 
-/// Goes by where a proxy has been, and else by the kubelet's hint, as kube-proxy's image does.
+/// Whether kube-proxy would use the legacy back end. An existing `KUBE-FORWARD` decides, and otherwise the
+/// kubelet's hint, as in kube-proxy's image.
 fn prefers_legacy(connection: &mut Connection, family: Family) -> Result<bool, Error> {
     let signs: [(_, &[_]); 2] =
         [(TableName::Filter, &[names::FORWARD]), (TableName::Mangle, &names::KUBELET_HINTS)];

@@ -1,7 +1,8 @@
-//! The table `kube-proxy`, which we keep in nftables mode.
+//! The nftables table `kube-proxy`, which nodegate keeps in nftables mode.
 //!
-//! Calico chooses its own data plane by whether that table has chains. Ours also confirm our claims, in the chain
-//! `services`, which kube-proxy overwrites when it syncs. In its other modes it deletes the table.
+//! The table has two purposes. Calico chooses its own data plane by whether it has chains. And its chain `services`
+//! confirms nodegate's claims, until a kube-proxy overwrites that chain (in nftables mode) or deletes the table (in
+//! its other modes).
 
 use netfilter::iptables::BackEnd;
 use netfilter::nft::{
@@ -11,19 +12,20 @@ use netfilter::{Error, Family};
 
 use dataplane::layout::{Claim, priority};
 
+/// The name of kube-proxy's table in nftables mode.
 pub const NAME: &str = "kube-proxy";
 const SERVICES: &str = "services";
-/// Every release of kube-proxy has this chain, and we do not.
-const KUBE_PROXYS_CHAIN: &str = "nat-prerouting";
-const ENTRANCES: [(&str, HookPoint); 2] =
+/// Every release of kube-proxy creates this chain, and nodegate never does.
+const KUBE_PROXY_CHAIN: &str = "nat-prerouting";
+const BASE_CHAINS: [(&str, HookPoint); 2] =
     [("nodegate-prerouting", HookPoint::Prerouting), ("nodegate-output", HookPoint::Output)];
 
 fn table(family: Family) -> Table {
     Table::new(family, NAME)
 }
 
-fn entrances(priority: i32) -> [Chain; 2] {
-    ENTRANCES.map(|(name, point)| Chain {
+fn base_chains(priority: i32) -> [Chain; 2] {
+    BASE_CHAINS.map(|(name, point)| Chain {
         name: name.to_owned(),
         hook: Some(Hook { kind: ChainKind::Nat, point, priority }),
         rules: vec![[Claim::Unconfirmed(BackEnd::Nft).test(), Statement::Jump(SERVICES.to_owned())].into()],
@@ -32,24 +34,26 @@ fn entrances(priority: i32) -> [Chain; 2] {
 
 fn chains() -> Vec<Chain> {
     let rules = vec![[Claim::Confirmed.set()].into()];
-    entrances(priority::CONFIRM)
+    base_chains(priority::CONFIRM)
         .into_iter()
         .chain([Chain { name: SERVICES.to_owned(), hook: None, rules }])
         .collect()
 }
 
-pub fn is_kube_proxys(connection: &mut Connection, family: Family) -> Result<bool, Error> {
-    connection.has_chain(&table(family), KUBE_PROXYS_CHAIN)
+pub fn belongs_to_kube_proxy(connection: &mut Connection, family: Family) -> Result<bool, Error> {
+    connection.has_chain(&table(family), KUBE_PROXY_CHAIN)
 }
 
-/// Makes it hold our chains and nothing else. Returns whether that took a change.
+/// Makes the table hold nodegate's chains and nothing else. Returns whether it had to change anything.
 pub fn ensure(connection: &mut Connection, family: Family) -> Result<bool, Error> {
     let (table, wanted) = (table(family), chains());
     let mut steps = vec![Operation::DeleteTable, Operation::AddTable("")];
-    if is_kube_proxys(connection, family)? {
-        // Its rules first get hooks ahead of ours, so that a packet which races the change meets the old or the new.
-        let mut hooks = our_hooks(connection, family)?.into_iter().map(Operation::Unhook).collect::<Vec<_>>();
-        hooks.extend(entrances(priority::BEFORE_CONFIRM).map(Operation::WriteChain));
+    if belongs_to_kube_proxy(connection, family)? {
+        // First hook kube-proxy's `services` chain at an earlier priority, so that a packet that races with the
+        // replacement meets either the old rules or the new ones.
+        let mut hooks =
+            own_base_chains(connection, family)?.into_iter().map(Operation::Unhook).collect::<Vec<_>>();
+        hooks.extend(base_chains(priority::BEFORE_CONFIRM).map(Operation::WriteChain));
         hooks.push(Operation::AddChain(SERVICES.to_owned(), None));
         connection.commit(&Transaction::on(&table, hooks))?;
     } else if let Some(found) = connection.snapshot(&table, &[])? {
@@ -71,27 +75,27 @@ pub fn ensure(connection: &mut Connection, family: Family) -> Result<bool, Error
     Ok(true)
 }
 
-/// Those of our hooked chains that exist.
-fn our_hooks(connection: &mut Connection, family: Family) -> Result<Vec<String>, Error> {
+/// The names of nodegate's base chains that exist in the table.
+fn own_base_chains(connection: &mut Connection, family: Family) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
-    for (name, _) in ENTRANCES {
+    for (name, _) in BASE_CHAINS {
         names.extend(connection.has_chain(&table(family), name)?.then(|| name.to_owned()));
     }
     Ok(names)
 }
 
-/// Returns whether there was one.
+/// Deletes the table, and returns whether it existed.
 pub fn delete(connection: &mut Connection, family: Family) -> Result<bool, Error> {
     let exists = connection.has_table(&table(family))?;
     connection.commit(&Transaction::on(&table(family), exists.then_some(Operation::DeleteTable)))?;
     Ok(exists)
 }
 
-/// Removes what is ours: all of it, unless kube-proxy has taken it over.
-pub fn withdraw(connection: &mut Connection, family: Family) -> Result<(), Error> {
-    if !is_kube_proxys(connection, family)? {
+/// Deletes the table or, if kube-proxy has taken it over, only nodegate's chains in it.
+pub fn remove_own_rules(connection: &mut Connection, family: Family) -> Result<(), Error> {
+    if !belongs_to_kube_proxy(connection, family)? {
         return delete(connection, family).map(drop);
     }
-    let steps = our_hooks(connection, family)?.into_iter().map(Operation::DeleteChain);
+    let steps = own_base_chains(connection, family)?.into_iter().map(Operation::DeleteChain);
     connection.commit(&Transaction::on(&table(family), steps))
 }

@@ -1,4 +1,4 @@
-//! Whose chains and rules are whose in iptables.
+//! The names and comments that tell who owns a chain or rule in iptables.
 
 use netfilter::iptables::{Chains, Entry};
 
@@ -8,11 +8,11 @@ pub const MARK_MASQUERADE: &str = "KUBE-MARK-MASQ";
 pub const FORWARD: &str = "KUBE-FORWARD";
 pub const NODE_PORTS: &str = "KUBE-NODEPORTS";
 pub const PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
-/// Our own chains, which kube-proxy does not know and so leaves in place.
+/// nodegate's own chains, which kube-proxy does not know and so leaves in place.
 pub const OUR_CLAIMS: &str = "NODEGATE-CLAIMS";
 pub const OUR_FORWARD: &str = "NODEGATE-FORWARD";
 pub const OUR_INPUT: &str = "NODEGATE-INPUT";
-/// What the comment on each rule of ours starts with, apart from those that are the same as kube-proxy's.
+/// The start of the comment on nodegate's rules. Rules that must be identical to kube-proxy's do not have it.
 pub const OUR_COMMENT: &str = "nodegate ";
 
 /// The kubelet leaves one of these in the mangle table of the back end that the machine uses.
@@ -21,7 +21,7 @@ pub const KUBELET_HINTS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY
 pub const CALICO_PREFIX: &str = "cali-";
 
 /// The chains that kube-proxy hooks into the built-in ones. The kubelet's have other names.
-const ENTRANCES: [&str; 9] = [
+const ENTRY_CHAINS: [&str; 9] = [
     SERVICES,
     FORWARD,
     NODE_PORTS,
@@ -41,30 +41,33 @@ pub fn is_our_chain(chain: &str) -> bool {
 }
 
 /// Whether a proxy, kube-proxy or nodegate, would own a chain of this name.
-pub fn is_a_proxys(chain: &str) -> bool {
-    is_entrance(chain) || INNER.contains(&chain) || PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
+pub fn is_proxy_chain(chain: &str) -> bool {
+    is_entry_chain(chain) || INNER.contains(&chain) || PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
 }
 
-/// Whether a built-in chain's jump to this one is a proxy's.
-pub fn is_entrance(chain: &str) -> bool {
-    ENTRANCES.contains(&chain) || is_our_chain(chain)
+/// Whether this is a proxy's chain that a built-in chain jumps to.
+pub fn is_entry_chain(chain: &str) -> bool {
+    ENTRY_CHAINS.contains(&chain) || is_our_chain(chain)
 }
 
 pub fn is_our_rule(rule: &Entry) -> bool {
     rule.comment.as_deref().is_some_and(|comment| comment.starts_with(OUR_COMMENT))
 }
 
-/// Whether kube-proxy wrote these rules of `KUBE-SERVICES` in the nat table. In every mode some lead on to
-/// another of its chains, or have its comment.
-pub fn are_kube_proxys(services: &[Entry]) -> bool {
-    services.iter().any(|rule| rule.verdict.chain().is_some_and(is_a_proxys) || has_kubernetes_comment(rule))
+/// Whether kube-proxy wrote these rules of the `nat` table's `KUBE-SERVICES`. In every mode, some of its rules
+/// there jump to another of its chains or have its comment.
+pub fn written_by_kube_proxy(services: &[Entry]) -> bool {
+    services
+        .iter()
+        .any(|rule| rule.verdict.chain().is_some_and(is_proxy_chain) || has_kubernetes_comment(rule))
 }
 
 fn has_kubernetes_comment(rule: &Entry) -> bool {
     rule.comment.as_deref().is_some_and(|it| it.starts_with("kubernetes ") || it.starts_with("Kubernetes "))
 }
 
-/// The chains of this table that the kubelet owns too. Before 1.27 it has these, and shows it by `KUBE-MARK-DROP`.
-pub fn of_the_kubelet(chains: &Chains) -> &'static [&'static str] {
+/// The chains of this table that the kubelet writes too. Only kubelets before 1.27 do, and they also create
+/// `KUBE-MARK-DROP`.
+pub fn kubelet_chains(chains: &Chains) -> &'static [&'static str] {
     if chains.contains_key("KUBE-MARK-DROP") { &[POSTROUTING, MARK_MASQUERADE] } else { &[] }
 }

@@ -23,7 +23,7 @@ use crate::health::Health;
 use crate::janitor::Work;
 use crate::metrics::Metrics;
 use crate::takeover::{Conditions, Edit, Takeover};
-use dataplane::{self, Dataplane, Found, Layout, OnRefusal, Written};
+use dataplane::{self, Dataplane, Layout, OnRefusal, TableSnapshot, Written};
 use host::features::Features;
 use host::shared;
 use host::sysctls;
@@ -76,7 +76,7 @@ pub struct Engine {
     /// Absent before the first sync and after a failure, when only a comparison can tell what the kernel holds.
     dataplane: Option<Dataplane>,
     /// The tables as they were read while the first lists were awaited. Drift outdates them.
-    found: Option<Vec<Found>>,
+    found: Option<Vec<TableSnapshot>>,
     has_synced: bool,
     is_layout_pending: bool,
     drift: Option<String>,
@@ -279,7 +279,7 @@ impl Engine {
         };
         updates.for_each(drop);
         let ((mut dataplane, written), has_missed_events) = outcome?;
-        effects.doubt_all_flows(dataplane.take_vanished());
+        effects.doubt_all_flows(dataplane.take_removed_udp());
         self.dataplane = Some(dataplane);
         if let Some(cause) = self.drift.take().filter(|_| self.has_synced && written.steps > 0) {
             tracing::warn!(steps = written.steps, "Repaired the rules: {cause}");

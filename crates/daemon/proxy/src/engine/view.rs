@@ -10,7 +10,7 @@ use proxy_config::{Config, Mode};
 use routing::{Node, Router, Service, Slice};
 
 use crate::takeover::Conditions;
-use dataplane::intent;
+use dataplane::from_config;
 use dataplane::{Layout, Sharing};
 use host::sysctls;
 
@@ -94,12 +94,12 @@ impl View {
 
     /// The primary address of each family.
     pub fn node_addresses(&self) -> Vec<IpAddr> {
-        intent::node_addresses(&self.config, &self.node)
+        from_config::node_addresses(&self.config, &self.node)
     }
 
     /// Tells the router of changes to anything but Services and slices.
     pub fn update_surroundings(&mut self) {
-        self.router.set_node_context(intent::node_context(
+        self.router.set_node_context(from_config::node_context(
             &self.config,
             &self.node,
             self.api_servers.clone(),
@@ -113,7 +113,7 @@ impl View {
             service_networks: IpNet::aggregate(&self.networks.values().flatten().copied().collect()),
             has_ipvs_leftovers,
             can_reject,
-            ..intent::layout(&self.config, &self.node)
+            ..from_config::layout(&self.config, &self.node)
         };
         match &mut layout.sharing {
             Sharing::Iptables { is_written, .. } => *is_written = shared_mode.is_some(),
@@ -128,7 +128,7 @@ impl View {
         let needed: BTreeSet<_> =
             self.api_servers.iter().map(SocketAddr::ip).chain(self.node.addresses.iter().copied()).collect();
         let is_covered = |address: &IpAddr| layout.service_networks.iter().any(|it| it.contains(address));
-        layout.spared = needed.into_iter().filter(is_covered).collect();
+        layout.exempt_addresses = needed.into_iter().filter(is_covered).collect();
         layout
     }
 }

@@ -15,7 +15,7 @@ use crate::engine::Input;
 use crate::web::Port;
 use dataplane::layout::priority;
 use dataplane::sets;
-use host::shared::{self, BackEnds, Repair, Store};
+use host::shared::{self, BackEnds, Repair, RuleLocation};
 
 /// iptables-legacy and IPVS send no events, so they are looked at: this often, or that often where we have rules.
 const POLL: Duration = Duration::from_secs(1);
@@ -80,7 +80,7 @@ impl Worker {
         self.parts.health.set_sharing_pending(true);
         let outcome = match self.tables_ran_ahead() {
             true => self.take_over(),
-            false => self.kube_proxys_stores().and_then(|stores| match stores.is_empty() {
+            false => self.find_kube_proxy_rules().and_then(|stores| match stores.is_empty() {
                 true => self.repair().map(drop),
                 false => Ok(()),
             }),
@@ -132,7 +132,7 @@ impl Worker {
                 let is_first = !std::mem::replace(&mut self.tables_are_complete, true);
                 if is_first
                     && !self.taken_ports.is_empty()
-                    && self.kube_proxys_stores().is_ok_and(|it| !it.is_empty())
+                    && self.find_kube_proxy_rules().is_ok_and(|it| !it.is_empty())
                 {
                     self.note_rival("it holds our ports");
                 } else if is_first || old.mode != self.parts.settings.mode && !self.has_rival() {
@@ -231,19 +231,23 @@ impl Worker {
             Cause::Edit(Edit { process: Some(process), .. }) => process,
             _ => "something",
         };
-        let has_kube_proxy = !self.kube_proxys_stores()?.is_empty();
-        let repair = if has_kube_proxy { Repair::MetKubeProxy } else { self.repair()? };
+        let has_kube_proxy = !self.find_kube_proxy_rules()?.is_empty();
+        let repair = if has_kube_proxy { Repair::KubeProxyActive } else { self.repair()? };
         match repair {
             // Our own takeover is still to come.
-            Repair::MetKubeProxy if !self.tables_are_complete || self.take_over_at.is_some() => return Ok(()),
-            Repair::MetKubeProxy => {
+            Repair::KubeProxyActive if !self.tables_are_complete || self.take_over_at.is_some() => {
+                return Ok(());
+            }
+            Repair::KubeProxyActive => {
                 if self.has_rival() {
                     self.rival_has_written();
                 } else {
                     self.note_rival(&format!("{process} wrote its rules"));
                 }
                 let Parts { connection, families, .. } = &mut self.parts;
-                return families.iter().try_for_each(|family| shared::give_way(connection, *family));
+                return families
+                    .iter()
+                    .try_for_each(|family| shared::yield_to_kube_proxy(connection, *family));
             }
             Repair::Translation => drop(self.parts.engine.send(Input::SharedRulesChanged)),
             Repair::Filtering | Repair::Unneeded => {}
@@ -299,8 +303,8 @@ impl Worker {
         Ok(has_chosen)
     }
 
-    fn kube_proxys_stores(&mut self) -> Result<Vec<Store>, Error> {
-        shared::kube_proxys_stores(&mut self.parts.connection, &self.parts.families)
+    fn find_kube_proxy_rules(&mut self) -> Result<Vec<RuleLocation>, Error> {
+        shared::find_kube_proxy_rules(&mut self.parts.connection, &self.parts.families)
     }
 
     fn has_rival(&self) -> bool {
@@ -318,7 +322,7 @@ impl Worker {
     }
 
     fn read_rivals_fingerprint(&mut self) -> Option<u64> {
-        shared::kube_proxys_legacy_fingerprint(&mut self.parts.connection, &self.parts.families).ok()
+        shared::kube_proxy_legacy_fingerprint(&mut self.parts.connection, &self.parts.families).ok()
     }
 
     /// Notes, and returns, whether a rival has changed its rules in iptables-legacy since the last call.

@@ -14,7 +14,7 @@ use crate::engine::Published;
 use crate::events::Recorder;
 use crate::health::Health;
 use dataplane::Layout;
-use dataplane::layout::everywhere;
+use dataplane::layout::all_addresses;
 use runtime::server::{self, Connections, Response};
 
 /// How often to try a port that is taken, and to look for new addresses of this machine.
@@ -150,7 +150,7 @@ impl Keeper {
 /// Where to listen: on a wildcard if NodePorts answer everywhere in that family, else on each address that they do.
 fn addresses(layout: &Layout) -> Vec<IpAddr> {
     let wildcards =
-        Family::ALL.map(everywhere).into_iter().filter(|all| layout.node_port_networks.contains(all));
+        Family::ALL.map(all_addresses).into_iter().filter(|all| layout.node_port_networks.contains(all));
     let wildcards: Vec<_> = wildcards.map(|all| all.addr()).collect();
     let mut addresses = client::local_addresses();
     addresses.retain(|it| {

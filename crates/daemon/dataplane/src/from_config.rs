@@ -1,4 +1,5 @@
-//! What follows from the configuration and the Node alone. `explain` works it out for nodes that it is not on.
+//! Derives a node's routing context and layout from the configuration and the Node object alone. Nothing here looks
+//! at the machine, so `explain` can use it for any node.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -9,22 +10,22 @@ use netfilter::nft::Interface;
 use proxy_config::{Config, LocalDetector, Mode, NodePortAddresses};
 use routing::{Node, NodeContext};
 
-use crate::layout::everywhere;
+use crate::layout::all_addresses;
 use crate::{Layout, PodTraffic, Sharing};
 
-/// The interface by which pods are recognised, if the configuration goes by one.
+/// The interface that identifies pod traffic, if `detectLocalMode` uses one.
 fn pod_interface(config: &Config) -> Option<Interface> {
     let (name, is_prefix) = match config.local_detector() {
         LocalDetector::BridgeInterface(name) => (name, false),
         LocalDetector::InterfaceNamePrefix(prefix) => (prefix, true),
         LocalDetector::ClusterCidr(_) | LocalDetector::NodeCidr => return None,
     };
-    // Each of kube-proxy's back ends has a wildcard that people write here.
+    // People write a trailing wildcard here: `+` for iptables, or `*` for nftables.
     let stem = name.strip_suffix(['+', '*']);
     Interface::new(stem.unwrap_or(name), is_prefix || stem.is_some())
 }
 
-/// The primary address of each family.
+/// The node's primary address in each IP family. A specific `bindAddress` overrides the Node's.
 pub fn node_addresses(config: &Config, node: &Node) -> Vec<IpAddr> {
     let chosen = Some(config.bind_address()).filter(|it| !it.is_unspecified() && !it.is_loopback());
     let others =
@@ -43,7 +44,7 @@ pub fn node_context(config: &Config, node: &Node, api_servers: BTreeSet<SocketAd
     }
 }
 
-/// The node's layout. What depends on its kernel, or on ServiceCIDRs, is left at the default.
+/// The node's layout. Fields that depend on its kernel or on ServiceCIDRs keep their defaults.
 pub fn layout(config: &Config, node: &Node) -> Layout {
     let pods = match (pod_interface(config), config.local_detector()) {
         (Some(interface), _) => PodTraffic::Interface(interface),
@@ -68,7 +69,7 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
     }
 }
 
-/// As in kube-proxy, a family for which nothing is listed is not restricted.
+/// The networks of `nodePortAddresses`. As in kube-proxy, a family with none listed is not restricted.
 fn node_port_networks(config: &Config, node: &Node) -> Vec<IpNet> {
     let mut listed = Vec::new();
     if let NodePortAddresses::Only { primary, cidrs } = config.node_port_addresses() {
@@ -78,7 +79,7 @@ fn node_port_networks(config: &Config, node: &Node) -> Vec<IpNet> {
         }
     }
     let is_unlisted = |family: &Family| listed.iter().all(|it: &IpNet| Family::of(it.addr()) != *family);
-    Family::ALL.into_iter().filter(is_unlisted).map(everywhere).chain(listed.iter().copied()).collect()
+    Family::ALL.into_iter().filter(is_unlisted).map(all_addresses).chain(listed.iter().copied()).collect()
 }
 
 #[cfg(test)]

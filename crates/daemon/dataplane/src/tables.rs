@@ -1,0 +1,243 @@
+//! [`Dataplane`]: the record of what nodegate's tables hold, and the transactions that keep them up to date.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use netfilter::nft::{Operation, Transaction};
+use netfilter::{Error, Family};
+use routing::{Action, Frontend, Route, ServiceName, Update};
+
+use crate::affinity::EndpointId;
+use crate::batcher::{Batcher, Kernel, MAX_SIZE, Written};
+use crate::entries::{self, Entries};
+use crate::layout::Layout;
+use crate::read::TableSnapshot;
+use crate::reconcile::Reconciler;
+use crate::sets;
+
+/// In a load into empty tables, the first this many Services are written at once even if they have session
+/// affinity. The `kubernetes` and DNS Services come first, and so never wait for the other Services' chains.
+const UNSTAGED_SERVICES: usize = 16;
+
+/// What to do when the kernel refuses a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnRefusal {
+    /// Return the error. The likely cause is that another process changed the table meanwhile.
+    Fail,
+    /// Retry each Service alone, skip ("set aside") those that the kernel refuses, and write the rest.
+    SetAside,
+}
+
+/// Whether an update's affinity chains were already written by an earlier transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Chains {
+    Unwritten,
+    Written,
+}
+
+/// The routes and layout that were last written to the kernel. After any error this record may be wrong, so drop it
+/// and make a new one with [`Self::reconcile`].
+pub struct Dataplane {
+    families: Vec<Family>,
+    layout: Layout,
+    /// The route of each frontend, with its endpoints in slot order.
+    installed: HashMap<Frontend, Route>,
+    /// The installed [`Frontend::OtherPorts`]. They are up to half of all frontends and all reject, so storing only
+    /// the address saves memory.
+    cluster_ips: HashSet<IpAddr>,
+    /// The Services whose rules the kernel refused.
+    set_aside: HashSet<ServiceName>,
+    /// Endpoints that left a Service with session affinity. Their clients' affinity entries must be deleted.
+    released: HashSet<EndpointId>,
+    /// The UDP frontends that were found in the kernel and no longer exist.
+    removed_udp: Vec<Frontend>,
+    /// The duration of the longest transaction in [`Self::set_layout`]. The next [`Self::apply`] reports it.
+    layout_time: Duration,
+}
+
+impl Dataplane {
+    /// Makes the tables hold `layout`, the routes of `updates` and nothing else. Rules and elements that are
+    /// already correct are left alone, so traffic is not interrupted and session affinity is kept.
+    pub fn reconcile(
+        kernel: &mut impl Kernel,
+        found: Vec<TableSnapshot>,
+        layout: Layout,
+        updates: impl Iterator<Item = Update>,
+        on_refusal: OnRefusal,
+    ) -> Result<(Self, Written), Error> {
+        let mut batcher = Batcher::new(kernel, on_refusal == OnRefusal::SetAside);
+        let begin = |(family, snapshot)| Reconciler::begin(&mut batcher, family, snapshot, &layout);
+        let mut reconcilers = found.into_iter().map(begin).collect::<Result<Vec<_>, _>>()?;
+        let mut dataplane = Self {
+            families: reconcilers.iter().map(|reconciler| reconciler.family).collect(),
+            layout,
+            installed: HashMap::new(),
+            cluster_ips: HashSet::new(),
+            set_aside: HashSet::new(),
+            released: HashSet::new(),
+            removed_udp: Vec::new(),
+            layout_time: Duration::ZERO,
+        };
+        // A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time,
+        // a load into empty tables is staged: it writes all affinity chains while they are unreachable, and adds
+        // the map elements that jump to them last.
+        let may_stage = on_refusal == OnRefusal::Fail && reconcilers.iter().all(|it| it.snapshot.is_none());
+        let mut staged = Vec::new();
+        for (number, update) in updates.enumerate() {
+            if may_stage && number >= UNSTAGED_SERVICES && has_affinity(&update) {
+                dataplane.write_chains(&mut batcher, &update)?;
+                staged.push(update);
+            } else {
+                dataplane.update(&mut batcher, update, &mut reconcilers, Chains::Unwritten)?;
+            }
+        }
+        for update in staged {
+            dataplane.update(&mut batcher, update, &mut reconcilers, Chains::Written)?;
+        }
+        for reconciler in reconcilers {
+            reconciler.finish(&mut batcher, &mut dataplane.removed_udp)?;
+        }
+        let written = batcher.finish()?;
+        dataplane.set_aside.extend(written.refused.iter().map(|(service, _)| service.clone()));
+        Ok((dataplane, written))
+    }
+
+    /// Applies changes of routes. Those of a Service that was set aside wait for the next reconciliation.
+    pub fn apply(
+        &mut self,
+        kernel: &mut impl Kernel,
+        updates: impl Iterator<Item = Update>,
+    ) -> Result<Written, Error> {
+        let mut batcher = Batcher::new(kernel, false);
+        for update in updates {
+            if !self.set_aside.contains(&update.service) {
+                self.update(&mut batcher, update, &mut [], Chains::Unwritten)?;
+            }
+        }
+        let written = batcher.finish()?;
+        Ok(Written { longest: written.longest.max(std::mem::take(&mut self.layout_time)), ..written })
+    }
+
+    /// Rewrites the fixed chains that differ in `layout`.
+    pub fn set_layout(&mut self, kernel: &mut impl Kernel, layout: &Layout) -> Result<(), Error> {
+        if self.layout == *layout {
+            return Ok(());
+        }
+        let mut batcher = Batcher::new(kernel, false);
+        for family in &self.families {
+            // Delete old chains in a second transaction, so that a packet that is between two hooks meets either
+            // the old chain or its replacement.
+            let steps = entries::chain_steps(&self.layout.chains(*family), layout.chains(*family));
+            let (deletions, others): (Vec<_>, Vec<_>) =
+                steps.into_iter().partition(|step| matches!(step, Operation::DeleteChain(_)));
+            batcher.commit(*family, others)?;
+            batcher.commit(*family, deletions)?;
+        }
+        self.layout_time = self.layout_time.max(batcher.finish()?.longest);
+        self.layout = layout.clone();
+        Ok(())
+    }
+
+    /// Writes the affinity chains of the frontends that a Service owns, without the elements that jump to them.
+    fn write_chains(&self, batcher: &mut Batcher<'_, impl Kernel>, update: &Update) -> Result<(), Error> {
+        for (frontend, route) in &update.routes {
+            let (family, route) =
+                (sets::family(*frontend), route.as_ref().filter(|it| it.service == update.service));
+            if self.families.contains(&family) && !self.installed.contains_key(frontend) {
+                let steps = Entries::of(*frontend, route).into_chain_steps();
+                batcher.push(Some(&update.service), Transaction::on(&sets::table(family), steps))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues the operations that turn one Service's installed routes into those of `update`.
+    fn update(
+        &mut self,
+        batcher: &mut Batcher<'_, impl Kernel>,
+        update: Update,
+        reconcilers: &mut [Reconciler],
+        chains: Chains,
+    ) -> Result<(), Error> {
+        let mut part = Transaction::default();
+        let (mut old_affinity_ids, mut new_affinity_ids) = (Vec::new(), HashSet::new());
+        for (frontend, mut route) in update.routes {
+            let family = sets::family(frontend);
+            if !self.families.contains(&family) {
+                continue;
+            }
+            let installed = self.take_installed(frontend, &update.service);
+            let snapshot = reconcilers
+                .iter_mut()
+                .find(|reconciler| reconciler.family == family)
+                .and_then(|it| it.snapshot.as_mut());
+            // A frontend that two Services claim is in both of their updates. The first takes its old state from
+            // the snapshot, and the second from `installed`.
+            let mut snapshot = snapshot.filter(|_| installed.is_none() && route.is_some());
+            let mut old = match &mut snapshot {
+                Some(snapshot) => Entries::taken_from(snapshot, frontend),
+                None => Entries::of(frontend, installed.as_ref()),
+            };
+            if let Some(route) = &mut route {
+                old.keep_slots(frontend, route);
+                route.serving = Box::default();
+            }
+            let new = Entries::of(frontend, route.as_ref());
+            if let Some(snapshot) = snapshot {
+                old.adopt_chains(frontend, &new, snapshot);
+            }
+            let mut steps = Vec::new();
+            old.steps_to(new, &mut steps);
+            if chains == Chains::Written {
+                steps.retain(|step| !matches!(step, Operation::WriteChain(_)));
+            }
+            let steps = Transaction::on(&sets::table(family), steps);
+            if part.weight() + steps.weight() > MAX_SIZE {
+                batcher.push(Some(&update.service), std::mem::take(&mut part))?;
+            }
+            part.append(steps);
+            // If the frontend belonged to another Service, that Service's endpoints are not released, since its
+            // other frontends still use their affinity entries.
+            let own = installed.filter(|route| route.service == update.service);
+            old_affinity_ids.extend(own.iter().flat_map(EndpointId::all_of));
+            new_affinity_ids.extend(route.iter().flat_map(EndpointId::all_of));
+            match frontend {
+                Frontend::OtherPorts(address) => self.cluster_ips.extend(route.map(|_| address)),
+                Frontend::Port(..) => self.installed.extend(route.map(|route| (frontend, route))),
+            }
+        }
+        self.released.extend(old_affinity_ids.into_iter().filter(|id| !new_affinity_ids.contains(id)));
+        batcher.push(Some(&update.service), part)
+    }
+
+    fn take_installed(&mut self, frontend: Frontend, service: &ServiceName) -> Option<Route> {
+        let Frontend::OtherPorts(address) = frontend else { return self.installed.remove(&frontend) };
+        self.cluster_ips.remove(&address).then(|| Route {
+            service: service.clone(),
+            allowed_sources: None,
+            action: Action::Reject,
+            serving: Box::default(),
+        })
+    }
+
+    /// Every endpoint of every installed route with session affinity.
+    pub fn affinity_endpoints(&self) -> HashSet<EndpointId> {
+        self.installed.values().flat_map(EndpointId::all_of).collect()
+    }
+
+    /// Takes the endpoints that have left a route with session affinity since the last call.
+    pub fn take_released(&mut self) -> HashSet<EndpointId> {
+        std::mem::take(&mut self.released)
+    }
+
+    /// Takes the UDP frontends that reconciliation found in the kernel and removed.
+    pub fn take_removed_udp(&mut self) -> Vec<Frontend> {
+        std::mem::take(&mut self.removed_udp)
+    }
+}
+
+fn has_affinity(update: &Update) -> bool {
+    let mut routes = update.routes.iter().filter_map(|(_, route)| route.as_ref());
+    routes.any(|route| matches!(&route.action, Action::Forward(forward) if forward.affinity.is_some()))
+}
