@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use explain::{Files, Origin, Outcome, Question, Report, Target};
-use model::terminal::printable;
+use ops::terminal::printable;
 
 use super::{print, print_aside, print_page};
 
@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(short, long, value_enum, default_value_t = Format::Text)]
     output: Format,
     #[command(flatten)]
-    access: model::Access,
+    access: ops::Access,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -71,7 +71,7 @@ fn ask(
     let question = Question { target, node: node.clone(), from: *from, reads_kernels: !skip_kernel };
     Ok(match files.is_empty() {
         true => explain::explain(&access.connect()?, &question)?,
-        false => explain::explain(&Files::checked(model::files::read(files)?, &home)?, &question)?,
+        false => explain::explain(&Files::checked(ops::files::read(files)?, &home)?, &question)?,
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use model::terminal::{Page, Style};
+use ops::terminal::{Page, Style};
 
 /// An error may quote a pod's log, so it goes through a page, which escapes it.
 pub fn conclude(outcome: Result<(), install::Error>) -> ExitCode {

@@ -15,7 +15,7 @@ pub mod relay;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use model::terminal::Page;
+use ops::terminal::Page;
 
 /// Writes to standard output. A reader that has had enough, such as `head`, is no error.
 fn print(text: &str) -> anyhow::Result<()> {

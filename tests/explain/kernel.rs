@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use explain::{Files, Query, Question};
-use model::Execution;
+use ops::Execution;
 use serde_json::{Value, json};
 use testbed::{Cluster, Endpoint, EndpointSlice, Family, Host, Object, Program, Service, ranges, sealed};
 

@@ -17,7 +17,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use manifest::Manifest;
-use model::terminal::{Page, printable};
+use ops::terminal::{Page, printable};
 use plan::Plan;
 
 const BUILT_IN: &str = include_str!("services.yaml");
@@ -69,7 +69,7 @@ pub fn run(file: Option<&Path>, shows_all_rules: bool, output: &mut dyn Write) -
     let documents = file.map_or_else(|| yaml::parse(BUILT_IN.as_bytes(), &name), yaml::read);
     let documents = documents.map_err(|error| Error::File(error.to_string()))?;
     let objects =
-        model::files::from_documents(&documents, &name).map_err(|error| Error::File(error.to_string()))?;
+        ops::files::from_documents(&documents, &name).map_err(|error| Error::File(error.to_string()))?;
     let plan = Manifest::new(&objects).and_then(Plan::new);
     let plan = plan.map_err(|problem| Error::File(format!("{name}: {problem}")))?;
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use api::SERVICE_LABEL;
-use model::terminal::counted;
 use netfilter::Family;
+use ops::terminal::counted;
 
 use crate::addresses::{Allocator, Purpose};
 use crate::manifest::{Manifest, Service, TargetPort, owner};

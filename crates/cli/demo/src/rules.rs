@@ -1,7 +1,7 @@
 //! Prints the transactions that the kernel accepted.
 
-use model::terminal::{Page, counted};
 use netfilter::nft::{Operation, Table, Transaction};
+use ops::terminal::{Page, counted};
 
 /// Prints a transaction as `nft -f` reads it.
 pub fn show_all(transaction: &Transaction, page: &mut Page<'_>) {

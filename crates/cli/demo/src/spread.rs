@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use model::terminal::{Page, WIDTH, printable};
 use netfilter::Family;
+use ops::terminal::{Page, WIDTH, printable};
 use routing::{Action, Basis, Exposure, Frontend, FrontendAddress, Protocol, Route};
 use socket2::Type;
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::net::SocketAddr;
 
-use model::terminal::{Page, counted};
+use ops::terminal::{Page, counted};
 use routing::{Action, Frontend, ServiceName};
 
 use crate::manifest::owner;

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use model::json::{items, parse, text};
-use model::placement::Node;
-use model::{Api, ApiError, kubeadm, segment, with_query};
+use ops::json::{items, parse, text};
+use ops::placement::Node;
+use ops::{Api, ApiError, kubeadm, segment, with_query};
 use serde_json::Value;
 
 use crate::Error;
@@ -104,9 +104,9 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn from_files(objects: Vec<model::files::Object>) -> Self {
+    pub fn from_files(objects: Vec<ops::files::Object>) -> Self {
         let entry =
-            |it: model::files::Object| Entry { source: Some((it.file.clone(), it.line())), value: it.value };
+            |it: ops::files::Object| Entry { source: Some((it.file.clone(), it.line())), value: it.value };
         // As when they are applied, the last one of a name counts.
         let mut seen = HashSet::new();
         let counts = |it: &Entry| {
@@ -123,7 +123,7 @@ impl Inventory {
     pub fn from_cluster(api: Api) -> Result<Self, Error> {
         let (machines, listings) = std::thread::scope(|scope| {
             let listings =
-                scope.spawn(|| model::parallel(&Kind::WORKLOADS, |kind| list_workloads(&api, *kind)));
+                scope.spawn(|| ops::parallel(&Kind::WORKLOADS, |kind| list_workloads(&api, *kind)));
             let mut machines = Vec::new();
             let outcome = api.list_each(&Kind::NODE.path(""), |node| machines.push(machine(&node)));
             let listings = listings.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

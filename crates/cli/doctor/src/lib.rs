@@ -17,7 +17,7 @@ mod workloads;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use model::terminal::{counted, printable};
+use ops::terminal::{counted, printable};
 
 pub use report::Report;
 
@@ -38,13 +38,13 @@ pub struct Options {
     #[arg(long = "daemonset", value_name = "[NAMESPACE/]NAME")]
     daemon_sets: Vec<String>,
     /// For how long a nodegate daemon may have been out of touch with the API
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = model::parse_time_limit)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = ops::parse_time_limit)]
     max_data_age: Duration,
     /// How many nodegate pods of each DaemonSet to ask for their state
     #[arg(long, value_name = "N", default_value_t = 200)]
     max_probes: u16,
     #[command(flatten)]
-    access: model::Access,
+    access: ops::Access,
 }
 
 /// Why there is no report. It is safe to print.
@@ -67,7 +67,7 @@ pub fn audit(options: &Options, program: &str) -> Result<Report, Error> {
     }
     let inventory = match &options.files[..] {
         [] => Inventory::from_cluster(options.access.connect().map_err(|it| Error(it.to_string()))?)?,
-        files => Inventory::from_files(model::files::read(files).map_err(|it| Error(it.to_string()))?),
+        files => Inventory::from_files(ops::files::read(files).map_err(|it| Error(it.to_string()))?),
     };
     let mut report = Report::new(match &inventory.api {
         Some(api) => format!("Cluster {}", api.description()),

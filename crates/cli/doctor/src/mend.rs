@@ -1,8 +1,8 @@
 //! The commands that mend a finding. Doctor only prints them.
 
-use model::Access;
-use model::daemons::Program;
-use model::json::{items, text};
+use ops::Access;
+use ops::daemons::Program;
+use ops::json::{items, text};
 use proxy_config::flag_name;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! What a pod's spec says of its nodes, with no node at hand.
 
 use manifests::Component;
-use model::json::{items, text};
-use model::placement::{Node, OS_LABEL, obstacles};
+use ops::json::{items, text};
+use ops::placement::{Node, OS_LABEL, obstacles};
 use serde_json::{Value, json};
 
 const OS_LABELS: [&str; 2] = [OS_LABEL, "beta.kubernetes.io/os"];

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use model::daemons::Program;
-use model::terminal::{Page, Style, counted, printable, short_list};
+use ops::daemons::Program;
+use ops::terminal::{Page, Style, counted, printable, short_list};
 use serde_json::{Value, json};
 
 use crate::Report;

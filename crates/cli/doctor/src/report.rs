@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use model::daemons::Program;
+use ops::daemons::Program;
 
 use crate::mend::Mend;
 

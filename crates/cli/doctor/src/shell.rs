@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use model::terminal::{WIDTH, shell_word};
+use ops::terminal::{WIDTH, shell_word};
 use serde_json::Value;
 
 /// The columns that a line's words may use, leaving room for a space and a backslash.

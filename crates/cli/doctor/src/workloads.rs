@@ -1,6 +1,6 @@
 //! Whatever runs pods, seen alike.
 
-use model::json::{items, text};
+use ops::json::{items, text};
 use serde_json::Value;
 
 use crate::inventory::{Entry, Inventory};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use model::daemons::Daemon;
+use ops::daemons::Daemon;
 
 const HTTPS_PORT: u16 = 443;
 
@@ -22,10 +22,10 @@ impl ApiServers {
         let variable = |name| daemon.variable(name)?["value"].as_str();
         let in_cluster = || {
             let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
-            Some(model::servers::authority(host, port))
+            Some(ops::servers::authority(host, port))
         };
         let master = daemon.flag("master").filter(|url| !url.is_empty()).map(str::to_owned);
-        let in_file = || model::kubeconfig::choose(kubeconfig?.as_bytes(), "the kubeconfig").ok()?.server;
+        let in_file = || ops::kubeconfig::choose(kubeconfig?.as_bytes(), "the kubeconfig").ok()?.server;
         let first = master.or_else(in_file).or_else(in_cluster);
         let listed = daemon.flags("api-server").flat_map(|list| list.split(','));
         let mut servers = Self { is_discovery_off: daemon.switch("no-api-discovery"), ..Self::default() };

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use model::terminal::short_list;
+use ops::terminal::short_list;
 use proxy_config::NodePortAddresses;
 use routing::{Action, Frontend, FrontendAddress, Notice, Protocol, Role};
 

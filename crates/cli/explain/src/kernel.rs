@@ -5,9 +5,9 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use dataplane::installed::InstalledRoute;
-use model::daemons::{Daemon, Program};
-use model::json::text;
-use model::terminal::short_list;
+use ops::daemons::{Daemon, Program};
+use ops::json::text;
+use ops::terminal::short_list;
 use routing::Frontend;
 use serde_json::Value;
 
@@ -42,7 +42,7 @@ pub fn compare(cluster: &dyn Cluster, subject: &Subject, groups: &[Vec<&Node<'_>
         let names = short_list(others.iter().map(|(_, node)| &node.name));
         report.not_checked.push(format!("The kernels of {names}: name a node with --node"));
     }
-    report.kernels = model::parallel(&ranked, |(_, node)| {
+    report.kernels = ops::parallel(&ranked, |(_, node)| {
         let outcome = compare_node(cluster, subject, node);
         let (state, details) = outcome.unwrap_or_else(|cause| (KernelState::NotChecked, vec![cause]));
         Kernel { node: node.name.clone(), state, details }
@@ -113,7 +113,7 @@ fn proxy_pod(cluster: &dyn Cluster, node: &Node<'_>) -> Result<(String, String),
 }
 
 /// An error completes a sentence about the pod.
-fn understand(execution: &model::Execution, asked: usize) -> Result<Reading, String> {
+fn understand(execution: &ops::Execution, asked: usize) -> Result<Reading, String> {
     let errors = String::from_utf8_lossy(&execution.errors);
     if let Some(failure) = &execution.failure {
         return Err(match errors.lines().next() {

@@ -30,7 +30,7 @@ use subject::Subject;
 
 /// Why there is no answer. The message names the cause and the mend, and is safe to print.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", model::terminal::printable(.0))]
+#[error("{}", ops::terminal::printable(.0))]
 pub struct Error(String);
 
 /// Answers `question`. Nothing in the cluster is changed.

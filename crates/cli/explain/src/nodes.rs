@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use dataplane::{Layout, PodTraffic};
 use ipnet::IpNet;
-use model::placement::{self, Obstacle};
-use model::terminal::{counted, short_list};
+use ops::placement::{self, Obstacle};
+use ops::terminal::{counted, short_list};
 use proxy_config::LocalDetector;
 use routing::NodeContext;
 use serde_json::Value;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use model::daemons::{Daemon, Program, Source, is_unresolved};
-use model::json::text;
+use ops::daemons::{Daemon, Program, Source, is_unresolved};
+use ops::json::text;
 use proxy_config::{Config, Invocation};
 use serde_json::Value;
 

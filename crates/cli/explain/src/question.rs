@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use model::terminal::printable;
+use ops::terminal::printable;
 use routing::Protocol;
 
 /// What to explain.

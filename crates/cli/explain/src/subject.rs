@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use api::SERVICE_LABEL;
 use ipnet::IpNet;
-use model::json::{items, text};
-use model::terminal::short_list;
+use ops::json::{items, text};
+use ops::terminal::short_list;
 use routing::ServiceName;
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{BufRead, Read, Write};
 
-use model::terminal::{Page, Style, printable};
+use ops::terminal::{Page, Style, printable};
 
 use crate::{Error, Result};
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use manifests::Component;
-use model::json::{condition, items, strings, text};
-use model::placement::node_of;
-use model::{Api, label_selector, segment, with_query};
+use ops::json::{condition, items, strings, text};
+use ops::placement::node_of;
+use ops::{Api, label_selector, segment, with_query};
 use serde_json::{Value, json};
 
 use crate::{Error, Result, gate, objects};
@@ -161,7 +161,7 @@ pub fn release(api: &Api, authored: &Value, component: Component, limit: Duratio
         true => Ok(None),
         false => api.merge(&objects::path(&pod.reference), &patch),
     };
-    model::parallel(&current, relabel).into_iter().collect::<Result<Vec<_>, _>>()?;
+    ops::parallel(&current, relabel).into_iter().collect::<Result<Vec<_>, _>>()?;
     // If the controller has not seen the labels by then, the worst that follows is a rolling restart.
     await_status(api, authored, limit.min(Duration::from_secs(30)), |status| {
         let count = |field: &str| status[field].as_u64().unwrap_or(0);

@@ -4,7 +4,7 @@
 //! changes nothing by itself, and a node that joins meanwhile is served.
 
 use manifests::Component;
-use model::json::items;
+use ops::json::items;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -105,7 +105,7 @@ fn is_empty(term: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use model::placement::{Node, obstacles};
+    use ops::placement::{Node, obstacles};
 
     use super::*;
 

@@ -1,8 +1,8 @@
 //! Keeps `kubeadm upgrade` from bringing kube-proxy back.
 
-use model::Api;
-use model::json::text;
-use model::kubeadm::{CONFIG_MAP, KEY, disables_proxy, lacks_proxy_switch};
+use ops::Api;
+use ops::json::text;
+use ops::kubeadm::{CONFIG_MAP, KEY, disables_proxy, lacks_proxy_switch};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -61,7 +61,7 @@ pub fn restore(map: &mut Value, before: &str, after: &str) {
 }
 
 fn parse(content: &str) -> Option<Value> {
-    model::json::parse(content.as_bytes(), KEY).ok().filter(Value::is_object)
+    ops::json::parse(content.as_bytes(), KEY).ok().filter(Value::is_object)
 }
 
 fn with_proxy_disabled(content: &str, is_disabled: bool) -> Option<String> {

@@ -15,8 +15,8 @@ mod plan;
 mod record;
 mod rollout;
 
-use model::Api;
-use model::terminal::Style;
+use ops::Api;
+use ops::terminal::Style;
 
 use console::say;
 use options::Pace;
@@ -28,7 +28,7 @@ use plan::Plan;
 pub enum Error {
     /// A request failed.
     #[error(transparent)]
-    Api(#[from] model::ApiError),
+    Api(#[from] ops::ApiError),
     /// Going on would do harm, or is not possible.
     #[error("{0}")]
     Stopped(String),

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use manifests::Component;
-use model::json::items;
-use model::placement::{self, obstacles};
-use model::{Api, segment};
+use ops::json::items;
+use ops::placement::{self, obstacles};
+use ops::{Api, segment};
 use serde_json::{Value, json};
 
 use crate::daemon_set::{self, Pod, Revisions};

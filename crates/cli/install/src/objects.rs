@@ -1,8 +1,8 @@
 //! Where an object lives, and what of it its author wrote.
 
-use model::daemons::{Daemon, Source};
-use model::json::text;
-use model::{Api, segment};
+use ops::daemons::{Daemon, Source};
+use ops::json::text;
+use ops::{Api, segment};
 use serde_json::Value;
 
 use crate::{Error, Result};

@@ -58,19 +58,19 @@ pub struct Pace {
     #[arg(long, value_name = "NODE")]
     pub canary: Option<String>,
     /// For how long its pod must stay ready before the rest follow
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = model::parse_time_limit)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = ops::parse_time_limit)]
     pub canary_wait: Duration,
     /// How many nodes to change at a time [default: a tenth of them, up to 50]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=200))]
     pub parallel: Option<u16>,
     /// How long each step on a node may take
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = model::parse_time_limit)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = ops::parse_time_limit)]
     pub timeout: Duration,
     /// A sick node, which then changes last, unchecked and unwatched; may be repeated
     #[arg(long = "skip-node", value_name = "NODE", value_delimiter = ',')]
     pub skipped_nodes: Vec<String>,
     #[command(flatten)]
-    pub access: model::Access,
+    pub access: ops::Access,
 }
 
 impl Pace {

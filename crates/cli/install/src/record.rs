@@ -1,8 +1,8 @@
 //! What was replaced, and how far the change has come. One ConfigMap for each daemon.
 
 use manifests::Component;
-use model::Api;
-use model::json::text;
+use ops::Api;
+use ops::json::text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use model::files;
-use model::terminal::{Page, Style, WIDTH, printable, shell_word, short_list};
+use ops::files;
+use ops::terminal::{Page, Style, WIDTH, printable, shell_word, short_list};
 
 fn written(write: impl FnOnce(&mut Page<'_>)) -> String {
     let mut output = Vec::new();

@@ -6,8 +6,8 @@ mod service;
 use std::collections::BTreeMap;
 
 use api::SERVICE_LABEL;
-use model::files::Object;
-use model::terminal::counted;
+use ops::files::Object;
+use ops::terminal::counted;
 use routing::ServiceName;
 use serde::de::DeserializeOwned;
 use yaml::Node;

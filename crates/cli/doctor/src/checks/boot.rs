@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use iam::BootReport;
 use manifests::BOOT_GUARD;
-use model::daemons::Program;
-use model::json::items;
-use model::terminal::counted;
+use ops::daemons::Program;
+use ops::json::items;
+use ops::terminal::counted;
 use serde_json::Value;
 
 use super::health::Pod;

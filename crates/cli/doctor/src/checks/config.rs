@@ -2,8 +2,8 @@
 
 use clap::Parser;
 use manifests::XTABLES_LOCK;
-use model::daemons::{Program, Source};
-use model::json::text;
+use ops::daemons::{Program, Source};
+use ops::json::text;
 use proxy_config::{Error, Loaded, WarningKind};
 use serde_json::json;
 

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use client::ServerUrl;
-use model::json::{items, text};
-use model::servers::{authority, listed_in};
+use ops::json::{items, text};
+use ops::servers::{authority, listed_in};
 
 use crate::inventory::{Inventory, Kind};
 

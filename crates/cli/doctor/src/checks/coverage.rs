@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use model::daemons::Program;
-use model::placement::{Node, OS_LABEL, Obstacle, obstacles};
-use model::terminal::counted;
+use ops::daemons::Program;
+use ops::placement::{Node, OS_LABEL, Obstacle, obstacles};
+use ops::terminal::counted;
 use serde_json::{Value, json};
 
 use crate::mend::{Mend, POD_SPEC};

@@ -1,7 +1,7 @@
 //! `excess-privilege`: dangerous rights that a daemon does not need, and privileged containers.
 
-use model::daemons::Program;
-use model::json::{items, text};
+use ops::daemons::Program;
+use ops::json::{items, text};
 use serde_json::{Value, json};
 
 use super::rights;

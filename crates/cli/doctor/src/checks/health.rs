@@ -5,11 +5,11 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
-use model::daemons::Program;
-use model::json::{condition, items, strings, text};
-use model::placement::node_of;
-use model::terminal::counted;
-use model::{Api, label_selector, segment, with_query};
+use ops::daemons::Program;
+use ops::json::{condition, items, strings, text};
+use ops::placement::node_of;
+use ops::terminal::counted;
+use ops::{Api, label_selector, segment, with_query};
 use serde_json::Value;
 
 use super::boot;
@@ -134,7 +134,7 @@ fn port(subject: &Subject<'_>) -> Result<String, String> {
     }
 }
 
-fn pods(scene: &Scene<'_>, api: &Api, subject: &Subject<'_>) -> Result<Vec<Pod>, model::ApiError> {
+fn pods(scene: &Scene<'_>, api: &Api, subject: &Subject<'_>) -> Result<Vec<Pod>, ops::ApiError> {
     let (daemon, mut pods) = (&subject.daemon, Vec::new());
     if daemon.is_pod() {
         let nodes = std::collections::HashSet::<_>::from_iter(subject.static_nodes.iter().copied());
@@ -142,7 +142,7 @@ fn pods(scene: &Scene<'_>, api: &Api, subject: &Subject<'_>) -> Result<Vec<Pod>,
         let is_twin = |it: &&Value| {
             it["kind"] == "Pod"
                 && nodes.contains(text(&it["spec"]["nodeName"]))
-                && model::daemons::Daemon::recognise(it).is_some_and(|it| it.program == daemon.program)
+                && ops::daemons::Daemon::recognise(it).is_some_and(|it| it.program == daemon.program)
         };
         return Ok(entries.filter(is_twin).filter_map(read_pod).collect());
     }
@@ -187,7 +187,7 @@ fn probe(api: &Arc<Api>, paths: Vec<String>) -> Vec<Result<Value, String>> {
     let mut answers = vec![Err(format!("no answer came through pods/proxy within {limit:.0?}")); paths.len()];
     let (deadline, api, (sender, inbox)) = (Instant::now() + limit, Arc::clone(api), mpsc::channel());
     std::thread::spawn(move || {
-        model::parallel(&Vec::from_iter(paths.into_iter().enumerate()), |(index, path)| {
+        ops::parallel(&Vec::from_iter(paths.into_iter().enumerate()), |(index, path)| {
             if Instant::now() < deadline {
                 let _ = sender.send((*index, api.text(path)));
             }

@@ -1,7 +1,7 @@
 //! `borrowed-identity`: a daemon that acts as, or can read the keys of, somebody else.
 
-use model::daemons::{Daemon, Program};
-use model::json::text;
+use ops::daemons::{Daemon, Program};
+use ops::json::text;
 use serde_json::{Value, json};
 
 use super::control_plane::ControlPlane;
@@ -145,7 +145,7 @@ fn may_read(subject: &Subject<'_>, volumes: &[&str]) -> bool {
     // A path in a kubeconfig may be relative, so the last part is enough.
     let is_mentioned =
         |path: &str| said.contains(path.trim_end_matches('/').rsplit('/').next().unwrap_or(path));
-    let mut mounts = model::json::items(&subject.daemon.container["volumeMounts"]).iter();
+    let mut mounts = ops::json::items(&subject.daemon.container["volumeMounts"]).iter();
     mounts.any(|it| volumes.contains(&text(&it["name"])) && is_mentioned(text(&it["mountPath"])))
 }
 
@@ -182,7 +182,7 @@ fn own_account(scene: &Scene<'_>, subject: &Subject<'_>) -> (String, Vec<Command
 
 /// A strategic merge patch of the pod's spec.
 fn unmounting(daemon: &Daemon<'_>, volumes: &[&str]) -> Value {
-    let mounts = model::json::items(&daemon.container["volumeMounts"]).iter();
+    let mounts = ops::json::items(&daemon.container["volumeMounts"]).iter();
     let mounts = mounts.filter(|mount| volumes.contains(&text(&mount["name"])));
     let mounts = Value::from_iter(mounts.map(|it| json!({"mountPath": it["mountPath"], "$patch": "delete"})));
     json!({"containers": [{"name": daemon.container["name"], "volumeMounts": mounts}]})

@@ -1,9 +1,9 @@
 //! `will-be-reinstalled`: a kube-proxy that the next `kubeadm upgrade` brings back.
 
-use model::daemons::Program;
-use model::json::items;
-use model::kubeadm::{CONFIG_MAP, disables_proxy, lacks_proxy_switch};
-use model::terminal::short_list;
+use ops::daemons::Program;
+use ops::json::items;
+use ops::kubeadm::{CONFIG_MAP, disables_proxy, lacks_proxy_switch};
+use ops::terminal::short_list;
 
 use crate::inventory::{Kind, SYSTEM};
 use crate::mend::Mend;

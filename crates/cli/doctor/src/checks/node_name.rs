@@ -1,6 +1,6 @@
 //! `config-problem`: a daemon that takes itself for another node, or for none.
 
-use model::daemons::{Daemon, Program, is_unresolved};
+use ops::daemons::{Daemon, Program, is_unresolved};
 use serde_json::json;
 
 use crate::report::{Id, Severity};

@@ -1,6 +1,6 @@
 //! The roles in use that namespace restrictions cut off, or would, and the annotations that allow them.
 
-use model::roles::{Enforcement, Migration, RoleRules, RoleUse};
+use ops::roles::{Enforcement, Migration, RoleRules, RoleUse};
 
 use crate::inventory::Kind;
 use crate::mend::Mend;

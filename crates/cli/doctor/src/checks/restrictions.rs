@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use model::daemons::Program;
-use model::json::text;
-use model::roles::{Enforcement, RoleRules};
+use ops::daemons::Program;
+use ops::json::text;
+use ops::roles::{Enforcement, RoleRules};
 use serde_json::Value;
 
 use super::restricting;

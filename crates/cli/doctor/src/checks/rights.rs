@@ -1,9 +1,9 @@
 //! `missing-permission`: what a daemon needs, against what the API server says that it may do.
 
 use manifests::{Component, Right, STARTUP_TAINT_RIGHT};
-use model::Api;
-use model::daemons::Program;
-use model::json::{items, text};
+use ops::Api;
+use ops::daemons::Program;
+use ops::json::{items, text};
 use serde_json::{Value, json};
 
 use crate::inventory::Kind;
@@ -26,7 +26,7 @@ pub fn review(api: &Api, identity: &Identity, requests: &[Value]) -> Result<Vec<
         let status = answer.map_err(|error| error.to_string())?["status"].take();
         Ok((status["allowed"] == true).then(|| text(&status["reason"]).to_owned()))
     };
-    model::parallel(requests, ask).into_iter().collect()
+    ops::parallel(requests, ask).into_iter().collect()
 }
 
 pub fn needs(subject: &Subject<'_>) -> Vec<Right> {

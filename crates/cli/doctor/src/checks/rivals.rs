@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use model::daemons::Program;
-use model::terminal::counted;
+use ops::daemons::Program;
+use ops::terminal::counted;
 
 use super::coverage::Reach;
 use crate::mend::Mend;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use model::daemons::{Daemon, Program};
-use model::json::{items, text};
-use model::terminal::counted;
+use ops::daemons::{Daemon, Program};
+use ops::json::{items, text};
+use ops::terminal::counted;
 use serde_json::{Value, json};
 
 use crate::mend::Mend;

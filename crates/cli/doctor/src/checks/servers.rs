@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use client::ServerUrl;
-use model::daemons::{Program, is_unresolved};
-use model::servers::authority;
-use model::terminal::short_list;
+use ops::daemons::{Program, is_unresolved};
+use ops::servers::authority;
+use ops::terminal::short_list;
 
 use super::control_plane::ControlPlane;
 use crate::inventory::Kind;
@@ -222,7 +222,7 @@ pub fn set_server(scene: &Scene<'_>, subject: &Subject<'_>, authority: &str) -> 
     let (host, port) = authority.rsplit_once(':').unwrap_or_default();
     let command = scene.mender.on_daemon("set env", subject);
     let command =
-        command.word(format!("--containers={}", model::json::text(&subject.daemon.container["name"])));
+        command.word(format!("--containers={}", ops::json::text(&subject.daemon.container["name"])));
     command
         .word(format!("{HOST_VARIABLE}={}", host.trim_matches(['[', ']'])))
         .word(format!("{PORT_VARIABLE}={port}"))

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use model::daemons::{Daemon, Source, is_unresolved};
+use ops::daemons::{Daemon, Source, is_unresolved};
 use serde_json::Value;
 
 use crate::inventory::{Inventory, Kind};

@@ -2,9 +2,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use model::daemons::{Daemon, Program, Source};
-use model::json::text;
-use model::kubeconfig::{self, Chosen};
+use ops::daemons::{Daemon, Program, Source};
+use ops::json::text;
+use ops::kubeconfig::{self, Chosen};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use serde_json::Value;

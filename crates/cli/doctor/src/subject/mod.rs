@@ -4,8 +4,8 @@ pub mod files;
 pub mod identity;
 pub mod settings;
 
-use model::daemons::{Daemon, Program};
-use model::json::{items, text};
+use ops::daemons::{Daemon, Program};
+use ops::json::{items, text};
 
 use crate::Error;
 use crate::inventory::{Entry, Inventory, SYSTEM, same_namespace};

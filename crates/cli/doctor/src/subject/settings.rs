@@ -1,7 +1,7 @@
 //! What a daemon makes of its flags and its configuration file, by nodegate's own parsers.
 
-use model::daemons::{Daemon, Program, is_unresolved};
-use model::json::{items, text};
+use ops::daemons::{Daemon, Program, is_unresolved};
+use ops::json::{items, text};
 use proxy_config::{Invocation, Loaded};
 
 use super::files::{self, Absence, File};

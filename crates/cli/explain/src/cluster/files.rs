@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use model::Execution;
-use model::files::Object;
-use model::json::{items, text};
+use ops::Execution;
+use ops::files::Object;
+use ops::json::{items, text};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 

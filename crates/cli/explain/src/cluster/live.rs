@@ -1,7 +1,7 @@
 //! An API server as a [`Cluster`].
 
-use model::json::items;
-use model::{Api, Execution, label_selector, segment, with_query};
+use ops::json::items;
+use ops::{Api, Execution, label_selector, segment, with_query};
 use serde_json::Value;
 
 use super::{Cluster, Kind, Query, drop_nulls};

@@ -3,7 +3,7 @@
 mod files;
 mod live;
 
-use model::Execution;
+use ops::Execution;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 

@@ -5,7 +5,7 @@ mod pods;
 mod ports;
 mod selector;
 
-use model::json::text;
+use ops::json::text;
 use routing::Exemption;
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use model::terminal::short_list;
+use ops::terminal::short_list;
 use proxy_config::Mode;
 use routing::Notice;
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use model::json::{condition, items, text};
-use model::terminal::{counted, shell_word, short_list};
+use ops::json::{condition, items, text};
+use ops::terminal::{counted, shell_word, short_list};
 use serde_json::Value;
 
 use super::about;

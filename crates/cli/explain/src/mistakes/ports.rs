@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use model::json::{items, text};
-use model::terminal::short_list;
+use ops::json::{items, text};
+use ops::terminal::short_list;
 use serde_json::Value;
 
 use super::{about, pods};

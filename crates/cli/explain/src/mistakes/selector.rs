@@ -1,6 +1,6 @@
 //! A selector that matches no pod, and the pod that it was probably meant for.
 
-use model::json::text;
+use ops::json::text;
 use serde_json::Value;
 
 use super::{about, pods};
@@ -15,7 +15,7 @@ const LONGEST_LABEL: usize = 317;
 
 pub fn matches_nothing(cluster: &dyn Cluster, service: &Service) -> Problem {
     let (namespace, selector) = (service.name.parts().0, service.selector());
-    let written = model::label_selector(selector.iter().copied());
+    let written = ops::label_selector(selector.iter().copied());
     // Both look-ups only add a hint, so one that is denied costs nothing else.
     let nearby = Kind::Pod.within(namespace).filter(cluster, |pod| miss(&pod, &selector)).unwrap_or_default();
     let nearest = nearby.into_iter().min_by(|one, other| other.0.total_cmp(&one.0));

@@ -3,7 +3,7 @@
 mod paths;
 mod tree;
 
-use model::terminal::{Page, Style, counted, short_list};
+use ops::terminal::{Page, Style, counted, short_list};
 
 use crate::Report;
 use crate::report::{Group, Kernel, KernelState, Severity};

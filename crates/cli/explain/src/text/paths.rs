@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use model::terminal::{Style, short_list};
+use ops::terminal::{Style, short_list};
 
 use super::tree::Branch;
 use crate::Origin;

@@ -1,6 +1,6 @@
 //! Draws a tree.
 
-use model::terminal::{Page, Style};
+use ops::terminal::{Page, Style};
 
 pub struct Branch {
     pub style: Style,

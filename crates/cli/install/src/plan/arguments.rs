@@ -1,7 +1,7 @@
 //! Carries a running daemon's flags over.
 
 use manifests::Component;
-use model::daemons::Daemon;
+use ops::daemons::Daemon;
 use proxy_config::flag_name;
 
 use crate::{Error, Result, objects};

@@ -1,10 +1,10 @@
 //! The plan of `uninstall`.
 
 use manifests::Component;
-use model::Api;
-use model::daemons::Daemon;
-use model::json::text;
-use model::terminal::{counted, short_list};
+use ops::Api;
+use ops::daemons::Daemon;
+use ops::json::text;
+use ops::terminal::{counted, short_list};
 use proxy_config::Mode;
 
 use super::difference::Difference;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use manifests::{Component, Settings, Style};
-use model::daemons::Daemon;
-use model::json::{items, parse, strings, text};
-use model::servers::authority;
-use model::terminal::short_list;
-use model::{Api, segment};
+use ops::daemons::Daemon;
+use ops::json::{items, parse, strings, text};
+use ops::servers::authority;
+use ops::terminal::short_list;
+use ops::{Api, segment};
 use proxy_config::Mode;
 use serde_json::Value;
 
@@ -191,7 +191,7 @@ impl Source<'_> {
             in_config.or(self.daemon.flag("kubeconfig")).map(|path| self.file(path)).transpose()?;
         let in_kubeconfig = kubeconfig
             .flatten()
-            .and_then(|(content, name)| model::kubeconfig::choose(content.as_bytes(), &name).ok()?.server);
+            .and_then(|(content, name)| ops::kubeconfig::choose(content.as_bytes(), &name).ok()?.server);
         let [host, port] =
             API_VARIABLES.map(|name| self.daemon.variable(name).and_then(|it| it["value"].as_str()));
         let in_environment = host.zip(port).map(|(host, port)| format!("https://{}", authority(host, port)));

@@ -1,9 +1,9 @@
 //! What a request would do to an object, in the server's own judgement.
 
 use manifests::Component;
-use model::json::text;
-use model::terminal::{Page, Style};
-use model::{Api, ApiError, with_query};
+use ops::json::text;
+use ops::terminal::{Page, Style};
+use ops::{Api, ApiError, with_query};
 use serde_json::Value;
 
 use crate::{Error, Result, daemon_set, gate, objects};

@@ -1,10 +1,10 @@
 //! The plan of `install`.
 
 use manifests::{Component, Settings};
-use model::Api;
-use model::daemons::Daemon;
-use model::json::items;
-use model::terminal::{counted, short_list};
+use ops::Api;
+use ops::daemons::Daemon;
+use ops::json::items;
+use ops::terminal::{counted, short_list};
 use proxy_config::Mode;
 use serde_json::Value;
 
@@ -110,7 +110,7 @@ impl Plan {
                 format!("stay on {}", settings.image)
             }
             (Some(ours), None) => {
-                format!("go from {} to {}", model::json::text(&ours.container["image"]), settings.image)
+                format!("go from {} to {}", ops::json::text(&ours.container["image"]), settings.image)
             }
             (None, None) => format!("install {}, with nothing to replace", settings.image),
         };

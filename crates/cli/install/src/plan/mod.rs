@@ -13,8 +13,8 @@ mod roles;
 mod servers;
 
 use manifests::Component;
-use model::Api;
-use model::terminal::{Style, counted, short_list};
+use ops::Api;
+use ops::terminal::{Style, counted, short_list};
 use serde_json::{Value, json};
 
 pub use back::uninstall;

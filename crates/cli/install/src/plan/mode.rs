@@ -1,7 +1,7 @@
 //! The mode that a proxy runs in. `None` stands for one that the API does not show.
 
-use model::Api;
-use model::daemons::Daemon;
+use ops::Api;
+use ops::daemons::Daemon;
 use proxy_config::Mode;
 use serde_json::Value;
 

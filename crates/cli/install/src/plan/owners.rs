@@ -1,9 +1,9 @@
 //! Recognises the systems that would undo a takeover, and knows their off switches.
 
-use model::Api;
-use model::daemons::Daemon;
-use model::json::{items, text};
-use model::terminal::short_list;
+use ops::Api;
+use ops::daemons::Daemon;
+use ops::json::{items, text};
+use ops::terminal::short_list;
 use serde_json::Value;
 
 use crate::{Error, Result, objects};

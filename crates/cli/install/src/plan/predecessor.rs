@@ -1,11 +1,11 @@
 //! Finds the daemons that run now, and backs a predecessor up.
 
 use manifests::Component;
-use model::Api;
-use model::daemons::{Daemon, Program};
-use model::json::{items, text};
-use model::placement::OS_LABEL;
-use model::terminal::short_list;
+use ops::Api;
+use ops::daemons::{Daemon, Program};
+use ops::json::{items, text};
+use ops::placement::OS_LABEL;
+use ops::terminal::short_list;
 use serde_json::Value;
 
 use crate::record::{Backup, Record};

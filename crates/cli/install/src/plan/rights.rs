@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use model::Api;
-use model::json::text;
+use ops::Api;
+use ops::json::text;
 use serde_json::{Value, json};
 
 use super::Plan;
@@ -33,7 +33,7 @@ pub fn check_rights(api: &Api, plans: &[Plan]) -> Result<()> {
         }
     }
     let needs = Vec::from_iter(needs);
-    let denials = model::parallel(&needs, |([group, resource, namespace], verb)| {
+    let denials = ops::parallel(&needs, |([group, resource, namespace], verb)| {
         let attributes = json!({"group": group, "resource": resource, "namespace": namespace, "verb": verb});
         let review = json!({
             "apiVersion": "authorization.k8s.io/v1",

@@ -1,9 +1,9 @@
 //! Keeps running pods their roles when the IAM agent becomes stricter.
 
-use model::Api;
-use model::daemons::Daemon;
-use model::roles::{Enforcement, RoleRules, RoleUse};
-use model::terminal::{counted, shell_word};
+use ops::Api;
+use ops::daemons::Daemon;
+use ops::roles::{Enforcement, RoleRules, RoleUse};
+use ops::terminal::{counted, shell_word};
 use serde_json::Value;
 
 use super::Plan;

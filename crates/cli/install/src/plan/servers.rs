@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use client::ServerUrl;
 use manifests::{Component, Settings, Style};
-use model::Api;
-use model::json::text;
+use ops::Api;
+use ops::json::text;
 
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ fn address(url: &str) -> Option<SocketAddr> {
 
 fn members(api: &Api) -> Result<Vec<SocketAddr>> {
     let slice = api.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes")?;
-    let mut members = model::servers::listed_in(&slice.unwrap_or_default());
+    let mut members = ops::servers::listed_in(&slice.unwrap_or_default());
     members.sort();
     Ok(members)
 }

@@ -119,7 +119,7 @@ impl Rollout<'_> {
                 false => nodes::set_label(self.api, component, node.name(), wanted),
             }
         };
-        model::parallel(nodes, relabel).into_iter().collect()
+        ops::parallel(nodes, relabel).into_iter().collect()
     }
 
     fn save(&mut self) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use model::json::{items, text};
-use model::with_query;
+use ops::json::{items, text};
+use ops::with_query;
 use serde_json::{Value, json};
 
 use super::{Rollout, trouble};

@@ -2,8 +2,8 @@
 
 use host::report::{FamilyReport, NodeReport, Outcome};
 use manifests::Component;
-use model::json::text;
-use model::terminal::{Style, counted, short_list};
+use ops::json::text;
+use ops::terminal::{Style, counted, short_list};
 use parking_lot::Mutex;
 
 use super::Rollout;

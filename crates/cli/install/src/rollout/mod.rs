@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use host::report::NodeReport;
 use manifests::Component;
-use model::Api;
-use model::terminal::{Style, counted, short_list};
+use ops::Api;
+use ops::terminal::{Style, counted, short_list};
 use parking_lot::Mutex;
 
 use crate::console::{self, say};
@@ -176,7 +176,7 @@ impl Rollout<'_> {
         work: impl Fn(&T) -> Result<()> + Sync,
     ) -> Result<()> {
         let first = Mutex::new(None);
-        model::parallel_up_to(width, nodes, |node| {
+        ops::parallel_up_to(width, nodes, |node| {
             if !self.is_halting.load(Ordering::Relaxed)
                 && let Err(error) = work(node)
             {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use model::Api;
-use model::json::{items, text};
+use ops::Api;
+use ops::json::{items, text};
 use serde_json::Value;
 
 use crate::objects;

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use manifests::Component;
-use model::daemons::Daemon;
-use model::json::{items, text};
+use ops::daemons::Daemon;
+use ops::json::{items, text};
 use serde_json::Value;
 
 use super::errand::Errand;
