@@ -1,42 +1,47 @@
-# One release runs one daemon, in the release's namespace. docs/reference/manifests.md describes each choice.
+# One release runs one daemon, in the release's namespace. docs/reference/manifests.md describes every value.
 
-# proxy or iam.
+# The daemon to run: proxy or iam.
 component: proxy
 # Required: the image, in a registry that the nodes can reach.
 image: ""
 imagePullPolicy: IfNotPresent
-# The names of Secrets.
+# The names of the Secrets that are needed to pull the image.
 imagePullSecrets: []
 
 # Required for the proxy: the API servers' own addresses, or their load balancer's, as https://HOST:PORT.
 apiServers: []
-# Accept one that looks like the ClusterIP of the kubernetes Service.
+# Accept an address in apiServers even though it looks like the ClusterIP of the kubernetes Service.
 notClusterIP: false
-# configmap, in-cluster or static-pod. Empty means configmap for the proxy, and in-cluster for iam.
+# How the daemon runs and gets its identity: configmap, in-cluster or static-pod.
+# Empty means configmap for the proxy, and in-cluster for iam.
 style: ""
 
+# Which nodes run the daemon. By default, every Linux node does.
 nodeSelector: {}
 # Empty means that every taint is tolerated.
 tolerations: []
 affinity: {}
-# Let the three above keep the IAM agent off some nodes, whose pods then get the node's role.
+# Allow nodeSelector, tolerations and affinity to keep the IAM agent off some nodes.
+# Every pod on such a node can use the node's own AWS role.
 allowUncoveredNodes: false
-# The key of a taint that the IAM agent lifts from its own node, once it is ready.
+# The key of a taint that the IAM agent removes from its own node once it is ready.
 startupTaint: ""
-# Let the IAM agent's pod write a systemd unit, which keeps pods from the node's role after a reboot.
+# Give the IAM agent an init container that writes a systemd unit on the node.
+# After a reboot, that unit keeps pods from the node's AWS role until the agent has started.
 bootGuard: true
 
-# The proxy's KubeProxyConfiguration: its text, as from --set-file, or its fields.
+# The proxy's KubeProxyConfiguration, either as text (use --set-file) or as nested fields.
 config: null
-# The daemon's flags, as --name or --name=value. They may use $(NODE_NAME), $(HOST_IP) and anything in env.
+# The daemon's flags, each written as --name or --name=value.
+# They may refer to $(NODE_NAME), $(HOST_IP) and any variable in env.
 args: []
 
-# These have the shapes of their namesakes in a pod.
+# These are added to the daemon's pod, and are written as in a pod's manifest.
 env: []
 envFrom: []
 volumes: []
 volumeMounts: []
 podLabels: {}
 podAnnotations: {}
-# Empty means requests of 32Mi, and of 50m for the proxy or 10m for iam.
+# Empty means requests of 32Mi of memory, and of 50m of CPU for the proxy or 10m for iam.
 resources: {}
