@@ -1,21 +1,21 @@
 //! Gives many Services their ClusterIPs without the API server's allocator.
 //!
-//! That takes time in proportion to the addresses in use, so tens of thousands would take it half an hour.
+//! Each allocation takes time in proportion to the addresses in use, so tens of thousands would take half an hour.
 
 use serde_json::{Value, json};
 use testbed::{Cluster, Object, Service};
 
-/// The server deletes an address that has been without its Service for a minute, so these are never that old.
+/// The API server deletes an IPAddress that is over a minute old and has no Service. A future date prevents that.
 const FUTURE: &str = "2999-01-01T00:00:00Z";
 const PAST: &str = "2020-01-01T00:00:00Z";
 
-/// Puts an outline of each Service into etcd, with the IPAddress of its `clusterIP`. The caller then writes the
+/// Puts a minimal version of each Service into etcd, with the IPAddress of its `clusterIP`. The caller then writes the
 /// Services through the API server, which validates and stores them like any other.
 pub fn reserve(cluster: &Cluster, services: impl Iterator<Item = Service>) {
-    let (addresses, outlines): (Vec<_>, Vec<_>) =
-        services.enumerate().map(|(number, it)| (address(number, &it), outline(number, &it))).unzip();
+    let (addresses, minimal_services): (Vec<_>, Vec<_>) =
+        services.enumerate().map(|(number, it)| (address(number, &it), minimal_service(number, &it))).unzip();
     cluster.etcd().put(&addresses);
-    cluster.etcd().put(&outlines);
+    cluster.etcd().put(&minimal_services);
 }
 
 fn address(number: usize, service: &Service) -> (String, Value) {
@@ -33,7 +33,7 @@ fn address(number: usize, service: &Service) -> (String, Value) {
     (format!("/registry/ipaddresses/{ip}"), object)
 }
 
-fn outline(number: usize, service: &Service) -> (String, Value) {
+fn minimal_service(number: usize, service: &Service) -> (String, Value) {
     let spec = &service.json()["spec"];
     let object = Service::new(service.name())
         .families(&[testbed::Family::V4])

@@ -1,7 +1,7 @@
 //! Bar charts as SVG: a panel for each measure, each with its own linear scale from zero.
 
 use crate::reading::Reading;
-use crate::table::Unit;
+use crate::unit::Unit;
 
 const WIDTH: usize = 830;
 const LABEL_WIDTH: usize = 400;
@@ -39,7 +39,7 @@ pub fn svg(title: &str, panels: &[Panel<'_>]) -> String {
         }
     }
     let (height, title) = (y + LINE_HEIGHT, escaped(title));
-    // It has a background of its own, since the page may be dark.
+    // The chart has a white background so that it stays readable on a dark page.
     format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" viewBox=\"0 0 {WIDTH} {height}\" \
          font-family=\"sans-serif\" font-size=\"13\" fill=\"#1f2328\">\n<title>{title}</title>\n\

@@ -1,4 +1,4 @@
-//! The proxies that are measured, and all that differs between them.
+//! The programs that are measured: nodegate and the peers that it is compared with.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -39,7 +39,7 @@ impl Contender {
         }
     }
 
-    /// With kubeadm's settings, but for kube-proxy's mode.
+    /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode.
     pub fn prepare(self, cluster: &Cluster, node: &Node, nodegate: &Path) -> Proxy {
         if matches!(self, Self::Nodegate | Self::Previous) {
             return cluster.proxy(node, Program::Nodegate(nodegate.to_owned()));
@@ -71,7 +71,7 @@ impl Contender {
         }
     }
 
-    /// The `nft` command that removes the one element that leads to a TCP frontend, if there is such an element.
+    /// The `nft` command that breaks a TCP frontend by deleting one set element. `None` if the proxy uses no sets.
     pub fn element_deletion(self, frontend: SocketAddr) -> Option<String> {
         let set = match self {
             Self::Nodegate | Self::Previous => "nodegate address-served",

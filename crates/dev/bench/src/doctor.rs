@@ -7,10 +7,11 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use testbed::{Cluster, Family, Host, NodeObject, Object};
 
+use crate::comparison::Target;
 use crate::contender::Contender;
 use crate::options::{Options, Part};
-use crate::table::{Table, Unit};
-use crate::verdict::Target;
+use crate::table::Table;
+use crate::unit::Unit;
 
 const NODES: usize = 5000;
 const WRITERS: usize = 8;
@@ -52,7 +53,10 @@ pub fn run(options: &Options) -> Table {
             let output = cluster.gateway().run(|| command.output()).expect("start nodegate");
             table.add(Contender::Nodegate, measure, Unit::Seconds, start.elapsed());
             let page = String::from_utf8_lossy(&output.stdout);
-            assert!(page.contains(&format!("It misses {} nodes", NODES / 5)), "{output:?}");
+            assert!(
+                page.contains("uncovered-node") && page.contains(&format!("{} nodes", NODES / 5)),
+                "{output:?}"
+            );
             table.add(
                 Contender::Nodegate,
                 &format!("{measure}: lines of output"),
@@ -65,7 +69,7 @@ pub fn run(options: &Options) -> Table {
     table
 }
 
-/// Of a real Node's size, most of which is its list of images. Every fifth is tainted.
+/// A Node as large as a real one, most of which is the list of images. Every fifth Node is tainted.
 fn node(number: usize) -> NodeObject {
     let image = |index: usize| {
         let name = format!("registry.example/team/service-{index}");

@@ -2,15 +2,15 @@
 
 use std::env;
 use std::fmt::{self, Display, Formatter};
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
 
 use crate::contender::Contender;
-use crate::growth::Case;
 
 pub const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/reference/performance.md");
+pub const README: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../README.md");
 
 /// Measures nodegate beside kube-proxy in sealed clusters
 #[derive(clap::Parser)]
@@ -37,7 +37,7 @@ pub struct Options {
     /// Where to write results.json, results.md and the charts
     #[arg(long, value_name = "FOLDER", default_value_os_t = built("bench"))]
     pub output: PathBuf,
-    /// Also write the tables into docs/reference/performance.md, or another page, and the charts beside it
+    /// Also write the results into docs/reference/performance.md and README.md, or only into another page
     #[arg(long, value_name = "PAGE", num_args = 0..=1, require_equals = true, default_missing_value = PAGE)]
     pub publish: Option<PathBuf>,
     /// Measure nothing, and take the results from this results.json
@@ -54,11 +54,11 @@ pub struct Options {
 pub enum Part {
     /// Losing one of three API servers
     Failover,
-    /// Speed and size with many Services
+    /// Speed and memory with many Services
     Scale,
-    /// The same at other sizes and in other shapes
+    /// Speed and memory in clusters of other sizes and shapes
     Growth,
-    /// Other readers of nftables while endpoints change
+    /// How long nft and iptables take while the proxy applies changes
     Neighbours,
     /// Serving AWS credentials to 250 pods
     Iam,
@@ -78,13 +78,13 @@ pub struct Scale {
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "10000")]
     #[arg(value_parser = value_parser!(u32).range(1..=65_000))]
     pub services: Vec<u32>,
-    /// The endpoints of each
+    /// The number of endpoints of each Service
     #[arg(long, value_name = "M", default_value_t = 5, value_parser = value_parser!(u32).range(1..=99))]
     pub endpoints: u32,
-    /// The slice changes that are timed one by one [default: 300, or 100 for growth]
+    /// How many EndpointSlice changes are timed one by one [default: 300, or 100 for growth]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     timed_changes: Option<u32>,
-    /// The slice changes over which CPU time is counted [default: 1000, or 250 for growth]
+    /// Over how many EndpointSlice changes CPU time is counted [default: 1000, or 250 for growth]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     churn: Option<u32>,
     /// For how long idle CPU time is counted
@@ -101,13 +101,36 @@ pub struct Growth {
     #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
     #[arg(default_values_t = Case::value_variants().to_vec())]
     pub shapes: Vec<Case>,
-    /// Divide their sizes by this, for a quick trial
+    /// Divide the clusters' sizes by this, for a quick trial
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     pub shrink: u32,
 }
 
-/// How much one contender's turn measures.
-pub struct Effort {
+/// The clusters that the `growth` part can measure.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Case {
+    /// 1,000 Services of 5 endpoints
+    Small,
+    /// 10,000 Services of 5 endpoints
+    Medium,
+    /// 30,000 Services of 5 endpoints
+    Large,
+    /// 5,000 Services of 50 endpoints
+    Deep,
+    /// 44,000 Services of 1 endpoint
+    Wide,
+    /// One Service of 5,000 endpoints, in a rolling update
+    Giant,
+    /// 5,000 Services of 5 endpoints, with session affinity
+    Affinity,
+    /// 5,000 LoadBalancers of 5 endpoints, with source ranges
+    Balancers,
+    /// Cleaning up after a UDP endpoint, among 200,000 flows
+    Udp,
+}
+
+/// How many changes are measured for one proxy, and for how long.
+pub struct Limits {
     pub timed_changes: u32,
     /// No further change is timed after this long.
     pub timing_budget: Duration,
@@ -116,21 +139,27 @@ pub struct Effort {
 }
 
 impl Options {
-    /// nodegate, and those of a part's peers that were asked for.
+    /// Returns nodegate, followed by each of a part's possible `peers` that the command line selects.
     pub fn contenders(&self, peers: &[Contender]) -> Vec<Contender> {
         let wanted = self.peers.as_deref().unwrap_or(&Contender::USUAL_PEERS);
         let chosen = peers.iter().copied().filter(|peer| wanted.contains(peer));
         [Contender::Nodegate].into_iter().chain(chosen).collect()
     }
 
-    pub fn names_peers(&self) -> bool {
+    /// The README to publish in. Its figures follow the manual's own page, so publishing in another leaves it alone.
+    pub fn readme(&self) -> Option<&Path> {
+        let page = self.publish.as_ref()?.canonicalize().ok()?;
+        (page == Path::new(PAGE).canonicalize().ok()?).then_some(Path::new(README))
+    }
+
+    pub fn has_peers_flag(&self) -> bool {
         self.peers.is_some()
     }
 
-    pub fn effort(&self, part: Part) -> Effort {
+    pub fn limits(&self, part: Part) -> Limits {
         let (timed_changes, seconds, churn) =
             if part == Part::Growth { (100, 30, 250) } else { (300, 120, 1000) };
-        Effort {
+        Limits {
             timed_changes: self.scale.timed_changes.unwrap_or(timed_changes),
             timing_budget: Duration::from_secs(seconds),
             churn: self.scale.churn.unwrap_or(churn),
@@ -155,7 +184,7 @@ impl Options {
     }
 }
 
-/// A path in the folder above this program's, which is where Cargo puts binaries.
+/// The path of `name` in Cargo's output folder. This program is an example, so it runs from a subfolder of that.
 fn built(name: &str) -> PathBuf {
     let program = env::current_exe().unwrap_or_default();
     program.parent().unwrap_or(&program).with_file_name(name)
@@ -164,4 +193,22 @@ fn built(name: &str) -> PathBuf {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
     seconds.map(Duration::from_secs).ok_or("use a whole number from 1 to 86400")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn publishing_in_the_manual_also_selects_the_readme() {
+        assert_eq!(Options::parse_from(["bench", "--publish"]).readme(), Some(Path::new(README)));
+    }
+
+    #[test]
+    fn publishing_in_another_page_leaves_the_readme_alone() {
+        let other_page = concat!("--publish=", env!("CARGO_MANIFEST_DIR"), "/../../../CHANGELOG.md");
+        assert_eq!(Options::parse_from(["bench", other_page]).readme(), None);
+    }
 }

@@ -1,4 +1,4 @@
-//! One measured value, and waiting for one.
+//! A measured value, and a stopwatch that measures how long a condition takes to become true.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// An even share of it.
+    /// Divides a total evenly among `count` operations.
     pub fn each_of(self, count: u32) -> Self {
         Self { value: self.value / f64::from(count), ..self }
     }
@@ -37,14 +37,14 @@ impl From<Duration> for Reading {
     }
 }
 
-/// By nearest rank, so it is always one of the readings, of which there must be some.
+/// The nearest-rank percentile, which is always one of the readings. Panics if there are none.
 pub fn percentile(readings: &[Reading], percent: usize) -> Reading {
     let mut sorted = readings.to_vec();
     sorted.sort_by(|one, other| one.value.total_cmp(&other.value));
     sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
 }
 
-/// Times something from its making.
+/// Measures the time since `start`, and stops waiting at the cut-off.
 #[derive(Clone, Copy)]
 pub struct Stopwatch {
     start: Instant,
@@ -60,12 +60,12 @@ impl Stopwatch {
         self.start.elapsed()
     }
 
-    /// A hundredth of the time so far: fine enough for the figure, and polling does not starve a slow proxy.
+    /// The pause between polls: 1% of the time so far. That is precise enough, and leaves the CPU to a slow proxy.
     pub fn resolution(self) -> Duration {
         (self.elapsed() / 100).max(SHORTEST_PAUSE)
     }
 
-    /// The time at which `is_done` first says yes. It is asked at least once.
+    /// Polls `is_done`, at least once, and returns the elapsed time when it is first true.
     pub fn until(self, mut is_done: impl FnMut() -> bool) -> Reading {
         while !is_done() {
             if self.elapsed() > self.cut_off {

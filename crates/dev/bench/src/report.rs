@@ -1,16 +1,18 @@
-//! All the tables of a run, with what they were measured on.
+//! All the tables of a run, with the machine and the versions that they were measured on.
 
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs, thread};
 
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::comparison::Targets;
 use crate::options::{Options, Part};
 use crate::table::Table;
 use crate::usage::field;
-use crate::{chart, growth, page};
+use crate::{chart, files, growth};
 
 /// The version of results.json.
 const FORMAT: u32 = 1;
@@ -20,7 +22,7 @@ pub struct Report {
     format: u32,
     command: String,
     machine: String,
-    /// Over the minute before the run. Figures are worth little unless it is near zero.
+    /// The load average over the minute before the run. The figures are unreliable unless it is near zero.
     load_average: String,
     versions: Vec<String>,
     pub sections: Vec<Section>,
@@ -34,7 +36,7 @@ pub struct Section {
 }
 
 impl Report {
-    pub fn new(options: &Options) -> Result<Self, String> {
+    pub fn new(options: &Options) -> Result<Self> {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         let machine = format!(
             "{} cores of {}, Linux {}",
@@ -48,22 +50,20 @@ impl Report {
             command: command(env::args().skip(1)),
             machine,
             load_average: read("/proc/loadavg").split(' ').next().unwrap_or_default().to_owned(),
-            versions: programs.into_iter().map(version).collect::<Result<_, _>>()?,
+            versions: programs.into_iter().map(version).collect::<Result<_>>()?,
             sections: Vec::new(),
         };
-        // Better to fail now than after the run.
+        // Create the output folder now, so that a bad path fails before the long run.
         let folder = &options.output;
-        fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         Ok(report)
     }
 
-    pub fn load(file: &Path) -> Result<Self, String> {
-        let refusal = |cause| format!("{} is no results.json of this benchmark: {cause}", file.display());
-        let report: Self = serde_json::from_str(page::read(file)?.trim_start_matches('\u{feff}'))
-            .map_err(|error| refusal(error.to_string()))?;
-        if report.format != FORMAT {
-            return Err(refusal(format!("its format is {}, not {FORMAT}", report.format)));
-        }
+    pub fn load(file: &Path) -> Result<Self> {
+        let refusal = format!("{} is not a results.json of this benchmark", file.display());
+        let report: Self = serde_json::from_str(files::read(file)?.trim_start_matches('\u{feff}'))
+            .context(refusal.clone())?;
+        ensure!(report.format == FORMAT, "{refusal}: its format is {}, not {FORMAT}", report.format);
         Ok(report)
     }
 
@@ -74,41 +74,43 @@ impl Report {
         }
     }
 
-    pub fn save(&self, folder: &Path) -> Result<(), String> {
+    pub fn save(&self, folder: &Path) -> Result<()> {
         let json = serde_json::to_string_pretty(self).expect("every key is text") + "\n";
-        let files = [("results.json".to_owned(), json), ("results.md".to_owned(), self.markdown())];
+        let results =
+            [("results.json".to_owned(), json), ("results.md".to_owned(), self.markdown(Targets::Shown))];
         let charts = self.sections.iter().filter_map(Section::chart);
-        files
+        results
             .into_iter()
             .chain(charts)
-            .try_for_each(|(name, content)| page::write(&folder.join(name), &content))
+            .try_for_each(|(name, content)| files::write(&folder.join(name), &content))
     }
 
+    /// A line that names the command, the machine and the versions behind the figures.
     pub fn origin(&self) -> String {
         let Self { command, machine, versions, .. } = self;
         format!("`{command}` on {machine}; {}.\n", versions.join(", "))
     }
 
-    pub fn markdown(&self) -> String {
-        let sections = self.sections.iter().map(Section::markdown);
+    pub fn markdown(&self, targets: Targets) -> String {
+        let sections = self.sections.iter().map(|section| section.markdown(targets));
         Vec::from_iter([self.origin()].into_iter().chain(sections)).join("\n")
     }
 }
 
 impl Section {
-    pub fn markdown(&self) -> String {
+    pub fn markdown(&self, targets: Targets) -> String {
         let mut blocks = Vec::from_iter(
             self.chart().map(|(name, _)| format!("![Bar chart of the figures below]({name})\n")),
         );
         if self.part == Part::Growth {
-            blocks.extend(growth::summary::markdown(&self.tables));
+            blocks.extend(growth::summary::markdown(&self.tables, targets));
         } else {
-            blocks.extend(self.tables.iter().map(Table::markdown));
+            blocks.extend(self.tables.iter().map(|table| table.markdown(targets)));
         }
         blocks.join("\n")
     }
 
-    /// The name and content of its chart's file.
+    /// The file name and the SVG text of this part's chart, if the part has one.
     pub fn chart(&self) -> Option<(String, String)> {
         let (title, panels) = match self.part {
             Part::Scale => self.tables.last().map(|table| (table.title.as_str(), table.panels()))?,
@@ -119,10 +121,9 @@ impl Section {
     }
 }
 
-fn version(program: &OsStr) -> Result<String, String> {
+fn version(program: &OsStr) -> Result<String> {
     let output = Command::new(program).arg("--version").output();
-    let output =
-        output.map_err(|error| format!("cannot run {program:?}: {error}; scripts/bench provides it"))?;
+    let output = output.with_context(|| format!("cannot run {program:?}, which scripts/bench provides"))?;
     Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
 }
 

@@ -2,13 +2,13 @@
 
 use std::fmt::{self, Display, Formatter};
 
-/// The slice controller's default.
+/// The most endpoints in one EndpointSlice, as the EndpointSlice controller has it by default.
 const SLICE_LEN: u32 = 100;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub services: u32,
-    /// Of each Service.
+    /// The number of endpoints of each Service.
     pub endpoints: u32,
     pub kind: Kind,
 }
@@ -17,7 +17,7 @@ pub struct Shape {
 pub enum Kind {
     Plain,
     Affinity,
-    GuardedBalancer,
+    LoadBalancer,
 }
 
 impl Shape {
@@ -25,7 +25,7 @@ impl Shape {
         Self { services, endpoints, kind: Kind::Plain }
     }
 
-    /// With fewer Services or, if there is only one, fewer endpoints.
+    /// Divides the number of Services by `divisor`, or the number of endpoints if there is only one Service.
     pub fn shrunk(self, divisor: u32) -> Self {
         if self.services == 1 {
             return Self { endpoints: self.endpoints.div_ceil(divisor).next_multiple_of(SLICE_LEN), ..self };
@@ -52,13 +52,13 @@ impl Display for Shape {
         let (noun, feature) = match self.kind {
             Kind::Plain => ("Service", ""),
             Kind::Affinity => ("Service", ", with session affinity"),
-            Kind::GuardedBalancer => ("LoadBalancer", ", with source ranges"),
+            Kind::LoadBalancer => ("LoadBalancer", ", with source ranges"),
         };
         write!(f, "{} of {}{feature}", counted(self.services, noun), counted(self.endpoints, "endpoint"))
     }
 }
 
-/// Such as "1 flow" or "200,000 flows".
+/// Formats a count with its noun, such as "1 flow" or "200,000 flows".
 pub fn counted(count: u32, noun: &str) -> String {
     match count {
         1 => format!("1 {noun}"),

@@ -5,27 +5,19 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::chart::{Bar, Panel};
+use crate::comparison::{Comparison, Target, Targets};
 use crate::contender::Contender;
-use crate::progress;
+use crate::progress::progress;
 use crate::reading::{Reading, percentile};
-use crate::verdict::{Target, Verdict};
+use crate::unit::Unit;
 
 pub const NOT_MEASURED: &str = "not measured";
-
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Unit {
-    Seconds,
-    Bytes,
-    Count,
-    /// The one unit of which less is worse.
-    PerSecond,
-}
+pub const COMPARISON_HEADING: &str = "nodegate against the best peer";
 
 #[derive(Deserialize, Serialize)]
 pub struct Table {
     pub title: String,
-    /// Services plus endpoints, if it is one of a series of shapes.
+    /// The number of Services plus endpoints. Only the `growth` part sets this, in the table of each shape.
     pub size: Option<u32>,
     pub contenders: Vec<String>,
     rows: Vec<Row>,
@@ -35,11 +27,12 @@ pub struct Table {
 pub struct Row {
     measure: String,
     pub unit: Unit,
-    /// One for each repeat.
+    /// Each contender's readings, by its title. There is one reading for each repeat.
     readings: BTreeMap<String, Vec<Reading>>,
     target: Target,
-    /// On the medians.
-    pub verdict: Verdict,
+    /// Compares the contenders' medians.
+    #[serde(rename = "verdict")]
+    comparison: Comparison,
 }
 
 impl Table {
@@ -53,19 +46,19 @@ impl Table {
         let reading = reading.into();
         progress(format_args!("  {}: {measure}: {}", contender.title(), unit.text(reading)));
         let index = self.rows.iter().position(|row| row.measure == measure).unwrap_or_else(|| {
-            let (readings, target, verdict) = Default::default();
-            self.rows.push(Row { measure: measure.to_owned(), unit, readings, target, verdict });
+            let (readings, target, comparison) = Default::default();
+            self.rows.push(Row { measure: measure.to_owned(), unit, readings, target, comparison });
             self.rows.len() - 1
         });
         self.rows[index].readings.entry(contender.title().to_owned()).or_default().push(reading);
-        self.rows[index].judge();
+        self.rows[index].update_comparison();
     }
 
     /// Gives a target to a row, if there are readings for it.
     pub fn set_target(&mut self, measure: &str, target: Target) {
         if let Some(row) = self.rows.iter_mut().find(|row| row.measure == measure) {
             row.target = target;
-            row.judge();
+            row.update_comparison();
         }
     }
 
@@ -73,29 +66,29 @@ impl Table {
         self.rows.iter().find(|row| row.measure == measure)
     }
 
-    /// Whether waiting for this again would only use up the cut-off once more.
+    /// Whether `contender` is a peer that timed out at every try of `measure`. Further repeats skip such a peer,
+    /// since each would wait for the whole cut-off again.
     pub fn was_cut_off(&self, contender: Contender, measure: &str) -> bool {
         let readings = self.row(measure).and_then(|row| row.readings.get(contender.title()));
         contender != Contender::Nodegate && readings.is_some_and(|all| all.iter().all(|it| it.is_cut_off))
     }
 
-    pub fn markdown(&self) -> String {
-        let is_judged = self.rows.iter().any(|row| !row.verdict.text.is_empty());
+    pub fn markdown(&self, targets: Targets) -> String {
+        let is_compared = self.rows.iter().any(|row| !row.comparison_text(targets).is_empty());
         let contenders = self.contenders.iter().map(String::as_str);
-        let headings =
-            Vec::from_iter(contenders.chain(is_judged.then_some("nodegate against the best peer")));
+        let headings = Vec::from_iter(contenders.chain(is_compared.then_some(COMPARISON_HEADING)));
         let line = |row: &Row| {
             let cells = self.contenders.iter().map(|contender| row.cell(contender));
             [row.measure.clone()]
                 .into_iter()
                 .chain(cells)
-                .chain(is_judged.then(|| row.verdict.text.clone()))
+                .chain(is_compared.then(|| row.comparison_text(targets)))
                 .collect()
         };
-        grid(&self.title, &headings, self.rows.iter().map(line))
+        format!("### {}\n\n{}", self.title, grid(&headings, self.rows.iter().map(line)))
     }
 
-    /// One for each row whose target is set against the peers.
+    /// A chart panel for each row whose target is relative to the peers.
     pub fn panels(&self) -> Vec<Panel<'_>> {
         let rows = self
             .rows
@@ -106,9 +99,8 @@ impl Table {
 }
 
 /// A Markdown table whose lines each start with a label.
-pub fn grid(title: &str, headings: &[&str], lines: impl Iterator<Item = Vec<String>>) -> String {
-    let head =
-        format!("### {title}\n\n| | {} |\n|---|{}\n", headings.join(" | "), "---|".repeat(headings.len()));
+pub fn grid(headings: &[&str], lines: impl Iterator<Item = Vec<String>>) -> String {
+    let head = format!("| | {} |\n|---|{}\n", headings.join(" | "), "---|".repeat(headings.len()));
     lines.fold(head, |text, cells| format!("{text}| {} |\n", cells.join(" | ")))
 }
 
@@ -117,12 +109,23 @@ impl Row {
         self.readings.get(contender).filter(|all| !all.is_empty()).map(|all| percentile(all, 50))
     }
 
-    fn judge(&mut self) {
+    /// The text of the column that compares nodegate with its peers.
+    pub fn comparison_text(&self, targets: Targets) -> String {
+        match targets {
+            Targets::Hidden if self.target != Target::NotJudged => self.compare(Target::None).text,
+            Targets::Hidden | Targets::Shown => self.comparison.text.clone(),
+        }
+    }
+
+    fn update_comparison(&mut self) {
+        self.comparison = self.compare(self.target);
+    }
+
+    fn compare(&self, target: Target) -> Comparison {
         let own = Contender::Nodegate.title();
         let peers =
             Vec::from_iter(self.readings.keys().filter(|it| *it != own).filter_map(|it| self.median(it)));
-        self.verdict =
-            self.median(own).map(|it| Verdict::new(it, &peers, self.unit, self.target)).unwrap_or_default();
+        self.median(own).map(|it| Comparison::new(it, &peers, self.unit, target)).unwrap_or_default()
     }
 
     pub fn cell(&self, contender: &str) -> String {
@@ -145,22 +148,6 @@ impl Row {
     }
 }
 
-impl Unit {
-    pub fn text(self, Reading { value, is_cut_off }: Reading) -> String {
-        let (value, suffix) = match self {
-            Self::Count | Self::PerSecond => (value, ""),
-            Self::Bytes => (value / f64::from(1 << 20), " MiB"),
-            Self::Seconds if value >= 1.0 => (value, " s"),
-            Self::Seconds if value >= 1e-3 => (value * 1e3, " ms"),
-            Self::Seconds => (value * 1e6, " µs"),
-        };
-        let is_whole = is_cut_off && value.fract() == 0.0 || matches!(self, Self::Count | Self::PerSecond);
-        let decimals =
-            if is_whole { 0 } else { [100.0, 10.0].iter().filter(|limit| value < **limit).count() };
-        format!("{}{value:.decimals$}{suffix}", if is_cut_off { "over " } else { "" })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -176,13 +163,41 @@ mod tests {
         for rate in [20.0, 10.0, 30.0] {
             table.add(Contender::Nodegate, "Rate", Unit::PerSecond, rate);
         }
-        let text = table.markdown();
+        let text = table.markdown(Targets::Shown);
         assert!(text.contains("| Rate | 20 (worst of 3: 10) |"), "{text}");
         assert!(
             text.contains("| Time | 250 ms (worst of 3: 1.50 s) | over 30 s | over 120 times better |\n"),
             "{text}"
         );
         assert!(text.contains("| Size | 25.0 MiB | not measured |  |\n"), "{text}");
-        assert_eq!(serde_json::from_value::<Table>(serde_json::json!(table)).unwrap().markdown(), text);
+        assert_eq!(
+            serde_json::from_value::<Table>(serde_json::json!(table)).unwrap().markdown(Targets::Shown),
+            text
+        );
+    }
+
+    fn table_with_a_limit() -> Table {
+        let mut table = Table::new("Title".into(), &[Contender::Nodegate]);
+        table.add(Contender::Nodegate, "Time", Unit::Seconds, 1.5);
+        table.set_target("Time", Target::AtMost(10.0));
+        table
+    }
+
+    #[test]
+    fn a_column_that_holds_only_targets_is_hidden_with_them() {
+        let text = table_with_a_limit().markdown(Targets::Hidden);
+        assert_eq!(text, "### Title\n\n| | nodegate |\n|---|---|\n| Time | 1.50 s |\n");
+    }
+
+    #[test]
+    fn a_row_is_stored_with_its_target_in_format_1() {
+        let row = serde_json::json!({
+            "measure": "Time",
+            "unit": "seconds",
+            "readings": {"nodegate": [{"value": 1.5, "is_cut_off": false}]},
+            "target": {"at_most": 10.0},
+            "verdict": {"text": "target (at most 10.0 s) met", "is_met": true},
+        });
+        assert_eq!(serde_json::json!(table_with_a_limit().row("Time")), row);
     }
 }

@@ -1,4 +1,4 @@
-//! A backend that says at which of its many addresses it was reached, and a client that asks.
+//! Test traffic: a backend pod that replies with the address at which it was reached, and a client pod that checks it.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -13,9 +13,9 @@ use crate::reading::{Reading, Stopwatch};
 use crate::workload::{ENDPOINT_NETWORKS, Expectation, TARGET_PORT};
 
 const SOURCE_PORTS: std::ops::Range<u16> = 1024..u16::MAX;
-/// How long a poll waits for an answer, at the least.
-const GLANCE: Duration = Duration::from_millis(5);
-/// Just short of TCP's first retransmission, which would hide a lost packet.
+/// The shortest time for which a polling connection waits for an answer.
+const MIN_POLL_TIMEOUT: Duration = Duration::from_millis(5);
+/// The timeout of a connection that must succeed. It ends just before TCP's first retransmission, so a lost SYN fails.
 const WAIT_TIMEOUT: Duration = Duration::from_millis(950);
 
 /// Adds a pod that answers at every endpoint's address, until the benchmark ends.
@@ -39,7 +39,8 @@ pub fn add_backend(node: &Node) {
 /// The time at which the node can connect through the `kubernetes` Service.
 pub fn time_until_api_answers(node: &Node, stopwatch: Stopwatch) -> Reading {
     let frontend = SocketAddr::new(ranges::SERVICES.nth(1).v4, 443);
-    let connects = || TcpStream::connect_timeout(&frontend, stopwatch.resolution().max(GLANCE)).is_ok();
+    let connects =
+        || TcpStream::connect_timeout(&frontend, stopwatch.resolution().max(MIN_POLL_TIMEOUT)).is_ok();
     node.run(|| stopwatch.until(connects))
 }
 
@@ -62,18 +63,21 @@ impl Client {
         &self.pod
     }
 
-    /// The time at which each of the Services has been seen to lead to one of its endpoints.
+    /// Returns the time by which every one of the Services has answered from an expected endpoint.
     pub fn time_until(&self, stopwatch: Stopwatch, expectations: &[Expectation]) -> Reading {
         let mut pending = expectations.iter().peekable();
         self.pod.run(|| {
             stopwatch.until(|| {
-                while pending.next_if(|it| self.sees(it, stopwatch.resolution().max(GLANCE))).is_some() {}
+                while pending
+                    .next_if(|it| self.sees(it, stopwatch.resolution().max(MIN_POLL_TIMEOUT)))
+                    .is_some()
+                {}
                 pending.peek().is_none()
             })
         })
     }
 
-    /// How many of the Services lead elsewhere, or nowhere.
+    /// Counts the Services that do not answer, or that answer from an unexpected endpoint.
     pub fn count_unmet(&self, expectations: &[Expectation]) -> usize {
         self.pod.run(|| expectations.iter().filter(|it| !self.sees(it, WAIT_TIMEOUT)).count())
     }
@@ -89,15 +93,15 @@ impl Client {
         answers.map(|it| it.endpoint).any(|endpoint| expectation.endpoints.contains(&endpoint))
     }
 
-    /// To be called within the pod.
+    /// Opens one connection and reads which endpoint answered. The caller must be in the pod's network namespace.
     fn ask(&self, frontend: SocketAddr, timeout: Duration) -> io::Result<Answer> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-        // Ports go in turn, since one used lately would follow its conntrack entry instead of the rules.
+        // Rotate the source ports: a recently used port would follow its old conntrack entry instead of the rules.
         let turn = self.connections_made.fetch_add(1, Ordering::Relaxed) % SOURCE_PORTS.len();
         socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, SOURCE_PORTS.start + turn as u16)).into())?;
         socket.set_linger(Some(Duration::ZERO))?;
         socket.set_read_timeout(Some(timeout))?;
-        // This bounds a blocking connect too, so only the one system call is timed.
+        // The write timeout also limits a blocking `connect`, so the figure covers just that one system call.
         socket.set_write_timeout(Some(timeout))?;
         let start = Instant::now();
         socket.connect(&frontend.into())?;

@@ -15,7 +15,7 @@ struct Process {
     id: u32,
     name: String,
     parent: u32,
-    /// Of the children that it has waited for.
+    /// The CPU time, in clock ticks, of the children that the process has waited for.
     children_ticks: u64,
 }
 
@@ -23,7 +23,7 @@ impl Process {
     fn read(id: u32) -> Option<Self> {
         let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        // Numbered as in proc(5).
+        // Fields are numbered as in proc(5).
         let number = |field: usize| rest.split(' ').nth(field - 3)?.parse::<u64>().ok();
         Some(Self {
             id,
@@ -35,37 +35,37 @@ impl Process {
 }
 
 /// The process and its living descendants, parents first.
-fn family(root: u32) -> Vec<Process> {
+fn process_tree(root: u32) -> Vec<Process> {
     let entries = fs::read_dir("/proc").expect("list /proc").flatten();
     let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let (mut family, mut others): (Vec<_>, Vec<_>) =
+    let (mut process_tree, mut others): (Vec<_>, Vec<_>) =
         ids.filter_map(Process::read).partition(|it| it.id == root);
     let mut visited = 0;
-    while let Some(parent) = family.get(visited) {
-        // Until it runs its own program, a child has its parent's name, and its memory too.
+    while let Some(parent) = process_tree.get(visited) {
+        // Skip a child that still has its parent's name: until it calls `exec`, it shares the parent's memory.
         let children: Vec<_> =
             others.extract_if(.., |it| it.parent == parent.id && it.name != parent.name).collect();
-        family.extend(children);
+        process_tree.extend(children);
         visited += 1;
     }
-    family
+    process_tree
 }
 
-/// User and system time so far, that of ended children included.
+/// User and system time so far, including that of children which have exited.
 pub fn cpu_time(root: u32) -> Duration {
     let of = |process: &Process| {
         let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(process.id.cast_signed()));
         let own = clock.and_then(ClockId::now).map_or(Duration::ZERO, Duration::from);
         own + Duration::from_millis(process.children_ticks * 1000 / rustix::param::clock_ticks_per_second())
     };
-    family(root).iter().map(of).sum()
+    process_tree(root).iter().map(of).sum()
 }
 
 pub fn resident_bytes(root: u32) -> usize {
-    family(root).iter().map(|process| status_bytes(process.id, "VmRSS")).sum()
+    process_tree(root).iter().map(|process| status_bytes(process.id, "VmRSS")).sum()
 }
 
-/// What the whole machine's kernel has allocated for itself and cannot reclaim. Rules are in all three.
+/// The unreclaimable kernel memory of the whole machine. Rules take memory from all three of these counters.
 pub fn kernel_bytes() -> usize {
     let memory = fs::read_to_string("/proc/meminfo").expect("read /proc/meminfo");
     ["SUnreclaim", "VmallocUsed", "Percpu"].iter().map(|name| bytes(&memory, name)).sum()
@@ -84,7 +84,7 @@ pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim()))
 }
 
-/// Samples resident memory in the background, since the kernel keeps no peak for a family.
+/// Samples resident memory in the background, since the kernel keeps no peak for a process tree.
 pub struct PeakMemory {
     keep_going: Sender<()>,
     thread: JoinHandle<usize>,

@@ -6,26 +6,27 @@ use std::thread;
 use serde_json::json;
 use testbed::{Api, Cluster, Endpoint, EndpointSlice, Family, Object, Service, ranges};
 
+use crate::allocation;
+use crate::progress::progress;
 use crate::shape::{Kind, Shape};
-use crate::{allocation, progress};
 
-/// The part of the pod range above the nodes' own networks. One backend answers at all of it.
+/// The part of the pod range above the nodes' own networks. One backend pod answers at all of these addresses.
 pub const ENDPOINT_NETWORKS: [&str; 3] = ["198.18.32.0/19", "198.18.64.0/18", "198.18.128.0/17"];
 pub const TARGET_PORT: u16 = 8080;
 pub const FIRST_POD: u32 = 32 << 8;
 const POD_COUNT: u32 = (1 << 16) - FIRST_POD;
-/// Clear of the `kubernetes` Service.
+/// An offset in the Service range, above the `kubernetes` and DNS Services' addresses.
 const FIRST_CLUSTER_IP: u32 = 256;
-/// Balancers take addresses that no ClusterIP has, since the range for them is too small.
+/// Load balancers use the upper half of the Service range, since the test bed's own range for them is too small.
 const FIRST_BALANCER_IP: u32 = 1 << 15;
-/// The first holds the client.
+/// The first range contains the client pod.
 const SOURCE_RANGES: [&str; 3] = ["198.18.0.0/19", "198.51.100.0/25", "203.0.113.0/24"];
 const PORT: u16 = 80;
 const DNS_PORT: u16 = 53;
 /// Enough requests in flight to keep an API server busy.
 const WRITERS: usize = 16;
 
-/// Slices, numbered in the order of their Services' names.
+/// The cluster's EndpointSlices, numbered in the order of their Services' names.
 pub struct Workload {
     pub shape: Shape,
     /// For each slice its pods, as offsets in the pod range.
@@ -40,7 +41,7 @@ pub struct Change(EndpointSlice);
 pub struct Expectation {
     pub frontend: SocketAddr,
     pub endpoints: Vec<IpAddr>,
-    /// How many connections it may take to meet one of them, if the Service has others too.
+    /// How many connections to try before giving up. More than one if the Service has endpoints in other slices too.
     pub tries: usize,
 }
 
@@ -81,13 +82,12 @@ impl Workload {
 
     pub fn expectation(&self, index: usize) -> Expectation {
         let endpoints = self.pods[index].iter().map(|pod| ranges::PODS.nth(*pod).v4).collect();
-        let first =
-            if self.shape.kind == Kind::GuardedBalancer { FIRST_BALANCER_IP } else { FIRST_CLUSTER_IP };
+        let first = if self.shape.kind == Kind::LoadBalancer { FIRST_BALANCER_IP } else { FIRST_CLUSTER_IP };
         let frontend = SocketAddr::new(self.address(first, index), PORT);
         Expectation { frontend, endpoints, tries: self.shape.slices_per_service() }
     }
 
-    /// Services from the last by name to the first, evenly spaced.
+    /// The Services that a client probes: 21 of them, evenly spaced from the last by name to the first.
     pub fn sample(&self) -> Vec<Expectation> {
         const STEPS: usize = 20;
         let per_service = self.shape.slices_per_service();
@@ -116,7 +116,7 @@ impl Workload {
         Change(self.slice(index))
     }
 
-    /// When the range runs out, its addresses are used again by other Services.
+    /// Picks `count` pod addresses that are not in `unlike`. Once the range runs out, Services share addresses.
     fn new_pods(&mut self, count: usize, unlike: &[u32]) -> Vec<u32> {
         let next = || {
             self.pods_made += 1;
@@ -144,8 +144,8 @@ impl Workload {
         match self.shape.kind {
             Kind::Plain => service,
             Kind::Affinity => service.affinity(10_800),
-            // A cluster has fewer than 3,000 NodePorts.
-            Kind::GuardedBalancer => service
+            // These Services get no NodePorts, since a cluster has fewer than 3,000.
+            Kind::LoadBalancer => service
                 .load_balancer([self.address(FIRST_BALANCER_IP, slice)])
                 .source_ranges(SOURCE_RANGES)
                 .spec(json!({"allocateLoadBalancerNodePorts": false})),

@@ -1,11 +1,11 @@
-//! The usual cure for kube-proxy's one server: a balancer on each node.
+//! haproxy on the node, which is the usual way to give kube-proxy more than one API server.
 
 use std::net::Ipv4Addr;
 
 use testbed::{ApiServer, Daemon, Host};
 
 const CONFIG: &str = include_str!("haproxy.cfg");
-/// As in the configuration.
+/// This address and the statistics port must match `haproxy.cfg`.
 pub const URL: &str = "https://127.0.0.1:8443";
 const STATISTICS_PORT: u16 = 8404;
 
@@ -15,14 +15,14 @@ pub struct Haproxy {
 }
 
 impl Haproxy {
-    /// Its first connection goes to the server numbered `first`.
+    /// Starts haproxy so that its first connection goes to the server numbered `first`.
     pub fn start(node: &Host, servers: &[ApiServer], first: usize) -> Self {
         let numbers = (0..servers.len()).map(|offset| (first + offset) % servers.len());
         let lines: String = numbers.map(|it| format!("  server {it} {}\n", servers[it].address())).collect();
         Self { node: node.clone(), _daemon: node.haproxy(&format!("{CONFIG}{lines}")) }
     }
 
-    /// The server that holds all its open connections, if one does.
+    /// The number of the server that holds all of haproxy's open connections, if there is just one.
     pub fn server_in_use(&self) -> Option<usize> {
         let statistics = self.statistics().ok()?;
         let mut busy = statistics.lines().filter_map(|line| match Vec::from_iter(line.split(','))[..] {

@@ -6,34 +6,34 @@ use std::time::Duration;
 
 use testbed::ApiServer;
 
-use super::{ENDPOINTS, SERVERS, Scene, side_by_side};
+use super::scenario::{ENDPOINTS, SERVERS, Scenario, in_parallel};
+use crate::comparison::Target;
 use crate::reading::Stopwatch;
-use crate::table::Unit;
-use crate::verdict::Target;
+use crate::unit::Unit;
 use crate::workload::Workload;
 
 const CHANGE_PAUSE: Duration = Duration::from_millis(250);
 const CONNECTION_PAUSE: Duration = Duration::from_millis(5);
 
-impl Scene<'_> {
+impl Scenario<'_> {
     pub(super) fn restart_all_under_churn(&mut self) {
-        self.line_up("");
+        self.start_on_one_server("");
         let frontends =
             Vec::from_iter((0..self.workload.len()).map(|it| self.workload.expectation(it).frontend));
         let (changed, connections) = thread::scope(|scope| {
             let upgrade = scope.spawn(|| restart_in_turn(self.servers, &mut self.workload));
-            let connections = side_by_side(&self.workers, |station| {
+            let connections = in_parallel(&self.workers, |proxy_node| {
                 let paced = frontends.iter().copied().cycle().inspect(|_| thread::sleep(CONNECTION_PAUSE));
-                station.client.connect(paced.take_while(|_| !upgrade.is_finished()))
+                proxy_node.client.connect(paced.take_while(|_| !upgrade.is_finished()))
             });
             (upgrade.join().expect("the servers restart"), connections)
         });
 
         let expectations = Vec::from_iter(changed.iter().map(|service| self.workload.expectation(*service)));
         let stopwatch = Stopwatch::start(self.cut_off);
-        let losses = side_by_side(&self.workers, |station| {
-            station.client.time_until(stopwatch, &expectations);
-            station.client.count_unmet(&expectations)
+        let losses = in_parallel(&self.workers, |proxy_node| {
+            proxy_node.client.time_until(stopwatch, &expectations);
+            proxy_node.client.count_unmet(&expectations)
         });
         for ((contender, connections), (_, lost)) in connections.into_iter().zip(losses) {
             let failed = connections.iter().filter(|time| time.is_none()).count();
@@ -51,7 +51,8 @@ impl Scene<'_> {
     }
 }
 
-/// Returns the Services that were changed meanwhile. They are taken in turn, so that no update hides a lost one.
+/// Returns the Services that were changed meanwhile. Each update goes to the next Service, so that a later
+/// update cannot hide a lost one.
 fn restart_in_turn(servers: &[ApiServer], workload: &mut Workload) -> BTreeSet<usize> {
     let (mut changed, mut turns) = (BTreeSet::new(), (0..workload.len()).cycle());
     for (number, server) in servers.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Cleaning up after a UDP endpoint, on a node that tracks many flows.
+//! How long a proxy takes to delete the conntrack entries of a removed UDP endpoint, on a node with many flows.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -9,26 +9,27 @@ use netfilter::conntrack::{self, Flow, Scope};
 use serde_json::json;
 use testbed::{Api, Endpoint, EndpointSlice, Family, Host, Service, ranges};
 
+use crate::comparison::Target;
 use crate::options::{Options, Part};
+use crate::proxy_node::ProxyNode;
 use crate::reading::{Stopwatch, percentile};
-use crate::scale::{self, CutOff, Turn};
+use crate::scale::turn::{CutOff, Turn, take_turns};
 use crate::shape::{Shape, counted};
-use crate::station::Station;
-use crate::table::{Table, Unit};
+use crate::table::Table;
+use crate::unit::Unit;
 use crate::usage::{self, PeakMemory};
-use crate::verdict::Target;
 use crate::workload::{FIRST_POD, TARGET_PORT};
 
 const FLOWS: u32 = 200_000;
 const OTHER_SERVICES: u32 = 1000;
-/// The client sends from these addresses, since one has too few ports.
+/// The client sends from these addresses, since one address has too few ports.
 const SOURCE_NETWORK: &str = "198.18.31.0/24";
 const FIRST_SOURCE: u32 = 31 << 8 | 1;
 const PORTS_PER_SOURCE: u32 = 25_000;
 const CHANGE_PAUSE: Duration = Duration::from_millis(20);
 
-/// A UDP Service of one endpoint. Its number gives it an address. All share a port, so the kernel cannot tell
-/// their flows apart for the proxy.
+/// A UDP Service of one endpoint. The number selects its ClusterIP. All of these Services have the same port, so a
+/// proxy cannot have the kernel filter their flows by port.
 #[derive(Clone, Copy)]
 struct UdpService(u16);
 
@@ -36,33 +37,34 @@ const MOVED: UdpService = UdpService(0);
 const UNTOUCHED: UdpService = UdpService(1);
 
 pub fn run(options: &Options) -> Table {
-    // The limit is the whole machine's to set, and past it the kernel would evict what we count.
+    // Stay within 80% of `nf_conntrack_max`, or the kernel would evict the flows that are being counted. The limit
+    // applies to the whole machine, so the benchmark must not raise it.
     let flows = (FLOWS / options.growth.shrink).min(read_setting("nf_conntrack_max") / 5 * 4);
     let title = format!("A UDP endpoint with half of {} is replaced", counted(flows, "flow"));
     let shape = Shape::plain(OTHER_SERVICES, 5).shrunk(options.growth.shrink);
-    scale::take_turns(options, Part::Growth, title, shape, |turn| measure(turn, flows / 2))
+    take_turns(options, Part::Growth, title, shape, |turn| measure(turn, flows / 2))
 }
 
 fn measure(turn: &mut Turn<'_>, flows_each: u32) -> Result<(), CutOff> {
-    [MOVED, UNTOUCHED].iter().for_each(|service| service.lead_to(turn.api, FIRST_POD));
+    [MOVED, UNTOUCHED].iter().for_each(|service| service.set_endpoint(turn.api, FIRST_POD));
     let (sample, stopwatch) = (turn.workload.sample(), Stopwatch::start(turn.cut_off));
-    let proxy = turn.station.proxy.start();
+    let proxy = turn.proxy_node.proxy.start();
     if stopwatch.until(|| proxy.is_synced()).is_cut_off
-        || turn.station.client.time_until(stopwatch, &sample).is_cut_off
+        || turn.proxy_node.client.time_until(stopwatch, &sample).is_cut_off
     {
         return Err(CutOff);
     }
-    fill(&turn.station, flows_each);
-    let (node, pid) = (Host::clone(&turn.station.node), turn.pid());
+    fill(&turn.proxy_node, flows_each);
+    let (node, pid) = (Host::clone(&turn.proxy_node.node), turn.pid());
     let (all, untouched) = (tracked(&node), UNTOUCHED.flows(&node));
-    turn.add_unjudged("Flows tracked before", Unit::Count, all as usize);
+    turn.add_uncompared("Flows tracked before", Unit::Count, all as usize);
     turn.add("Resident memory before", Unit::Bytes, usage::resident_bytes(pid));
 
     let (peak, cpu_before) = (PeakMemory::watch(pid), turn.cpu_time());
     let stopwatch = Stopwatch::start(turn.cut_off);
-    MOVED.lead_to(turn.api, FIRST_POD + 1);
+    MOVED.set_endpoint(turn.api, FIRST_POD + 1);
     let (cleaned, moves) = thread::scope(|scope| {
-        // Counting walks the table, so it waits until the total says that most are gone.
+        // Counting one Service's flows walks the whole conntrack table, so do that only once the total has dropped.
         let is_clean = || tracked(&node) < all - flows_each / 10 * 9 && MOVED.flows(&node) == 0;
         let cleaning = scope.spawn(move || stopwatch.until(is_clean));
         let mut moves = Vec::new();
@@ -75,7 +77,7 @@ fn measure(turn: &mut Turn<'_>, flows_each: u32) -> Result<(), CutOff> {
     let cpu = turn.cpu_time().saturating_sub(cpu_before);
     turn.add("Slice write begun until its flows are gone", Unit::Seconds, cleaned);
     turn.add("CPU meanwhile", Unit::Seconds, cpu);
-    turn.note_peak_memory(peak);
+    turn.record_peak_memory(peak);
     for (name, percent) in [("median", 50), ("slowest", 100)] {
         turn.add(
             &format!("Other Services' changes meanwhile, {name}"),
@@ -83,14 +85,14 @@ fn measure(turn: &mut Turn<'_>, flows_each: u32) -> Result<(), CutOff> {
             percentile(&moves, percent),
         );
     }
-    turn.add_unjudged("Changes timed", Unit::Count, moves.len());
+    turn.add_uncompared("Changes timed", Unit::Count, moves.len());
     let lost = untouched.saturating_sub(UNTOUCHED.flows(&node));
-    turn.add_judged("Other flows lost", Unit::Count, lost, Target::AtMost(0.0));
+    turn.add_with_target("Other flows lost", Unit::Count, lost, Target::AtMost(0.0));
     Ok(())
 }
 
 /// Sends one datagram for each flow. Nothing listens, and the node keeps the flows for an hour.
-fn fill(Station { node, client, .. }: &Station, flows_each: u32) {
+fn fill(ProxyNode { node, client, .. }: &ProxyNode, flows_each: u32) {
     node.namespace()
         .set_sysctl("netfilter/nf_conntrack_udp_timeout", "3600")
         .expect("set the node's timeout");
@@ -124,7 +126,7 @@ impl UdpService {
         SocketAddr::new(self.address(), 5300)
     }
 
-    fn lead_to(self, api: &Api, pod: u32) {
+    fn set_endpoint(self, api: &Api, pod: u32) {
         let service = Service::new(&format!("udp-{}", self.0))
             .udp("udp", self.frontend().port())
             .spec(json!({"clusterIP": self.address()}));

@@ -1,30 +1,32 @@
-//! The tables of all the shapes, turned so that a column shows how one measure grows.
+//! Combines the tables of all shapes into one for each proxy, with a row for each shape and a column for each measure.
 
 use crate::chart::{Bar, Panel};
+use crate::comparison::Targets;
 use crate::contender::Contender;
 use crate::scale::measures::{
-    CHANGE, CONNECT, ELEMENT_REPAIR, ESSENTIALS, KERNEL_MEMORY, LONGEST_TRANSACTION, PEAK_MEMORY, RESTART,
-    START, START_CPU,
+    CHANGE, CONNECT, ELEMENT_REPAIR, KERNEL_MEMORY, LONGEST_TRANSACTION, PEAK_MEMORY, RESTART, START,
+    START_API_AND_DNS, START_CPU,
 };
 use crate::table::{NOT_MEASURED, Row, Table, grid};
 
 pub const CHANGE_CPU: &str = "CPU for each slice change";
 
+/// Each column's heading, and the row that it takes from every shape's table.
 const COLUMNS: [(&str, &str); 11] = [
-    ("API and DNS answer", ESSENTIALS),
-    ("All answer", START),
-    ("CPU until then", START_CPU),
-    ("Change", CHANGE),
-    ("CPU a change", CHANGE_CPU),
-    ("Peak resident", PEAK_MEMORY),
+    ("Start until API and DNS answer", START_API_AND_DNS),
+    ("Start until all answer", START),
+    ("CPU to start", START_CPU),
+    ("Change until traffic moves", CHANGE),
+    ("CPU per change", CHANGE_CPU),
+    ("Peak resident memory", PEAK_MEMORY),
     ("Kernel memory", KERNEL_MEMORY),
-    ("Connect", CONNECT),
+    ("TCP connect", CONNECT),
     ("Longest transaction", LONGEST_TRANSACTION),
     ("Restart", RESTART),
     ("Repair", ELEMENT_REPAIR),
 ];
 
-pub fn markdown(tables: &[Table]) -> Vec<String> {
+pub fn markdown(tables: &[Table], targets: Targets) -> Vec<String> {
     let (shapes, others): (Vec<_>, Vec<_>) = tables.iter().partition(|table| table.size.is_some());
     let contenders = shapes.first().map_or(&[][..], |table| &table.contenders);
     let mut blocks = Vec::new();
@@ -33,10 +35,10 @@ pub fn markdown(tables: &[Table]) -> Vec<String> {
         blocks.push(by_shape(&format!("Growth: {contender}"), &shapes, cell));
     }
     if contenders.len() > 1 {
-        let cell = |row: Option<&Row>| row.map(|row| row.verdict.text.clone()).unwrap_or_default();
+        let cell = |row: Option<&Row>| row.map(|row| row.comparison_text(targets)).unwrap_or_default();
         blocks.push(by_shape("Growth: nodegate against the best peer", &shapes, cell));
     }
-    blocks.extend(others.into_iter().map(Table::markdown));
+    blocks.extend(others.into_iter().map(|table| table.markdown(targets)));
     blocks
 }
 
@@ -46,7 +48,7 @@ fn by_shape(title: &str, shapes: &[&Table], cell: impl Fn(Option<&Row>) -> Strin
         [&[table.title.clone(), table.size.unwrap_or(0).to_string()][..], &cells].concat()
     };
     let headings = [&["Services + endpoints"][..], &COLUMNS.map(|(heading, _)| heading)].concat();
-    grid(title, &headings, shapes.iter().map(line))
+    format!("### {title}\n\n{}", grid(&headings, shapes.iter().map(line)))
 }
 
 pub fn panels(tables: &[Table]) -> Vec<Panel<'_>> {

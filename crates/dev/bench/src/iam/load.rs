@@ -1,4 +1,4 @@
-//! Cached answers: how soon, and how many.
+//! The latency and throughput of requests for cached credentials.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -8,9 +8,11 @@ use socket2::{Domain, Socket, Type};
 use testbed::iam::metadata_address;
 use testbed::{Family, Pod, WAIT_TIMEOUT};
 
+use super::pods::credentials_path;
 use crate::contender::Contender;
 use crate::reading::{Reading, percentile};
-use crate::table::{Table, Unit};
+use crate::table::Table;
+use crate::unit::Unit;
 use crate::usage::{cpu_time, resident_bytes};
 
 const TIMED_ROUNDS: usize = 100;
@@ -63,12 +65,13 @@ struct Client {
 }
 
 impl Client {
-    /// Entering the pod takes longer than a request, so that is done first. The result connects.
+    /// Opens a socket in the pod, and returns a function that connects it. Entering the pod's namespace takes longer
+    /// than a request, so it must happen before the timing starts.
     fn prepare(pod: &Pod) -> impl FnOnce() -> Self + use<> {
         let address = metadata_address(Family::V4);
         let socket = pod.run(|| Socket::new(Domain::IPV4, Type::STREAM, None)).expect("open a socket");
         socket.set_read_timeout(Some(WAIT_TIMEOUT)).expect("limit a read");
-        let request = format!("GET {} HTTP/1.1\r\nHost: {}\r\n\r\n", super::path(pod), address.ip());
+        let request = format!("GET {} HTTP/1.1\r\nHost: {}\r\n\r\n", credentials_path(pod), address.ip());
         move || {
             socket.connect(&address.into()).expect("connect to the metadata address");
             Self { stream: BufReader::new(socket.into()), request, line: String::new() }

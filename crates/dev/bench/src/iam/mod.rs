@@ -1,7 +1,8 @@
-//! Serving AWS credentials to a full node, beside nginx serving the same bytes.
+//! The `iam` part: serving AWS credentials to a node full of pods, compared with nginx serving the same bytes.
 
+mod burst;
 mod load;
-mod rush;
+mod pods;
 
 use std::net::Ipv4Addr;
 use std::process::Command;
@@ -9,18 +10,18 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use serde_json::json;
-use testbed::iam::{self, Agent, Aws, CREDENTIALS, metadata_address};
+use testbed::iam::{self, Agent, Aws, metadata_address};
 use testbed::{Cluster, Daemon, Family, Node, Object, Pod, eventually};
 
 use crate::contender::Contender;
 use crate::options::{Options, Part};
 use crate::table::Table;
+use pods::{NAMESPACE, credentials_path};
 
 const PODS: usize = 250;
-const NAMESPACE: &str = "bench";
 const ACCOUNT: &str = "iam";
-/// Just after it starts, the daemon fetches every pod's credentials.
-const SETTLING: Duration = Duration::from_secs(3);
+/// A pause after the agent starts, in which it fetches every pod's credentials.
+const SETTLE_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(options: &Options) -> Table {
     let contenders = options.contenders(&[Contender::Nginx]);
@@ -45,7 +46,7 @@ pub fn run(options: &Options) -> Table {
     let mut agent = Agent::new(&cluster, &aws, &node, &options.nodegate, ACCOUNT);
     for repeat in 0..options.repeats(Part::Iam) {
         agent.unset("namespace-restrictions").set("rate-limit", 0).start();
-        thread::sleep(SETTLING);
+        thread::sleep(SETTLE_TIME);
         let mut answers: Vec<_> = pods.iter().map(credentials).collect();
         load::measure(&mut table, Contender::Nodegate, agent.daemon().pid(), &pods);
         agent.daemon().stop();
@@ -53,28 +54,25 @@ pub fn run(options: &Options) -> Table {
             let nginx = start_nginx(&node, &answers.swap_remove(0));
             load::measure(&mut table, Contender::Nginx, nginx.pid(), &pods);
         }
-        let node = cluster.add_node(&format!("rush-{repeat}"));
+        let node = cluster.add_node(&format!("burst-{repeat}"));
         let mut agent = Agent::new(&cluster, &aws, &node, &options.nodegate, ACCOUNT);
         agent.unset("namespace-restrictions").start();
-        thread::sleep(SETTLING);
-        rush::measure(&mut table, &cluster, &aws, &node);
+        thread::sleep(SETTLE_TIME);
+        burst::measure(&mut table, &cluster, &aws, &node);
     }
     table
 }
 
-/// Each pod's role has the pod's name.
-fn path(pod: &Pod) -> String {
-    format!("{CREDENTIALS}{}", pod.name())
-}
-
 fn credentials(pod: &Pod) -> String {
-    eventually("a pod has credentials", || match pod.http_get(metadata_address(Family::V4), &path(pod)) {
-        Ok(answer) if answer.status == 200 => Ok(answer.body),
-        other => Err(other),
+    eventually("a pod has credentials", || {
+        match pod.http_get(metadata_address(Family::V4), &credentials_path(pod)) {
+            Ok(answer) if answer.status == 200 => Ok(answer.body),
+            other => Err(other),
+        }
     })
 }
 
-/// On the daemon's port, so behind the redirect that it left.
+/// Starts nginx on the stopped agent's port, so that the agent's redirect rules now send the pods to nginx.
 fn start_nginx(node: &Node, body: &str) -> Daemon {
     let (file, port) = (env::temp_dir().join("nginx.conf"), Agent::PORT);
     let config = format!(

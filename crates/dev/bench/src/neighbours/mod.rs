@@ -1,4 +1,4 @@
-//! What the proxy costs the other users of nftables, and what sharing the node with them costs it.
+//! The `neighbours` part: how much a proxy that applies changes slows down `nft` and iptables on the same node.
 
 pub mod previous;
 
@@ -11,13 +11,14 @@ use testbed::{Cluster, Node, scratch_file};
 
 use crate::contender::Contender;
 use crate::options::{Options, Part};
+use crate::proxy_node::ProxyNode;
 use crate::reading::{Reading, Stopwatch, percentile};
 use crate::shape::Shape;
-use crate::station::Station;
-use crate::table::{Table, Unit};
+use crate::table::Table;
+use crate::unit::Unit;
 use crate::workload::Workload;
 
-/// Few, so that kube-proxy syncs once a second and its own work does not hold up the readers.
+/// There are few Services, so that kube-proxy syncs once a second and its own work does not hold up the readers.
 const SHAPE: Shape = Shape::plain(100, 5);
 const CNI_RULES: u32 = 10_000;
 const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
@@ -42,20 +43,21 @@ pub fn run(options: &Options) -> Table {
     ];
     let cut_off = options.cut_off(Part::Neighbours);
     for (number, &contender) in (0..options.repeats(Part::Neighbours)).flat_map(|_| &contenders).enumerate() {
-        let mut station = Station::new(&cluster, &format!("node-{number}"), contender, &options.nodegate);
-        station.node.exec(restore[0], &restore[1..]);
-        station.proxy.start().wait_until_synced();
+        let mut proxy_node =
+            ProxyNode::new(&cluster, &format!("node-{number}"), contender, &options.nodegate);
+        proxy_node.node.exec(restore[0], &restore[1..]);
+        proxy_node.proxy.start().wait_until_synced();
         let is_over = AtomicBool::new(false);
         thread::scope(|scope| {
             scope.spawn(|| churn(&cluster, &mut workload, &is_over));
             for (name, command) in readers {
-                let times = time_runs(&station.node, command, cut_off);
+                let times = time_runs(&proxy_node.node, command, cut_off);
                 table.add(contender, &format!("{name}, median"), Unit::Seconds, percentile(&times, 50));
                 table.add(contender, &format!("{name}, slowest"), Unit::Seconds, percentile(&times, 100));
             }
             is_over.store(true, Ordering::Relaxed);
         });
-        station.clear();
+        proxy_node.clear();
     }
     table
 }
@@ -68,11 +70,11 @@ fn churn(cluster: &Cluster, workload: &mut Workload, is_over: &AtomicBool) {
     }
 }
 
-/// One that is cut off ends the runs.
+/// Runs `command` several times and returns its times. Stops early if a run times out.
 fn time_runs(node: &Node, command: &[&str], cut_off: Duration) -> Vec<Reading> {
     let mut times = Vec::<Reading>::new();
     while times.len() < RUNS as usize && times.iter().all(|time| !time.is_cut_off) {
-        // Each run starts at another phase of kube-proxy's second.
+        // Each run starts at a different point in kube-proxy's one-second sync cycle.
         thread::sleep(Duration::from_secs(1) + Duration::from_secs(1) / RUNS);
         let stopwatch = Stopwatch::start(cut_off);
         let mut reader = Command::new(command[0]);

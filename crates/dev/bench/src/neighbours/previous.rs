@@ -1,5 +1,5 @@
-//! A connection and a lone change, beside an earlier release. Both run at once and are asked in turn, since the
-//! machine's speed drifts by more than they differ.
+//! Compares connect time and change latency with an earlier release. Both releases run at once and are measured
+//! alternately, because the machine's speed drifts by more than the releases differ.
 
 use std::path::Path;
 use std::thread;
@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use testbed::{Cluster, scratch_file};
 
+use crate::comparison::Target;
 use crate::contender::Contender;
 use crate::options::{Options, Part};
+use crate::proxy_node::ProxyNode;
 use crate::reading::{Reading, Stopwatch, percentile};
 use crate::shape::Shape;
-use crate::station::Station;
-use crate::table::{Table, Unit};
-use crate::verdict::Target;
+use crate::table::Table;
+use crate::unit::Unit;
 use crate::workload::Workload;
 
 const SHAPE: Shape = Shape::plain(1000, 5);
@@ -56,17 +57,17 @@ pub fn run(options: &Options, previous: &Path) -> Table {
     for (number, (mode, node, rules)) in
         (0..options.repeats(Part::Neighbours)).flat_map(|_| SETUPS).enumerate()
     {
-        let mut stations = contenders.map(|(contender, binary)| {
+        let mut proxy_nodes = contenders.map(|(contender, binary)| {
             let name = format!("{contender:?}-{number}").to_lowercase();
-            let mut station = Station::new(&cluster, &name, contender, binary);
-            station.node.exec("iptables-nft-restore", &[&scratch_file(rules).display().to_string()]);
-            station.proxy.set("mode", mode).start().wait_until_synced();
-            station
+            let mut proxy_node = ProxyNode::new(&cluster, &name, contender, binary);
+            proxy_node.node.exec("iptables-nft-restore", &[&scratch_file(rules).display().to_string()]);
+            proxy_node.proxy.set("mode", mode).start().wait_until_synced();
+            proxy_node
         });
         let (sample, mut connections, mut changes) = (workload.sample(), [vec![], vec![]], [vec![], vec![]]);
         for side in (0..2).cycle().take(2 * TURNS) {
             let frontends = sample.iter().map(|it| it.frontend).cycle().take(CONNECTIONS_IN_A_TURN);
-            let times = stations[side].client.connect(frontends).into_iter();
+            let times = proxy_nodes[side].client.connect(frontends).into_iter();
             connections[side].extend(times.map(|time| Reading::from(time.expect("no connection fails"))));
         }
         for (slice, side) in (0..2).cycle().take(2 * TIMED_CHANGES).enumerate() {
@@ -74,14 +75,15 @@ pub fn run(options: &Options, previous: &Path) -> Table {
             let change = workload.replace_all(slice, SHAPE.slice_len());
             let stopwatch = Stopwatch::start(cut_off);
             change.write(cluster.api());
-            changes[side].push(stations[side].client.time_until(stopwatch, &[workload.expectation(slice)]));
+            changes[side]
+                .push(proxy_nodes[side].client.time_until(stopwatch, &[workload.expectation(slice)]));
         }
         let connect = format!("TCP connect through a Service in {mode} mode, {node}, median");
         let change = format!("Slice write begun until traffic moves in {mode} mode, {node}, median");
-        for (side, station) in stations.iter_mut().enumerate() {
-            table.add(station.contender, &connect, Unit::Seconds, percentile(&connections[side], 50));
-            table.add(station.contender, &change, Unit::Seconds, percentile(&changes[side], 50));
-            station.clear();
+        for (side, proxy_node) in proxy_nodes.iter_mut().enumerate() {
+            table.add(proxy_node.contender, &connect, Unit::Seconds, percentile(&connections[side], 50));
+            table.add(proxy_node.contender, &change, Unit::Seconds, percentile(&changes[side], 50));
+            proxy_node.clear();
         }
         table.set_target(&connect, Target::WithinPercent(3.0));
     }

@@ -1,9 +1,11 @@
-//! The names of the rows that scale and growth share.
+//! The names of the rows that `scale` and `growth` share. `results.json` stores these names, and the growth
+//! summary finds its rows by them, so a renamed row would be missing from the results of an earlier run.
 
-pub const ESSENTIALS: &str = "Process start until `kubernetes` and DNS answer";
+pub const START_API_AND_DNS: &str = "Process start until `kubernetes` and DNS answer";
 pub const START: &str = "Process start until Services answer";
 pub const START_CPU: &str = "CPU until then";
 pub const CHANGE: &str = "Slice write begun until traffic moves, median";
+pub const STEADY_MEMORY: &str = "Resident memory, steady";
 pub const PEAK_MEMORY: &str = "Resident memory, peak";
 pub const KERNEL_MEMORY: &str = "Kernel memory";
 pub const CONNECT: &str = "TCP connect through a Service, median";

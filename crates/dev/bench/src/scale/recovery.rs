@@ -1,4 +1,4 @@
-//! Restarting over rules that are right, and repairing rules that are not.
+//! How long a proxy takes to restart when its rules are intact, and to repair rules that were deleted.
 
 use std::thread;
 use std::time::Duration;
@@ -6,24 +6,24 @@ use std::time::Duration;
 use netfilter::nft::Connection;
 
 use super::measures::{ELEMENT_REPAIR, RESTART};
-use super::{AFTERMATH, CutOff, Turn};
+use super::turn::{CutOff, SETTLE_TIME, Turn};
+use crate::comparison::Target;
 use crate::reading::Stopwatch;
-use crate::table::Unit;
+use crate::unit::Unit;
 use crate::usage::{self, PeakMemory};
-use crate::verdict::Target;
 
 impl Turn<'_> {
     pub fn time_restart(&mut self) -> Result<(), CutOff> {
-        self.station.proxy.stop();
+        self.proxy_node.proxy.stop();
         let before = self.nftables_generation();
         let stopwatch = Stopwatch::start(self.cut_off);
-        let proxy = self.station.proxy.start();
+        let proxy = self.proxy_node.proxy.start();
         let ready = stopwatch.until(|| proxy.is_synced());
         self.require(RESTART, ready)?;
-        thread::sleep(AFTERMATH);
-        if self.station.contender.uses_nftables() {
+        thread::sleep(SETTLE_TIME);
+        if self.proxy_node.contender.uses_nftables() {
             let commits = self.nftables_generation().wrapping_sub(before) as usize;
-            self.add_judged(
+            self.add_with_target(
                 "nftables transactions in that restart",
                 Unit::Count,
                 commits,
@@ -34,34 +34,34 @@ impl Turn<'_> {
     }
 
     pub fn time_element_repair(&mut self) {
-        let (contender, sample) = (self.station.contender, self.workload.sample());
+        let (contender, sample) = (self.proxy_node.contender, self.workload.sample());
         let last = &sample[..1];
         if let Some(deletion) = contender.element_deletion(last[0].frontend) {
-            let stopwatch = Stopwatch::start(self.effort.repair_cut_off);
-            self.station.node.exec("nft", &[&deletion]);
-            let repaired = self.station.client.time_until(stopwatch, last);
+            let stopwatch = Stopwatch::start(self.limits.repair_cut_off);
+            self.proxy_node.node.exec("nft", &[&deletion]);
+            let repaired = self.proxy_node.client.time_until(stopwatch, last);
             self.add(ELEMENT_REPAIR, Unit::Seconds, repaired);
-            thread::sleep(AFTERMATH);
+            thread::sleep(SETTLE_TIME);
         }
     }
 
     pub fn time_flush_repair(&mut self) {
-        let (sample, stopwatch) = (self.workload.sample(), Stopwatch::start(self.effort.repair_cut_off));
-        self.station.contender.flush(&self.station.node);
-        let repaired = self.station.client.time_until(stopwatch, &sample);
+        let (sample, stopwatch) = (self.workload.sample(), Stopwatch::start(self.limits.repair_cut_off));
+        self.proxy_node.contender.flush(&self.proxy_node.node);
+        let repaired = self.proxy_node.client.time_until(stopwatch, &sample);
         self.add("All rules flushed, until Services answer", Unit::Seconds, repaired);
     }
 
-    pub fn note_cost_of_recovery(&mut self, peak: PeakMemory, rest: Duration) {
-        // Traffic moves before a repair has ended, and only its end updates the metric.
+    pub fn record_cost_of_recovery(&mut self, peak: PeakMemory, rest: Duration) {
+        // Traffic moves before a repair has ended, but the transaction metric is updated only at the end.
         thread::sleep(rest);
-        self.note_longest_transaction("Longest kernel transaction in the repairs");
+        self.record_longest_transaction("Longest kernel transaction in the repairs");
         self.add("Resident memory in the restart and repairs, peak", Unit::Bytes, peak.stop());
         let resident = usage::resident_bytes(self.pid());
         self.add("Resident memory after them", Unit::Bytes, resident);
     }
 
     fn nftables_generation(&self) -> u32 {
-        self.station.node.run(|| Connection::open()?.foreign_generation()).expect("ask nftables")
+        self.proxy_node.node.run(|| Connection::open()?.foreign_generation()).expect("ask nftables")
     }
 }

@@ -1,4 +1,4 @@
-//! One contender on a node of its own, with a client and a backend.
+//! A node that runs one of the measured proxies, with a client pod and a backend pod.
 
 use std::path::Path;
 
@@ -7,15 +7,15 @@ use testbed::{Cluster, Node, Proxy};
 use crate::contender::Contender;
 use crate::traffic::{Client, add_backend};
 
-pub struct Station {
+pub struct ProxyNode {
     pub contender: Contender,
     pub proxy: Proxy,
     pub node: Node,
     pub client: Client,
 }
 
-impl Station {
-    /// The proxy is not started yet.
+impl ProxyNode {
+    /// Adds the node and its pods to the cluster, without starting the proxy.
     pub fn new(cluster: &Cluster, name: &str, contender: Contender, nodegate: &Path) -> Self {
         let node = cluster.add_node(name);
         add_backend(&node);
@@ -27,7 +27,7 @@ impl Station {
         }
     }
 
-    /// Ends the proxy, and leaves the kernel with no rule and no flow.
+    /// Kills the proxy, and flushes the node's rules and conntrack entries.
     pub fn clear(&mut self) {
         if self.proxy.is_running() {
             self.proxy.kill();

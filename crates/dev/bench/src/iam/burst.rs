@@ -1,4 +1,4 @@
-//! Many pods that start at once, each with real boto3 and its one attempt of a second.
+//! Many pods that start at once, each asking for credentials with boto3, which by default tries once for 1 s.
 
 use std::fs::File;
 use std::time::Duration;
@@ -7,17 +7,19 @@ use std::{env, thread};
 use testbed::iam::{self, Aws};
 use testbed::{Cluster, Node, Pod, eventually};
 
-use super::NAMESPACE;
+use super::pods::NAMESPACE;
 use crate::contender::Contender;
 use crate::reading::{Reading, percentile};
-use crate::table::{Table, Unit};
+use crate::table::Table;
+use crate::unit::Unit;
 
 const PODS: usize = 50;
 const STS_LATENCY: Duration = Duration::from_millis(400);
 /// How long after a container starts the kubelet publishes its address.
 const STATUS_LAG: Duration = Duration::from_millis(300);
 const PUBLISHERS: usize = 5;
-/// Loading Python takes longer than asking, so each waits at a lock once loaded. Ending it is costly too.
+/// The pods' program. Starting and ending Python take more CPU than the request, so each process loads first, waits on
+/// a file lock until all are released together, and then stays alive.
 const CLIENT: &str = "
 import boto3, fcntl, signal, sys, time
 session = boto3.Session()
@@ -32,8 +34,8 @@ signal.pause()
 
 pub fn measure(table: &mut Table, cluster: &Cluster, aws: &Aws, node: &Node) {
     aws.set_latency(node, STS_LATENCY);
-    let path = env::temp_dir().join("starting-line");
-    let starting_line = File::create(&path).and_then(|file| file.lock().map(|()| file)).expect("lock a file");
+    let path = env::temp_dir().join("start.lock");
+    let start_lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).expect("lock a file");
     let pods: Vec<_> = (0..PODS).map(|number| node.add_pod(&format!("{}-{number}", node.name()))).collect();
     let load = |pod: &Pod| {
         let client = pod.start("boto3", aws.command("python3").args(["-c", CLIENT]).arg(&path));
@@ -53,7 +55,7 @@ pub fn measure(table: &mut Table, cluster: &Cluster, aws: &Aws, node: &Node) {
     for_each_pod(&|pod| {
         drop(api.create(iam::pod_object(NAMESPACE, pod.name(), node.name(), Some(pod.name()))))
     });
-    drop(starting_line);
+    drop(start_lock);
     thread::sleep(STATUS_LAG);
     for_each_pod(&|pod| {
         let path = format!("/api/v1/namespaces/{NAMESPACE}/pods/{}/status", pod.name());
