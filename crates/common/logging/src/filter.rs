@@ -1,24 +1,25 @@
-//! Which events a verbosity lets through.
+//! Which events `-v` and `--vmodule` enable.
 
 use std::path::Path;
 
 use tracing::level_filters::LevelFilter;
+use wildmatch::WildMatch;
 
-use crate::Settings;
-
-pub(crate) const DEBUG_FROM: u32 = 2;
-pub(crate) const TRACE_FROM: u32 = 5;
+use crate::settings::{DEBUG_FROM, Settings, TRACE_FROM};
 
 impl Settings {
+    /// The most verbose level that is logged for events in this source file.
     pub(crate) fn level_for(&self, file: &str) -> LevelFilter {
-        if !is_ours(file) {
-            return library_level(self.verbosity);
-        }
-        let stem = Path::new(file).file_stem().unwrap_or_default().as_encoded_bytes();
-        let module = self.modules.iter().find(|module| matches(module.pattern.as_bytes(), stem));
-        own_level(self.verbosity.max(module.map_or(0, |module| module.verbosity)))
+        let stem = Path::new(file).file_stem().unwrap_or_default().to_string_lossy();
+        let module = self.modules.iter().find(|module| WildMatch::new(&module.pattern).matches(&stem));
+        let level = match is_in_workspace(file) {
+            true => own_level(self.verbosity.max(module.map_or(0, |module| module.verbosity))),
+            false => library_level(self.verbosity),
+        };
+        level.min(self.least_severity.map_or(LevelFilter::TRACE, Into::into))
     }
 
+    /// An upper bound of [`Self::level_for`] over all files.
     pub(crate) fn highest_level(&self) -> LevelFilter {
         own_level(self.modules.iter().map(|module| module.verbosity).fold(self.verbosity, u32::max))
     }
@@ -32,7 +33,7 @@ fn own_level(verbosity: u32) -> LevelFilter {
     }
 }
 
-/// Never trace: at that level HTTP libraries print headers, and with them tokens.
+/// Dependencies never log at trace level, at which HTTP libraries print headers, including tokens.
 fn library_level(verbosity: u32) -> LevelFilter {
     match verbosity {
         ..6 => LevelFilter::OFF,
@@ -41,29 +42,12 @@ fn library_level(verbosity: u32) -> LevelFilter {
     }
 }
 
-/// Cargo names a library's files by absolute path, and ours relative to the workspace, except that
-/// an install from Git puts the checkout's directory in front.
-fn is_ours(file: &str) -> bool {
+/// Cargo names a dependency's files by absolute path, and the workspace's by relative path. The exception is
+/// `cargo install --git`, which prefixes the workspace's files with the checkout's directory.
+fn is_in_workspace(file: &str) -> bool {
     match file!().strip_suffix("crates/common/logging/src/filter.rs") {
         Some("") | None => Path::new(file).is_relative(),
         Some(workspace) => file.starts_with(workspace),
-    }
-}
-
-/// Matches `*` and `?`. Only the latest `*` is ever retried, so no pattern takes exponential time.
-fn matches(pattern: &[u8], name: &[u8]) -> bool {
-    let (mut pattern, mut name) = (pattern, name);
-    let mut retry: Option<(&[u8], &[u8])> = None;
-    loop {
-        match (pattern, name, retry) {
-            ([], [], _) => return true,
-            ([b'*', rest @ ..], ..) => (pattern, retry) = (rest, Some((rest, name))),
-            ([wanted, rest @ ..], [found, tail @ ..], _) if wanted == found || *wanted == b'?' => {
-                (pattern, name) = (rest, tail);
-            }
-            (.., Some((rest, [_, tail @ ..]))) => (pattern, name, retry) = (rest, tail, Some((rest, tail))),
-            _ => return false,
-        }
     }
 }
 
@@ -73,8 +57,8 @@ mod tests {
     use crate::Module;
 
     #[test]
-    fn verbosity_opens_our_events_before_those_of_libraries() {
-        for (verbosity, ours, theirs) in [
+    fn verbosity_enables_workspace_events_before_those_of_libraries() {
+        for (verbosity, workspace, library) in [
             (1, LevelFilter::INFO, LevelFilter::OFF),
             (2, LevelFilter::DEBUG, LevelFilter::OFF),
             (4, LevelFilter::DEBUG, LevelFilter::OFF),
@@ -83,8 +67,8 @@ mod tests {
             (u32::MAX, LevelFilter::TRACE, LevelFilter::DEBUG),
         ] {
             let settings = Settings { verbosity, ..Settings::default() };
-            assert_eq!(settings.level_for(file!()), ours, "-v={verbosity}");
-            assert_eq!(settings.level_for("/registry/h2/src/codec.rs"), theirs, "-v={verbosity}");
+            assert_eq!(settings.level_for(file!()), workspace, "-v={verbosity}");
+            assert_eq!(settings.level_for("/registry/h2/src/codec.rs"), library, "-v={verbosity}");
         }
     }
 
@@ -110,7 +94,9 @@ mod tests {
             ("ban", false),
             ("*nan", false),
         ] {
-            assert_eq!(matches(pattern.as_bytes(), b"banana"), expected, "{pattern}");
+            let modules = vec![Module { pattern: pattern.to_owned(), verbosity: 2 }];
+            let level = Settings { modules, ..Settings::default() }.level_for("src/banana.rs");
+            assert_eq!(level == LevelFilter::DEBUG, expected, "{pattern}");
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Writes `tracing` events to standard error in the shapes that Kubernetes components use, so that
-//! log pipelines built for kube-proxy go on working.
+//! Writes `tracing` events to standard error in klog's text and JSON formats, so that log pipelines
+//! built for kube-proxy go on working.
 //!
 //! ```text
 //! I1225 04:03:00.123456    4321 sync.rs:12] "Synced" services=3 family="IPv4"
@@ -11,97 +11,52 @@
 
 mod filter;
 mod line;
+mod settings;
 
-use std::io::Write;
-use std::sync::{LazyLock, Once, PoisonError, RwLock};
+use std::sync::LazyLock;
 
+use parking_lot::RwLock;
+pub use settings::{Format, Module, Settings};
 use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Metadata};
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent};
+use tracing_subscriber::layer::{Context, SubscriberExt};
+use tracing_subscriber::{Layer, Registry};
 
-/// What to log, and in which shape.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
-    /// The shape of each line.
-    pub format: Format,
-    /// The `-v` level. From 2 it adds debug events and from 5 trace events. Libraries are silent
-    /// below 6, and add their debug events from 8.
-    pub verbosity: u32,
-    /// Higher levels for single source files. The first match applies.
-    pub modules: Vec<Module>,
-    /// If set, events that are less severe are left out, whatever the verbosity.
-    pub least_severity: Option<tracing::Level>,
-}
-
-/// The shape of a log line.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Format {
-    /// klog's header, a quoted message, then `key="value"` pairs.
-    #[default]
-    Text,
-    /// One JSON object a line.
-    Json,
-}
-
-/// One `--vmodule` entry.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Module {
-    /// A source file's name without `.rs`, in which `*` and `?` are wildcards.
-    pub pattern: String,
-    /// The `-v` level for the files that match.
-    pub verbosity: u32,
-}
-
+/// The current settings. The proxy replaces them when its configuration file changes.
 static SETTINGS: LazyLock<RwLock<Settings>> = LazyLock::new(RwLock::default);
 
 /// Starts logging, or changes the settings if it has started already.
 ///
-/// A subscriber that something else installed first is left in place.
+/// A subscriber that other code installed first is left in place.
 pub fn init(settings: &Settings) {
-    static INSTALL: Once = Once::new();
-    SETTINGS.write().unwrap_or_else(PoisonError::into_inner).clone_from(settings);
-    INSTALL.call_once(|| drop(tracing::subscriber::set_global_default(Logger)));
-    // Each call site remembers whether it is enabled.
+    SETTINGS.write().clone_from(settings);
+    // A failed write is ignored, because a closed standard error must not stop the daemon.
+    let output = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(std::io::stderr);
+    let subscriber = Registry::default().with(output.event_format(KlogFormat)).with(KlogFilter);
+    let _ = tracing::subscriber::set_global_default(subscriber);
+    // Each call site caches whether it is enabled.
     tracing::callsite::rebuild_interest_cache();
 }
 
-fn with_settings<T>(read: impl FnOnce(&Settings) -> T) -> T {
-    read(&SETTINGS.read().unwrap_or_else(PoisonError::into_inner))
+struct KlogFormat;
+
+impl FormatEvent<Registry, DefaultFields> for KlogFormat {
+    fn format_event(&self, _: &FmtContext<'_, Registry, DefaultFields>, mut writer: Writer<'_>, event: &Event<'_>) -> std::fmt::Result {
+        let format = SETTINGS.read().format;
+        line::Line::of(event).write(format, &mut writer)
+    }
 }
 
-struct Logger;
+struct KlogFilter;
 
-impl Subscriber for Logger {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        let file = metadata.file().unwrap_or_default();
-        let level = *metadata.level();
-        !metadata.is_span()
-            && with_settings(|settings| {
-                level <= settings.level_for(file)
-                    && settings.least_severity.is_none_or(|least| level <= least)
-            })
+impl<S: tracing::Subscriber> Layer<S> for KlogFilter {
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        !metadata.is_span() && *metadata.level() <= SETTINGS.read().level_for(metadata.file().unwrap_or_default())
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(with_settings(Settings::highest_level))
+        Some(SETTINGS.read().highest_level())
     }
-
-    fn event(&self, event: &Event<'_>) {
-        let format = with_settings(|settings| settings.format);
-        let line = line::Line::of(event).render(format);
-        // There is nowhere left to report a failure, and losing the log must not stop the daemon.
-        let _ = std::io::stderr().write_all(line.as_bytes());
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

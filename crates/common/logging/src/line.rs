@@ -1,4 +1,4 @@
-//! One event as one line.
+//! Formats one event as one line of klog text or JSON.
 
 use std::error::Error;
 use std::fmt::{self, Display, Write};
@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
 
-use crate::Format;
-use crate::filter::{DEBUG_FROM, TRACE_FROM};
+use crate::settings::{DEBUG_FROM, Format, TRACE_FROM};
 
 pub(crate) struct Line {
     time: Timestamp,
@@ -17,7 +16,7 @@ pub(crate) struct Line {
     file: &'static str,
     number: u32,
     message: String,
-    /// Each value is already a literal that both formats accept.
+    /// Each value is a number, a Boolean or a quoted string, and so is valid in both formats.
     fields: Vec<(&'static str, String)>,
 }
 
@@ -37,14 +36,14 @@ impl Line {
         line
     }
 
-    pub(crate) fn render(&self, format: Format) -> String {
+    pub(crate) fn write(&self, format: Format, f: &mut impl Write) -> fmt::Result {
         match format {
-            Format::Text => fmt::from_fn(|f| self.write_text(f)).to_string(),
-            Format::Json => fmt::from_fn(|f| self.write_json(f)).to_string(),
+            Format::Text => self.write_text(f),
+            Format::Json => self.write_json(f),
         }
     }
 
-    fn write_text(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_text(&self, f: &mut impl Write) -> fmt::Result {
         let severity = match self.level {
             Level::ERROR => 'E',
             Level::WARN => 'W',
@@ -57,7 +56,7 @@ impl Line {
         f.write_char('\n')
     }
 
-    fn write_json(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_json(&self, f: &mut impl Write) -> fmt::Result {
         let micros = self.time.as_microsecond();
         write!(f, r#"{{"ts":{}.{:03}"#, micros / 1000, micros.unsigned_abs() % 1000)?;
         write!(f, r#","caller":{},"msg":{}"#, Quoted(&self.caller()), Quoted(&self.message))?;
@@ -73,7 +72,7 @@ impl Line {
         f.write_str("}\n")
     }
 
-    /// The file and the directory that stands for its package.
+    /// `DIRECTORY/FILE:LINE`, as klog writes it. `src` is skipped, so the directory names the crate or the module.
     fn caller(&self) -> String {
         let mut parts = self.file.rsplit('/').filter(|part| *part != "src");
         let file = parts.next().unwrap_or_default();
@@ -132,7 +131,7 @@ impl Visit for Line {
 }
 
 /// A string literal that is valid in both Go and JSON. Text from the cluster cannot start a new line
-/// or steer a terminal, while apostrophes and letters of every script stay as they are.
+/// or inject terminal escapes, while apostrophes and letters of every script stay as they are.
 struct Quoted<'a>(&'a str);
 
 impl Display for Quoted<'_> {
@@ -158,6 +157,12 @@ fn changes_layout(c: char) -> bool {
 mod tests {
     use super::*;
 
+    fn render(level: Level, format: Format) -> String {
+        let mut text = String::new();
+        line(level).write(format, &mut text).unwrap();
+        text
+    }
+
     fn line(level: Level) -> Line {
         Line {
             time: "2026-01-05T04:03:00.012045Z".parse().unwrap(),
@@ -180,9 +185,9 @@ mod tests {
             (Level::TRACE, 'I', r#""v":5,"#),
         ] {
             let text = format!("{severity}0105 04:03:00.012045      42 sync.rs:12] \"Synced\" services=3\n");
-            assert_eq!(line(level).render(Format::Text), text);
+            assert_eq!(render(level, Format::Text), text);
             let head = r#"{"ts":1767585780012.045,"caller":"proxy/sync.rs:12","msg":"Synced","#;
-            assert_eq!(line(level).render(Format::Json), format!("{head}{mark}\"services\":3}}\n"));
+            assert_eq!(render(level, Format::Json), format!("{head}{mark}\"services\":3}}\n"));
         }
     }
 

@@ -7,7 +7,7 @@ use logging::{Format, Settings};
 
 const CHILD: &str = "NODEGATE_LOGGING_CHILD";
 
-/// In the parent, returns what the child did. In the child, logs and returns nothing.
+/// In the parent, returns the child's output. In the child, logs and returns nothing.
 fn run_child(test: &str, stderr: Stdio) -> Option<Output> {
     if std::env::var_os(CHILD).is_none() {
         let mut child = Command::new(std::env::current_exe().unwrap());

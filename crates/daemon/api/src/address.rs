@@ -1,15 +1,15 @@
-//! Reads addresses as leniently as the API server accepts them.
+//! Parses addresses as leniently as the API server accepts them.
 
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::{IpNet, Ipv4Net};
 
-/// Reads an address. As in Kubernetes, leading zeros are decimal and `::ffff:a.b.c.d` is IPv4.
+/// Parses an address. As in Kubernetes, leading zeros are decimal and `::ffff:a.b.c.d` is IPv4.
 pub fn parse_address(text: &str) -> Option<IpAddr> {
     parse_as_written(text.trim()).map(|address| address.to_canonical())
 }
 
-/// Reads a CIDR, ignoring its host bits.
+/// Parses a CIDR, ignoring its host bits.
 pub fn parse_network(text: &str) -> Option<IpNet> {
     let (address, prefix_len) = text.trim().split_once('/')?;
     let (address, prefix_len) = (parse_as_written(address)?, prefix_len.parse().ok()?);
@@ -22,7 +22,7 @@ pub fn parse_network(text: &str) -> Option<IpNet> {
     Some(network.trunc())
 }
 
-/// Reads a port number; zero means none.
+/// Parses a port number; zero means that the port is not set.
 pub fn parse_port(number: i32) -> Option<u16> {
     u16::try_from(number).ok().filter(|port| *port != 0)
 }

@@ -1,4 +1,4 @@
-//! ConfigMaps, which hold other programs' settings.
+//! ConfigMaps. The IAM agent reads Cilium's.
 
 use std::collections::BTreeMap;
 

@@ -4,7 +4,7 @@
 //! documents them.
 #![allow(missing_docs)]
 
-/// Declares messages that both the API server's protobuf and a manifest can fill.
+/// Declares structs that can be decoded from the API server's protobuf, and deserialized from JSON or YAML.
 macro_rules! messages {
     ($($(#[$meta:meta])* pub struct $name:ident $fields:tt)*) => {$(
         $(#[$meta])*
@@ -36,7 +36,7 @@ pub use service::*;
 pub trait Object: prost::Message + serde::de::DeserializeOwned + Default + Send + 'static {
     /// The path of its group and version, such as `/api/v1`.
     const API_PATH: &'static str;
-    /// Its name in paths, such as `services`.
+    /// The resource name, such as `services`.
     const PLURAL: &'static str;
     const IS_NAMESPACED: bool;
 

@@ -1,8 +1,8 @@
-//! prost, as the derived decoders see it, with one change: a string need not be UTF-8.
+//! A re-export of prost for the derived decoders, with one change: a string need not be UTF-8.
 //!
 //! Go stores any bytes in an annotation, a node's address or a pod's phase. Each invalid sequence becomes U+FFFD,
-//! as it does in the API server's JSON. Two invalid strings may so become equal, but never equal to an ASCII one,
-//! and every name, key, label, address and role that decides anything is ASCII.
+//! as it does in the API server's JSON. That can make two invalid strings equal to each other, but never to an ASCII
+//! string. This is safe, because every name, key, label, address and role that nodegate acts on is ASCII.
 
 pub use prost::*;
 
@@ -21,7 +21,7 @@ pub mod encoding {
             buffer: &mut impl Buf,
             context: DecodeContext,
         ) -> Result<(), DecodeError> {
-            // This shares the buffer's memory, so the text is copied only once.
+            // `Bytes` shares the buffer's memory, so the text is copied only once.
             let mut raw = prost::bytes::Bytes::new();
             bytes::merge(wire_type, &mut raw, buffer, context)?;
             *value = String::from_utf8_lossy(&raw).into_owned();

@@ -1,4 +1,4 @@
-//! What all objects and answers share.
+//! The types of `meta/v1`, which all objects and responses share.
 
 use std::collections::BTreeMap;
 
@@ -53,7 +53,7 @@ messages! {
     }
 }
 
-/// A moment, in seconds since 1970.
+/// A timestamp, in seconds since 1970.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Time {
     #[prost(int64, tag = "1")]
@@ -62,8 +62,8 @@ pub struct Time {
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let moment: jiff::Timestamp =
+        let timestamp: jiff::Timestamp =
             String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)?;
-        Ok(Self { seconds: moment.as_second() })
+        Ok(Self { seconds: timestamp.as_second() })
     }
 }

@@ -1,4 +1,4 @@
-//! Pods, and the namespaces that hold them.
+//! Pods and Namespaces.
 
 use crate::{ObjectMeta, Time};
 

@@ -1,4 +1,4 @@
-//! Services, and the ranges that their addresses come from.
+//! Services and ServiceCIDRs.
 
 use crate::ObjectMeta;
 

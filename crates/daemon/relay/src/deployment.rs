@@ -1,11 +1,11 @@
-//! Writes the files that run the relay on a node.
+//! `--print`: the static pod or the systemd unit that runs the relay on a node.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
 
-use client::ServerUrl;
+use kubeconfig::ServerUrl;
 
-use crate::{DEFAULT_STATE_DIR, Error, Options};
+use crate::options::{DEFAULT_STATE_DIR, Options};
 
 /// A way to run the relay before the kubelet needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -16,8 +16,18 @@ pub enum Deployment {
     Systemd,
 }
 
-/// The file that runs the relay with `options`, headed by what to do with it. `image` is for a static pod.
-pub fn deployment(kind: Deployment, options: &Options, image: &str) -> Result<String, Error> {
+/// Why the flags cannot be written into a file.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message describes its variant")]
+pub enum DeploymentError {
+    #[error("--api-server: {0}")]
+    ApiServer(#[from] kubeconfig::UrlError),
+    #[error("{flag} is {path:?}; give the absolute path that it has on the node")]
+    Path { flag: &'static str, path: PathBuf },
+}
+
+/// The file that runs the relay with `options`, with instructions in its first comment. `image` is for a static pod.
+pub fn deployment(kind: Deployment, options: &Options, image: &str) -> Result<String, DeploymentError> {
     let arguments = arguments(options)?;
     let (install, body) = match kind {
         Deployment::StaticPod => (
@@ -29,12 +39,10 @@ pub fn deployment(kind: Deployment, options: &Options, image: &str) -> Result<St
             systemd(options, &arguments),
         ),
     };
-    let host = if options.listen.ip().is_unspecified() {
-        IpAddr::from(Ipv4Addr::LOCALHOST)
-    } else {
-        options.listen.ip()
-    };
-    let server = SocketAddr::new(host, options.listen.port());
+    let mut server = options.listen;
+    if server.ip().is_unspecified() {
+        server.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
     Ok(format!(
         "# {install}
 # Then give each client's kubeconfig, such as /etc/kubernetes/kubelet.conf, these lines
@@ -47,24 +55,17 @@ pub fn deployment(kind: Deployment, options: &Options, image: &str) -> Result<St
     ))
 }
 
-fn arguments(options: &Options) -> Result<Vec<String>, Error> {
+fn arguments(options: &Options) -> Result<Vec<String>, DeploymentError> {
     let mut arguments = vec!["relay".to_owned(), format!("--listen={}", options.listen)];
     for server in &options.api_servers {
-        let url =
-            ServerUrl::parse(server, true).map_err(|cause| Error::Usage(format!("--api-server: {cause}")))?;
-        arguments.push(format!("--api-server={url}"));
+        arguments.push(format!("--api-server={}", ServerUrl::parse(server, true)?));
     }
-    let path = |flag: &str, path: &Path| match path
-        .to_str()
-        .filter(|it| path.is_absolute() && !it.contains(char::is_control))
-    {
-        Some(text) => Ok(format!("{flag}={text}")),
-        None => {
-            Err(Error::Usage(format!("{flag} is {path:?}; give the absolute path that it has on the node")))
-        }
-    };
     if let Some(kubeconfig) = &options.kubeconfig {
-        arguments.extend([path("--kubeconfig", kubeconfig)?, path("--state-dir", &options.state_dir)?]);
+        for (flag, path) in [("--kubeconfig", kubeconfig), ("--state-dir", &options.state_dir)] {
+            let text = path.to_str().filter(|it| path.is_absolute() && !it.contains(char::is_control));
+            let text = text.ok_or_else(|| DeploymentError::Path { flag, path: path.clone() })?;
+            arguments.push(format!("{flag}={text}"));
+        }
     }
     arguments.extend(options.no_api_discovery.then(|| "--no-api-discovery".to_owned()));
     arguments.extend(options.status_address.map(|address| format!("--status-address={address}")));
@@ -72,18 +73,18 @@ fn arguments(options: &Options) -> Result<Vec<String>, Error> {
     Ok(arguments)
 }
 
-/// A JSON string is also a YAML one, whatever it holds.
-fn yaml(text: &str) -> String {
+/// Quotes any text for YAML, in which every JSON string is valid.
+fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
 fn static_pod(options: &Options, arguments: &[String], image: &str) -> String {
-    // The kubelet would expand $(NAME).
+    // `$` is doubled, because the kubelet would expand $(NAME).
     let arguments: String =
-        arguments.iter().map(|it| format!("\n    - {}", yaml(&it.replace('$', "$$")))).collect();
-    // Without a kubeconfig there is nothing to read or keep. With one, the file is root's.
+        arguments.iter().map(|it| format!("\n    - {}", quoted(&it.replace('$', "$$")))).collect();
+    // A kubeconfig on the node is readable only by root. Without one, the relay uses no files and runs as nobody.
     let (user, files) = options.kubeconfig.as_ref().map_or((65534, String::new()), |kubeconfig| {
-        let [kubeconfig, state] = [kubeconfig, &options.state_dir].map(|path| yaml(&path.to_string_lossy()));
+        let [kubeconfig, state] = [kubeconfig, &options.state_dir].map(|path| quoted(&path.to_string_lossy()));
         let files = format!(
             "      # Under SELinux the default type may not use the node's files.
       seLinuxOptions: {{type: spc_t, level: s0}}
@@ -127,11 +128,12 @@ spec:
       readOnlyRootFilesystem: true
       seccompProfile: {{type: RuntimeDefault}}
 {files}",
-        image = yaml(image)
+        image = quoted(image)
     )
 }
 
 fn systemd(options: &Options, arguments: &[String]) -> String {
+    // systemd expands `%` in every setting, and `$` in ExecStart, unless they are doubled.
     let word = |text: &str| {
         let text = text.replace('%', "%%");
         if text.contains([' ', '"', '\'', '\\', ';']) {
@@ -187,11 +189,11 @@ mod tests {
     }
 
     #[test]
-    fn odd_text_stays_text_in_a_static_pod() {
+    fn special_characters_are_escaped_in_a_static_pod() {
         let text =
             deployment(Deployment::StaticPod, &options("/etc/a: {b} \"c\" #$(D)"), "x\nprivileged: true")
                 .unwrap();
-        let pod: serde_json::Value = yaml::parse(text.as_bytes(), "pod").unwrap()[0].deserialize().unwrap();
+        let pod: serde_json::Value = yaml::documents(text.as_bytes(), "pod").unwrap().remove(0);
         let container = &pod["spec"]["containers"][0];
         assert_eq!(container["image"], "x\nprivileged: true");
         assert_eq!(container["args"][3], "--kubeconfig=/etc/a: {b} \"c\" #$$(D)");
@@ -201,12 +203,16 @@ mod tests {
     }
 
     #[test]
-    fn odd_text_stays_text_in_a_unit_or_is_refused() {
+    fn special_characters_are_escaped_in_a_unit() {
         let text = deployment(Deployment::Systemd, &options("/etc/50% \"$off\""), "").unwrap();
         assert!(
             text.contains(r#" --api-server=https://203.0.113.1:6443 "--kubeconfig=/etc/50%% \"$$off\"" "#),
             "{text}"
         );
+    }
+
+    #[test]
+    fn a_relative_path_or_one_with_a_newline_is_refused() {
         for path in ["relative", "/etc/a\nUser=root"] {
             assert!(
                 deployment(Deployment::Systemd, &options(path), "")

@@ -1,158 +1,111 @@
-//! A node-local port in front of the API servers.
+//! A node-local TCP proxy in front of the API servers, which fails over between them.
 //!
-//! The relay passes TLS through unopened, so it needs no credentials and can run before the kubelet has any.
+//! The relay does not terminate TLS, so it needs no credentials and can run before the kubelet has any.
 
 mod deployment;
-mod pipe;
+mod forward;
+mod options;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use client::{Client, Identity, IdentitySources};
+pub use deployment::{Deployment, DeploymentError, deployment};
+pub use options::Options;
 use prometheus::{IntGauge, Registry};
 use runtime::server::{self, Connections};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-pub use deployment::{Deployment, deployment};
-
-/// Further clients wait until one leaves. Two descriptors each stay under the usual limit of 1024.
+/// Further clients wait in the listen backlog. Each takes two descriptors, so this stays under the usual limit of 1024.
 const MAX_CLIENTS: usize = 480;
-const DEFAULT_STATE_DIR: &str = "/var/lib/nodegate";
-
-/// The relay's flags.
-#[derive(Clone, Debug, clap::Args)]
-pub struct Options {
-    /// An API server; repeat it or separate with commas
-    #[arg(
-        long = "api-server",
-        value_name = "URL",
-        value_delimiter = ',',
-        required_unless_present = "kubeconfig"
-    )]
-    pub api_servers: Vec<String>,
-    /// Where clients connect
-    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7443")]
-    pub listen: SocketAddr,
-    /// Credentials with which to discover further API servers
-    #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// Use only the API servers that are named
-    #[arg(long)]
-    pub no_api_discovery: bool,
-    /// Where discovered API servers are remembered
-    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
-    pub state_dir: PathBuf,
-    /// Serve /livez, /readyz and /metrics here
-    #[arg(long, value_name = "ADDRESS:PORT")]
-    pub status_address: Option<SocketAddr>,
-    /// How much to log; 2 adds each request
-    #[arg(short = 'v', long = "v", value_name = "LEVEL", default_value_t = 0)]
-    pub verbosity: u32,
-}
 
 /// Why the relay cannot run.
 #[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message describes its variant")]
 pub enum Error {
-    /// A server's URL or the kubeconfig cannot be used.
     #[error(transparent)]
     Identity(#[from] client::IdentityError),
-    /// A flag's value cannot be used.
-    #[error("{0}")]
-    Usage(String),
-    /// The runtime could not be started.
+    #[error("the only API server named is the relay itself; pass --api-server")]
+    RelaysToItself,
+    #[error("cannot listen on {address}: {cause}; choose another with {flag}")]
+    Listen { address: SocketAddr, flag: &'static str, cause: std::io::Error },
     #[error("cannot start: {0}; check the limit on open files")]
     Resources(#[from] std::io::Error),
 }
 
-/// Runs the relay until it is told to stop.
+/// Runs the relay until SIGTERM or SIGINT.
 pub fn run(options: &Options) -> Result<(), Error> {
     runtime::run_until_stopped(|| start(options))
 }
 
 fn start(options: &Options) -> Result<(), Error> {
-    let api_servers = options.api_servers.clone();
+    let (address, api_servers) = (options.listen, options.api_servers.clone());
     let identity = match options.kubeconfig.clone() {
-        kubeconfig @ Some(_) => {
-            Identity::resolve(&IdentitySources { kubeconfig, master: None, api_servers })?
-        }
         None => Identity::for_probes(&api_servers)?,
+        kubeconfig => Identity::resolve(&IdentitySources { kubeconfig, master: None, api_servers })?,
     };
-    if identity.servers().all(|server| server.address() == Some(options.listen)) {
-        return Err(Error::Usage(
-            "the only API server named is the relay itself; pass --api-server".to_owned(),
-        ));
+    if identity.servers().all(|server| server.address() == Some(address)) {
+        return Err(Error::RelaysToItself);
     }
-    let listen = |flag, address| {
-        server::listen(address, true).map_err(|error| {
-            Error::Usage(format!("cannot listen on {address}: {error}; choose another with {flag}"))
-        })
-    };
-    let listener = listen("--listen", options.listen)?;
-    tracing::info!("Relaying {} to the API servers, using {}", options.listen, identity.description());
-    if !options.listen.ip().is_loopback() {
-        tracing::warn!(
-            "{} is not loopback, so others can reach the API servers through this node",
-            options.listen
-        );
+    let listen =
+        |flag, address| server::listen(address, true).map_err(|cause| Error::Listen { address, flag, cause });
+    let listener = listen("--listen", address)?;
+    tracing::info!("Relaying {address} to the API servers, using {}", identity.description());
+    if !address.ip().is_loopback() {
+        tracing::warn!("{address} is not loopback, so others can reach the API servers through this node");
     }
     let client = Client::start(
-        // Clients' connections are made directly, so that is the path to probe.
+        // Relayed connections use no HTTP proxy, so the health probes must not use one either.
         identity.without_proxies(),
         client::Options {
             node_name: client::host_name(),
             discovers: options.kubeconfig.is_some() && !options.no_api_discovery,
             state_dir: options.state_dir.clone(),
             cluster_role: "system:node-proxier",
-            own_address: Some(options.listen),
+            own_address: Some(address),
             asks_for_json: false,
         },
     );
-    let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
     if let Some(address) = options.status_address {
-        tokio::spawn(serve_status(listen("--status-address", address)?, client.clone(), Arc::clone(&seats)));
+        let listener = listen("--status-address", address)?;
+        tokio::spawn(serve_status(listener, client.clone(), Arc::clone(&permits)));
     }
-    tokio::spawn(accept(listener, client, seats));
+    tokio::spawn(accept_clients(listener, client, permits));
     Ok(())
 }
 
-async fn accept(listener: TcpListener, client: Client, seats: Arc<Semaphore>) {
-    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        if seats.available_permits() == 0 {
+async fn accept_clients(listener: TcpListener, client: Client, permits: Arc<Semaphore>) {
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+        let (stream, _) = server::accept(&listener).await;
+        if permits.available_permits() == 0 {
             tracing::warn!("{MAX_CLIENTS} clients are connected, which is the limit; further ones wait");
         }
         let client = client.clone();
         tokio::spawn(async move {
-            pipe::relay(stream, &client).await;
-            drop(seat);
+            forward::forward(stream, &client).await;
+            drop(permit);
         });
     }
 }
 
-async fn serve_status(listener: TcpListener, client: Client, seats: Arc<Semaphore>) {
+async fn serve_status(listener: TcpListener, client: Client, permits: Arc<Semaphore>) {
     let registry = Registry::new();
-    let clients = runtime::metrics::register(
-        &registry,
-        IntGauge::new("nodegate_relay_clients", "Connections being relayed"),
-    );
-    let answer = move |path: &str| match path {
-        "/livez" => server::verdict(true, r#"{"healthy":true}"#.to_owned()),
+    let clients = IntGauge::new("nodegate_relay_clients", "Connections being relayed");
+    let clients = runtime::metrics::register(&registry, clients);
+    let handler = move |path: &str| match path {
+        "/livez" => server::health_response(true, r#"{"healthy":true}"#.to_owned()),
         "/readyz" => {
             let is_ready = client.statistics().server.is_some();
-            server::verdict(is_ready, serde_json::json!({ "ready": is_ready }).to_string())
+            server::health_response(is_ready, serde_json::json!({ "ready": is_ready }).to_string())
         }
         "/metrics" => {
-            // One seat is held for the next client.
-            clients.set((MAX_CLIENTS - seats.available_permits()).saturating_sub(1) as i64);
+            // The accept loop takes one permit before the next client has connected.
+            clients.set((MAX_CLIENTS - permits.available_permits()).saturating_sub(1) as i64);
             runtime::metrics::scrape(&registry, &client)
         }
         _ => server::not_found(),
     };
-    server::serve(listener, Connections::default(), answer).await;
+    server::serve(listener, Connections::default(), handler).await;
 }

@@ -1,15 +1,15 @@
-//! What every daemon shares: its lifetime, a bounded HTTP server for its status ports, Events and common metrics.
+//! What every daemon shares: the tokio runtime and its signals, a small HTTP server and client, Events and common
+//! metrics.
 
 pub mod events;
 mod fetch;
-#[cfg(target_env = "gnu")]
 mod heap;
 pub mod metrics;
 mod process;
 mod proxy_protocol;
 pub mod server;
 
-pub use fetch::fetch;
+pub use fetch::{fetch, send_request};
 pub use heap::trim_heap;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -17,7 +17,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct StopSignals([Signal; 2]);
 
 impl StopSignals {
-    /// Waits for either.
+    /// Waits for either signal.
     pub async fn received(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! {
@@ -27,7 +27,7 @@ impl StopSignals {
     }
 }
 
-/// Calls `start` on a runtime of one thread, and runs the tasks that it spawns until SIGTERM or SIGINT.
+/// Calls `start` on a single-threaded runtime, and runs the tasks that it spawns until SIGTERM or SIGINT.
 pub fn run_until_stopped<E: From<std::io::Error>>(start: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
     run_to_end(async |mut stop| {
         start()?;
@@ -36,20 +36,17 @@ pub fn run_until_stopped<E: From<std::io::Error>>(start: impl FnOnce() -> Result
     })
 }
 
-/// Runs `main` on a runtime of one thread, for a daemon that has work to finish when it is told to stop.
+/// Runs `main` on a single-threaded runtime, for a daemon that has work to finish when it is told to stop.
 pub fn run_to_end<E: From<std::io::Error>>(
     main: impl AsyncFnOnce(StopSignals) -> Result<(), E>,
 ) -> Result<(), E> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    #[cfg(target_env = "gnu")]
-    {
-        heap::share_between_threads();
-        runtime.spawn(heap::keep_trimming());
-    }
+    heap::use_one_arena();
+    runtime.spawn(heap::trim_periodically());
     let outcome = runtime.block_on(async {
         main(StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])).await
     });
-    // A look-up of a name may never return.
+    // Do not wait for blocking tasks: a DNS look-up may never return.
     runtime.shutdown_background();
     outcome
 }

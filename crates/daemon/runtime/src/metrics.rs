@@ -1,10 +1,8 @@
 //! The metrics that every daemon has.
 
-use std::fmt::Write;
-
 use client::{Client, RequestCount, Statistics};
 use prometheus::core::Collector;
-use prometheus::{Gauge, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+use prometheus::{Counter, Gauge, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
 use crate::server::{Response, respond};
 
@@ -15,41 +13,40 @@ pub fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: 
     registered.expect("metric names are fixed, valid and distinct")
 }
 
-/// Adds a gauge that is always 1 and speaks through its labels.
+/// Adds an info metric: a gauge that is always 1, with the information in its labels.
 pub fn register_info(registry: &Registry, name: &str, help: &str, labels: &[(&str, &str)]) {
     let opts =
         labels.iter().fold(Opts::new(name, help), |opts, (label, value)| opts.const_label(*label, *value));
     register(registry, IntGauge::with_opts(opts)).set(1);
 }
 
-/// The answer to `/metrics`: the daemon's own, then those of its API client and its process.
+/// The response to `/metrics`: the daemon's own metrics, then those of its API client and of the process.
 pub fn scrape(own: &Registry, client: &Client) -> Response {
-    let families = [own.gather(), of_client(&client.statistics()).gather()].concat();
-    let mut text = TextEncoder::new().encode_to_string(&families).unwrap_or_default();
-    for (name, kind, help, value) in crate::process::figures() {
-        let _ = write!(
-            text,
-            "# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}\n"
-        );
-    }
+    let families = [own.gather(), client_metrics(&client.statistics()).gather(), process_metrics().gather()];
+    let text = TextEncoder::new().encode_to_string(&families.concat()).unwrap_or_default();
     respond(http::StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
 }
 
-fn of_client(client: &Statistics) -> Registry {
+fn process_metrics() -> Registry {
     let registry = Registry::new();
-    register_info(
-        &registry,
-        "nodegate_build_info",
-        "The release of nodegate",
-        &[("version", env!("CARGO_PKG_VERSION"))],
-    );
+    for (name, help, value) in crate::process::samples() {
+        let opts = Opts::new(name, help).namespace("process");
+        match name.ends_with("_total") {
+            true => register(&registry, Counter::with_opts(opts)).inc_by(value),
+            false => register(&registry, Gauge::with_opts(opts)).set(value),
+        }
+    }
+    registry
+}
+
+fn client_metrics(client: &Statistics) -> Registry {
+    let registry = Registry::new();
+    let version = [("version", env!("CARGO_PKG_VERSION"))];
+    register_info(&registry, "nodegate_build_info", "The release of nodegate", &version);
     if let Some(server) = &client.server {
         register_info(&registry, "nodegate_api_server_info", "The API server in use", &[("server", server)]);
     }
-    let failovers = IntCounter::new(
-        "nodegate_api_failovers_total",
-        "Times that a failed API server was left for another",
-    );
+    let failovers = IntCounter::new("nodegate_api_failovers_total", "Failovers to another API server");
     register(&registry, failovers).inc_by(client.failovers);
     let age = Gauge::new("nodegate_api_data_age_seconds", "For how long changes may have been missed");
     register(&registry, age).set(client.data_age.as_secs_f64());

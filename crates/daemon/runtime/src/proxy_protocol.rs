@@ -5,10 +5,10 @@ use std::io::{self, Cursor, ErrorKind};
 use proxy_header::{Error, ParseConfig, ProxyHeader};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// Version 2 allows 64 KiB. Balancers send a few hundred bytes.
+/// The longest header that is accepted. Version 2 allows 64 KiB, but load balancers send a few hundred bytes.
 const MAX_LEN: usize = 16 << 10;
 
-/// What follows a header of version 1 or 2, or all of `stream` if it does not begin with a valid one.
+/// Returns what follows a header of version 1 or 2, or all of `stream` if it does not begin with a valid one.
 ///
 /// Anyone can send a header, so the addresses in it are never used.
 pub(crate) async fn skip_header<R: AsyncRead + Unpin>(mut stream: R) -> io::Result<impl AsyncRead + Unpin> {

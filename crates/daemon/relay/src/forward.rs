@@ -1,4 +1,4 @@
-//! One client's connection.
+//! Forwards one client's connection to the current API server.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,23 +7,23 @@ use client::{Client, Connection};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// How long a client is kept waiting while no server can be reached. It then retries by its own rules.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a client waits while no server can be reached. Its connection is then closed, so that it retries.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Passes bytes between a client and the current server, until either ends or that server fails.
-pub async fn relay(mut downstream: TcpStream, client: &Client) {
-    let Ok((mut upstream, monitored)) = timeout(CLIENT_PATIENCE, dial(client)).await else {
-        return tracing::debug!("Turning a client away: no API server can be reached");
+/// Copies bytes both ways, until either side closes or the pool fails over to another server.
+pub async fn forward(mut downstream: TcpStream, client: &Client) {
+    let Ok((mut upstream, monitored)) = timeout(CONNECT_TIMEOUT, connect(client)).await else {
+        return tracing::debug!("Closing a client's connection: no API server can be reached");
     };
     let _ = (downstream.set_nodelay(true), upstream.set_nodelay(true));
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut downstream, &mut upstream) => {}
-        () = failure(client, monitored) => {}
+        () = failover(client, monitored) => {}
     }
 }
 
-/// Connects to the current server. Also returns the pool's own connection to it, which tells when it fails.
-async fn dial(client: &Client) -> (TcpStream, Arc<Connection>) {
+/// Connects to the current server. Also returns the pool's own connection to that server, which closes if it fails.
+async fn connect(client: &Client) -> (TcpStream, Arc<Connection>) {
     loop {
         let monitored = client.connection().await;
         let attempt = async {
@@ -39,8 +39,8 @@ async fn dial(client: &Client) -> (TcpStream, Arc<Connection>) {
     }
 }
 
-/// Waits until the server has been given up for another. A connection that was merely renewed is no failure.
-async fn failure(client: &Client, mut monitored: Arc<Connection>) {
+/// Waits until the pool has moved to another server. Reconnecting to the same server does not count.
+async fn failover(client: &Client, mut monitored: Arc<Connection>) {
     let address = monitored.address();
     while monitored.address() == address {
         monitored.closed().await;
