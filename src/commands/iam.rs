@@ -1,4 +1,4 @@
-//! `nodegate iam`.
+//! `nodegate iam`, which also runs when the binary is called `kube2iam`.
 
 use std::process::ExitCode;
 
@@ -7,20 +7,17 @@ use iam::{Action, Options, Settings};
 use super::{finish, finish_logged, print};
 
 pub fn run(options: Options) -> ExitCode {
-    let action = options.action();
     logging::init(&options.logging());
-    let settings = || Settings::try_from(options).map_err(iam::Error::from);
-    match action {
-        Action::Version => finish(print(&iam::version_line())),
-        Action::Cleanup => finish_logged(iam::cleanup()),
-        Action::PrintRules => {
-            finish(settings().map_err(Into::into).and_then(|it| print(&iam::rules_text(&it))))
-        }
-        Action::PrintUserData => {
-            finish(settings().map_err(Into::into).and_then(|it| print(&iam::user_data(&it))))
-        }
-        Action::GuardBoot => finish_logged(settings().and_then(|it| iam::guard_boot(&it))),
-        Action::InitOnly => finish_logged(settings().and_then(|it| iam::init_only(&it))),
-        Action::Serve => finish_logged(settings().and_then(iam::run)),
+    match (options.action(), Settings::try_from(options)) {
+        // These two need no settings, so they work even if other flags are invalid.
+        (Action::Version, _) => finish(print(&iam::version_line())),
+        (Action::Cleanup, _) => finish_logged(iam::cleanup()),
+        (Action::PrintRules | Action::PrintUserData, Err(problems)) => finish(Err(problems.into())),
+        (_, Err(problems)) => finish_logged(Err(problems)),
+        (Action::PrintRules, Ok(settings)) => finish(print(&iam::rules_text(&settings))),
+        (Action::PrintUserData, Ok(settings)) => finish(print(&iam::user_data(&settings))),
+        (Action::GuardBoot, Ok(settings)) => finish_logged(iam::guard_boot(&settings)),
+        (Action::InitOnly, Ok(settings)) => finish_logged(iam::init_only(&settings)),
+        (Action::Serve, Ok(settings)) => finish_logged(iam::run(settings)),
     }
 }

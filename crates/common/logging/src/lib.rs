@@ -43,7 +43,12 @@ pub fn init(settings: &Settings) {
 struct KlogFormat;
 
 impl FormatEvent<Registry, DefaultFields> for KlogFormat {
-    fn format_event(&self, _: &FmtContext<'_, Registry, DefaultFields>, mut writer: Writer<'_>, event: &Event<'_>) -> std::fmt::Result {
+    fn format_event(
+        &self,
+        _: &FmtContext<'_, Registry, DefaultFields>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> std::fmt::Result {
         let format = SETTINGS.read().format;
         line::Line::of(event).write(format, &mut writer)
     }
@@ -53,7 +58,8 @@ struct KlogFilter;
 
 impl<S: tracing::Subscriber> Layer<S> for KlogFilter {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        !metadata.is_span() && *metadata.level() <= SETTINGS.read().level_for(metadata.file().unwrap_or_default())
+        !metadata.is_span()
+            && *metadata.level() <= SETTINGS.read().level_for(metadata.file().unwrap_or_default())
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {

@@ -37,4 +37,3 @@ pub struct Module {
     /// The `-v` level for the files that match.
     pub verbosity: u32,
 }
-

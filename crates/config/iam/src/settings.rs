@@ -53,6 +53,7 @@ impl Settings {
 }
 
 /// The API servers and the credentials for them. It does not implement `Debug`, because it holds a token.
+#[derive(Clone)]
 pub struct ApiSettings {
     /// `--kubeconfig`.
     pub kubeconfig: Option<PathBuf>,

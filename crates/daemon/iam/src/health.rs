@@ -1,37 +1,40 @@
-//! What `/healthz` and `/readyz` report.
+//! The state behind `/readyz` and `/healthz`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use prometheus::IntGauge;
 use tokio::sync::watch;
 
-use crate::metadata::Upstream;
-use crate::metrics::Metrics;
+use crate::metadata::{Upstream, UpstreamError};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Something that must hold before pods are sent to this node.
+/// A condition of readiness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
+    /// The nftables rules are installed.
     Redirect,
-    Lock,
+    /// The policy routing rules are installed.
+    RoutingRules,
+    /// Pods and namespaces have been listed.
     Pods,
+    /// Every pod's requests reach the agent, and none can reach the metadata service.
     Coverage,
+    /// Namespace restrictions take no role from a pod that was already running.
     Roles,
+    /// No pod that is exempt from IMDSv2 relies on that exemption.
     Tokens,
+    /// STS has accepted the node's credentials at least once.
     Sts,
 }
 
-pub struct Health {
-    unmet: watch::Sender<BTreeMap<Condition, String>>,
-    /// The metadata service's last answer.
-    instance_id: Mutex<Result<String, String>>,
-}
+/// The conditions that are not met, each with the reason. The agent is ready when there is none.
+pub struct Readiness(watch::Sender<BTreeMap<Condition, String>>);
 
-impl Health {
+impl Readiness {
     pub fn new() -> Self {
         let unmet = [
             (Condition::Pods, "pods and namespaces have not been listed yet"),
@@ -39,54 +42,62 @@ impl Health {
             (Condition::Roles, "the pods' roles have not been checked yet"),
             (Condition::Sts, "STS has not answered yet"),
         ];
-        let unmet = unmet.map(|(condition, problem)| (condition, problem.to_owned()));
-        Self {
-            unmet: watch::Sender::new(unmet.into()),
-            instance_id: Mutex::new(Err("not asked yet".to_owned())),
-        }
+        Self(watch::Sender::new(unmet.map(|(condition, problem)| (condition, problem.to_owned())).into()))
     }
 
-    /// Notes why a condition is unmet, or that it is met. Returns whether that is news.
-    pub fn set(&self, condition: Condition, problem: Option<String>) -> bool {
-        self.unmet.send_if_modified(|unmet| match problem {
-            Some(problem) => unmet.insert(condition, problem.clone()) != Some(problem),
-            None => unmet.remove(&condition).is_some(),
-        })
-    }
-
-    /// Likewise, and logs a new problem.
+    /// Records why a condition is not met, or with `None` that it is. A problem is logged when it changes.
     pub fn report(&self, condition: Condition, problem: Option<String>) {
-        if let (true, Some(problem)) = (self.set(condition, problem.clone()), problem) {
+        let has_changed = self.0.send_if_modified(|unmet| match &problem {
+            Some(problem) => unmet.insert(condition, problem.clone()).as_ref() != Some(problem),
+            None => unmet.remove(&condition).is_some(),
+        });
+        if let Some(problem) = problem.filter(|_| has_changed) {
             tracing::error!("Not ready: {problem}");
         }
     }
 
     pub fn problems(&self) -> Vec<String> {
-        self.unmet.borrow().values().cloned().collect()
+        self.0.borrow().values().cloned().collect()
     }
 
+    /// Waits until every condition is met.
     pub async fn ready(&self) {
-        drop(self.unmet.subscribe().wait_for(BTreeMap::is_empty).await);
+        drop(self.0.subscribe().wait_for(BTreeMap::is_empty).await);
+    }
+}
+
+/// The latest result of asking the metadata service for the instance ID, which is kube2iam's health check.
+pub struct Liveness(watch::Receiver<Result<String, UpstreamError>>);
+
+impl Liveness {
+    /// Asks once, and then goes on polling in the background.
+    pub async fn start(upstream: Arc<Upstream>, gauge: IntGauge) -> Self {
+        let (sender, receiver) = watch::channel(poll(&upstream, &gauge, None).await);
+        tokio::spawn(async move {
+            loop {
+                let last_error = sender.borrow().clone().err();
+                tokio::time::sleep(if last_error.is_none() { POLL_INTERVAL } else { RETRY_INTERVAL }).await;
+                drop(sender.send_replace(poll(&upstream, &gauge, last_error).await));
+            }
+        });
+        Self(receiver)
     }
 
-    pub fn instance_id(&self) -> Result<String, String> {
-        self.instance_id.lock().clone()
+    pub fn instance_id(&self) -> Result<String, UpstreamError> {
+        self.0.borrow().clone()
     }
+}
 
-    /// Asks the metadata service for the instance's ID once.
-    pub async fn poll(&self, upstream: &Upstream, metrics: &Metrics) {
-        let outcome = upstream.text("meta-data/instance-id").await;
-        metrics.health.set(outcome.is_ok().into());
-        let last = std::mem::replace(&mut *self.instance_id.lock(), outcome.clone());
-        if let (true, Err(cause)) = (last != outcome, outcome) {
-            tracing::warn!("Unhealthy: {cause}");
-        }
+/// Logs an error unless it equals the `last` one.
+async fn poll(
+    upstream: &Upstream,
+    gauge: &IntGauge,
+    last: Option<UpstreamError>,
+) -> Result<String, UpstreamError> {
+    let result = upstream.text("meta-data/instance-id").await;
+    gauge.set(result.is_ok().into());
+    if let Some(error) = result.as_ref().err().filter(|error| last.as_ref() != Some(error)) {
+        tracing::warn!("Unhealthy: {error}");
     }
-
-    pub async fn keep_polling(self: Arc<Self>, upstream: Arc<Upstream>, metrics: Arc<Metrics>) {
-        loop {
-            tokio::time::sleep(if self.instance_id().is_ok() { POLL_INTERVAL } else { RETRY_INTERVAL }).await;
-            self.poll(&upstream, &metrics).await;
-        }
-    }
+    result
 }

@@ -1,31 +1,33 @@
-//! Fetches credentials as soon as a pod is scheduled, so that they are there when it starts.
+//! Fetches credentials as soon as a pod is scheduled, so that they are cached when it starts.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::web::Agent;
+use crate::agent::Agent;
 
-/// A burst of changes is dealt with in one pass.
-const SPACING: Duration = Duration::from_millis(20);
-/// Passes also keep credentials from being dropped as unwanted, so they come well within that time.
-const LONGEST_SPACING: Duration = Duration::from_secs(10);
+/// The pause after each pass, so that a burst of changes is handled in one.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// Each pass also marks the credentials as in use, so this must stay well below the cache's `IDLE_TIMEOUT`.
+const MAX_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Runs for ever. It also warns, once each, of host-network pods that name a role, since they bypass the redirect.
 pub async fn follow_pods(agent: Arc<Agent>) {
-    let (mut changes, mut warned_of) = (agent.callers.changes(), HashSet::new());
+    let (mut changes, mut warned_uids) = (agent.callers.changes(), HashSet::new());
     loop {
         {
             let store = changes.borrow_and_update();
-            agent.cache.keep(store.pods().filter(|pod| !pod.is_on_host_network).filter_map(|pod| {
+            agent.cache.prefetch(store.pods().filter(|pod| !pod.is_on_host_network).filter_map(|pod| {
                 Some((agent.policy.assign(pod, store.allowed_roles(pod)).ok()?, pod.uid.as_str()))
             }));
-            let misled = || store.pods().filter(|pod| pod.is_on_host_network && pod.role.is_some());
-            for pod in misled().filter(|pod| !warned_of.contains(&pod.uid)) {
+            let with_ignored_role =
+                || store.pods().filter(|pod| pod.is_on_host_network && pod.role.is_some());
+            for pod in with_ignored_role().filter(|pod| !warned_uids.contains(&pod.uid)) {
                 agent.reporter.warn_of_host_network(pod);
             }
-            warned_of = misled().map(|pod| pod.uid.clone()).collect();
+            warned_uids = with_ignored_role().map(|pod| pod.uid.clone()).collect();
         }
-        tokio::time::sleep(SPACING).await;
-        drop(tokio::time::timeout(LONGEST_SPACING, changes.changed()).await);
+        tokio::time::sleep(MIN_INTERVAL).await;
+        drop(tokio::time::timeout(MAX_INTERVAL, changes.changed()).await);
     }
 }

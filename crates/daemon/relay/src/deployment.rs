@@ -84,7 +84,8 @@ fn static_pod(options: &Options, arguments: &[String], image: &str) -> String {
         arguments.iter().map(|it| format!("\n    - {}", quoted(&it.replace('$', "$$")))).collect();
     // A kubeconfig on the node is readable only by root. Without one, the relay uses no files and runs as nobody.
     let (user, files) = options.kubeconfig.as_ref().map_or((65534, String::new()), |kubeconfig| {
-        let [kubeconfig, state] = [kubeconfig, &options.state_dir].map(|path| quoted(&path.to_string_lossy()));
+        let [kubeconfig, state] =
+            [kubeconfig, &options.state_dir].map(|path| quoted(&path.to_string_lossy()));
         let files = format!(
             "      # Under SELinux the default type may not use the node's files.
       seLinuxOptions: {{type: spc_t, level: s0}}

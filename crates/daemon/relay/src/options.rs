@@ -31,4 +31,3 @@ pub struct Options {
     #[arg(short = 'v', long = "v", value_name = "LEVEL", default_value_t = 0)]
     pub verbosity: u32,
 }
-

@@ -33,12 +33,7 @@ impl Queue {
     }
 
     /// Queues an Event about the object `regarding`. `kind` is `Normal` or `Warning`. It never blocks.
-    pub fn record(
-        &self,
-        metadata: Value,
-        regarding: Value,
-        [kind, reason, action, note]: [&str; 4],
-    ) {
+    pub fn record(&self, metadata: Value, regarding: Value, [kind, reason, action, note]: [&str; 4]) {
         let instance = &self.instance;
         let namespace = api::ObjectMeta::deserialize(&metadata).unwrap_or_default().namespace;
         let event = json!({
@@ -91,7 +86,8 @@ async fn may_create_events(client: &Client, namespace: &str) -> bool {
     struct ReviewStatus {
         allowed: bool,
     }
-    let request = json!({"namespace": namespace, "verb": "create", "group": "events.k8s.io", "resource": "events"});
+    let request =
+        json!({"namespace": namespace, "verb": "create", "group": "events.k8s.io", "resource": "events"});
     let review = json!({"spec": {"resourceAttributes": request}});
     let response = client.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await;
     response.is_ok_and(|body| Review::deserialize(body).is_ok_and(|review| review.status.allowed))

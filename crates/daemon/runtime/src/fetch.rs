@@ -14,11 +14,16 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_PAGE_LEN: usize = 16 << 20;
 
 /// Sends a request without a body on a new connection, and reads a response body of up to `max_len` bytes.
-pub async fn send_request(address: SocketAddr, request: http::request::Builder, max_len: usize) -> io::Result<Response<Bytes>> {
+pub async fn send_request(
+    address: SocketAddr,
+    request: http::request::Builder,
+    max_len: usize,
+) -> io::Result<Response<Bytes>> {
     let request = request.header(http::header::HOST, address.to_string().trim_end_matches(":80"));
     let request = request.body(Empty::<Bytes>::new()).map_err(io::Error::other)?;
     let stream = TokioIo::new(TcpStream::connect(address).await?);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
     // The task ends when the sender and the response are dropped.
     tokio::spawn(connection);
     let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();

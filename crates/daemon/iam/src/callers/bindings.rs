@@ -1,7 +1,7 @@
-//! Ties each address in a pod's status to the sandbox that had it when that status was first seen.
+//! Binds each address in a pod's status to the sandbox that had it when that status was first seen.
 //!
 //! A status can outlive its sandbox by seconds or, across a reboot, by minutes. Meanwhile the address may be given
-//! to another pod's sandbox, which must not pass for the first.
+//! to another pod's sandbox, which must not be mistaken for the first pod.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -11,33 +11,35 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Pod;
-use crate::sandbox::{Holder, Listings, Sandbox, Sandboxes};
+use crate::pod::Pod;
+use crate::sandbox::{Candidate, DumpCache, Sandbox, Sandboxes};
 
-/// A status gives times in whole seconds.
+/// Times in a pod's status are rounded down to whole seconds.
 const ROUNDING: Duration = Duration::from_secs(1);
-/// By this age the kubelet has long reported a sandbox's pod. If only one running pod claims it, and that status seems
-/// older, then the clock was set.
+/// The kubelet has certainly reported the pod of a sandbox that is this old. So if only one running pod shows the
+/// address and its status seems older than the sandbox, the node's clock was stepped, and the sandbox is that pod's.
 const SETTLED_AGE: Duration = Duration::from_secs(600);
 
-/// What was found at a pod's address.
+/// The result of looking for the sandbox at a pod's address. The variants' names are in the state file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Sighting {
+pub enum SandboxMatch {
+    /// The pod's own sandbox.
     Own(Sandbox),
-    /// No sandbox, or several.
+    /// No sandbox has the address, or several do.
     Nothing,
-    /// One that got the address after the pod's status was written.
+    /// A sandbox that got the address after the pod's status was written.
     Newer,
-    /// One that the node has since lost, by rebooting.
+    /// The pod's sandbox was found before the node last rebooted, and so is gone.
     EarlierBoot,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Binding {
-    sighting: Sighting,
-    /// The pod's [`Pod::started_at`] at the time. Only a later one makes it worth looking again.
+    #[serde(rename = "sighting")]
+    sandbox: SandboxMatch,
+    /// [`Pod::started_at`] at the time of the look-up, which is repeated only after a later start.
     started_at: Option<i64>,
 }
 
@@ -46,27 +48,30 @@ struct Binding {
 pub struct Bindings(BTreeMap<String, BTreeMap<IpAddr, Binding>>);
 
 impl Bindings {
-    pub fn sighting(&self, pod: &Pod, address: IpAddr) -> Option<&Sighting> {
-        Some(&self.0.get(&pod.uid)?.get(&address)?.sighting)
+    pub fn sandbox(&self, pod: &Pod, address: IpAddr) -> Option<&SandboxMatch> {
+        Some(&self.0.get(&pod.uid)?.get(&address)?.sandbox)
     }
 
     /// Each address with its sandbox, which may be gone by now.
     pub fn sandboxes(&self) -> impl Iterator<Item = (IpAddr, &Sandbox)> {
-        self.0.values().flatten().filter_map(|(address, binding)| match &binding.sighting {
-            Sighting::Own(sandbox) => Some((*address, sandbox)),
+        self.0.values().flatten().filter_map(|(address, binding)| match &binding.sandbox {
+            SandboxMatch::Own(sandbox) => Some((*address, sandbox)),
             _ => None,
         })
     }
 
-    pub fn note_reboot(&mut self) {
-        self.0.values_mut().flat_map(BTreeMap::values_mut).for_each(|it| it.sighting = Sighting::EarlierBoot);
+    pub fn mark_rebooted(&mut self) {
+        self.0
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+            .for_each(|it| it.sandbox = SandboxMatch::EarlierBoot);
     }
 
-    /// Forgets what is not in the status of these pods, and looks for the sandboxes of what is new there.
+    /// Drops the bindings of pods and addresses that are gone, and looks up the sandboxes of new or restarted pods.
     pub fn update(&mut self, pods: &[&Arc<Pod>], sandboxes: &mut Sandboxes) {
         let uids: HashSet<_> = pods.iter().map(|pod| &pod.uid).collect();
         self.0.retain(|uid, _| uids.contains(uid));
-        let mut listings = Listings::default();
+        let mut dumps = DumpCache::default();
         for pod in pods {
             if let Some(own) = self.0.get_mut(&pod.uid) {
                 own.retain(|address, _| pod.addresses.contains(address));
@@ -78,54 +83,57 @@ impl Bindings {
                 }
                 let is_shared = pods.iter().any(|it| it.uid != pod.uid && it.addresses.contains(&address));
                 let is_sole_claimant = pod.is_running && !pod.is_terminating && !is_shared;
-                let found = match sandboxes.holders(address, &mut listings) {
-                    Ok(holders) => self.judge(pod, address, holders, is_sole_claimant),
+                let found = match sandboxes.candidates(address, &mut dumps) {
+                    Ok(candidates) => self.choose(pod, address, candidates, is_sole_claimant),
                     Err(error) => {
-                        tracing::warn!(
-                            "Cannot find the sandbox of the pod {pod}: {error}{}",
-                            error.privilege_hint()
-                        );
+                        let hint = error.privilege_hint();
+                        tracing::warn!("Cannot find the sandbox of the pod {pod}: {error}{hint}");
                         continue;
                     }
                 };
-                let sighting = match (found, known.map(|known| &known.sighting)) {
-                    (Sighting::Nothing | Sighting::Newer, Some(own @ Sighting::Own(_))) => own.clone(),
+                // An earlier match is kept unless a new one is certain.
+                let sandbox = match (found, known.map(|known| &known.sandbox)) {
+                    (SandboxMatch::Nothing | SandboxMatch::Newer, Some(own @ SandboxMatch::Own(_))) => {
+                        own.clone()
+                    }
                     (found, _) => found,
                 };
-                let binding = Binding { sighting, started_at: pod.started_at };
+                let binding = Binding { sandbox, started_at: pod.started_at };
                 self.0.entry(pod.uid.clone()).or_default().insert(address, binding);
             }
         }
     }
 
-    fn judge(
+    /// Picks the pod's own sandbox from those that have its address.
+    fn choose(
         &self,
         pod: &Pod,
         address: IpAddr,
-        mut holders: Vec<Holder>,
+        mut candidates: Vec<Candidate>,
         is_sole_claimant: bool,
-    ) -> Sighting {
+    ) -> SandboxMatch {
         let other_owners = |sandbox: &Sandbox| {
             let has_it = |own: &BTreeMap<_, Binding>| {
-                own.values().any(|it| matches!(&it.sighting, Sighting::Own(it) if it == sandbox))
+                own.values().any(|it| matches!(&it.sandbox, SandboxMatch::Own(it) if it == sandbox))
             };
-            Vec::from_iter(
-                self.0.iter().filter(|(uid, own)| **uid != pod.uid && has_it(own)).map(|(_, own)| own),
-            )
+            let owners = self.0.iter().filter(|(uid, own)| **uid != pod.uid && has_it(own));
+            Vec::from_iter(owners.map(|(_, own)| own))
         };
-        // That of a pod with other addresses has only borrowed this one.
-        holders.retain(|holder| other_owners(&holder.sandbox).iter().all(|own| own.contains_key(&address)));
-        // That of the address's last pod may linger.
-        if holders.len() > 1 {
-            holders.retain(|holder| other_owners(&holder.sandbox).is_empty());
+        // Ignore the sandbox of a pod whose status shows other addresses: it has added this address by itself.
+        candidates.retain(|candidate| {
+            other_owners(&candidate.sandbox).iter().all(|own| own.contains_key(&address))
+        });
+        // The sandbox of the address's previous pod may not have been deleted yet.
+        if candidates.len() > 1 {
+            candidates.retain(|candidate| other_owners(&candidate.sandbox).is_empty());
         }
-        let is_anothers = |age| {
+        let is_too_new = |age| {
             is_newer(age, pod.started_at, Timestamp::now()) && !(is_sole_claimant && age >= SETTLED_AGE)
         };
-        match <[Holder; 1]>::try_from(holders) {
-            Ok([Holder { age: Some(age), .. }]) if is_anothers(age) => Sighting::Newer,
-            Ok([holder]) => Sighting::Own(holder.sandbox),
-            Err(_) => Sighting::Nothing,
+        match <[Candidate; 1]>::try_from(candidates) {
+            Ok([Candidate { age: Some(age), .. }]) if is_too_new(age) => SandboxMatch::Newer,
+            Ok([candidate]) => SandboxMatch::Own(candidate.sandbox),
+            Err(_) => SandboxMatch::Nothing,
         }
     }
 }
@@ -142,10 +150,10 @@ mod tests {
 
     #[test]
     fn only_an_address_that_came_after_the_last_start_is_newer() {
-        let judge =
+        let newer =
             |age, start| is_newer(Duration::from_millis(age), start, Timestamp::from_second(10_000).unwrap());
-        assert!(judge(5000, Some(9993)) && judge(599_000, Some(1)));
-        assert!(!judge(5500, Some(9994)), "the start was rounded down");
-        assert!(!judge(5000, None));
+        assert!(newer(5000, Some(9993)) && newer(599_000, Some(1)));
+        assert!(!newer(5500, Some(9994)), "the start was rounded down");
+        assert!(!newer(5000, None));
     }
 }

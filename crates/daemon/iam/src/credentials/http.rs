@@ -1,4 +1,7 @@
-//! Lends the SDK our HTTP client, which reads proxies and roots as kube2iam does. The SDK's own reads them as curl does.
+//! Adapts nodegate's HTTP client for the AWS SDK.
+//!
+//! That client reads the proxy variables and CA roots as Go does, and so as kube2iam did. The SDK's own client follows
+//! curl's conventions.
 
 use std::sync::Arc;
 
@@ -18,7 +21,7 @@ pub fn for_sdk(outbound: Outbound) -> SharedHttpClient {
 
 struct Connector(Arc<Outbound>);
 
-/// The SDK demands it. A proxy's password must not show.
+/// The SDK requires `Debug`. It is not derived, because that would print a proxy's password.
 impl std::fmt::Debug for Connector {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Connector")
@@ -32,9 +35,9 @@ impl HttpConnector for Connector {
             let request = request.try_into_http1x().map_err(|error| ConnectorError::user(error.into()))?;
             // No request to STS or for credentials has a streaming body.
             let request = request.map(|body| Bytes::copy_from_slice(body.bytes().unwrap_or_default()));
-            let answer =
+            let response =
                 outbound.send(request).await.map_err(|failure| ConnectorError::io(failure.into()))?;
-            HttpResponse::try_from(answer.map(SdkBody::from))
+            HttpResponse::try_from(response.map(SdkBody::from))
                 .map_err(|error| ConnectorError::other(error.into(), None))
         })
     }

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
@@ -15,84 +16,92 @@ use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, imds};
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
 use client::{Backoff, Outbound};
+use iam_config::role_name;
 use jiff::Timestamp;
 
 use super::http::for_sdk;
-use super::{Assumption, Grant, Issuer, Refusal, RefusalKind};
+use super::issuer::Issuer;
+use super::types::{Credentials, RoleRequest, StsError, StsErrorKind, StsResult};
 use crate::Error;
+use crate::health::{Condition, Readiness};
 use crate::metadata::Upstream;
-use iam_config::role_name;
 
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
-const CALL_LIMIT: Duration = Duration::from_secs(12);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(12);
 const MAX_MESSAGE_LEN: usize = 500;
 
 #[derive(Clone)]
 pub struct Sts(aws_sdk_sts::Client);
 
 impl Sts {
-    /// Uses the SDK's usual chain of credentials, in which `upstream` is the only metadata service.
+    /// Uses the SDK's default credential chain, with `upstream` as its only metadata service.
     pub async fn new(upstream: &Upstream) -> Result<Self, Error> {
         let region = region(upstream).await?;
         tracing::info!("Using STS in the region {region}");
         let bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()).map(PathBuf::from);
         let outbound = Outbound::from_environment(bundle.as_deref());
-        let http = for_sdk(outbound.map_err(|cause| Error::Flags(vec![format!("AWS_CA_BUNDLE: {cause}")]))?);
+        let http =
+            for_sdk(outbound.map_err(|it| Error::Setting { name: "AWS_CA_BUNDLE", cause: it.into() })?);
         let providers = ProviderConfig::without_region()
             .with_behavior_version(Some(BehaviorVersion::latest()))
             .with_region(Some(region.clone()))
             .with_http_client(http.clone());
         let imds = imds_client(upstream.address, &providers)?;
-        // A profile with `credential_source` would otherwise get a client of the default address.
+        // A profile with `credential_source` would otherwise use the default metadata address.
         let for_profiles = ImdsCredentialsProvider::builder().configure(&providers).imds_client(imds.clone());
         let chain = DefaultCredentialsChain::builder()
             .with_custom_credential_source("Ec2InstanceMetadata", for_profiles.build())
             .configure(providers)
             .region(region.clone())
             .imds_client(imds);
-        let limits =
-            TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_LIMIT).operation_timeout(CALL_LIMIT);
+        let timeouts = TimeoutConfig::builder()
+            .operation_attempt_timeout(ATTEMPT_TIMEOUT)
+            .operation_timeout(CALL_TIMEOUT);
         let loader = aws_config::defaults(BehaviorVersion::latest())
             .http_client(http)
             .region(region)
             .credentials_provider(chain.build().await)
-            .timeout_config(limits.build());
+            .timeout_config(timeouts.build());
         Ok(Self(aws_sdk_sts::Client::new(&loader.load().await)))
     }
 
-    /// Returns once STS has accepted the node's credentials, and tells `report` of each failure until then.
-    pub async fn reach(&self, report: impl Fn(String)) {
+    /// Keeps the agent unready until STS has accepted the node's credentials once. A later outage does not affect
+    /// readiness, because taking the node out of service would not bring STS back.
+    pub async fn check_once(self, readiness: Arc<Readiness>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
-        // The call needs no permission, but the policy of a VPC endpoint may deny it.
         while let Err(error) = Box::pin(self.0.get_caller_identity().send()).await {
-            match explain(&error, None) {
-                Refusal { kind: RefusalKind::Denied, .. } => break,
-                refusal => report(refusal.explanation),
+            let StsError { kind, explanation, .. } = classify(&error, None);
+            // A denial counts as success: the call needs no permission, but a VPC endpoint's policy may deny it.
+            if kind == StsErrorKind::Denied {
+                break;
             }
+            readiness.report(Condition::Sts, Some(format!("STS cannot be used: {explanation}")));
             tokio::time::sleep(backoff.next()).await;
         }
+        readiness.report(Condition::Sts, None);
     }
 }
 
 impl Issuer for Sts {
-    async fn assume(&self, assumption: &Assumption, lifetime: Duration) -> Result<Grant, Refusal> {
-        let call = (self.0.assume_role().role_arn(&assumption.arn))
-            .role_session_name(&assumption.session_name)
-            .set_external_id(assumption.external_id.clone())
+    async fn assume(&self, request: &RoleRequest, lifetime: Duration) -> StsResult<Credentials> {
+        let call = (self.0.assume_role().role_arn(&request.arn))
+            .role_session_name(&request.session_name)
+            .set_external_id(request.external_id.clone())
             .set_duration_seconds(lifetime.as_secs().try_into().ok());
-        let answer = call.send().await.map_err(|error| explain(&error, Some(&assumption.arn)))?;
-        let grant = answer.credentials().and_then(|keys| {
+        let response = call.send().await.map_err(|error| classify(&error, Some(&request.arn)))?;
+        let credentials = response.credentials().and_then(|keys| {
             let parts = [keys.access_key_id(), keys.secret_access_key(), keys.session_token()];
             let expiration = Timestamp::from_second(keys.expiration().secs()).ok()?;
-            (!parts.contains(&"")).then(|| Grant::new(parts, expiration))
+            (!parts.contains(&"")).then(|| Credentials::new(parts, expiration))
         });
-        grant.filter(Grant::is_usable).ok_or_else(|| {
-            Refusal::unavailable("STS gave no credentials that are valid now; check the node's clock")
+        credentials.filter(Credentials::is_usable).ok_or_else(|| {
+            StsError::unavailable("STS gave no credentials that are valid now; check the node's clock")
         })
     }
 }
 
-/// The SDK's own search would end at the default metadata address, so the last step is ours.
+/// The region from the environment or the profile, or else from `upstream`. The SDK's default chain is not used,
+/// because its last step would ask the default metadata address.
 async fn region(upstream: &Upstream) -> Result<Region, Error> {
     let configured = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
         .or_else(ProfileFileRegionProvider::new());
@@ -102,31 +111,34 @@ async fn region(upstream: &Upstream) -> Result<Region, Error> {
     }
 }
 
-/// It never goes through a proxy, which would see the node's keys and answer with its own.
+/// The client for the node's own credentials. It never uses an HTTP proxy, which would reach the metadata service of
+/// the proxy's instance, and could read the credentials.
 fn imds_client(address: SocketAddr, providers: &ProviderConfig) -> Result<imds::Client, Error> {
     let direct = providers.clone().with_http_client(for_sdk(Outbound::direct()));
     let builder = imds::Client::builder().configure(&direct).endpoint(format!("http://{address}"));
-    Ok(builder.map_err(|error| Error::Flags(vec![format!("--metadata-addr: {error}")]))?.build())
+    Ok(builder.map_err(|cause| Error::Setting { name: "--metadata-addr", cause })?.build())
 }
 
-fn explain<E>(error: &SdkError<E>, role: Option<&str>) -> Refusal
+/// Classifies an SDK error, and adds the likely fix. `role` is the ARN that was requested, if any.
+fn classify<E>(error: &SdkError<E>, role: Option<&str>) -> StsError
 where
     E: ProvideErrorMetadata + std::error::Error + 'static,
 {
     let Some(code) = error.code() else {
-        // The SDK's fuller form prints whole answers, and what a credential source says is not for pods.
+        // The causes go only to the log, because pods must not see what a credential source says. The SDK's
+        // `DisplayErrorContext` is not used, because it prints whole responses.
         let causes = std::iter::successors(error.source(), |&cause| cause.source());
         let causes: Vec<_> = causes.map(|cause| first_line(&cause.to_string())).collect();
         let status = error.raw_response().map(|answer| answer.status().as_u16());
         tracing::warn!(role, status, "No usable answer from STS: {error}: {}", causes.join(": "));
-        return Refusal::unavailable(
+        return StsError::unavailable(
             "STS did not answer, or the node has no credentials of its own; check the node's instance profile, \
              its route to STS, AWS_ENDPOINT_URL_STS, HTTPS_PROXY and AWS_CA_BUNDLE",
         );
     };
     let message = first_line(error.message().unwrap_or_default());
     let is_own_role = role.is_some_and(|arn| message.contains(&format!(":assumed-role/{}/", role_name(arn))));
-    let mend = match code {
+    let fix = match code {
         "AccessDenied" if is_own_role => Some(
             "This is the node's own role, which lacks self-trust: its trust policy must name the role itself. \
              Better, give the pod a role of its own",
@@ -139,15 +151,12 @@ where
         "RegionDisabledException" => Some("Activate STS in this region, or set AWS_REGION to another"),
         _ => None,
     };
-    let explanation = format!("{code}: {}. {}", message.trim_end_matches('.'), mend.unwrap_or_default());
-    Refusal {
-        code: first_line(code),
-        explanation: explanation.trim_end().to_owned(),
-        kind: RefusalKind::of(code),
-    }
+    let explanation = format!("{code}: {}. {}", message.trim_end_matches('.'), fix.unwrap_or_default());
+    let explanation = explanation.trim_end().to_owned();
+    StsError { code: first_line(code), explanation, kind: StsErrorKind::of(code) }
 }
 
-/// After a wrong signature AWS goes on to quote the request, with the node's session token.
+/// Drops all further lines: after a signature error they quote the request, including the node's session token.
 fn first_line(text: &str) -> String {
     text.lines().next().unwrap_or_default().chars().take(MAX_MESSAGE_LEN).collect()
 }

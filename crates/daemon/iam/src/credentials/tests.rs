@@ -1,30 +1,42 @@
-//! The cache over hours, on a paused clock, which no real STS could follow.
+//! Tests of the cache over hours, with a paused clock and a fake STS.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use iam_config::Lifetimes;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
 
-use super::*;
+use super::cache::{Cache, IDLE_TIMEOUT};
+use super::issuer::{Issuer, MAX_CONCURRENT_CALLS};
+use super::types::{Credentials, RoleRequest, StsError, StsErrorKind};
+use crate::metrics::Metrics;
 
 const LATENCY: Duration = Duration::from_millis(400);
 
-#[derive(Clone, Default)]
-struct Scripted {
+#[derive(Clone)]
+struct FakeSts {
     calls: Arc<Mutex<Vec<Instant>>>,
-    failure: Arc<Mutex<Option<Refusal>>>,
+    failure: Arc<Mutex<Option<StsError>>>,
+    metrics: Arc<Metrics>,
 }
 
-impl Issuer for Scripted {
-    async fn assume(&self, _: &Assumption, lifetime: Duration) -> Result<Grant, Refusal> {
+impl Issuer for FakeSts {
+    async fn assume(&self, _: &RoleRequest, lifetime: Duration) -> Result<Credentials, StsError> {
         self.calls.lock().push(Instant::now());
         sleep(LATENCY).await;
         let failure = self.failure.lock().clone();
-        failure.map_or_else(|| Ok(Grant::new(["id", "secret", "token"], Timestamp::now() + lifetime)), Err)
+        failure
+            .map_or_else(|| Ok(Credentials::new(["id", "secret", "token"], Timestamp::now() + lifetime)), Err)
     }
 }
 
-impl Scripted {
+impl FakeSts {
     fn fail(&self, code: &str) {
-        *self.failure.lock() = Some(Refusal { kind: RefusalKind::of(code), ..Refusal::unavailable("no") });
+        *self.failure.lock() = Some(StsError { kind: StsErrorKind::of(code), ..StsError::unavailable("no") });
     }
 
     fn count(&self) -> usize {
@@ -32,13 +44,14 @@ impl Scripted {
     }
 }
 
-fn cache(failure: Duration) -> (Arc<Cache<Scripted>>, Scripted) {
-    let (sts, lifetimes) = (Scripted::default(), Lifetimes { session: Duration::from_mins(30), failure });
-    (Arc::new(Cache::new(sts.clone(), lifetimes, Arc::new(Metrics::new()))), sts)
+fn cache(failure: Duration) -> (Arc<Cache<FakeSts>>, FakeSts) {
+    let sts = FakeSts { calls: Arc::default(), failure: Arc::default(), metrics: Arc::new(Metrics::new()) };
+    let lifetimes = Lifetimes { session: Duration::from_mins(30), failure };
+    (Arc::new(Cache::new(sts.clone(), lifetimes, Arc::clone(&sts.metrics))), sts)
 }
 
-fn role(number: usize) -> Assumption {
-    Assumption { arn: format!("role-{number}"), external_id: None, session_name: "session".to_owned() }
+fn role(number: usize) -> RoleRequest {
+    RoleRequest { arn: format!("role-{number}"), external_id: None, session_name: "session".to_owned() }
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,7 +76,7 @@ async fn over_twenty_minutes_always_remain_and_refreshes_drift_apart() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn any_failure_but_a_denial_is_bridged_until_the_credentials_expire() {
+async fn cached_credentials_are_served_through_any_error_but_a_denial() {
     for code in ["UnknownError", "Throttling", "ExpiredToken", "ValidationError", "RegionDisabledException"] {
         let (cache, sts) = cache(Duration::ZERO);
         assert!(cache.get(&role(0), "pod").await.is_ok());
@@ -74,8 +87,8 @@ async fn any_failure_but_a_denial_is_bridged_until_the_credentials_expire() {
         assert!(cache.get(&role(0), "pod").await.is_err());
         sts.failure.lock().take();
         sleep(Duration::from_secs(61)).await;
-        let recovers_unasked = cache.slot(&role(0), "pod").unwrap().at_hand().is_some();
-        assert_eq!(recovers_unasked, RefusalKind::of(code) == RefusalKind::Unavailable, "{code}");
+        let recovers_in_background = cache.entry(&role(0), "pod").unwrap().cached().is_some();
+        assert_eq!(recovers_in_background, StsErrorKind::of(code) == StsErrorKind::Unavailable, "{code}");
         assert!(cache.get(&role(0), "pod").await.is_ok());
     }
 }
@@ -86,7 +99,7 @@ async fn a_withdrawn_trust_ends_the_credentials_at_the_next_refresh() {
     assert!(cache.get(&role(0), "pod").await.is_ok());
     sts.fail("AccessDenied");
     sleep(Duration::from_mins(20)).await;
-    assert_eq!(sts.count(), 2, "a denial is not retried unasked");
+    assert_eq!(sts.count(), 2, "a denial is not retried in the background");
     assert!(cache.get(&role(0), "pod").await.is_err());
 }
 
@@ -106,18 +119,18 @@ async fn a_denied_pod_that_keeps_asking_causes_few_calls() {
 #[tokio::test(start_paused = true)]
 async fn a_pod_that_keeps_changing_its_role_harms_no_other() {
     let (cache, sts) = cache(Duration::ZERO);
-    cache.keep((0..1000).map(|number| (role(number), "restless")));
-    assert!(cache.get(&role(999), "calm").await.is_ok());
+    cache.prefetch((0..1000).map(|number| (role(number), "changing")));
+    assert!(cache.get(&role(999), "stable").await.is_ok());
     assert_eq!(sts.count(), 6);
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_nodes_calls_are_paced() {
+async fn the_nodes_calls_are_rate_limited() {
     let (cache, sts) = cache(Duration::ZERO);
     let uids: Vec<_> = (0..1000).map(|number| number.to_string()).collect();
-    cache.keep(uids.iter().enumerate().map(|(number, uid)| (role(number), uid.as_str())));
+    cache.prefetch(uids.iter().enumerate().map(|(number, uid)| (role(number), uid.as_str())));
     sleep(LATENCY / 2).await;
-    assert_eq!(sts.count(), MAX_CALLS_AT_ONCE);
+    assert_eq!(sts.count(), MAX_CONCURRENT_CALLS);
     sleep(Duration::from_millis(9810)).await;
     assert_eq!(sts.count(), 256 + 10 * 20);
 }
@@ -125,12 +138,11 @@ async fn the_nodes_calls_are_paced() {
 #[tokio::test(start_paused = true)]
 async fn a_role_that_no_pod_wants_is_dropped_with_its_metrics() {
     let (cache, sts) = cache(Duration::ZERO);
-    let has_series =
-        || cache.source.metrics.registry.gather().iter().any(|it| it.name().contains("iam_request"));
-    cache.keep([(role(0), "pod")]);
-    sleep(LINGER).await;
+    let has_series = || sts.metrics.registry.gather().iter().any(|it| it.name().contains("iam_request"));
+    cache.prefetch([(role(0), "pod")]);
+    sleep(IDLE_TIMEOUT).await;
     assert!(has_series());
-    cache.keep([]);
+    cache.prefetch([]);
     sleep(Duration::from_hours(1)).await;
     assert_eq!((sts.count(), has_series()), (1, false));
 }

@@ -1,21 +1,24 @@
-//! What a path means. It is made canonical once, and only that form is ever judged or passed on.
+//! Classifies a request's path. The path is normalised once, and only that form is checked or forwarded.
 
 use iam_config::metadata_path::{AllowedPath, is_allowed, is_version};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
-    Token {
-        is_latest: bool,
-    },
+    /// `api/token`, under the version `latest` or another.
+    Token { is_latest: bool },
+    /// `meta-data/iam`.
     IamListing,
+    /// `meta-data/iam/info`.
     IamInfo,
+    /// `meta-data/iam/security-credentials`.
     RoleListing,
-    /// With the role's name as the caller wrote it.
+    /// A role's credentials, with the role's name as the caller wrote it.
     Credentials(String),
-    /// With the canonical path, which is safe to send as it is.
+    /// An allowed item of the real service, with the normalised path, which is safe to forward.
     Upstream(String),
-    /// User data or tags: hidden, but of a kind that programs need.
-    Withheld,
+    /// Hidden too, but programs may really need these, so a denial earns an Event.
+    UserDataOrTags,
+    /// Everything else.
     Hidden,
 }
 
@@ -43,7 +46,7 @@ impl Route {
                 let final_slash = if decoded.ends_with('/') { "/" } else { "" };
                 Self::Upstream(format!("/{}{final_slash}", segments.join("/")))
             }
-            [_, "user-data", ..] | [_, "meta-data", "tags", ..] => Self::Withheld,
+            [_, "user-data", ..] | [_, "meta-data", "tags", ..] => Self::UserDataOrTags,
             _ => Self::Hidden,
         }
     }
@@ -68,10 +71,10 @@ mod tests {
     ];
     const SEPARATORS: [&str; 14] =
         ["/", "/", "/", "//", "/./", "%2f", "%252F", "\\", "%5c", "/x/../", ";/", "%00/", "%3f/", "%20/"];
-    const CLIMBS: [&str; 9] =
+    const TRAVERSALS: [&str; 9] =
         ["..", "%2e%2e", "%252e%252e", "..;", "...", ".%2E", "..%00", "..%20", "%c0%ae%c0%ae"];
 
-    /// How the most forgiving server imaginable would read a path, below the version.
+    /// The path after the version, as the most lenient server imaginable would decode it.
     fn read_loosely(path: &str) -> String {
         let decode =
             |text: String| percent_encoding::percent_decode_str(&text).decode_utf8_lossy().into_owned();
@@ -87,13 +90,14 @@ mod tests {
         segments.get(1..).unwrap_or_default().join("/")
     }
 
-    /// A secret, reached directly or by climbing out of an open folder, with odd separators and letters.
+    /// A secret path, reached directly or by traversal from an allowed folder, with odd separators and encodings.
     fn spelling() -> impl Strategy<Value = String> {
         let start = select(&["", "meta-data/placement", "meta-data/network/interfaces", "dynamic"][..]);
         let separators = prop::collection::vec(prop_oneof![3 => Just("/"), 1 => select(&SEPARATORS[..])], 16);
         let letters = prop::collection::vec((0..60usize, 0..3u8), 0..3);
-        let parts = (select(&["latest", "2021-07-15"][..]), start, select(&CLIMBS[..]), select(&SECRETS[..]));
-        (parts, separators, letters).prop_map(|((version, start, climb, secret), separators, letters)| {
+        let parts =
+            (select(&["latest", "2021-07-15"][..]), start, select(&TRAVERSALS[..]), select(&SECRETS[..]));
+        (parts, separators, letters).prop_map(|((version, start, traversal, secret), separators, letters)| {
             let respell = |(at, letter): (usize, char)| match letters.iter().find(|(place, _)| *place == at) {
                 Some((_, 0)) => letter.to_uppercase().to_string(),
                 Some((_, 1)) => format!("%{:x}", u32::from(letter)),
@@ -102,7 +106,7 @@ mod tests {
             };
             let secret: String = secret.char_indices().map(respell).collect();
             let folders = start.split_terminator('/');
-            let segments = [version].into_iter().chain(folders.clone()).chain(folders.map(|_| climb));
+            let segments = [version].into_iter().chain(folders.clone()).chain(folders.map(|_| traversal));
             segments
                 .chain(secret.split('/'))
                 .zip(separators)
@@ -115,21 +119,21 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn no_spelling_of_a_hidden_path_is_passed_on(path in spelling()) {
+        fn no_spelling_of_a_hidden_path_is_forwarded(path in spelling()) {
             if let Route::Upstream(sent) = Route::of(&path, &[]) {
                 prop_assert!(!SECRETS.contains(&read_loosely(&sent).as_str()), "{path} was sent as {sent}");
             }
         }
 
         #[test]
-        fn no_opening_reaches_the_nodes_role(path in spelling()) {
+        fn no_allowed_path_reaches_the_nodes_role(path in spelling()) {
             if let Route::Upstream(sent) = Route::of(&path, &["meta-data/*".parse().unwrap()]) {
                 prop_assert!(!read_loosely(&sent).starts_with("meta-data/iam"), "{path} was sent as {sent}");
             }
         }
 
         #[test]
-        fn what_is_passed_on_has_only_one_reading(tail in "[a-c./%25eEfF;\\\\ ]{0,16}") {
+        fn what_is_forwarded_has_only_one_reading(tail in "[a-c./%25eEfF;\\\\ ]{0,16}") {
             if let Route::Upstream(sent) = Route::of(&format!("/latest/meta-data/spot/{tail}"), &[]) {
                 prop_assert!(sent.parse::<http::Uri>().is_ok() && !sent.contains(['%', ';']) && !sent.contains("//"));
                 prop_assert_eq!(Route::of(&sent, &[]), Route::Upstream(sent));
@@ -138,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn open_paths_are_passed_on_in_canonical_form() {
+    fn allowed_paths_are_forwarded_in_canonical_form() {
         for (raw, sent) in [
             ("/latest//meta-data/./x/../%69nstance-id", "/latest/meta-data/instance-id"),
             ("/2021-07-15/meta-data/placement/", "/2021-07-15/meta-data/placement/"),
@@ -153,11 +157,15 @@ mod tests {
     }
 
     #[test]
-    fn an_opening_opens_what_it_names_and_no_more() {
+    fn allow_route_allows_what_it_names_and_no_more() {
         let allowed_paths = ["/latest/user-data", "meta-data/tags/*"].map(|text| text.parse().unwrap());
         let is_sent = |path| matches!(Route::of(&format!("/1.0/{path}"), &allowed_paths), Route::Upstream(_));
         assert_eq!(["user-data", "meta-data/tags", "meta-data/tags/instance/Name"].map(is_sent), [true; 3]);
         assert_eq!(["user-data/x", "meta-data/tagsx", "meta-data/public-keys"].map(is_sent), [false; 3]);
+    }
+
+    #[test]
+    fn allow_route_refuses_wildcards_traversals_and_the_nodes_role() {
         for text in ["", "*", "/latest/*", "latest", "meta-data/IAM/*", "api/token", "user-.*", "a/../b"] {
             assert!(text.parse::<AllowedPath>().is_err(), "{text}");
         }

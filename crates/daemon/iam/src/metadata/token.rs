@@ -1,16 +1,19 @@
-//! IMDSv2 tokens that are good for one pod only. They are signed, not stored, so no pod can fill a table.
+//! IMDSv2 tokens that are valid for one pod only. They are signed rather than stored, so no pod can exhaust memory.
 
 use std::io;
 use std::path::Path;
 
 use aws_lc_rs::hmac;
-use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http::HeaderName;
 use jiff::Timestamp;
 
+pub const TOKEN_HEADER: HeaderName = HeaderName::from_static("x-aws-ec2-metadata-token");
+pub const TOKEN_TTL_HEADER: HeaderName = HeaderName::from_static("x-aws-ec2-metadata-token-ttl-seconds");
+/// EC2's limit on a token's lifetime.
 pub const MAX_TOKEN_SECONDS: u16 = 21_600;
-/// The file is the bare key, so its name carries the format's version.
+/// The file holds only the raw key, so its name carries the format's version.
 const KEY_FILE: &str = "token-key-v1";
 
 type Secret = [u8; 32];
@@ -18,29 +21,26 @@ type Secret = [u8; 32];
 pub struct Tokens(hmac::Key);
 
 impl Tokens {
-    /// The key is kept in `state_dir` where that can be written, since SDKs hold a token for hours.
+    /// Loads or creates the signing key. It is saved in `state_dir` if possible, because SDKs keep a token for hours.
     pub fn open(state_dir: &Path) -> io::Result<Self> {
         let path = state_dir.join(KEY_FILE);
-        let secret = match std::fs::read(&path).ok().and_then(|bytes| Secret::try_from(bytes).ok()) {
-            Some(secret) => secret,
-            None => {
-                let mut secret = Secret::default();
-                SystemRandom::new()
-                    .fill(&mut secret)
-                    .map_err(|_| io::Error::other("no source of randomness"))?;
-                if let Err(error) = atomic_file::replace(&path, &secret, 0o600) {
-                    tracing::warn!(
-                        "Pods' IMDSv2 tokens will not outlast a restart: cannot write {}: {error}; mount a \
-                         writable host folder there, or set --state-dir",
-                        path.display()
-                    );
-                }
-                secret
+        let mut secret = Secret::default();
+        if let Some(saved) = std::fs::read(&path).ok().and_then(|bytes| Secret::try_from(bytes).ok()) {
+            secret = saved;
+        } else {
+            aws_lc_rs::rand::fill(&mut secret).map_err(|_| io::Error::other("no source of randomness"))?;
+            if let Err(error) = atomic_file::replace(&path, &secret, 0o600) {
+                tracing::warn!(
+                    "Pods' IMDSv2 tokens will not outlast a restart: cannot write {}: {error}; mount a writable host \
+                     folder there, or set --state-dir",
+                    path.display()
+                );
             }
-        };
+        }
         Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, &secret)))
     }
 
+    /// A token is its expiry in milliseconds, followed by an HMAC of that expiry and the pod's UID, in Base64.
     pub fn issue(&self, uid: &str, seconds: u16, now: Timestamp) -> String {
         let expiry = (now.as_millisecond() + 1000 * i64::from(seconds)).to_be_bytes();
         let signature = hmac::sign(&self.0, &[&expiry, uid.as_bytes()].concat());

@@ -1,4 +1,5 @@
-//! Whether Cilium lets its pods' packets pass netfilter. The node does not show that, so its ConfigMap is read.
+//! Whether Cilium sends its pods' packets through netfilter. The node does not show that, so the agent watches
+//! Cilium's ConfigMap.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +10,14 @@ use iam_config::{CILIUM_CONFIG, CLUSTER_ROLE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// Pods' packets go straight to the uplink, past the redirect and the lock.
+    /// Pods' packets go straight to the uplink, and bypass both nftables and the routing rules.
     has_bpf_host_routing: bool,
-    /// A CiliumLocalRedirectPolicy may redirect them in eBPF.
+    /// A CiliumLocalRedirectPolicy may redirect pods' requests in eBPF.
     has_local_redirects: bool,
 }
 
 impl Config {
-    /// Cilium turns eBPF host routing off by itself unless it replaces kube-proxy and needs no iptables masquerading.
+    /// Cilium falls back from eBPF host routing unless it replaces kube-proxy and needs no iptables masquerading.
     fn parse(data: &BTreeMap<String, String>) -> Self {
         let is_on = |key: &str, default| data.get(key).map_or(default, |it| it == "true" || it == "strict");
         let masquerades = (is_on("enable-ipv4", true) && is_on("enable-ipv4-masquerade", true))
@@ -36,15 +37,15 @@ pub enum Cilium {
     #[default]
     Unread,
     Forbidden,
-    /// By namespace.
+    /// Every ConfigMap of that name, by namespace.
     Read(BTreeMap<String, Config>),
 }
 
-/// What becomes of a Cilium pod's request.
+/// The path that a Cilium pod's request takes.
 pub enum Path {
     Netfilter,
     LocalRedirect,
-    /// Why it may reach the metadata service, and what to do.
+    /// The request may reach the real metadata service. The text gives the cause and the fix.
     Unguarded(String),
 }
 
@@ -70,7 +71,7 @@ impl Cilium {
         }
     }
 
-    /// `installs_dnat` is whether the redirect is meant to be ours.
+    /// `installs_dnat` is false if another program, which may be Cilium, is meant to redirect.
     pub fn path(&self, installs_dnat: bool) -> Path {
         let configs = match self {
             Self::Unread => return Path::Unguarded(format!("{CILIUM_CONFIG} has not been read yet")),
@@ -80,7 +81,7 @@ impl Cilium {
                      ConfigMaps named {CILIUM_CONFIG}"
                 ));
             }
-            // Any tenant can make a ConfigMap of that name, so the usual one overrules the rest.
+            // Any tenant can create a ConfigMap of that name, so the one in kube-system overrides all others.
             Self::Read(all) => all.get("kube-system").map_or_else(|| all.values().collect(), |it| vec![it]),
         };
         if !installs_dnat && !configs.is_empty() && configs.iter().all(|it| it.has_local_redirects) {

@@ -1,24 +1,25 @@
-//! Ties each address on a Linux bridge to its port, for the traffic between pods and the daemon.
+//! Anti-spoofing rules for pods on a Linux bridge. A *pin* allows an address on one bridge port only, for the traffic
+//! between pods and the agent.
 //!
-//! A route cannot tell a bridge's ports apart. Answers are pinned as well as requests, since a pod with `NET_RAW` can
-//! draw a neighbour's packets to itself by ARP.
+//! The reverse-path check cannot tell a bridge's ports apart. Responses are checked as well as requests, because a pod
+//! with `NET_RAW` can attract a neighbour's packets by ARP spoofing.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use iam_config::Redirect;
 use netfilter::nft::Side::{self, Destination, Source};
 use netfilter::nft::Statement::{self, Drop, FromPort, Goto, NotFrom, NotTo, OfFamily, ToPort, Within};
 use netfilter::nft::{Chain, ChainKind, Hook, HookPoint, Interface, Rule, Table};
 use netfilter::{Family, Protocol};
 
-use super::Redirect;
-use super::tables::Wanted;
+use super::tables::DesiredTable;
 
 const FORMAT: &str = "nodegate iam pins, format 1";
-/// Before br_netfilter, which translates requests while they are still in the bridge.
+/// Before br_netfilter, which applies DNAT to requests while they are still in the bridge.
 const PRIORITY: i32 = -300;
 
-/// The name of each address's port.
+/// The name of each address's bridge port.
 pub type Pins = BTreeMap<IpAddr, String>;
 
 pub const fn table(family: Family) -> Table {
@@ -28,25 +29,25 @@ pub const fn table(family: Family) -> Table {
     }
 }
 
-pub fn wanted(redirect: &Redirect, pins: &Pins, family: Family) -> Wanted {
+pub fn desired(redirect: &Redirect, pins: &Pins, family: Family) -> DesiredTable {
     let pins = pins.iter().filter(|(address, _)| Family::of(**address) == family);
     let pins: Vec<_> =
         pins.filter_map(|(address, port)| Some((*address, Interface::new(port, false)?))).collect();
     if pins.is_empty() {
-        return Wanted::absent(table(family));
+        return DesiredTable::absent(table(family));
     }
     let direction = |name: &str,
                      point,
-                     [ours, pods]: [Side; 2],
+                     [agent, pods]: [Side; 2],
                      port: fn(u16) -> Statement,
-                     elsewhere: fn(Interface) -> Statement| {
+                     other_port: fn(Interface) -> Statement| {
         let (inner, tcp) = (format!("{name}-by-port"), Statement::Protocol(Protocol::Tcp));
-        let frontend_addresses = redirect.frontend_addresses().filter(|it| Family::of(it.ip()) == family);
-        let select = frontend_addresses.map(|it| {
-            [OfFamily, Within(ours, it.ip().into()), tcp.clone(), port(it.port()), Goto(inner.clone())]
+        let frontends = redirect.frontend_addresses().filter(|it| Family::of(it.ip()) == family);
+        let select = frontends.map(|it| {
+            [OfFamily, Within(agent, it.ip().into()), tcp.clone(), port(it.port()), Goto(inner.clone())]
         });
         let check = pins.iter().map(|(address, port)| {
-            [OfFamily, Within(pods, (*address).into()), elsewhere(port.clone()), Drop]
+            [OfFamily, Within(pods, (*address).into()), other_port(port.clone()), Drop]
         });
         let hook = Some(Hook { kind: ChainKind::Filter, point, priority: PRIORITY });
         [
@@ -56,5 +57,5 @@ pub fn wanted(redirect: &Redirect, pins: &Pins, family: Family) -> Wanted {
     };
     let requests = direction("requests", HookPoint::Prerouting, [Destination, Source], ToPort, NotFrom);
     let answers = direction("answers", HookPoint::Postrouting, [Source, Destination], FromPort, NotTo);
-    Wanted { table: table(family), comment: FORMAT, chains: [requests, answers].concat() }
+    DesiredTable { table: table(family), comment: FORMAT, chains: [requests, answers].concat() }
 }

@@ -2,12 +2,12 @@
 //!
 //! | Hook | What it does |
 //! |---|---|
-//! | Prerouting, filter | Drops a pod's request whose source address is behind another interface |
-//! | Prerouting, NAT | Sends pods' requests to the daemon |
-//! | Forward | Refuses whatever is still bound for the metadata service |
+//! | Prerouting, filter | Drops a pod's request that fails the reverse-path check |
+//! | Prerouting, NAT | DNATs pods' requests to the agent |
+//! | Forward | Rejects whatever is still bound for the metadata service |
 //!
-//! The last makes mistakes fail closed: no `--iptables`, a wrong interface, an IP family with no `--host-ip`, or a
-//! connection that is older than the rules.
+//! The forward rule makes mistakes fail closed: no `--iptables`, a wrong interface, an IP family with no `--host-ip`,
+//! or a connection that is older than the rules.
 
 use std::net::SocketAddr;
 
@@ -16,32 +16,33 @@ use netfilter::nft::Statement::{self, Drop, FailsReversePath, From, Goto, IsLoca
 use netfilter::nft::{Chain, ChainKind, Connection, Hook, HookPoint, Interface, Rule, Side, Table};
 use netfilter::{Family, Protocol};
 
-use super::kernel_has;
-use super::tables::Wanted;
+use super::kernel;
+use super::tables::DesiredTable;
 
 pub const TABLE_NAME: &str = "nodegate-iam";
 const FORMAT: &str = "nodegate iam, format 1";
-/// Before connection tracking, so that a forged packet leaves no trace.
+/// Before connection tracking, so that a spoofed packet creates no conntrack entry.
 const VERIFY_PRIORITY: i32 = -300;
-/// Before the rule that kube2iam may have left, and before any Service proxy.
+/// Before the DNAT rule that kube2iam may have left, and before that of any Service proxy.
 const REDIRECT_PRIORITY: i32 = -110;
 const GUARD_PRIORITY: i32 = -10;
-/// Cilium routes pods through one interface and receives from others, and checks sources itredirect.
+/// The prefix of Cilium's pod interfaces. They skip the reverse-path check, which they would fail, because Cilium routes
+/// to pods through another interface. Cilium verifies source addresses itself.
 pub const CILIUM_POD_PREFIX: &str = "lxc";
 
 pub const fn table(family: Family) -> Table {
     Table::new(family, TABLE_NAME)
 }
 
-pub fn wanted(redirect: &Redirect, family: Family) -> Wanted {
-    Wanted { table: table(family), comment: FORMAT, chains: chains(redirect, family) }
+pub fn desired(redirect: &Redirect, family: Family) -> DesiredTable {
+    DesiredTable { table: table(family), comment: FORMAT, chains: chains(redirect, family) }
 }
 
-/// Makes the kernel hold exactly these tables, and says whether it had to change anything.
+/// Installs the tables of both families, and returns whether anything had to change.
 pub fn reconcile(connection: &mut Connection, redirect: &Redirect) -> Result<bool, netfilter::Error> {
-    // A failure in one family must not leave the other open.
+    // Both families are attempted before either error is returned.
     let [ipv4, ipv6] = Family::ALL
-        .map(|it| if kernel_has(it) { wanted(redirect, it).reconcile(connection) } else { Ok(false) });
+        .map(|it| if kernel::supports(it) { desired(redirect, it).reconcile(connection) } else { Ok(false) });
     Ok(ipv4? | ipv6?)
 }
 
@@ -54,29 +55,31 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
         return Vec::new();
     }
     let mut chains = Vec::new();
-    // Each hook only picks out requests, so that other traffic meets as few rules as can be.
+    // Adds a base chain that only selects metadata requests, so that other traffic traverses few rules, and the
+    // regular chain that it goes to.
     let mut add = |name: &str, (kind, point, priority), selectors: &[[Statement; 3]], rules: Vec<Rule>| {
         let inner = format!("{name}-by-interface");
         let enter = |selector: &[Statement; 3]| Rule([&selector[..], &[Goto(inner.clone())]].concat());
         let hook = Some(Hook { kind, point, priority });
         chains.push(Chain { name: name.to_owned(), hook, rules: selectors.iter().map(enter).collect() });
-        let rules = to_nft(&redirect.interfaces.exempt).map(pass).chain(rules).collect();
+        let rules = to_nft(&redirect.interfaces.exempt).map(skip).chain(rules).collect();
         chains.push(Chain { name: inner, hook: None, rules });
     };
     if redirect.verifies_source {
-        // With no interface to go by, this would also drop scrapes that come by an asymmetric route.
+        // Requests straight to the agent's port are checked only if --host-interface narrows the interfaces.
+        // Otherwise the check would also drop metrics scrapes that arrive by an asymmetric route.
         let direct = (!redirect.interfaces.are_all())
             .then(|| [tcp.clone(), ToPort(redirect.port), IsLocal(Side::Destination)]);
         let cilium = Interface::new(CILIUM_POD_PREFIX, true);
         let rules =
-            cilium.into_iter().map(pass).chain(for_pods(redirect, &[FailsReversePath, Drop])).collect();
+            cilium.into_iter().map(skip).chain(for_pods(redirect, &[FailsReversePath, Drop])).collect();
         let hook = (ChainKind::Filter, HookPoint::Prerouting, VERIFY_PRIORITY);
         add("verify", hook, &[&requests[..], direct.as_slice()].concat(), rules);
     }
     if let Some(host) =
         redirect.host_ips.iter().find(|address| redirect.installs_dnat && Family::of(**address) == family)
     {
-        // `nft` loads a translation to a port only if the same rule names the protocol.
+        // `nft` can load a DNAT to a port only if the same rule matches the protocol.
         let rules = for_pods(redirect, &[tcp, Statement::Translate(SocketAddr::new(*host, redirect.port))]);
         add("translate", (ChainKind::Nat, HookPoint::Prerouting, REDIRECT_PRIORITY), &requests, rules);
     }
@@ -84,6 +87,7 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
     chains
 }
 
+/// One rule with these statements for each included interface, or a single rule if all are included.
 fn for_pods(redirect: &Redirect, statements: &[Statement]) -> Vec<Rule> {
     match &redirect.interfaces.included[..] {
         [] => vec![Rule(statements.to_vec())],
@@ -96,7 +100,7 @@ fn to_nft(patterns: &[InterfacePattern]) -> impl Iterator<Item = Interface> {
     patterns.iter().filter_map(|pattern| Interface::new(&pattern.name, pattern.is_prefix))
 }
 
-fn pass(interface: Interface) -> Rule {
+fn skip(interface: Interface) -> Rule {
     [From(interface), Return].into()
 }
 

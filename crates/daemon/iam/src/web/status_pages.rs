@@ -1,68 +1,60 @@
-//! The pages for probes, scrapers and operators. None holds a secret, and anyone who can reach the port may read them.
+//! The pages for probes, scrapers and operators. They need no authentication, so none may hold a secret.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::StatusCode;
-use runtime::server::{Connections, Response, not_found, respond, verdict};
+use runtime::server::{Connections, JSON, Response, health_response, not_found, plain_error, respond};
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use super::{Agent, plain_error};
-
-const JSON: &str = "application/json";
+use crate::agent::Agent;
 
 /// Serves `/metrics` on a port of its own.
 pub async fn serve_metrics(agent: Arc<Agent>, listener: TcpListener) {
-    let answer = move |path: &str| if path == "/metrics" { agent.metrics_page() } else { not_found() };
-    runtime::server::serve(listener, Connections::default(), answer).await;
+    let handler = move |path: &str| if path == "/metrics" { metrics(&agent) } else { not_found() };
+    runtime::server::serve(listener, Connections::default(), handler).await;
 }
 
-impl Agent {
-    pub(super) fn health_page(&self) -> Response {
-        let host_ip = self.settings.redirect.host_ips.first().map(ToString::to_string).unwrap_or_default();
-        match self.health.instance_id() {
-            Ok(id) => {
-                respond(StatusCode::OK, JSON, format!("{}\n", json!({"hostIP": host_ip, "instanceId": id})))
-            }
-            Err(cause) => {
-                plain_error(StatusCode::INTERNAL_SERVER_ERROR, format!("Error getting instance id {cause}"))
-            }
+/// `/healthz`, in kube2iam's format.
+pub fn health(agent: &Agent) -> Response {
+    let host_ip = agent.settings.redirect.host_ips.first().map(ToString::to_string).unwrap_or_default();
+    match agent.liveness.instance_id() {
+        Ok(id) => health_response(true, format!("{}\n", json!({"hostIP": host_ip, "instanceId": id}))),
+        Err(it) => plain_error(StatusCode::INTERNAL_SERVER_ERROR, format!("Error getting instance id {it}")),
+    }
+}
+
+/// `/readyz`.
+pub fn readiness(agent: &Agent) -> Response {
+    let pending = agent.readiness.problems();
+    let page = json!({"ready": pending.is_empty(), "pending": pending});
+    health_response(pending.is_empty(), format!("{page}\n"))
+}
+
+/// `/state`, which `nodegate doctor` reads. The proxy's page has the same fields.
+pub fn state(agent: &Agent) -> Response {
+    let age = agent.client.statistics().data_age.as_secs_f64();
+    let page = json!({"pending": agent.readiness.problems(), "dataAgeSeconds": age});
+    respond(StatusCode::OK, JSON, page.to_string())
+}
+
+/// `/metrics`.
+pub fn metrics(agent: &Agent) -> Response {
+    runtime::metrics::scrape(&agent.metrics.registry, &agent.client)
+}
+
+/// `/debug/store`, in kube2iam's format. An address that several pods show is left out.
+pub fn store(agent: &Agent) -> Response {
+    let store = agent.callers.store();
+    let (mut roles, mut namespaces) = (BTreeMap::new(), BTreeMap::new());
+    for pod in store.pods() {
+        for address in pod.addresses.iter().filter(|address| store.pods_at(**address).len() == 1) {
+            roles.insert(address.to_string(), pod.role.as_deref().unwrap_or_default());
+            namespaces.insert(address.to_string(), &pod.namespace);
         }
     }
-
-    pub(super) fn readiness_page(&self) -> Response {
-        let pending = self.health.problems();
-        verdict(pending.is_empty(), format!("{}\n", json!({"ready": pending.is_empty(), "pending": pending})))
-    }
-
-    /// For `doctor`, in the same shape as the proxy's.
-    pub(super) fn state_page(&self) -> Response {
-        let age = self.client.statistics().data_age.as_secs_f64();
-        respond(
-            StatusCode::OK,
-            JSON,
-            json!({"pending": self.health.problems(), "dataAgeSeconds": age}).to_string(),
-        )
-    }
-
-    pub(super) fn metrics_page(&self) -> Response {
-        runtime::metrics::scrape(&self.metrics.registry, &self.client)
-    }
-
-    pub(super) fn store_page(&self) -> Response {
-        let changes = self.callers.changes();
-        let store = changes.borrow();
-        let (mut roles, mut namespaces) = (BTreeMap::new(), BTreeMap::new());
-        for pod in store.pods() {
-            for address in pod.addresses.iter().filter(|address| store.holders(**address).len() == 1) {
-                roles.insert(address.to_string(), pod.role.as_deref().unwrap_or_default());
-                namespaces.insert(address.to_string(), &pod.namespace);
-            }
-        }
-        let allowed: BTreeMap<_, _> =
-            store.namespaces.iter().map(|(name, it)| (name, it.patterns().ok())).collect();
-        let page = json!({"namespaceByIP": namespaces, "rolesByIP": roles, "rolesByNamespace": allowed});
-        respond(StatusCode::OK, JSON, page.to_string())
-    }
+    let allowed = BTreeMap::from_iter(store.namespaces.iter().map(|(name, it)| (name, it.patterns().ok())));
+    let page = json!({"namespaceByIP": namespaces, "rolesByIP": roles, "rolesByNamespace": allowed});
+    respond(StatusCode::OK, JSON, page.to_string())
 }

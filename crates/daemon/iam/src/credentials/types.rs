@@ -1,4 +1,4 @@
-//! What is asked of STS, and what comes back.
+//! The request, the result and the errors of AssumeRole.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -7,34 +7,34 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Keys this close to their end would fail in the pod's hands.
+/// Credentials this close to expiry are not served, because they would expire before the pod could use them.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
-/// By how much keys outlive their advertised expiry, if they live long enough.
-const WIDEST_MARGIN: SignedDuration = SignedDuration::from_mins(15);
-/// With less than this left, SDKs ask again and again. It comes before the margin.
-const LEAST_ADVERTISED: SignedDuration = SignedDuration::from_mins(20);
+/// The most by which the advertised expiry precedes the real one.
+const MAX_MARGIN: SignedDuration = SignedDuration::from_mins(15);
+/// SDKs refresh constantly when less than this is left, so the margin shrinks to leave at least this much.
+const MIN_ADVERTISED: SignedDuration = SignedDuration::from_mins(20);
 
 /// Every input of AssumeRole that can differ between pods, and so the key of the cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Assumption {
+pub struct RoleRequest {
     pub arn: String,
     pub external_id: Option<String>,
     pub session_name: String,
 }
 
-/// Temporary credentials. No `Debug`, so that they cannot slip into a log.
-pub struct Grant {
+/// Temporary credentials. The type does not implement `Debug`, so that they cannot reach a log.
+pub struct Credentials {
     /// The access key's ID, the secret and the session token, each as a JSON string.
     keys: [String; 3],
     pub expiration: Timestamp,
     fetched_at: Timestamp,
-    /// The same by a clock that cannot be set back.
+    /// The expiry, less [`EXPIRY_MARGIN`], on the monotonic clock.
     usable_until: Instant,
-    /// The UIDs of the pods that have had it.
+    /// The UIDs of the pods that have received these credentials.
     recipients: Mutex<HashSet<String>>,
 }
 
-impl Grant {
+impl Credentials {
     pub fn new(keys: [&str; 3], expiration: Timestamp) -> Self {
         let fetched_at = Timestamp::now();
         let lifetime = Duration::try_from(expiration.duration_since(fetched_at)).unwrap_or_default();
@@ -47,7 +47,7 @@ impl Grant {
         }
     }
 
-    /// The answer to a pod.
+    /// The response body for a pod, byte for byte in kube2iam's format.
     pub fn document(&self, now: Timestamp) -> String {
         let ([id, secret, token], updated, end) =
             (&self.keys, self.fetched_at, self.advertised_expiration(now));
@@ -57,11 +57,12 @@ impl Grant {
         )
     }
 
-    /// Earlier than the real one, since some SDKs refresh only at expiry, and others go on past it.
+    /// The expiry that pods are told. It is earlier than the real one, because some SDKs refresh only at expiry, and
+    /// others keep using credentials after it.
     fn advertised_expiration(&self, now: Timestamp) -> Timestamp {
         let left_at_refresh = self.expiration.duration_since(self.fetched_at) * 7 / 10;
-        let margin = (left_at_refresh - LEAST_ADVERTISED).clamp(SignedDuration::ZERO, WIDEST_MARGIN);
-        // While STS is down the margin shrinks, so that the time which is named never lies in the past.
+        let margin = (left_at_refresh - MIN_ADVERTISED).clamp(SignedDuration::ZERO, MAX_MARGIN);
+        // While STS is down the margin shrinks, so that the advertised time never lies in the past.
         let margin = margin.min(self.expiration.duration_since(now) / 2).max(SignedDuration::ZERO);
         self.expiration.checked_sub(margin).unwrap_or(self.expiration)
     }
@@ -70,41 +71,43 @@ impl Grant {
         self.usable_until.saturating_duration_since(Instant::now())
     }
 
-    /// By both clocks, since the steady one stands still while an instance hibernates.
+    /// Checks the wall clock too, because the monotonic clock stops while an instance hibernates.
     pub fn is_usable(&self) -> bool {
         !self.time_left().is_zero() && Timestamp::now() < self.expiration
     }
 
-    /// Notes that a pod has it, and says whether that is news.
-    pub fn note_recipient(&self, uid: &str) -> bool {
+    /// Records that a pod received these credentials, and returns whether it was the first time.
+    pub fn add_recipient(&self, uid: &str) -> bool {
         let mut recipients = self.recipients.lock();
         !recipients.contains(uid) && recipients.insert(uid.to_owned())
     }
 }
 
+pub type StsResult<T> = Result<T, StsError>;
+
 /// Why there are no credentials.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct StsError {
     /// AWS's code, or `UnknownError`.
     pub code: String,
-    /// The cause and the mend, fit for the pod's owner to read.
+    /// The cause and the fix. Pods see this text, so it must hold no secret.
     pub explanation: String,
-    pub kind: RefusalKind,
+    pub kind: StsErrorKind,
 }
 
-/// What a refusal says about keys that are already at hand, and about trying again.
+/// What an error means for cached credentials and for retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RefusalKind {
-    /// The node may not assume the role, or no longer may. Its keys are dropped.
+pub enum StsErrorKind {
+    /// The node may not assume the role, or no longer may. Cached credentials are dropped.
     Denied,
-    /// STS does not take the request in this form or this region, which says nothing against its keys.
+    /// STS rejects the request in this form or this region. Cached credentials are still served.
     Rejected,
-    /// STS failed, is throttling, or does not accept the node's own credentials.
+    /// STS failed, is throttling, or does not accept the node's own credentials. The call is retried.
     Unavailable,
 }
 
-impl RefusalKind {
-    /// By AWS's error code. One that is not known counts as passing.
+impl StsErrorKind {
+    /// Classifies AWS's error code. An unknown code counts as transient.
     pub fn of(code: &str) -> Self {
         match code.strip_suffix("Exception").unwrap_or(code) {
             "AccessDenied" => Self::Denied,
@@ -118,13 +121,9 @@ impl RefusalKind {
     }
 }
 
-impl Refusal {
+impl StsError {
     pub fn unavailable(explanation: &str) -> Self {
-        Self {
-            code: "UnknownError".to_owned(),
-            explanation: explanation.to_owned(),
-            kind: RefusalKind::Unavailable,
-        }
+        Self { code: "UnknownError".into(), explanation: explanation.into(), kind: StsErrorKind::Unavailable }
     }
 }
 
@@ -139,9 +138,9 @@ mod tests {
             [(60, 0, 45), (60, 18, 27), (60, 30, 15), (60, 58, 1), (30, 9, 20), (15, 4, 11)]
         {
             let start = Timestamp::now();
-            let grant = Grant::new(["a", "b\"", "c"], start + SignedDuration::from_mins(life));
+            let credentials = Credentials::new(["a", "b\"", "c"], start + SignedDuration::from_mins(life));
             let now = start + SignedDuration::from_mins(passed);
-            let document: serde_json::Value = serde_json::from_str(&grant.document(now)).unwrap();
+            let document: serde_json::Value = serde_json::from_str(&credentials.document(now)).unwrap();
             let end: Timestamp = document["Expiration"].as_str().unwrap().parse().unwrap();
             assert_eq!(
                 (end.duration_since(now).as_secs_f64() / 60.0).round(),
