@@ -3,119 +3,175 @@
 use std::fs;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::UNIX_EPOCH;
 
-use serde_json::json;
 use testbed::{Node, scratch_file};
 
-use crate::scene::{Scene, assert_holds, assert_lists};
+use crate::fixture::{Fixture, assert_blocked, assert_contains, assert_lists};
 
 tests! {
-    the_unit_guards_the_next_boot_and_cannot_hold_up_the_kubelet,
+    guard_boot_blocks_pods_at_once_and_can_be_repeated,
+    the_unit_runs_before_the_kubelet_and_cannot_hold_it_up,
+    the_units_commands_guard_a_rebooted_node,
+    a_unit_that_failed_at_this_boot_is_reported,
+    cleanup_removes_the_unit,
     a_node_without_systemd_is_reported_and_the_pod_still_starts,
-    user_data_guards_the_first_boot_and_never_fails,
+    user_data_guards_the_first_boot,
+    the_agent_adopts_the_rules_that_user_data_added,
+    user_data_succeeds_even_if_no_command_is_found,
+    user_data_cannot_exempt_a_prefix,
 }
 
 const UNIT: &str = "nodegate-iam-guard.service";
+/// The report of a successful `--guard-boot`.
+const GUARDED: &str = r#"{"version":1,"open":null}"#;
 
-fn fresh_node(scene: &Scene, suffix: &str) -> Node {
-    scene.cluster.add_node(&format!("{}-{suffix}", scene.node.name()))
+fn fresh_node(fixture: &Fixture, suffix: &str) -> Node {
+    fixture.cluster.add_node(&format!("{}-{suffix}", fixture.node.name()))
 }
 
-/// Runs a script on `node`, with `units` in place of the machine's own.
+/// Runs a script on `node`, with the folder `units` mounted over `/etc/systemd/system`.
 fn run_script(node: &Node, units: &Path, script: &str) -> String {
     let script = format!("mount --bind {} /etc/systemd/system || exit; {script}", units.display());
     node.exec("unshare", &["--mount", "sh", "-c", &script])
 }
 
-fn the_unit_guards_the_next_boot_and_cannot_hold_up_the_kubelet(scene: &mut Scene) {
+/// Makes the node look as if it ran systemd. The socket's name stays in `/proc/net/unix` while it is open, so the file
+/// can be removed for the next test.
+fn fake_systemd(node: &Node) -> UnixListener {
+    static SOCKET_PATH: Mutex<&str> = Mutex::new("/run/systemd/private");
+    let path = SOCKET_PATH.lock().expect("no earlier panic");
     fs::create_dir_all("/run/systemd").expect("create a folder in the seal");
-    let _systemd =
-        scene.node.run(|| UnixListener::bind("/run/systemd/private")).expect("listen as systemd does");
-    let (pod, report) = (scene.pod("app"), scratch_file(""));
-    scene.agent.unset("iptables").unset("host-ip").set("host-interface", "!docker0,!a;b,!br-+");
-    scene.node.namespace().add_bridge("br-1f").expect("add a bridge");
-    for _ in 0..2 {
-        assert!(
-            scene.agent.run(&["--guard-boot", &format!("--boot-report={}", report.display())]).0.success()
-        );
-        assert_eq!(
-            fs::read_to_string(&report).expect("read the report"),
-            json!({"version": 1, "open": null}).to_string()
-        );
-    }
-    assert_lists(&pod, None);
+    let listener = node.run(|| UnixListener::bind(*path)).expect("listen as systemd does");
+    fs::remove_file(*path).expect("free the socket's path");
+    listener
+}
 
+/// Runs `--guard-boot`, which must exit with 0, and returns its report.
+fn guard_boot(fixture: &Fixture) -> String {
+    let report = scratch_file("");
+    let (status, log) = fixture.agent.run(&["--guard-boot", &format!("--boot-report={}", report.display())]);
+    assert!(status.success(), "{log}");
+    fs::read_to_string(&report).expect("read the report")
+}
+
+/// Installs the unit, with exemptions by name, by prefix, and by a name that would need quoting.
+fn install_unit(fixture: &mut Fixture) -> UnixListener {
+    let systemd = fake_systemd(&fixture.node);
+    fixture.agent.unset("iptables").unset("host-ip").set("host-interface", "!docker0,!a;b,!br-+");
+    fixture.node.namespace().add_bridge("br-1f").expect("add a bridge");
+    assert_eq!(guard_boot(fixture), GUARDED);
+    systemd
+}
+
+fn guard_boot_blocks_pods_at_once_and_can_be_repeated(fixture: &mut Fixture) {
+    let (pod, _systemd) = (fixture.pod("app"), install_unit(fixture));
+    assert_eq!(guard_boot(fixture), GUARDED);
+    assert_blocked(fixture.aws, &pod);
+}
+
+fn the_unit_runs_before_the_kubelet_and_cannot_hold_it_up(fixture: &mut Fixture) {
+    let _systemd = install_unit(fixture);
     // systemd itself works out what a boot would start, and in what order.
-    let units = scene.agent.units().to_owned();
+    let units = fixture.agent.units().to_owned();
     fs::write(units.join("kubelet.service"), "[Service]\nExecStart=/bin/true\n").expect("write a unit");
-    assert_eq!(run_script(&scene.node, &units, &format!("systemd-analyze verify {UNIT} 2>&1")), "");
+    assert_eq!(run_script(&fixture.node, &units, &format!("systemd-analyze verify {UNIT} 2>&1")), "");
     let plan =
         "setpriv --reuid=65534 /lib/systemd/systemd --test --system --no-pager --unit=kubelet.service 2>&1";
-    let plan = run_script(&scene.node, &units, plan);
-    assert_holds(&plan, &format!("Action: {UNIT} -> start"));
+    let plan = run_script(&fixture.node, &units, plan);
+    assert_contains(&plan, &format!("Action: {UNIT} -> start"));
     let relations = |unit: &str| {
         let section =
             plan.split("-> Unit ").find(|it| it.starts_with(&format!("{unit}:"))).expect("it is loaded");
         Vec::from_iter(section.lines().filter_map(|line| Some(line.trim().split_once(" (")?.0)))
     };
-    let ours = relations(UNIT);
+    let of_unit = relations(UNIT);
     assert!(
-        ours.contains(&"Before: sysinit.target") && ours.contains(&"WantedBy: sysinit.target"),
-        "{ours:?}"
+        of_unit.contains(&"Before: sysinit.target") && of_unit.contains(&"WantedBy: sysinit.target"),
+        "{of_unit:?}"
     );
-    assert!(!ours.iter().any(|it| it.starts_with("RequiredBy") || it.starts_with("BoundBy")), "{ours:?}");
+    assert!(
+        !of_unit.iter().any(|it| it.starts_with("RequiredBy") || it.starts_with("BoundBy")),
+        "{of_unit:?}"
+    );
     assert!(relations("kubelet.service").contains(&"After: sysinit.target"));
+}
 
-    let (rebooted, unit) =
-        (fresh_node(scene, "rebooted"), fs::read_to_string(units.join(UNIT)).expect("read it"));
-    assert_holds(&unit, "iif br-1f");
+fn the_units_commands_guard_a_rebooted_node(fixture: &mut Fixture) {
+    let (_systemd, rebooted) = (install_unit(fixture), fresh_node(fixture, "rebooted"));
+    let unit = fs::read_to_string(fixture.agent.units().join(UNIT)).expect("read the unit");
+    assert_contains(&unit, "iif br-1f");
     for command in unit.lines().filter_map(|line| line.strip_prefix("ExecStart=-")) {
         rebooted.exec("sh", &["-c", command]);
     }
-    assert_lists(&rebooted.add_pod("early"), None);
-    assert_lists(&rebooted, Some("node"));
+    assert_blocked(fixture.aws, &rebooted.add_pod("early"));
+    assert_lists(&rebooted, "node");
+}
 
-    // A unit that is older than this boot, and no lock: its commands failed.
-    fs::File::open(units.join(UNIT)).and_then(|it| it.set_modified(UNIX_EPOCH)).expect("backdate the unit");
+fn a_unit_that_failed_at_this_boot_is_reported(fixture: &mut Fixture) {
+    let (pod, _systemd) = (fixture.pod("app"), install_unit(fixture));
+    // The agent infers the failure from a unit that is older than this boot, together with missing routing rules.
+    let unit = fs::File::open(fixture.agent.units().join(UNIT)).expect("open the unit");
+    unit.set_modified(UNIX_EPOCH).expect("backdate the unit");
     for family in ["-4", "-6"] {
-        scene.node.exec("ip", &[family, "rule", "delete", "priority", "6"]);
+        fixture.node.exec("ip", &[family, "rule", "delete", "priority", "6"]);
     }
-    assert_holds(&scene.agent.run(&["--guard-boot"]).1, "set no lock at this boot");
-    assert_lists(&pod, None);
-
-    assert!(scene.agent.run(&["--cleanup"]).0.success());
-    assert_eq!(run_script(&scene.node, &units, "find /etc/systemd/system -name 'nodegate*'"), "");
+    assert_contains(&fixture.agent.run(&["--guard-boot"]).1, "added no routing rules at this boot");
+    assert_blocked(fixture.aws, &pod);
 }
 
-fn a_node_without_systemd_is_reported_and_the_pod_still_starts(scene: &mut Scene) {
-    let report = scratch_file("");
-    assert!(scene.agent.run(&["--guard-boot", &format!("--boot-report={}", report.display())]).0.success());
-    assert_holds(&fs::read_to_string(&report).expect("read the report"), "does not run systemd");
-    assert_eq!(scene.agent.run(&["--guard-boot"]).0.code(), Some(1));
-    assert!(!scene.agent.units().join(UNIT).exists());
+fn cleanup_removes_the_unit(fixture: &mut Fixture) {
+    let _systemd = install_unit(fixture);
+    let files =
+        || run_script(&fixture.node, fixture.agent.units(), "find /etc/systemd/system -name 'nodegate*'");
+    assert_contains(&files(), UNIT);
+    assert!(fixture.agent.run(&["--cleanup"]).0.success());
+    assert_eq!(files(), "");
 }
 
-fn user_data_guards_the_first_boot_and_never_fails(scene: &mut Scene) {
-    let (script, units) =
-        (scratch_file(&scene.agent.run(&["--print-user-data"]).1), scene.agent.units().to_owned());
-    let (status, refusal) = scene.agent.run(&["--print-user-data", "--host-interface=!docker+"]);
-    assert!(!status.success() && refusal.contains("by its whole name"), "{refusal}");
-    let (pod, broken) = (scene.pod("app"), fresh_node(scene, "broken"));
-    run_script(&broken, &units, &format!("PATH=/nowhere /bin/sh -e {}", script.display()));
-    assert_lists(&broken, Some("node"));
+fn a_node_without_systemd_is_reported_and_the_pod_still_starts(fixture: &mut Fixture) {
+    assert_contains(&guard_boot(fixture), "does not run systemd");
+    assert_eq!(fixture.agent.run(&["--guard-boot"]).0.code(), Some(1));
+    assert!(!fixture.agent.units().join(UNIT).exists());
+}
 
+/// Saves the output of `--print-user-data`, and returns its path.
+fn user_data(fixture: &Fixture) -> String {
+    scratch_file(&fixture.agent.run(&["--print-user-data"]).1).display().to_string()
+}
+
+fn user_data_guards_the_first_boot(fixture: &mut Fixture) {
+    let (pod, script, units) = (fixture.pod("app"), user_data(fixture), fixture.agent.units().to_owned());
     for _ in 0..2 {
-        run_script(&scene.node, &units, &format!("sh -e {}", script.display()));
+        run_script(&fixture.node, &units, &format!("sh -e {script}"));
     }
-    assert_lists(&pod, None);
-    assert_lists(&scene.node, Some("node"));
+    assert_blocked(fixture.aws, &pod);
+    assert_lists(&fixture.node, "node");
     let enabled = fs::read_to_string(units.join("sysinit.target.wants").join(UNIT)).expect("it is enabled");
-    assert_holds(&enabled, "ExecStart=-/bin/sh -c \"ip -4 rule add");
+    assert_contains(&enabled, "ExecStart=-/bin/sh -c \"ip -4 rule add");
+}
 
-    // The daemon takes those rules for its own.
-    let rules = scene.node.exec("ip", &["rule"]);
-    scene.agent.start();
-    assert_eq!(scene.node.exec("ip", &["rule"]), rules);
-    assert_lists(&pod, Some("app"));
+fn the_agent_adopts_the_rules_that_user_data_added(fixture: &mut Fixture) {
+    let pod = fixture.pod("app");
+    run_script(&fixture.node, fixture.agent.units(), &format!("sh -e {}", user_data(fixture)));
+    let rules = fixture.node.exec("ip", &["rule"]);
+    assert_contains(&rules, "prohibit");
+    fixture.agent.start();
+    assert_eq!(fixture.node.exec("ip", &["rule"]), rules);
+    assert_lists(&pod, "app");
+}
+
+fn user_data_succeeds_even_if_no_command_is_found(fixture: &mut Fixture) {
+    run_script(
+        &fixture.node,
+        fixture.agent.units(),
+        &format!("PATH=/nowhere /bin/sh -e {}", user_data(fixture)),
+    );
+    assert_lists(&fixture.node, "node");
+}
+
+fn user_data_cannot_exempt_a_prefix(fixture: &mut Fixture) {
+    let (status, message) = fixture.agent.run(&["--print-user-data", "--host-interface=!docker+"]);
+    assert!(!status.success() && message.contains("by its whole name"), "{message}");
 }

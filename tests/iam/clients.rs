@@ -1,4 +1,4 @@
-//! What runs in pods: boto3 and the Rust SDK, unmodified, and a poller that never waits long.
+//! What runs in pods: boto3 and the Rust SDK, unmodified, and a poller with a short timeout.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -10,20 +10,20 @@ use aws_credential_types::provider::ProvideCredentials;
 use testbed::iam::{BASE_ARN, CREDENTIALS, metadata_address};
 use testbed::{Daemon, Family, Host, WAIT_TIMEOUT};
 
-use crate::scene::Scene;
+use crate::fixture::Fixture;
 
-const POLL_LIMIT: Duration = Duration::from_millis(300);
+const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Starts a Python script. Only boto3's timeout is raised, for a busy machine.
-pub fn python(scene: &Scene, pod: &Host, script: &str) -> Daemon {
-    let mut command = scene.aws.command("python3");
+pub fn python(fixture: &Fixture, pod: &Host, script: &str) -> Daemon {
+    let mut command = fixture.aws.command("python3");
     pod.start(
         "boto3",
         command.env("AWS_METADATA_SERVICE_TIMEOUT", WAIT_TIMEOUT.as_secs().to_string()).args(["-c", script]),
     )
 }
 
-/// One process's client, which keeps its token for six hours.
+/// The Rust SDK's metadata client. Like one process, it keeps its IMDSv2 token for six hours.
 pub struct RustSdk {
     pod: Host,
     client: imds::Client,
@@ -38,15 +38,15 @@ impl RustSdk {
         Self { pod: pod.clone(), client }
     }
 
-    /// The role that its credentials really belong to, and for how long it believes them.
-    pub fn role(&self, scene: &Scene) -> Result<(String, Duration), String> {
+    /// Fetches credentials. Returns the role that STS says they belong to, and the time until their advertised expiry.
+    pub fn role(&self, fixture: &Fixture) -> Result<(String, Duration), String> {
         let provider =
             ImdsCredentialsProvider::builder().configure(&configuration()).imds_client(self.client.clone());
         let keys =
             self.block_on(provider.build().provide_credentials()).map_err(|error| format!("{error:?}"))?;
         let left =
             keys.expiry().and_then(|end| end.duration_since(SystemTime::now()).ok()).unwrap_or_default();
-        Ok((scene.aws.owner(keys.access_key_id()).trim_start_matches(BASE_ARN).to_owned(), left))
+        Ok((fixture.aws.owner(keys.access_key_id()).trim_start_matches(BASE_ARN).to_owned(), left))
     }
 
     pub fn get(&self, path: &str) -> Option<String> {
@@ -66,12 +66,13 @@ fn configuration() -> ProviderConfig {
         .with_http_client(aws_smithy_http_client::Builder::new().build_http())
 }
 
-/// The role that is listed and its access key, if both come promptly from whoever answers.
+/// The listed role and its access key, if both arrive quickly. `None` may be just a slow answer, so a test must not
+/// take it for a refusal.
 pub fn poll(pod: &Host, family: Family) -> Option<(String, String)> {
     let fetch = |path: &str| {
-        let mut stream = TcpStream::connect_timeout(&metadata_address(family), POLL_LIMIT).ok()?;
+        let mut stream = TcpStream::connect_timeout(&metadata_address(family), POLL_TIMEOUT).ok()?;
         let mut answer = String::new();
-        stream.set_read_timeout(Some(POLL_LIMIT)).ok()?;
+        stream.set_read_timeout(Some(POLL_TIMEOUT)).ok()?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
         stream.read_to_string(&mut answer).ok()?;
         let (head, body) = answer.split_once("\r\n\r\n")?;

@@ -1,16 +1,18 @@
-//! Flags. Nothing here is allowed to start serving with the default metadata address.
+//! The command line. Tests that leave the metadata address at its default only print rules, and never serve.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use testbed::iam::BASE_ARN;
 
-use crate::scene::{BINARY, Scene, assert_holds, role};
+use crate::fixture::{BINARY, Fixture, assert_contains, role};
 
 tests! {
-    all_of_kube2iams_flags_are_taken_in_both_spellings,
+    all_of_kube2iams_flags_are_accepted_in_both_spellings,
+    the_version_is_printed_in_kube2iams_format,
     by_default_both_of_ec2s_addresses_would_be_redirected,
-    bad_flags_are_named_with_their_mend,
+    bad_flags_are_named_with_their_fix,
+    an_empty_host_ip_counts_as_missing,
     the_log_level_leaves_out_what_is_below_it,
 }
 
@@ -46,7 +48,7 @@ const SWITCHES: [&str; 7] = [
     "use-regional-sts-endpoint",
     "verbose",
 ];
-/// Each excludes a flag above, or ends the run.
+/// These conflict with a flag above or make the program exit, so they are only passed as `=false`.
 const OTHER_SWITCHES: [&str; 3] = ["auto-discover-base-arn", "auto-discover-default-role", "version"];
 
 /// Runs the binary as `kube2iam`, to print rules and do nothing else. Returns the status and all output.
@@ -56,7 +58,7 @@ fn print_rules(arguments: &[impl AsRef<std::ffi::OsStr>]) -> (Option<i32>, Strin
     (output.status.code(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
 }
 
-fn all_of_kube2iams_flags_are_taken_in_both_spellings(_: &mut Scene) {
+fn all_of_kube2iams_flags_are_accepted_in_both_spellings(_: &mut Fixture) {
     let valued = || VALUED.into_iter().chain([("node", "worker")]);
     assert_eq!(valued().count() + SWITCHES.len() + OTHER_SWITCHES.len(), 32);
     let joined =
@@ -67,15 +69,18 @@ fn all_of_kube2iams_flags_are_taken_in_both_spellings(_: &mut Scene) {
     for arguments in [joined, apart] {
         let (status, rules) = print_rules(&arguments);
         assert_eq!(status, Some(0), "{rules}");
-        assert_holds(&rules, "ip daddr 198.51.100.254/32 meta l4proto tcp th dport 80 goto translate");
-        assert_holds(&rules, "iifname \"cali*\" meta l4proto tcp dnat to 203.0.113.7:8282");
+        assert_contains(&rules, "ip daddr 198.51.100.254/32 meta l4proto tcp th dport 80 goto translate");
+        assert_contains(&rules, "iifname \"cali*\" meta l4proto tcp dnat to 203.0.113.7:8282");
         assert!(!rules.contains("169.254") && !rules.contains("fd00"));
     }
+}
+
+fn the_version_is_printed_in_kube2iams_format(_: &mut Fixture) {
     let version = format!("Version: {} - Commit: ", env!("CARGO_PKG_VERSION"));
     assert!(matches!(print_rules(&["--version"]), (Some(0), text) if text.starts_with(&version)));
 }
 
-fn by_default_both_of_ec2s_addresses_would_be_redirected(_: &mut Scene) {
+fn by_default_both_of_ec2s_addresses_would_be_redirected(_: &mut Fixture) {
     let (_, rules) = print_rules(&["--host-ip=203.0.113.7,2001:db8::7"]);
     for rule in [
         "translate ip daddr 169.254.169.254/32 meta l4proto tcp th dport 80 goto",
@@ -85,12 +90,12 @@ fn by_default_both_of_ec2s_addresses_would_be_redirected(_: &mut Scene) {
         "# ip -4 rule add priority 6 to 169.254.169.254 prohibit protocol kernel",
         "# ip -6 rule add priority 6 to fd00:ec2::254 prohibit protocol kernel",
     ] {
-        assert_holds(&rules, rule);
+        assert_contains(&rules, rule);
     }
 }
 
-fn bad_flags_are_named_with_their_mend(_: &mut Scene) {
-    for (flags, mend) in [
+fn bad_flags_are_named_with_their_fix(_: &mut Fixture) {
+    for (flags, fix) in [
         ("--auto-discover-base-arn --base-role-arn=arn:aws:iam::1:role/", "cannot go with --base-role-arn"),
         ("--auto-discover-default-role --default-role=a", "cannot go with --default-role"),
         ("--base-role-arn=role/", "write arn:aws:iam::123456789012:role/"),
@@ -110,19 +115,22 @@ fn bad_flags_are_named_with_their_mend(_: &mut Scene) {
         let arguments: Vec<_> = flags.split(' ').chain(["--host-ip=203.0.113.7"]).collect();
         let (status, message) = print_rules(&arguments);
         assert!(matches!(status, Some(1 | 2)), "{flags}: {message}");
-        assert_holds(&message, mend);
+        assert_contains(&message, fix);
     }
-    assert_holds(&print_rules(&["--iptables", "--host-ip="]).1, "needs --host-ip");
 }
 
-fn the_log_level_leaves_out_what_is_below_it(scene: &mut Scene) {
-    let pod = scene.pod("app");
+fn an_empty_host_ip_counts_as_missing(_: &mut Fixture) {
+    assert_contains(&print_rules(&["--iptables", "--host-ip="]).1, "needs --host-ip");
+}
+
+fn the_log_level_leaves_out_what_is_below_it(fixture: &mut Fixture) {
+    let pod = fixture.pod("app");
     for (level, expected) in [("warn", [false, false]), ("info", [true, false]), ("debug", [true, true])] {
-        scene.agent.set("log-level", level).start();
-        assert_eq!(scene.role_of(&pod), role("app"));
+        fixture.agent.set("log-level", level).start();
+        assert_eq!(fixture.role_of(&pod), role("app"));
         let request = format!("req.method=\"GET\" req.path=\"{}app\"", testbed::iam::CREDENTIALS);
         assert_eq!(
-            ["Granted credentials", &request].map(|text| scene.log().contains(text)),
+            ["Granted credentials", &request].map(|text| fixture.log().contains(text)),
             expected,
             "{level}"
         );

@@ -1,6 +1,7 @@
-//! `nodegate iam` between real pods' namespaces, a real API server, moto and a stand-in metadata service.
+//! Black-box tests of `nodegate iam`, with network namespaces as pods, a real API server, moto as STS and a stand-in
+//! metadata service.
 //!
-//! The tests share the cluster and moto. Each has a node, a namespace and a daemon of its own.
+//! The tests share the cluster and moto. Each has a node, a namespace and an agent of its own.
 
 /// Lists a module's tests, each under its own name.
 macro_rules! tests {
@@ -9,21 +10,21 @@ macro_rules! tests {
     };
 }
 
+mod api_proxy;
 mod boot;
 mod callers;
 mod clients;
 mod command_line;
 mod coverage;
 mod credentials;
-mod gate;
+mod fixture;
 mod limits;
-mod lock;
 mod metadata;
 mod outages;
 mod redirect;
 mod roles;
+mod routing_rules;
 mod sandboxes;
-mod scene;
 mod soak;
 mod start_up;
 mod sts;
@@ -33,11 +34,11 @@ use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Trial};
 
-use crate::scene::{Scene, World};
+use crate::fixture::{Fixture, Shared};
 
-type Test = (&'static str, fn(&mut Scene));
+type Test = (&'static str, fn(&mut Fixture));
 
-static WORLD: LazyLock<World> = LazyLock::new(|| World::new(1));
+static SHARED: LazyLock<Shared> = LazyLock::new(|| Shared::new(1));
 
 fn main() {
     let mut arguments = Arguments::from_args();
@@ -56,7 +57,7 @@ fn trials() -> Vec<Trial> {
         coverage::TESTS,
         credentials::TESTS,
         limits::TESTS,
-        lock::TESTS,
+        routing_rules::TESTS,
         metadata::TESTS,
         outages::TESTS,
         redirect::TESTS,
@@ -68,7 +69,7 @@ fn trials() -> Vec<Trial> {
     ];
     let trial = |(name, test): Test| {
         Trial::test(name.trim_start_matches("iam::"), move || {
-            test(&mut Scene::new(&WORLD));
+            test(&mut Fixture::new(&SHARED));
             Ok(())
         })
     };

@@ -1,4 +1,4 @@
-//! Pods come and go on reused addresses while rules are flushed, and the daemon, the API and STS fail.
+//! Pods come and go on reused addresses while rules are flushed, and the agent, the API server and STS fail.
 //!
 //! `NODEGATE_SEED` and `NODEGATE_ROUNDS` choose other faults, and more of them.
 
@@ -12,9 +12,9 @@ use serde_json::json;
 use testbed::iam::{self, BASE_ARN, running_at};
 use testbed::{Family, Object, Pod, eventually};
 
+use crate::api_proxy::{ApiProxy, Mode};
 use crate::clients::poll;
-use crate::gate::{Gate, Mode};
-use crate::scene::{Scene, WAIT, annotations, started};
+use crate::fixture::{Fixture, WAIT, annotations, started};
 
 tests! {
     no_pod_gets_anothers_role_or_loses_its_own,
@@ -22,7 +22,8 @@ tests! {
 
 const ROUNDS: u64 = 80;
 const ADDRESSES: usize = 6;
-/// A status gives whole seconds. Past this, it tells two sandboxes apart that the daemon saw neither of.
+/// Times in a status are whole seconds. A pod must live this long for the agent to tell its sandbox from the next one
+/// by time alone, which is needed when the agent was down for both.
 const SHORTEST_LIFE: Duration = Duration::from_millis(2100);
 
 /// A change that the kubelet has yet to report.
@@ -32,29 +33,31 @@ enum Report {
 }
 
 struct Run<'a> {
-    scene: &'a mut Scene,
-    gate: Gate,
+    fixture: &'a mut Fixture,
+    api_proxy: ApiProxy,
     random: fastrand::Rng,
     pods: &'a [Mutex<(Pod, Instant)>],
     reports: Vec<Report>,
-    is_daemon_up: bool,
+    is_agent_up: bool,
     is_api_up: bool,
     is_sts_up: bool,
-    /// The pods whose status is posted, those that the daemon has saved, and those whose keys this process holds.
+    /// The pods whose status has been posted.
     reported: HashSet<String>,
+    /// The pods that are in the agent's state file.
     known: HashSet<String>,
+    /// The pods whose credentials the running agent has cached.
     cached: HashSet<String>,
 }
 
-fn no_pod_gets_anothers_role_or_loses_its_own(scene: &mut Scene) {
+fn no_pod_gets_anothers_role_or_loses_its_own(fixture: &mut Fixture) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().expect("a number"));
-    let (seed, rounds, aws) = (setting("NODEGATE_SEED", 1), setting("NODEGATE_ROUNDS", ROUNDS), scene.aws);
+    let (seed, rounds, aws) = (setting("NODEGATE_SEED", 1), setting("NODEGATE_ROUNDS", ROUNDS), fixture.aws);
     let add = |number| match number % 2 {
-        0 => scene.node.add_pod(&format!("first-{number}")),
-        _ => scene.node.add_bridged_pod(&format!("first-{number}")),
+        0 => fixture.node.add_pod(&format!("first-{number}")),
+        _ => fixture.node.add_bridged_pod(&format!("first-{number}")),
     };
     let pods: Vec<_> = (0..ADDRESSES).map(|number| Mutex::new((add(number), Instant::now()))).collect();
-    let mut run = Run::start(scene, &pods, seed);
+    let mut run = Run::start(fixture, &pods, seed);
     let (is_over, keys) = (AtomicBool::new(false), Mutex::new(BTreeSet::new()));
     thread::scope(|scope| {
         for slot in &pods {
@@ -90,28 +93,28 @@ fn current(slot: &Mutex<(Pod, Instant)>) -> Pod {
 }
 
 impl<'a> Run<'a> {
-    fn start(scene: &'a mut Scene, pods: &'a [Mutex<(Pod, Instant)>], seed: u64) -> Self {
-        let gate = Gate::new(scene);
-        let other = format!("{}-other", scene.node.name());
-        iam::add_namespace(scene.api, &other);
+    fn start(fixture: &'a mut Fixture, pods: &'a [Mutex<(Pod, Instant)>], seed: u64) -> Self {
+        let api_proxy = ApiProxy::new(fixture);
+        let other = format!("{}-other", fixture.node.name());
+        iam::add_namespace(fixture.api, &other);
         let allow_all = annotations(json!({"iam.amazonaws.com/allowed-roles": r#"["*"]"#}));
-        for name in [scene.node.name(), &other] {
-            scene
+        for name in [fixture.node.name(), &other] {
+            fixture
                 .api
                 .request("PATCH", &format!("/api/v1/namespaces/{name}"), Some(&allow_all))
                 .expect("it answers");
         }
-        scene.agent.unset("namespace-restrictions").set(WAIT, "200ms").start();
+        fixture.agent.unset("namespace-restrictions").set(WAIT, "200ms").start();
         let [reported, known, cached] = Default::default();
         let (random, reports) = (fastrand::Rng::with_seed(seed), Vec::new());
-        let (is_daemon_up, is_api_up, is_sts_up) = (true, true, true);
+        let (is_agent_up, is_api_up, is_sts_up) = (true, true, true);
         let mut run = Self {
-            scene,
-            gate,
+            fixture,
+            api_proxy,
             random,
             pods,
             reports,
-            is_daemon_up,
+            is_agent_up,
             is_api_up,
             is_sts_up,
             reported,
@@ -129,44 +132,44 @@ impl<'a> Run<'a> {
     /// Pods alternate between two namespaces.
     fn namespace(&self, name: &str) -> String {
         let is_odd = name.bytes().last().is_some_and(|digit| digit % 2 == 1);
-        format!("{}{}", self.scene.node.name(), if is_odd { "-other" } else { "" })
+        format!("{}{}", self.fixture.node.name(), if is_odd { "-other" } else { "" })
     }
 
     fn schedule(&mut self, pod: &Pod) {
         let name = pod.name();
         self.reports.push(Report::Running(name.to_owned(), running_at(pod).with(started(0))));
-        self.scene.api.create(self.scene.object(name, Some(name)).in_namespace(&self.namespace(name)));
+        self.fixture.api.create(self.fixture.object(name, Some(name)).in_namespace(&self.namespace(name)));
     }
 
     fn round(&mut self, round: u64) {
         match self.random.u8(..12) {
             0..3 => self.replace_a_pod(round),
             3..7 => (0..2).for_each(|_| self.report_one()),
-            7 => drop(self.scene.nft("flush ruleset")),
-            8 if self.is_daemon_up => {
-                self.scene.agent.daemon().kill();
-                self.is_daemon_up = false;
+            7 => drop(self.fixture.nft("flush ruleset")),
+            8 if self.is_agent_up => {
+                self.fixture.agent.daemon().kill();
+                self.is_agent_up = false;
                 self.cached.clear();
             }
             9 if self.is_api_up => {
-                self.gate.set(Mode::Closed);
+                self.api_proxy.set(Mode::Closed);
                 self.is_api_up = false;
             }
             10 if self.is_sts_up => {
-                self.scene.aws.set_sts(&self.scene.node, "down");
+                self.fixture.aws.set_sts(&self.fixture.node, "down");
                 self.is_sts_up = false;
             }
             _ => {}
         }
         self.check_that_no_role_is_lost();
-        self.mend_some();
+        self.recover_some();
     }
 
     fn replace_a_pod(&mut self, round: u64) {
         let slot = &self.pods[self.random.usize(..ADDRESSES)];
         let (old, since) = slot.lock().expect("no earlier panic").clone();
         thread::sleep(SHORTEST_LIFE.saturating_sub(since.elapsed()));
-        let new = self.scene.node.replace_pod(&old, &format!("pod-{round}"));
+        let new = self.fixture.node.replace_pod(&old, &format!("pod-{round}"));
         self.schedule(&new);
         *slot.lock().expect("no earlier panic") = (new, Instant::now());
         self.reports.push(Report::Gone(old.name().to_owned()));
@@ -183,36 +186,36 @@ impl<'a> Run<'a> {
                 Report::Gone(name) => ("DELETE", name, "", json!({"gracePeriodSeconds": 0})),
             };
         let path = format!("/api/v1/namespaces/{}/pods/{name}{below}", self.namespace(&name));
-        let answer = self.scene.api.request(method, &path, Some(&body)).expect("the API server answers");
+        let answer = self.fixture.api.request(method, &path, Some(&body)).expect("the API server answers");
         assert!([200, 404].contains(&answer.status), "{answer:?}");
         self.reported.insert(name);
     }
 
-    fn mend_some(&mut self) {
-        if !self.is_daemon_up && self.random.bool() {
-            self.scene.agent.launch();
-            self.is_daemon_up = true;
+    fn recover_some(&mut self) {
+        if !self.is_agent_up && self.random.bool() {
+            self.fixture.agent.launch();
+            self.is_agent_up = true;
         }
         if !self.is_api_up && self.random.u8(..4) == 0 {
-            self.gate.set(if self.random.bool() { Mode::Open } else { Mode::Expired });
+            self.api_proxy.set(if self.random.bool() { Mode::Open } else { Mode::Expired });
             self.is_api_up = true;
         }
         if !self.is_sts_up && self.random.u8(..4) == 0 {
-            self.scene.aws.set_sts(&self.scene.node, "up");
+            self.fixture.aws.set_sts(&self.fixture.node, "up");
             self.is_sts_up = true;
         }
     }
 
-    /// Every fault stays as it is until each pod that the daemon could serve has been served.
+    /// With the current faults still in place, waits until each pod that the agent can serve has been served.
     fn check_that_no_role_is_lost(&mut self) {
-        for pod in self.pods.iter().map(current).filter(|_| self.is_daemon_up) {
+        for pod in self.pods.iter().map(current).filter(|_| self.is_agent_up) {
             let name = pod.name().to_owned();
             let is_known = self.known.contains(&name) || self.is_api_up && self.reported.contains(&name);
             if is_known && (self.is_sts_up || self.cached.contains(&name)) {
-                let (listed, _) =
+                let (role, _) =
                     eventually(&format!("{name} is served"), || poll(&pod, Family::V4).ok_or("no"));
-                assert_eq!(listed, name);
-                self.scene.wait_until_saved(&format!(r#""name":"{name}""#));
+                assert_eq!(role, name);
+                self.fixture.wait_until_saved(&format!(r#""name":"{name}""#));
                 self.known.insert(name.clone());
                 self.cached.insert(name);
             }

@@ -1,4 +1,4 @@
-//! Stands between a daemon and the real API server, to record its requests, and to shorten or cut its watches.
+//! A proxy between the agent and the real API server that records requests, and can shorten or cut watches.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -9,48 +9,51 @@ use std::time::Duration;
 
 use testbed::{Daemon, eventually};
 
-use crate::scene::Scene;
+use crate::fixture::Fixture;
 
 const KUBECTL_PORT: u16 = 8001;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
+    /// Requests pass unchanged.
     Open,
     /// The server is asked to end each new watch after two seconds, as it otherwise does after minutes.
     Renewing,
     /// Watches are closed, and every request is refused.
     Closed,
-    /// The next watch of pods is told that its version is gone; then it is `Open`.
+    /// The next watch of pods gets 410 Gone, and then the mode becomes `Open`.
     Expired,
 }
 
-pub struct Gate {
+pub struct ApiProxy {
     mode: Arc<Mutex<Mode>>,
     requests: Arc<Mutex<Vec<String>>>,
     _kubectl: Daemon,
 }
 
-impl Gate {
-    /// Points the scene's daemon at a new gate. `kubectl proxy` behind it adds TLS and credentials.
-    pub fn new(scene: &mut Scene) -> Self {
+impl ApiProxy {
+    /// Points the fixture's agent at a new proxy. `kubectl proxy` behind it adds TLS and credentials.
+    pub fn new(fixture: &mut Fixture) -> Self {
         let mut command = Command::new("kubectl");
-        command.arg("proxy").arg("--kubeconfig").arg(scene.cluster.admin_kubeconfig());
-        let kubectl = scene.node.start("kubectl", command.env("HOME", "/run"));
-        eventually("kubectl listens", || scene.node.http_get((Ipv4Addr::LOCALHOST, KUBECTL_PORT), "/readyz"));
+        command.arg("proxy").arg("--kubeconfig").arg(fixture.cluster.admin_kubeconfig());
+        let kubectl = fixture.node.start("kubectl", command.env("HOME", "/run"));
+        eventually("kubectl listens", || {
+            fixture.node.http_get((Ipv4Addr::LOCALHOST, KUBECTL_PORT), "/readyz")
+        });
         let (mode, requests) = (Arc::new(Mutex::new(Mode::Open)), Arc::default());
-        let address = scene.node.run(|| {
+        let address = fixture.node.run(|| {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listen");
             let (address, mode) = (listener.local_addr().expect("it is bound"), Arc::clone(&mode));
             let requests = Arc::clone(&requests);
             thread::spawn(move || {
                 for client in listener.incoming().flatten() {
                     let (mode, requests) = (Arc::clone(&mode), Arc::clone(&requests));
-                    thread::spawn(move || pass(client, &mode, &requests));
+                    thread::spawn(move || forward(client, &mode, &requests));
                 }
             });
             address
         });
-        scene.agent.set("api-server", format!("http://{address}")).set("api-token", "unused");
+        fixture.agent.set("api-server", format!("http://{address}")).set("api-token", "unused");
         Self { mode, requests, _kubectl: kubectl }
     }
 
@@ -66,8 +69,8 @@ impl Gate {
     }
 }
 
-/// Over HTTP/1.1 the daemon makes one request on each connection.
-fn pass(mut client: TcpStream, shared: &Mutex<Mode>, requests: &Mutex<Vec<String>>) -> io::Result<()> {
+/// Handles one connection. Over HTTP/1.1 the agent makes only one request on each.
+fn forward(mut client: TcpStream, shared: &Mutex<Mode>, requests: &Mutex<Vec<String>>) -> io::Result<()> {
     let mode = || shared.lock().expect("no earlier panic");
     let (mut request, mut line) = (BufReader::new(client.try_clone()?), String::new());
     request.read_line(&mut line)?;
@@ -103,7 +106,7 @@ fn pass(mut client: TcpStream, shared: &Mutex<Mode>, requests: &Mutex<Vec<String
     client.shutdown(Shutdown::Both)
 }
 
-/// A watch that opens, and then ends with the status 410. A cluster this young still has every version.
+/// A watch that opens, and then ends with the status 410. It is faked, because a new cluster has compacted nothing.
 fn expired_watch() -> Vec<u8> {
     let field = |number: u8, value: &[u8]| [&[number << 3 | 2, value.len() as u8], value].concat();
     let status = [b"k8s\0".to_vec(), field(2, &[6 << 3, 0x9a, 0x03])].concat();

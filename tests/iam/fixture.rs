@@ -1,23 +1,25 @@
-//! What each test starts from, and the steps that most of them take.
+//! The fixture that each test gets, and the helpers that most of them use.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 use testbed::iam::{self, Agent, Aws, BASE_ARN, CREDENTIALS, metadata_address, running_at};
-use testbed::{Api, Cluster, Family, Host, Node, Object, Pod, Response, eventually};
+use testbed::{Api, Cluster, Failure, Family, Host, Node, Object, Pod, Response, eventually};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_nodegate");
 pub const TOKEN: &str = "X-aws-ec2-metadata-token";
 pub const TOKEN_TTL: &str = "X-aws-ec2-metadata-token-ttl-seconds";
+/// The flag that sets how long a request waits for its pod to become known.
 pub const WAIT: &str = "backoff-max-elapsed-time";
 
-pub struct World {
+/// The cluster and the AWS stand-ins, which tests share. It has the ServiceAccounts `stock` and `extended`.
+pub struct Shared {
     cluster: Cluster,
     aws: Aws,
 }
 
-impl World {
+impl Shared {
     pub fn new(api_servers: usize) -> Self {
         let cluster = Cluster::start(api_servers);
         iam::grant(cluster.api(), "stock", &[]);
@@ -31,8 +33,8 @@ impl World {
     }
 }
 
-/// A node, with a namespace of the same name and a daemon that has kube2iam's stock rights and is not started.
-pub struct Scene {
+/// One test's node, a namespace of the same name, and an agent with kube2iam's stock permissions that is not started.
+pub struct Fixture {
     pub cluster: &'static Cluster,
     pub api: &'static Api,
     pub aws: &'static Aws,
@@ -40,8 +42,8 @@ pub struct Scene {
     pub agent: Agent,
 }
 
-impl Scene {
-    pub fn new(World { cluster, aws }: &'static World) -> Self {
+impl Fixture {
+    pub fn new(Shared { cluster, aws }: &'static Shared) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let node = cluster.add_node(&format!("node-{}", COUNT.fetch_add(1, Ordering::Relaxed)));
         iam::add_namespace(cluster.api(), node.name());
@@ -51,8 +53,8 @@ impl Scene {
         Self { cluster, api: cluster.api(), aws, node, agent }
     }
 
-    /// Lets the daemon write Events and lift taints.
-    pub fn extend_rights(&mut self) {
+    /// Lets the agent create Events, remove taints and read Cilium's ConfigMap.
+    pub fn extend_permissions(&mut self) {
         self.agent.service_account().write("token", &self.api.token("kube-system", "extended"));
     }
 
@@ -60,7 +62,7 @@ impl Scene {
         iam::pod_object(self.node.name(), name, self.node.name(), role)
     }
 
-    /// A running pod, with the change `extra` to its object.
+    /// A running pod, with `extra` merged into its object.
     pub fn pod_with(&self, name: &str, role: Option<&str>, extra: Value) -> Pod {
         let pod = self.node.add_pod(name);
         self.api.create(self.object(name, role).with(running_at(&pod)).with(extra));
@@ -72,19 +74,19 @@ impl Scene {
         self.pod_with(role, Some(role), json!({}))
     }
 
-    /// Likewise, on the node's bridge.
+    /// A running pod on the node's bridge that is named after its role.
     pub fn bridged_pod(&self, role: &str) -> Pod {
         let pod = self.node.add_bridged_pod(role);
         self.publish(&pod);
         pod
     }
 
-    /// Creates the object of a sandbox, with a role of its name.
+    /// Creates the Pod object for an existing sandbox, with a role of the same name.
     pub fn publish(&self, pod: &Host) {
         self.api.create(self.object(pod.name(), Some(pod.name())).with(running_at(pod)));
     }
 
-    /// Makes a request about this scene's namespace, or with `below` about something in it.
+    /// Sends an API request to the path of this test's namespace, followed by `below`. It must succeed.
     #[track_caller]
     pub fn change(&self, method: &str, below: &str, body: Value) {
         let path = format!("/api/v1/namespaces/{}{below}", self.node.name());
@@ -100,7 +102,7 @@ impl Scene {
         self.change("DELETE", &format!("/pods/{pod}"), json!({"gracePeriodSeconds": 0}));
     }
 
-    /// The role that the credentials which `pod` gets really belong to, or the status that refused them.
+    /// Fetches credentials as `pod`, and asks STS which role they belong to. The error is the agent's HTTP status.
     pub fn role_of(&self, pod: &Host) -> Result<String, u16> {
         let body = |answer: Response| if answer.status == 200 { Ok(answer) } else { Err(answer.status) };
         let name = body(get(pod, CREDENTIALS))?.body;
@@ -121,13 +123,16 @@ impl Scene {
         })
     }
 
-    /// The sum of the series that begin so.
+    /// The sum of the series that start with `series`. A metric that is named without labels must exist.
+    #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        let page = self.agent.get("/metrics").expect("the daemon answers");
-        page.series(series).iter().map(|(_, value)| value).sum()
+        let page = self.agent.get("/metrics").expect("the agent answers");
+        let found = page.series(series);
+        assert!(series.contains('{') || !found.is_empty(), "there is no metric {series}");
+        found.iter().map(|(_, value)| value).sum()
     }
 
-    /// Waits until the daemon is not ready for a reason that holds `text`, and returns all its reasons.
+    /// Waits until the agent is not ready for a reason that contains `text`, and returns all its reasons.
     #[track_caller]
     pub fn unready_with(&self, text: &str) -> String {
         eventually(&format!("/readyz says {text:?}"), || match self.agent.get("/readyz") {
@@ -144,13 +149,14 @@ impl Scene {
         });
     }
 
-    /// Waits until the daemon's file of pods holds `text`.
+    /// Waits until the agent's state file contains `text`.
     #[track_caller]
     pub fn wait_until_saved(&self, text: &str) {
         let read = || std::fs::read_to_string(self.agent.state_dir().join("pods.json")).unwrap_or_default();
         eventually(&format!("{text} is saved"), || read().find(text).ok_or_else(read));
     }
 
+    /// Sets the namespace's allowed roles.
     pub fn allow(&self, patterns: &str) {
         self.change("PATCH", "", annotations(json!({"iam.amazonaws.com/allowed-roles": patterns})));
     }
@@ -169,33 +175,52 @@ impl Scene {
     }
 }
 
+/// The result of [`Fixture::role_of`] for a pod that gets this role.
 pub fn role(name: &str) -> Result<String, u16> {
     Ok(name.to_owned())
 }
 
-/// Makes a request of the metadata address.
+/// Sends a request to the test bed's metadata address.
 #[track_caller]
-pub fn ask(caller: &Host, request: &str, headers: &[(&str, &str)]) -> Response {
+pub fn send(caller: &Host, request: &str, headers: &[(&str, &str)]) -> Response {
     caller.http(metadata_address(Family::V4), request, headers, "").expect("the metadata address answers")
 }
 
 #[track_caller]
 pub fn get(caller: &Host, path: &str) -> Response {
-    ask(caller, &format!("GET {path}"), &[])
+    send(caller, &format!("GET {path}"), &[])
 }
 
-/// The role that is listed at the metadata address, by whoever answers there.
-pub fn listed(caller: &Host, family: Family) -> Option<String> {
-    let answer = caller.http_get(metadata_address(family), CREDENTIALS).ok();
-    answer.filter(|answer| answer.status == 200).map(|answer| answer.body)
-}
-
+/// The role that is listed at the metadata address: the pod's own by the agent, or `node` by the metadata service.
+/// `None` means an explicit refusal, by TCP, ICMP or HTTP. A timeout proves no refusal, and so fails the test.
 #[track_caller]
-pub fn assert_lists(pod: &Host, expected: Option<&str>) {
-    assert_eq!(Family::BOTH.map(|family| listed(pod, family)), [(); 2].map(|()| expected.map(str::to_owned)));
+pub fn listed_role(caller: &Host, family: Family) -> Option<String> {
+    match caller.http_get(metadata_address(family), CREDENTIALS) {
+        Err(Failure::TimedOut) => {
+            panic!("{} got neither an answer nor a refusal over {family}", caller.name())
+        }
+        result => result.ok().filter(|answer| answer.status == 200).map(|answer| answer.body),
+    }
 }
 
-/// The change to a Pod by which the kubelet says that its container started this many seconds ago.
+/// Asserts that this role is listed over both IP families.
+#[track_caller]
+pub fn assert_lists(caller: &Host, role: &str) {
+    assert_eq!(
+        [listed_role(caller, Family::V4).as_deref(), listed_role(caller, Family::V6).as_deref()],
+        [Some(role); 2]
+    );
+}
+
+/// Asserts that the pod is refused over both IP families, and that the metadata service sees neither request.
+#[track_caller]
+pub fn assert_blocked(aws: &Aws, pod: &Host) {
+    let before = aws.metadata_requests(pod);
+    assert_eq!([listed_role(pod, Family::V4), listed_role(pod, Family::V6)], [None, None]);
+    assert_eq!(aws.metadata_requests(pod), before);
+}
+
+/// A Pod's status with a container that started this many seconds ago.
 pub fn started(seconds_ago: i64) -> Value {
     let time = jiff::Timestamp::now() - jiff::SignedDuration::from_secs(seconds_ago);
     let state = json!({"running": {"startedAt": format!("{time:.0}")}});
@@ -209,11 +234,12 @@ pub fn run(host: &Host, line: &str) -> String {
     host.exec(words[0], &words[1..])
 }
 
+/// A patch that sets these annotations.
 pub fn annotations(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
 #[track_caller]
-pub fn assert_holds(text: &str, part: &str) {
+pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");
 }
