@@ -7,7 +7,7 @@ use testbed::iam::{Agent, metadata_address};
 use testbed::{Family, Object, Pod};
 
 use crate::fixture::{
-    BINARY, Fixture, WAIT, assert_blocked, assert_contains, assert_lists, listed_role, role, run, started,
+    BINARY, Fixture, WAIT, assert_blocked, assert_contains, listed_role, role, run, started,
 };
 
 tests! {
