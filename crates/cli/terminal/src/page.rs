@@ -107,7 +107,9 @@ impl Page {
             .word_splitter(textwrap::WordSplitter::NoHyphenation)
             .break_words(false);
         for (index, line) in textwrap::wrap(&joined, options).iter().enumerate() {
-            let (margin, line) = line.split_at(if index == 0 { first.len() } else { rest.len() });
+            let margin = if index == 0 { first } else { rest };
+            // textwrap leaves the margin off an empty line.
+            let line = line.strip_prefix(margin).unwrap_or(line);
             self.0 += &format!("{margin}{}\n", style.apply(&line.replace(NO_BREAK_SPACE, " ")));
         }
     }
