@@ -1,4 +1,5 @@
-# The same files as scripts/image packs, for those who build with Docker:
+# Builds the image with Docker. It unpacks the layer that scripts/image makes, so both images hold the same files,
+# including the third-party notices.
 #
 #   docker build --tag REF .
 #   docker build --tag REF-kube2iam --target kube2iam .

@@ -1,4 +1,4 @@
-# What scripts/image and scripts/release share. Source it.
+# Functions that scripts/image, scripts/release and scripts/notices source.
 
 export LC_ALL=C
 umask 022
@@ -8,7 +8,7 @@ EPOCH=${SOURCE_DATE_EPOCH:-0}
 
 say() { echo "${0##*/}: $*" >&2; }
 fail() { say "$@"; exit 1; }
-misuse() { say "$*; see --help"; exit 2; }
+usage_error() { say "$*; see --help"; exit 2; }
 
 # Prints the comment at the top of the script.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
@@ -18,25 +18,25 @@ need() {
   for program; do command -v "$program" >/dev/null || fail "there is no $program on PATH; install it"; done
 }
 
-# Takes the command line, and hands it to the script's `read_option` from each option on.
+# Parses the command line. For each option, calls the script's `read_option` with the remaining arguments.
 read_options() {
   local words_used
   while (($#)); do
     [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
     [[ $1 != -h && $1 != --help ]] || { usage; exit; }
     words_used=1
-    read_option "$@" || misuse "unknown option $1"
+    read_option "$@" || usage_error "unknown option $1"
     shift $words_used
   done
 }
 
-# For `read_option` to call, with its own arguments, if the option takes a value.
+# `read_option` calls this, with its own arguments, for an option that takes a value.
 need_value() {
-  [[ -n ${2-} && $2 != --* ]] || misuse "$1 needs a value"
+  [[ -n ${2-} && $2 != --* ]] || usage_error "$1 needs a value"
   words_used=2
 }
 
-# Prints the processor that a binary is for, by Go's name for it.
+# Prints a binary's architecture as OCI names it, from its ELF header.
 architecture_of() {
   [[ -f $1 ]] || fail "there is no file $1"
   case $(od --address-radix=n --format=x1 --width=20 --read-bytes=20 -- "$1" | tr -d ' ') in
@@ -48,12 +48,13 @@ architecture_of() {
 
 is_dynamic() { [[ $(readelf --program-headers -- "$1") == *INTERP* ]]; }
 
-# Takes a binary, and the folders for programs and for shared data.
-add_binary_and_licence() {
+# Takes a binary, the folders for programs and for shared data, and any options of scripts/notices.
+add_binary_and_licences() {
   install -D -- "$1" "$2/nodegate"
-  # Only if there is need, since this machine's strip may not know a binary for another processor.
+  # Strip only a binary that has symbols, because this machine's strip may not support its architecture.
   if [[ $(readelf --sections -- "$1") == *.symtab* ]]; then strip "$2/nodegate"; fi
   install -D --mode=644 "$ROOT/LICENSE" "$3/doc/nodegate/LICENSE"
+  "$ROOT/scripts/notices" --output "$3/doc/nodegate" "${@:4}"
 }
 
 # Takes a folder and names in it, and prints a tar archive that depends only on their names, contents and modes.
@@ -62,14 +63,14 @@ pack() {
     -- "${@:2}"
 }
 
-# Sets WORK to a new folder that goes when the script ends.
+# Sets WORK to a temporary folder that is removed when the script ends.
 make_work_folder() {
   WORK=$(mktemp --directory)
   trap 'rm -rf "$WORK"' EXIT
 }
 
 # Moves a finished file into place, so that a failure leaves the previous one whole.
-deliver() {
+move_into_place() {
   [[ ! -d $2 ]] || fail "$2 is a folder; name a file"
   mkdir -p -- "$(dirname -- "$2")"
   mv -- "$1" "$2.part"

@@ -39,15 +39,21 @@ const CASES: [(&str, &str); 6] = [
 fn offered(shell: &str, script: &str, line: &str) -> String {
     let mut command = Command::new("timeout");
     command.args(["90", shell, "-c", script, NODEGATE, line]).current_dir(env!("CARGO_MANIFEST_DIR"));
-    // Not the user's own start-up files.
+    // An empty home folder keeps the shell from reading the user's start-up files.
     let home = tempfile::tempdir().expect("create a folder");
     succeed(command.env("HOME", home.path()).env("TERM", "dumb"))
 }
 
 #[test]
-fn bash_and_fish_complete_commands_flags_and_values() {
+fn bash_completes_commands_flags_and_values() {
     for (line, word) in CASES {
         assert_eq!(offered("bash", BASH, line), word);
+    }
+}
+
+#[test]
+fn fish_completes_commands_flags_and_values() {
+    for (line, word) in CASES {
         assert_eq!(offered("fish", FISH, line), word);
     }
 }
@@ -61,7 +67,7 @@ fn zsh_completes_commands_flags_and_values() {
 }
 
 #[test]
-fn what_help_shows_is_offered_and_nothing_else() {
+fn the_flags_offered_are_those_that_help_shows() {
     let help = succeed(Command::new(NODEGATE).args(["proxy", "--help"]));
     let synopses = help.lines().filter(|line| line.starts_with("  -")).flat_map(str::split_whitespace);
     let mut shown: Vec<_> = synopses.filter(|word| word.starts_with("--")).collect();
@@ -71,7 +77,10 @@ fn what_help_shows_is_offered_and_nothing_else() {
     flags.sort_unstable();
     assert!(shown.contains(&"--config"));
     assert_eq!(flags, shown);
+}
 
+#[test]
+fn hidden_commands_are_not_offered() {
     let commands = offered("bash", BASH, "nodegate ");
     assert!(commands.contains("relay") && !commands.contains("on-node"), "{commands}");
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use tempfile::tempdir;
+use tempfile::{TempDir, tempdir};
 
 use crate::{VERSION, assert_refused, script, shell, succeed};
 
@@ -79,30 +79,118 @@ fn names_are_written_as_containerd_looks_them_up() {
     }
 }
 
+/// Builds the image with `arguments`, and returns the folder that holds its unpacked files under `root`.
+fn unpack(setup: &str, arguments: &[&str]) -> TempDir {
+    let folder = tempdir().expect("create a folder");
+    shell(folder.path(), setup);
+    succeed(&mut image(folder.path(), arguments));
+    let layer = "$(tar -xOf image.tar manifest.json | jq -r '.[0].Layers[0]')";
+    shell(folder.path(), &format!("mkdir root; tar -xOf image.tar {layer} | tar -xzC root"));
+    folder
+}
+
+const NOTICES: &str = "root/usr/share/doc/nodegate/THIRD-PARTY-NOTICES";
+
 #[test]
-fn bad_input_is_refused_and_leaves_the_last_archive() {
-    let folder = tempdir().unwrap();
-    let folder = folder.path();
-    shell(
-        folder,
-        "echo earlier >image.tar; echo text >text; printf -- '-----%s-----\n' 'BEGIN CERTIFICATE' 'BEGIN PRIVATE KEY' >pair
-         head -c 15000000 /dev/urandom | cat /bin/true - >large",
-    );
-    for (arguments, status, message) in [
-        (&["--tag=nodegate"][..], 2, "a lower-case name and a tag"),
-        (&["--tag=registry.example:5000/nodegate"], 2, "a lower-case name and a tag"),
-        (&["--tag=Node\"gate:1"], 2, "a lower-case name and a tag"),
-        (&["--tag", "--uncompressed"], 2, "--tag needs a value"),
-        (&["--only=proxy"], 2, "nodegate or kube2iam"),
-        (&["--push"], 2, "unknown option --push"),
-        (&["--binary=absent"], 1, "there is no file absent"),
-        (&["--binary=text"], 1, "text is not a Linux program"),
-        (&["--binary=large"], 1, "the limit is 15000000"),
-        (&["--ca-roots=text"], 1, "not a file of PEM certificates"),
-        (&["--ca-roots=pair"], 1, "holds a private key"),
-        (&["--output=."], 1, "is a folder"),
-    ] {
-        assert_refused(&mut image(folder, arguments), status, message);
+fn the_image_holds_the_third_party_notices() {
+    let folder = unpack("", &[]);
+    for text in ["aws-lc/LICENSE", "GNU C Library", "Mozilla Public License Version 2.0"] {
+        shell(folder.path(), &format!("grep '{text}' {NOTICES}"));
     }
-    assert_eq!(fs::read_to_string(folder.join("image.tar")).unwrap(), "earlier\n");
+    shell(
+        folder.path(),
+        "grep 'Rust Standard Library' root/usr/share/doc/nodegate/RUST-STANDARD-LIBRARY.html",
+    );
+}
+
+#[test]
+fn other_ca_roots_are_not_credited_to_mozilla() {
+    let folder = unpack("echo '-----BEGIN CERTIFICATE-----' >roots", &["--ca-roots=roots"]);
+    let notices = fs::read_to_string(folder.path().join(NOTICES)).unwrap();
+    assert!(notices.contains("GNU C Library") && !notices.contains("Mozilla's CA certificates"));
+}
+
+/// Each refusal leaves the previous archive as it was.
+mod refuses {
+    use super::*;
+
+    const NAME: &str = "a lower-case name and a tag";
+
+    #[track_caller]
+    fn check(setup: &str, arguments: &[&str], status: i32, message: &str) {
+        let folder = tempdir().expect("create a folder");
+        shell(folder.path(), &format!("echo earlier >image.tar; {setup}"));
+        assert_refused(&mut image(folder.path(), arguments), status, message);
+        assert_eq!(shell(folder.path(), "cat image.tar"), "earlier");
+    }
+
+    #[test]
+    fn a_name_without_a_tag() {
+        check("", &["--tag=nodegate"], 2, NAME);
+    }
+
+    #[test]
+    fn a_registry_port_in_place_of_a_tag() {
+        check("", &["--tag=registry.example:5000/nodegate"], 2, NAME);
+    }
+
+    #[test]
+    fn a_name_with_invalid_characters() {
+        check("", &["--tag=Node\"gate:1"], 2, NAME);
+    }
+
+    #[test]
+    fn an_option_without_its_value() {
+        check("", &["--tag", "--uncompressed"], 2, "--tag needs a value");
+    }
+
+    #[test]
+    fn an_unknown_entry_point() {
+        check("", &["--only=proxy"], 2, "nodegate or kube2iam");
+    }
+
+    #[test]
+    fn an_unknown_option() {
+        check("", &["--push"], 2, "unknown option --push");
+    }
+
+    #[test]
+    fn a_missing_binary() {
+        check("", &["--binary=absent"], 1, "there is no file absent");
+    }
+
+    #[test]
+    fn a_binary_that_is_not_a_program() {
+        check("echo text >text", &["--binary=text"], 1, "text is not a Linux program");
+    }
+
+    #[test]
+    fn an_image_over_the_size_limit() {
+        check(
+            "head -c 15000000 /dev/urandom | cat /bin/true - >large",
+            &["--binary=large"],
+            1,
+            "the limit is 15000000",
+        );
+    }
+
+    #[test]
+    fn ca_roots_that_are_not_pem() {
+        check("echo text >text", &["--ca-roots=text"], 1, "not a file of PEM certificates");
+    }
+
+    #[test]
+    fn ca_roots_with_a_private_key() {
+        check(
+            "printf -- '-----%s-----\n' 'BEGIN CERTIFICATE' 'BEGIN PRIVATE KEY' >pair",
+            &["--ca-roots=pair"],
+            1,
+            "holds a private key",
+        );
+    }
+
+    #[test]
+    fn a_folder_as_the_output() {
+        check("", &["--output=."], 1, "is a folder");
+    }
 }

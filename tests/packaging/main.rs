@@ -1,7 +1,8 @@
-//! The image, the release archive and the shell completions, each read by the real program that it is for.
+//! The image, the release archive and the shell completions, each checked with the program that consumes it.
 
 mod completions;
 mod image;
+mod notices;
 mod release;
 
 use std::path::Path;
@@ -10,7 +11,7 @@ use std::process::Command;
 const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// A script of the project's, to be run from `folder`.
+/// A command that runs `scripts/NAME` in `folder`.
 fn script(name: &str, folder: &Path) -> Command {
     let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name));
     command.current_dir(folder).env_remove("SOURCE_DATE_EPOCH");
@@ -23,7 +24,7 @@ fn shell(folder: &Path, script: &str) -> String {
     succeed(Command::new("bash").args(["-euo", "pipefail", "-c", script]).current_dir(folder))
 }
 
-/// Returns the standard output.
+/// Runs a command that must succeed, and returns its standard output.
 #[track_caller]
 fn succeed(command: &mut Command) -> String {
     let output = command.output().expect("scripts/prerequisites installs every program");

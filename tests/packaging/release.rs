@@ -5,7 +5,7 @@ use tempfile::tempdir;
 use crate::{NODEGATE, VERSION, assert_refused, script, shell, succeed};
 
 #[test]
-fn the_archive_installs_a_binary_a_kubectl_plugin_and_completions() {
+fn the_archive_installs_a_binary_a_kubectl_plugin_completions_and_notices() {
     let folder = tempdir().unwrap();
     let folder = folder.path();
     let archive = succeed(script("release", folder).args(["--output=.", "--binary", NODEGATE]));
@@ -29,6 +29,8 @@ fn the_archive_installs_a_binary_a_kubectl_plugin_and_completions() {
         shell(folder, &format!("local/bin/nodegate completions {name} | cmp - local/share/{file}"));
     }
     shell(folder, "grep 'Apache License' local/share/doc/nodegate/LICENSE");
+    shell(folder, "grep 'aws-lc/LICENSE' local/share/doc/nodegate/THIRD-PARTY-NOTICES");
+    shell(folder, "grep 'Rust Standard Library' local/share/doc/nodegate/RUST-STANDARD-LIBRARY.html");
 }
 
 #[test]
