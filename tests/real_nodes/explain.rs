@@ -1,4 +1,5 @@
-//! `nodegate explain` reading real nodes' kernels through `pods/exec`. It borrows another test's cluster.
+//! `nodegate explain` reading real nodes' kernels through `pods/exec`.
+//! `image_swap` calls this, to save starting a cluster.
 
 use std::net::SocketAddr;
 
@@ -26,7 +27,7 @@ pub fn kernels_are_read_through_pods_exec(cluster: &RealCluster, address: Socket
     cluster.api().create(rbac("ClusterRole").with(json!({"rules": [rule]})));
     cluster.kubectl(&["create", "clusterrolebinding", "reader", "--clusterrole=reader", "--user=reader"]);
 
-    // A proxy that runs would repair the damage at once.
+    // The proxy is paused, because it would repair the deleted element at once.
     let worker = cluster.worker();
     let process = worker.shell("busybox pidof kube-proxy");
     worker.shell(&format!("kill -STOP {process}"));

@@ -15,9 +15,9 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
         cluster.install_kube_proxy(Mode::Iptables);
         cluster.tag(NODEGATE, NEXT);
         let workload = Workload::start(&cluster);
-        let stock = stock_objects(&cluster);
-        let outsider = set_forward_to_drop(&cluster, "iptables-nft");
-        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &outsider);
+        let stock = kubeadm_objects(&cluster);
+        let external = set_forward_to_drop(&cluster, "iptables-nft");
+        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &external);
 
         run(&cluster, &["install", "--image", NODEGATE], 0);
         assert_served_by(&cluster, NODEGATE, "iptables-nft-save");
@@ -27,7 +27,7 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
         assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("Nothing to do."));
 
         let sticky =
-            workload.keep_connecting_from_all_sides(Service::new("sticky").affinity(3600), &outsider);
+            workload.keep_connecting_from_all_sides(Service::new("sticky").affinity(3600), &external);
         run(&cluster, &["install", "--image", NEXT], 0);
         assert_served_by(&cluster, NEXT, "iptables-nft-save");
         connections.assert_none_failed("an upgrade");
@@ -40,7 +40,7 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
         sticky.assert_affinity_kept("a failed upgrade");
 
         run(&cluster, &["uninstall"], 0);
-        assert_handed_back(&cluster, &stock);
+        assert_restored(&cluster, &stock);
         workload.add_service("uninstalled");
         connections.assert_none_failed("uninstall");
     });
@@ -52,11 +52,11 @@ fn legacy_rules_are_cleared_and_killed_runs_resume() {
         let cluster = crate::start_cluster();
         cluster.install_kube_proxy(Mode::IptablesLegacy);
         let workload = Workload::start(&cluster);
-        let stock = stock_objects(&cluster);
-        let outsider = set_forward_to_drop(&cluster, "iptables-legacy");
-        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &outsider);
+        let stock = kubeadm_objects(&cluster);
+        let external = set_forward_to_drop(&cluster, "iptables-legacy");
+        let connections = workload.keep_connecting_from_all_sides(Service::new("before"), &external);
 
-        kill_once_the_worker_is(&cluster, "to-nodegate", &["install", "--image", NODEGATE]);
+        kill_when_worker_is_labelled(&cluster, "to-nodegate", &["install", "--image", NODEGATE]);
         run(&cluster, &["install", "--image", NODEGATE], 0);
         assert_served_by(&cluster, NODEGATE, "iptables-legacy-save");
         for node in cluster.nodes() {
@@ -65,9 +65,9 @@ fn legacy_rules_are_cleared_and_killed_runs_resume() {
         workload.add_service("installed");
         connections.assert_none_failed("an install that was killed and resumed");
 
-        kill_once_the_worker_is(&cluster, "to-predecessor", &["uninstall"]);
+        kill_when_worker_is_labelled(&cluster, "to-predecessor", &["uninstall"]);
         run(&cluster, &["uninstall"], 0);
-        assert_handed_back(&cluster, &stock);
+        assert_restored(&cluster, &stock);
         connections.assert_none_failed("an uninstall that was killed and resumed");
     });
 }
@@ -84,7 +84,7 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
         cluster.wait_for_pods("k8s-app=kube-proxy", 1);
         let workload = Workload::start(&cluster);
         assert!(findings(&cluster).contains(&"uncovered-node".to_owned()));
-        it_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-nft");
+        install_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-nft");
 
         assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("could not: worker-1"));
         let connections = workload.keep_connecting(workload.add_service("installed"));
@@ -94,33 +94,33 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
         assert!(upgrade.contains("Skipping the addon/kube-proxy phase"), "{upgrade}");
         assert_eq!(cluster.api().request("GET", KUBE_PROXY, None).expect("it answers").status, 404);
 
-        // Someone brings it back all the same.
+        // An administrator reinstalls kube-proxy anyway.
         cluster.install_kube_proxy(Mode::Nftables);
         let found = findings(&cluster);
         assert!(
             ["rival-proxy", "will-be-reinstalled"].iter().all(|id| found.contains(&(*id).to_owned())),
             "{found:?}"
         );
-        eventually_eq("the proxy notices its rival", true, || {
+        eventually_eq("the proxy reports the other proxy", true, || {
             cluster.api().get("/api/v1/events").to_string().contains("RivalProxy")
         });
         let stock = cluster.api().get(KUBE_PROXY)["spec"].take();
         run(&cluster, &["install", "--image", NODEGATE], 0);
         workload.add_service("alone-again");
         assert_eq!(findings(&cluster), [""; 0]);
-        connections.assert_none_failed("a rival's coming and going");
+        connections.assert_none_failed("reinstalling and removing kube-proxy");
 
         run(&cluster, &["uninstall"], 0);
         assert_eq!(cluster.api().get(KUBE_PROXY)["spec"], stock);
-        assert!(!cluster.nodes().iter().any(has_our_tables));
+        assert!(!cluster.nodes().iter().any(has_nodegate_tables));
         connections.assert_none_failed("going back to nftables mode");
     });
 }
 
-/// The part of `kubeadm upgrade apply` that concerns kube-proxy. Returns what it said.
+/// The part of `kubeadm upgrade apply` that concerns kube-proxy. Returns its output.
 fn upgrade_the_addon(cluster: &RealCluster) -> String {
     let node = cluster.control_plane();
-    // What it reads of a whole `kubeadm init`.
+    // The objects and files of a full `kubeadm init` that this phase reads.
     let kubelet = json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"});
     let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"kubelet": kubelet.to_string()}});
     cluster.api().apply(map.named("kubelet-config").in_namespace("kube-system"));
@@ -141,29 +141,31 @@ fn upgrade_the_addon(cluster: &RealCluster) -> String {
     node.shell("kubeadm upgrade apply phase addon kube-proxy --config /etc/kubernetes/upgrade.yaml 2>&1")
 }
 
-/// Returns a machine outside the cluster. Its connections, and every reply, then pass only by the proxy's rules.
+/// Sets the FORWARD policy to DROP, and returns a machine outside the cluster. Its connections, and all replies, then
+/// pass only if the proxy's rules accept them.
 fn set_forward_to_drop(cluster: &RealCluster, iptables: &str) -> Host {
-    let outsider = cluster.add_host("outsider");
+    let external = cluster.add_host("external");
     // In place of a CNI's rule, since no proxy accepts a pod's connection to a ClusterIP.
-    let accept = format!("-A FORWARD ! -s {} -m conntrack --ctstate NEW -j ACCEPT", outsider.ip(Family::V4));
+    let accept = format!("-A FORWARD ! -s {} -m conntrack --ctstate NEW -j ACCEPT", external.ip(Family::V4));
     for node in cluster.nodes() {
         node.shell(&format!("{iptables} -w {accept}; {iptables} -w -P FORWARD DROP"));
     }
-    outsider
+    external
 }
 
-fn it_stops_before_a_node_that_would_drop_traffic(cluster: &RealCluster, iptables: &str) {
+fn install_stops_before_a_node_that_would_drop_traffic(cluster: &RealCluster, iptables: &str) {
     let before = cluster.api().get(KUBE_PROXY)["metadata"]["generation"].take();
     cluster.control_plane().exec(iptables, &["-P", "FORWARD", "DROP"]);
-    let said = run(cluster, &["install", "--image", NODEGATE], 1);
+    let output = run(cluster, &["install", "--image", NODEGATE], 1);
     assert!(
-        said.contains(&format!("control-plane-1: the IPv4 FORWARD chain of {iptables} has the policy DROP"))
+        output
+            .contains(&format!("control-plane-1: the IPv4 FORWARD chain of {iptables} has the policy DROP"))
     );
     assert_eq!(cluster.api().get(KUBE_PROXY)["metadata"]["generation"], before);
     cluster.control_plane().exec(iptables, &["-P", "FORWARD", "ACCEPT"]);
 }
 
-/// Only a node can tell that it lacks the address.
+/// The metrics address is one that no node has, which only shows when the proxy starts.
 fn a_version_that_cannot_start_is_rolled_back(cluster: &RealCluster) {
     let path = "/api/v1/namespaces/kube-system/configmaps/nodegate-proxy";
     let good = cluster.api().get(path)["data"].take();
@@ -171,10 +173,10 @@ fn a_version_that_cannot_start_is_rolled_back(cluster: &RealCluster) {
         .replace("bindAddressHardFail: false", "bindAddressHardFail: true")
         .replace("metricsBindAddress: \"\"", "metricsBindAddress: 203.0.113.254:10249");
     let config = format!("--config={}", scratch_file(&bad).display());
-    let said = run(cluster, &["install", "--image", NODEGATE, &config], 1);
+    let output = run(cluster, &["install", "--image", NODEGATE, &config], 1);
     assert!(
-        said.contains("cannot listen on 203.0.113.254:10249")
-            && said.contains("The change of nodegate-proxy was rolled back.")
+        output.contains("cannot listen on 203.0.113.254:10249")
+            && output.contains("The change of nodegate-proxy was rolled back.")
     );
     assert_eq!(cluster.api().get(path)["data"], good);
 }
@@ -184,33 +186,39 @@ fn start(cluster: &RealCluster, arguments: &[&str]) -> Daemon {
     cluster.gateway().start(arguments[0], command.args(arguments).args(["--yes", "--canary-wait=1s"]))
 }
 
-/// Returns what it said, on one line.
+/// Runs nodegate until it exits, and returns its output on one line.
 #[track_caller]
 fn run(cluster: &RealCluster, arguments: &[&str], expected_code: i32) -> String {
     let mut command = start(cluster, arguments);
     let timeout = testbed::real::ROLLOUT_TIMEOUT * 2;
-    let status = testbed::eventually_within(timeout, "it ends", || command.exit_status().ok_or("it runs"));
+    let status = testbed::eventually_within(timeout, "nodegate exits", || {
+        command.exit_status().ok_or("still running")
+    });
     println!("$ nodegate {}\n{}", arguments.join(" "), command.log());
     assert_eq!(status.code(), Some(expected_code));
     Vec::from_iter(command.log().split_whitespace()).join(" ")
 }
 
-fn kill_once_the_worker_is(cluster: &RealCluster, place: &str, arguments: &[&str]) {
+fn kill_when_worker_is_labelled(cluster: &RealCluster, label: &str, arguments: &[&str]) {
     let mut command = start(cluster, arguments);
-    eventually_eq("the worker's turn has come", place, || {
+    eventually_eq("the rollout reaches the worker", label, || {
         cluster.api().get("/api/v1/nodes/worker-1")["metadata"]["labels"]["nodegate/proxy-handover"].take()
     });
     command.kill();
 }
 
-/// The ids of what `doctor` finds above a note.
+/// The IDs of `doctor`'s findings that are more severe than a note.
 fn findings(cluster: &RealCluster) -> Vec<String> {
     let output =
         cluster.gateway().run(|| cluster.command("nodegate").args(["doctor", "-o", "json"]).output());
     let report: Value = serde_json::from_slice(&output.expect("run doctor").stdout).expect("it prints JSON");
     println!("{report:#}");
-    let serious = report["findings"].as_array().into_iter().flatten().filter(|it| it["severity"] != "note");
-    serious.filter_map(|it| it["id"].as_str()).map(str::to_owned).collect()
+    let serious = report["findings"]
+        .as_array()
+        .expect("the report lists findings")
+        .iter()
+        .filter(|it| it["severity"] != "note");
+    serious.map(|it| it["id"].as_str().expect("a finding has an ID").to_owned()).collect()
 }
 
 #[track_caller]
@@ -220,7 +228,7 @@ fn assert_served_by(cluster: &RealCluster, image: &str, iptables_save: &str) {
         pods.as_array().into_iter().flatten().filter(|pod| pod["spec"]["restartPolicy"] == "Always");
     assert_eq!(Vec::from_iter(daemons.map(|pod| &pod["spec"]["containers"][0]["image"])), [image; 2]);
     for node in cluster.nodes() {
-        assert!(has_our_tables(node));
+        assert!(has_nodegate_tables(node));
         eventually_eq("kube-proxy's rules are gone", false, || {
             node.exec(iptables_save, &[]).contains("KUBE-SVC-")
         });
@@ -228,8 +236,8 @@ fn assert_served_by(cluster: &RealCluster, image: &str, iptables_save: &str) {
 }
 
 #[track_caller]
-fn assert_handed_back(cluster: &RealCluster, stock: &Value) {
-    assert_eq!(stock_objects(cluster), *stock);
+fn assert_restored(cluster: &RealCluster, stock: &Value) {
+    assert_eq!(kubeadm_objects(cluster), *stock);
     for node in cluster.nodes() {
         let rules = node.shell("nft list tables; iptables-nft-save; iptables-legacy-save").to_lowercase();
         assert!(!rules.contains("nodegate") && rules.contains(":forward drop"), "{rules}");
@@ -244,11 +252,11 @@ fn assert_handed_back(cluster: &RealCluster, stock: &Value) {
     assert!(!left.contains("nodegate"), "{left}");
 }
 
-fn stock_objects(cluster: &RealCluster) -> Value {
+fn kubeadm_objects(cluster: &RealCluster) -> Value {
     let daemon_set = cluster.api().get(KUBE_PROXY);
     json!([daemon_set["metadata"]["labels"], daemon_set["spec"], cluster.api().get(KUBEADM)["data"]])
 }
 
-fn has_our_tables(node: &RealNode) -> bool {
+fn has_nodegate_tables(node: &RealNode) -> bool {
     node.exec("nft", &["list", "tables"]).contains("nodegate")
 }

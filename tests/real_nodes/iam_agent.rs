@@ -13,7 +13,7 @@ use crate::{assert_unprivileged, start_cluster};
 const STARTUP_TAINT: &str = "example.com/no-roles-yet";
 
 #[test]
-fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
+fn pods_get_their_roles_under_nodegates_manifests_and_under_kube2iams() {
     sealed(|| {
         let cluster = start_cluster();
         let aws = Aws::start(&cluster);
@@ -21,8 +21,8 @@ fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
         cluster.install_kube_proxy(Mode::Nftables);
         cluster.kubectl(&["taint", "node", cluster.worker().name(), &format!("{STARTUP_TAINT}:NoSchedule")]);
 
-        // Only the worker has what shows that systemd runs.
-        fs::create_dir_all("/run/systemd").expect("create a folder in the seal");
+        // Only the worker has systemd's socket, so only there does the agent install its unit.
+        fs::create_dir_all("/run/systemd").expect("create a folder");
         let _systemd = cluster.worker().run(|| UnixListener::bind("/run/systemd/private")).expect("listen");
         let allowed = r#"iam.amazonaws.com/allowed-roles=["first-*", "second-*", "third-*"]"#;
         cluster.kubectl(&["annotate", "namespace", "default", allowed]);
@@ -36,8 +36,9 @@ fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
             cluster.admin_kubeconfig().display()
         ));
         let audit: Value = audit.parse().expect("the report is JSON");
-        let is_ours = |it: &&Value| it["object"] == "DaemonSet kube-system/nodegate-iam";
-        let findings: Vec<_> = audit["findings"].as_array().into_iter().flatten().filter(is_ours).collect();
+        let is_about_agent = |it: &&Value| it["object"] == "DaemonSet kube-system/nodegate-iam";
+        let findings: Vec<_> =
+            audit["findings"].as_array().into_iter().flatten().filter(is_about_agent).collect();
         assert_eq!(
             json!(Vec::from_iter(findings.iter().map(|it| [&it["id"], &it["affected"][0]]))),
             json!([["open-at-boot", cluster.control_plane().name()]])
@@ -59,7 +60,7 @@ fn pods_get_their_roles_from_our_manifests_and_from_one_of_kube2iams() {
     });
 }
 
-/// No image of kube2iam is at hand, so a web server takes its name, flags and port.
+/// No image of kube2iam is available, so a web server takes its name, flags and port.
 fn install_takes_over_and_uninstall_hands_back(cluster: &RealCluster, aws: &Aws) {
     let mut stand_in = kube2iam_daemon_set(aws);
     let pod = &mut stand_in["spec"]["template"]["spec"];
@@ -103,7 +104,7 @@ fn flags() -> [String; 2] {
     [format!("--metadata-addr={ipv4},{ipv6}"), format!("--base-role-arn={BASE_ARN}")]
 }
 
-/// What leads the AWS SDK to the stand-ins.
+/// The environment variables that point the AWS SDK at moto and the fake metadata service.
 fn variables(aws: &Aws) -> Vec<(String, String)> {
     let command = aws.command("true");
     let text = command.get_envs().filter_map(|(name, value)| Some((name.to_str()?, value?.to_str()?)));
@@ -123,7 +124,7 @@ fn own_manifests(cluster: &RealCluster, aws: &Aws) -> String {
     cluster.run("nodegate", &arguments)
 }
 
-/// As kube2iam's users write it: arguments, and no command.
+/// A DaemonSet as kube2iam's users write it, with `args` and no `command`.
 fn kube2iam_daemon_set(aws: &Aws) -> Value {
     let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let mut env = vec![field("HOST_IP", "status.podIP"), field("NODE_NAME", "spec.nodeName")];

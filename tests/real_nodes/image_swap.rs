@@ -41,7 +41,7 @@ fn exec_and_logs_reach_nodegate(cluster: &RealCluster) {
     assert!(log.contains("nodegate"), "{log}");
 }
 
-/// Shows that "no connection failed" could have come out otherwise.
+/// Shows that `assert_none_failed` can fail.
 fn a_single_lost_syn_is_noticed(cluster: &RealCluster, connections: &Connections) {
     let rule = "iifname cni0 tcp dport 80 tcp flags syn limit rate 1/day burst 1 packets drop";
     let table =

@@ -14,12 +14,12 @@ fn start_cluster() -> RealCluster {
     RealCluster::start(env!("CARGO_BIN_EXE_nodegate"))
 }
 
-/// Asks the kernel about the node's one nodegate process.
+/// Checks in `/proc` that the node's nodegate process has only NET_ADMIN, a seccomp filter and a read-only root.
 #[track_caller]
 fn assert_unprivileged(node: &RealNode) {
     let facts = node.shell("cd /proc/$(busybox pidof nodegate); cat status; grep '^[^ ]* / ' mounts");
     let net_admin_alone = ["CapEff:\t0000000000001000", "CapBnd:\t0000000000001000"];
     for fact in net_admin_alone.into_iter().chain(["NoNewPrivs:\t1", "Seccomp:\t2", " / overlay ro,"]) {
-        assert!(facts.contains(fact), "{fact:?} is not so on {}:\n{facts}", node.name());
+        assert!(facts.contains(fact), "{fact:?} is missing on {}:\n{facts}", node.name());
     }
 }

@@ -24,24 +24,24 @@ fn each_style_serves_unprivileged_on_tainted_nodes_and_a_broken_image_stops_at_o
 
         cluster.apply(manifests(&cluster, "configmap", NODEGATE, 1001));
         cluster.wait_for_rollout(DAEMON_SET);
-        assert_at_work(&cluster, &workload, 1001);
+        assert_running(&cluster, &workload, 1001);
         let connections = workload.keep_connecting(workload.add_service("throughout"));
 
         cluster.apply(manifests(&cluster, "in-cluster", NODEGATE, 1002));
         cluster.wait_for_rollout(DAEMON_SET);
-        assert_at_work(&cluster, &workload, 1002);
+        assert_running(&cluster, &workload, 1002);
 
         a_broken_image_stops_at_one_node(&cluster);
 
         cluster.kubectl(&["-n", "kube-system", "delete", "daemonset", DAEMON_SET]);
         cluster.wait_for_pods(PODS, 0);
         add_static_pods(&cluster, &manifests(&cluster, "static-pod", NODEGATE, 1003));
-        assert_at_work(&cluster, &workload, 1003);
+        assert_running(&cluster, &workload, 1003);
         connections.assert_none_failed("two changes of style and a failed update");
     });
 }
 
-/// Each has a conntrack timeout of its own, by which to tell that it has been set.
+/// Each rollout sets a different conntrack `timeout`, which shows that its configuration is in effect.
 fn manifests(cluster: &RealCluster, style: &str, image: &str, timeout: u32) -> String {
     let config = json!({
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
@@ -56,7 +56,7 @@ fn manifests(cluster: &RealCluster, style: &str, image: &str, timeout: u32) -> S
     )
 }
 
-fn assert_at_work(cluster: &RealCluster, workload: &Workload, timeout: u32) {
+fn assert_running(cluster: &RealCluster, workload: &Workload, timeout: u32) {
     workload.add_service(&format!("web-{timeout}"));
     for node in cluster.nodes() {
         assert_unprivileged(node);
@@ -75,11 +75,14 @@ fn a_broken_image_stops_at_one_node(cluster: &RealCluster) {
         let restarts: Vec<_> = pods.iter().map(|pod| container(pod)["restartCount"].as_u64()).collect();
         if restarts.iter().any(|count| *count >= Some(2)) { Ok(pods) } else { Err(restarts) }
     });
-    let (broken, spared): (Vec<_>, Vec<_>) =
+    let (broken, untouched): (Vec<_>, Vec<_>) =
         pods.iter().partition(|pod| pod["spec"]["containers"][0]["image"] == BROKEN);
-    assert_eq!((broken.len(), spared.len()), (1, 1));
-    assert!(before.iter().any(|pod| container(pod) == container(spared[0])), "the other node was disturbed");
-    assert!(spared[0]["metadata"]["deletionTimestamp"].is_null());
+    assert_eq!((broken.len(), untouched.len()), (1, 1));
+    assert!(
+        before.iter().any(|pod| container(pod) == container(untouched[0])),
+        "the other node was disturbed"
+    );
+    assert!(untouched[0]["metadata"]["deletionTimestamp"].is_null());
 }
 
 /// Follows the instructions at the top of the manifest.

@@ -1,8 +1,8 @@
-//! Every point on which nodegate means to differ from kube-proxy 1.34.3.
+//! Every point on which nodegate deliberately differs from kube-proxy 1.34.3.
 //!
 //! Scenarios assert both sides, so the list cannot drift from either program.
 
-use crate::harness::Verdict;
+use crate::harness::Outcome;
 
 /// What each proxy does in one situation.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub enum Entry {
     Flushed,
 }
 
-/// How a running proxy takes a change.
+/// How a running proxy reacts to a change.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     AppliesAtOnce,
@@ -27,8 +27,8 @@ pub enum Change {
 }
 
 /// A load balancer's address, when the source ranges are all of the other family.
-pub const SOURCE_RANGES_OF_THE_OTHER_FAMILY: Difference<Verdict> =
-    Difference { kube_proxy: Verdict::Served, nodegate: Verdict::Dropped };
+pub const SOURCE_RANGES_OF_THE_OTHER_FAMILY: Difference<Outcome> =
+    Difference { kube_proxy: Outcome::Served, nodegate: Outcome::Dropped };
 
 /// Whether an address that is listed both as ready and as terminating always counts as ready.
 pub const READY_COPY_ALWAYS_WINS: Difference<bool> = Difference { kube_proxy: false, nodegate: true };

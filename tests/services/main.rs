@@ -1,4 +1,4 @@
-//! What becomes of real packets, under nodegate and under the real kube-proxy in nftables mode.
+//! What happens to real packets, under nodegate and under the real kube-proxy in nftables mode.
 //!
 //! Every scenario runs once for each proxy, as the test `PROXY::TOPIC::SCENARIO`, so a filter such as
 //! `nodegate::`, `::affinity::` or `kube_proxy::udp` picks some out. The two proxies must agree, except
@@ -15,12 +15,12 @@ use std::thread;
 use libtest_mimic::{Arguments, Trial};
 use testbed::Program;
 
-use crate::harness::{AGREEMENTS, Scene, World};
+use crate::harness::{AGREEMENTS, Fixture, Topology};
 
 /// Each thread needs a cluster of its own, and starting more than these costs more than it saves.
 const MOST_THREADS: usize = 4;
 
-static IDLE_WORLDS: Mutex<Vec<World>> = Mutex::new(Vec::new());
+static IDLE_TOPOLOGIES: Mutex<Vec<Topology>> = Mutex::new(Vec::new());
 
 fn main() {
     let mut arguments = Arguments::from_args();
@@ -49,7 +49,7 @@ fn trials() -> Vec<Trial> {
             let name = name.rsplit_once("scenarios::").map_or(name, |(_, name)| name);
             let program = program.clone();
             let trial = Trial::test(format!("{label}::{name}"), move || {
-                play(scenario, program);
+                run_scenario(scenario, program);
                 Ok(())
             });
             trials.push(trial.with_ignored_flag(is_ignored));
@@ -58,12 +58,12 @@ fn trials() -> Vec<Trial> {
     trials
 }
 
-/// A scenario that fails takes its world down with it, so no other inherits what it left half done.
-fn play(scenario: fn(&Scene), program: Program) {
-    let idle = IDLE_WORLDS.lock().expect("nothing panics under this lock").pop();
-    let world = idle.unwrap_or_else(World::new);
-    let scene = Scene::new(&world, program);
-    scenario(&scene);
-    scene.strike();
-    IDLE_WORLDS.lock().expect("nothing panics under this lock").push(world);
+/// A failing scenario's topology is dropped and not reused, so that no other scenario inherits its state.
+fn run_scenario(scenario: fn(&Fixture), program: Program) {
+    let idle = IDLE_TOPOLOGIES.lock().expect("nothing panics under this lock").pop();
+    let topology = idle.unwrap_or_else(Topology::new);
+    let fixture = Fixture::new(&topology, program);
+    scenario(&fixture);
+    fixture.tear_down();
+    IDLE_TOPOLOGIES.lock().expect("nothing panics under this lock").push(topology);
 }

@@ -1,4 +1,4 @@
-//! A seeded stream of changes, written through whichever API server is being spared.
+//! A seeded stream of changes, written through whichever API server has no fault injected.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -7,30 +7,30 @@ use fastrand::Rng;
 use serde_json::json;
 use testbed::{Api, Object, Service, eventually};
 
-use crate::services::{self, Elastic};
-use crate::site::{CHANGING_PORT, Site, point, slices};
+use crate::services::{self, Resizing};
+use crate::topology::{CHANGING_PORT, Topology, set_endpoints, slices};
 
 pub const PAUSE: Duration = Duration::from_millis(60);
 /// At most so many transient Services exist at once, so the proxy has no reason to grow.
-const PLACES: usize = 24;
+const MAX_TRANSIENTS: usize = 24;
 
 pub struct Churn<'a> {
-    site: &'a Site,
-    elastic: Vec<Elastic>,
+    topology: &'a Topology,
+    resizing: Vec<Resizing>,
     state: Mutex<State>,
 }
 
 struct State {
     random: Rng,
     server: usize,
-    transients: [Option<Service>; PLACES],
+    transients: [Option<Service>; MAX_TRANSIENTS],
     only_resizes: bool,
     steps: usize,
     created: usize,
 }
 
 impl<'a> Churn<'a> {
-    pub fn new(site: &'a Site, elastic: Vec<Elastic>, random: Rng) -> Self {
+    pub fn new(topology: &'a Topology, resizing: Vec<Resizing>, random: Rng) -> Self {
         let state = State {
             random,
             server: 0,
@@ -39,24 +39,24 @@ impl<'a> Churn<'a> {
             steps: 0,
             created: 0,
         };
-        Self { site, elastic, state: Mutex::new(state) }
+        Self { topology, resizing, state: Mutex::new(state) }
     }
 
-    /// Resizes one elastic Service, and creates, changes or deletes a transient one.
+    /// Changes the endpoint count of one Service, and creates, changes or deletes a transient one.
     pub fn step(&self) {
         let State { random, server, transients, only_resizes, steps, created } = &mut *self.state();
-        let api = self.site.server(*server).api();
-        let elastic = &self.elastic[*steps % self.elastic.len()];
-        point(api, &elastic.service, CHANGING_PORT, &elastic.next_endpoints(self.site, random));
+        let api = self.topology.server(*server).api();
+        let resizing = &self.resizing[*steps % self.resizing.len()];
+        set_endpoints(api, &resizing.service, CHANGING_PORT, &resizing.next_endpoints(self.topology, random));
         *steps += 1;
         if *only_resizes {
             return;
         }
 
-        let place = &mut transients[random.usize(..PLACES)];
-        let service = match (place.take(), random.u8(..4)) {
+        let slot = &mut transients[random.usize(..MAX_TRANSIENTS)];
+        let service = match (slot.take(), random.u8(..4)) {
             (None, _) => {
-                // A name is never used again, so that anything kept for it adds up.
+                // A name is never used again, so that memory leaked for each name accumulates.
                 *created += 1;
                 api.create(services::transient(&format!("transient-{created}"), random))
             }
@@ -64,17 +64,17 @@ impl<'a> Churn<'a> {
             (Some(service), 2) if !service.cluster_ips().is_empty() => api.apply(toggle_affinity(service)),
             (Some(service), _) => service,
         };
-        point(api, &service, CHANGING_PORT, &services::transient_endpoints(self.site, random));
-        *place = Some(service);
+        set_endpoints(api, &service, CHANGING_PORT, &services::transient_endpoints(self.topology, random));
+        *slot = Some(service);
     }
 
-    /// Returns once no more is written through any other server.
+    /// Sends later changes through this API server. Returns once no write through another is in progress.
     pub fn write_through(&self, server: usize) {
         self.state().server = server;
     }
 
     pub fn api(&self) -> &'a Api {
-        self.site.server(self.state().server).api()
+        self.topology.server(self.state().server).api()
     }
 
     pub fn let_run(&self, steps: usize) {
@@ -89,7 +89,7 @@ impl<'a> Churn<'a> {
     }
 
     pub fn paused(&self, work: impl FnOnce()) {
-        let _held = self.state();
+        let _lock = self.state();
         work();
     }
 

@@ -5,7 +5,7 @@ mod faults;
 mod plan;
 mod rebuild;
 mod services;
-mod site;
+mod topology;
 mod traffic;
 mod usage;
 
@@ -15,50 +15,55 @@ use std::time::{Duration, Instant};
 
 use crate::churn::Churn;
 use crate::faults::Faults;
-use crate::plan::{Plan, Step};
-use crate::rebuild::Twin;
-use crate::site::Site;
-use crate::traffic::Ledger;
+use crate::plan::{Length, Plan, Step};
+use crate::rebuild::ReferenceProxy;
+use crate::topology::Topology;
+use crate::traffic::ProbeLog;
 
 #[test]
 fn connections_rules_and_resources_outlast_every_fault() {
-    testbed::sealed(|| {
-        let plan = Plan::from_environment();
-        println!("Soaking for {0:?}. To replay: scripts/soak {0:?} {1}", plan.duration, plan.seed);
-        soak(&plan);
-    });
+    testbed::sealed(|| drop(soak(&Plan::from_environment(Length::Short))));
 }
 
-fn soak(plan: &Plan) {
+#[test]
+#[ignore = "takes five minutes or more, and needs a release build; run scripts/soak"]
+fn a_long_run_also_keeps_memory_level_and_repairs_within_a_second() {
+    testbed::sealed(|| usage::assert_memory_is_level(&soak(&Plan::from_environment(Length::Long))));
+}
+
+/// Returns the anonymous memory of the last proxy process after each step, in KiB.
+fn soak(plan: &Plan) -> Vec<u64> {
+    println!("Soaking for {0:?}. To replay: scripts/soak {0:?} {1}", plan.duration, plan.seed);
     let mut random = fastrand::Rng::with_seed(plan.seed);
-    let site = Site::start();
-    let (steady, elastic) = (services::steady(&site, plan.plain_services()), services::elastic(&site));
-    let paths = traffic::paths(&site, &steady, &elastic);
-    let (churn, ledger) = (Churn::new(&site, elastic, random.fork()), Ledger::default());
-    let mut faults = Faults::start(&site, plan, &churn, &ledger, random.fork());
-    let mut twin = Twin::new(&site, plan);
+    let topology = Topology::start();
+    let (steady, resizing) =
+        (services::steady(&topology, plan.plain_services()), services::resizing(&topology));
+    let paths = traffic::paths(&topology, &steady, &resizing);
+    let (churn, probes) = (Churn::new(&topology, resizing, random.fork()), ProbeLog::default());
+    let mut faults = Faults::start(&topology, plan, &churn, &probes, random.fork());
+    let mut reference = ReferenceProxy::new(&topology, plan);
     paths.iter().flatten().for_each(traffic::Path::wait_until_open);
-    let descriptors = usage::resting_descriptors(faults.pid());
+    let descriptors = usage::idle_descriptors(faults.pid());
     let (start, mut memory) = (Instant::now(), Vec::new());
 
     thread::scope(|scope| {
-        // Each of these ends when its sender is dropped, also by a panic.
+        // Each of these threads ends when its sender is dropped, also by a panic.
         let mut running = vec![repeat(scope, churn::PAUSE, || churn.step())];
         for paths in &paths {
-            let (mut turns, ledger) = (paths.iter().cycle(), &ledger);
+            let (mut turns, probes) = (paths.iter().cycle(), &probes);
             running.push(repeat(scope, traffic::PAUSE, move || {
                 let path = turns.next().expect("every client has a path");
-                scope.spawn(move || ledger.probe(path));
+                scope.spawn(move || probes.probe(path));
             }));
         }
         for (due, step) in plan.steps(&mut random) {
             thread::sleep(due.saturating_sub(start.elapsed()));
             println!("{:7.1} s  {step:?}", start.elapsed().as_secs_f64());
             match step {
-                Step::Fault(fault) => faults.inflict(fault, &paths[0]),
-                Step::Compare => churn.paused(|| twin.assert_equals_node()),
+                Step::Fault(fault) => faults.inject(fault, &paths[0]),
+                Step::Compare => churn.paused(|| reference.assert_equals_node()),
             }
-            ledger.assert_nothing_lost(start);
+            probes.assert_nothing_lost(start);
             if step == Step::Fault(plan::Fault::KillProxy) {
                 memory.clear();
             }
@@ -69,17 +74,15 @@ fn soak(plan: &Plan) {
         }
         drop(running);
     });
-    ledger.assert_nothing_lost(start);
-    println!("{}\n{}", ledger.summary(), churn.summary());
+    probes.assert_nothing_lost(start);
+    println!("{}\n{}", probes.summary(), churn.summary());
 
     churn.remove_transients();
-    twin.assert_equals_node();
+    reference.assert_equals_node();
     faults.assert_no_repair_of_own_work();
     usage::assert_descriptors_return_to(descriptors, faults.pid());
-    if plan.is_strict() {
-        usage::assert_memory_is_level(&memory);
-    }
-    ledger.assert_outages_within(plan.flush_allowance());
+    probes.assert_outages_within(plan.flush_allowance());
+    memory
 }
 
 /// Does `work` again and again on a thread of its own, until the result is dropped.

@@ -1,4 +1,4 @@
-//! What happens when, which follows from the duration and the seed alone.
+//! The schedule of faults. It depends only on the duration and the seed.
 
 use std::env;
 use std::path::PathBuf;
@@ -9,10 +9,16 @@ use testbed::Program;
 
 /// Each round has every kind of fault, apart from the killing of the proxy.
 const ROUND: Duration = Duration::from_secs(75);
-/// From this length on, speed and memory are judged too.
-const STRICT_FROM: Duration = Duration::from_secs(300);
+
+/// A long run has more Services, and a strict limit on the time that a repair takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Length {
+    Short,
+    Long,
+}
 
 pub struct Plan {
+    length: Length,
     pub duration: Duration,
     pub seed: u64,
     pub program: Program,
@@ -31,12 +37,12 @@ pub enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Fault(Fault),
-    /// Holds the kernel against a rebuild from scratch.
+    /// Compares the node's rules with a rebuild from scratch.
     Compare,
 }
 
 impl Plan {
-    pub fn from_environment() -> Self {
+    pub fn from_environment(length: Length) -> Self {
         let number = |name, default| match env::var(name) {
             Ok(text) => {
                 text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number, not {text:?}"))
@@ -45,24 +51,24 @@ impl Plan {
         };
         let binary = env::var_os("SOAK_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nodegate").into());
         Self {
-            duration: Duration::from_secs(number("SOAK_SECONDS", 20)),
+            length,
+            duration: Duration::from_secs(number(
+                "SOAK_SECONDS",
+                if length == Length::Long { 300 } else { 20 },
+            )),
             seed: number("SOAK_SEED", 1),
             program: Program::Nodegate(PathBuf::from(binary)),
         }
     }
 
-    pub fn is_strict(&self) -> bool {
-        self.duration >= STRICT_FROM
-    }
-
-    /// How long after a flush connections may fail, even if the proxy is still at work.
+    /// How long after a flush connections may fail, even if the repair is still in progress.
     pub fn flush_allowance(&self) -> Duration {
-        Duration::from_secs(if self.is_strict() { 1 } else { 20 })
+        Duration::from_secs(if self.length == Length::Long { 1 } else { 20 })
     }
 
     /// How many ordinary Services there are, to give a repair something to do.
     pub fn plain_services(&self) -> usize {
-        if self.is_strict() { 100 } else { 1 }
+        if self.length == Length::Long { 100 } else { 1 }
     }
 
     /// Whether a run that has fallen behind should end, rather than begin another round.
@@ -75,7 +81,8 @@ impl Plan {
         let rounds = (self.duration.as_secs() / ROUND.as_secs()).max(1);
         let mut steps = Vec::new();
         for round in 0..rounds {
-            // These make the proxy mend its rules, which would hide a mistake if a comparison came next.
+            // These come first, because they make the proxy rewrite its rules, which would hide a wrong update
+            // from the comparison.
             let mut faults = vec![Fault::FlushRules];
             // One process lives through the last three quarters, so that a leak has time to show.
             faults.extend((round <= (rounds - 1) / 4).then_some(Fault::KillProxy));

@@ -1,34 +1,35 @@
-//! Holds the node's kernel against what a new proxy writes into an empty one.
+//! Compares the node's rules with those that a new proxy writes into an empty ruleset.
 
 use std::collections::BTreeSet;
 
 use testbed::{Host, Proxy, eventually, ruleset_contents};
 
 use crate::plan::Plan;
-use crate::site::Site;
+use crate::topology::Topology;
 
-/// A proxy on another machine that takes itself for the node, and runs only during a comparison.
-pub struct Twin<'a> {
+/// A proxy on another machine that uses the node's name. It runs only during a comparison.
+pub struct ReferenceProxy<'a> {
     node: &'a Host,
     proxy: Proxy,
 }
 
-impl<'a> Twin<'a> {
-    pub fn new(site: &'a Site, plan: &Plan) -> Self {
-        let mut proxy = site.cluster.proxy(&site.cluster.add_node("twin"), plan.program.clone());
-        proxy.flag(format!("--hostname-override={}", site.node.name()));
-        Self { node: &site.node, proxy }
+impl<'a> ReferenceProxy<'a> {
+    pub fn new(topology: &'a Topology, plan: &Plan) -> Self {
+        let mut proxy = topology.cluster.proxy(&topology.cluster.add_node("reference"), plan.program.clone());
+        proxy.flag(format!("--hostname-override={}", topology.node.name()));
+        Self { node: &topology.node, proxy }
     }
 
     /// Nothing may change in the cluster meanwhile.
     pub fn assert_equals_node(&mut self) {
         eventually("the kernel equals a rebuild from scratch", || {
-            // Anew each time, since a twin that began from a stale cache would have caught up step by step.
+            // Restart for each attempt: a proxy that listed from a stale cache would catch up incrementally, and its
+            // rules would no longer be a rebuild.
             self.proxy.node().exec("nft", &["flush ruleset"]);
             self.proxy.start().wait_until_synced().kill();
             let (found, rebuilt) = (contents(self.node), contents(self.proxy.node()));
             assert!(rebuilt.len() > 1000, "the listing was not understood");
-            let only = |ours: &BTreeSet<_>, theirs| Vec::from_iter(ours.difference(theirs).take(5).cloned());
+            let only = |left: &BTreeSet<_>, right| Vec::from_iter(left.difference(right).take(5).cloned());
             match (only(&found, &rebuilt), only(&rebuilt, &found)) {
                 (extra, missing) if extra.is_empty() && missing.is_empty() => Ok(()),
                 (extra, missing) => {
@@ -39,7 +40,7 @@ impl<'a> Twin<'a> {
     }
 }
 
-/// Without the counts of packets, which iptables rules always have.
+/// The host's ruleset, without the packet counters that iptables rules always have.
 fn contents(host: &Host) -> BTreeSet<String> {
     ruleset_contents(&host.exec("nft", &["--json", "--stateless", "list", "ruleset"]))
 }

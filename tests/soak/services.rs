@@ -4,19 +4,19 @@ use fastrand::Rng;
 use serde_json::json;
 use testbed::{Endpoint, Family, Service, ranges};
 
-use crate::site::{CHANGING_PORT, POOL, STEADY_POOL, STEADY_PORT, Site, point};
+use crate::topology::{CHANGING_PORT, POOL, STEADY_POOL, STEADY_PORT, Topology, set_endpoints};
 
-/// Either side of 8 and of 128, where a frontend moves to another ladder.
+/// Endpoint counts on either side of 8 and of 128, where the data plane changes how it picks an endpoint.
 const COUNTS: [usize; 12] = [1, 1, 2, 3, 7, 8, 9, 10, 17, 128, 129, POOL];
 
 /// A Service whose number of endpoints changes all the time, but never to none.
-pub struct Elastic {
+pub struct Resizing {
     pub service: Service,
-    /// Whether endpoints that leave stay listed as terminating. Otherwise the proxy rightly ends their UDP
-    /// flows, along with any answer that is on its way, so such a Service has only TCP.
+    /// Whether endpoints that leave stay listed as terminating. Otherwise the proxy deletes their UDP
+    /// conntrack entries, which loses any answer in flight, so such a Service has only TCP.
     drains: bool,
-    /// How much of the pool it draws from.
-    reach: usize,
+    /// How many of the pool's endpoints the Service chooses from.
+    pool_size: usize,
 }
 
 fn tcp(name: &str) -> Service {
@@ -27,8 +27,8 @@ fn both(name: &str) -> Service {
     tcp(name).udp("udp", 53)
 }
 
-pub fn steady(site: &Site, plain: usize) -> Vec<Service> {
-    let (api, external) = (site.cluster.api(), |offset| ranges::EXTERNAL.nth(offset));
+pub fn steady(topology: &Topology, plain: usize) -> Vec<Service> {
+    let (api, external) = (topology.cluster.api(), |offset| ranges::EXTERNAL.nth(offset));
     let clients = ranges::LAN.into_iter().chain(ranges::PODS);
     let special = [
         both("node-port").node_port(),
@@ -40,39 +40,39 @@ pub fn steady(site: &Site, plain: usize) -> Vec<Service> {
     let all = special.into_iter().chain((0..plain).map(|number| both(&format!("plain-{number}"))));
     let create = |(number, service)| {
         let service = api.create(service);
-        point(api, &service, STEADY_PORT, &site.pool[..=number * 5 % STEADY_POOL]);
+        set_endpoints(api, &service, STEADY_PORT, &topology.pool[..=number * 5 % STEADY_POOL]);
         service
     };
     all.enumerate().map(create).collect()
 }
 
-pub fn elastic(site: &Site) -> Vec<Elastic> {
-    let api = site.cluster.api();
-    let create = |(service, drains, reach)| {
+pub fn resizing(topology: &Topology) -> Vec<Resizing> {
+    let api = topology.cluster.api();
+    let create = |(service, drains, pool_size)| {
         let service = api.create(service);
-        point(api, &service, CHANGING_PORT, &site.pool[..1]);
-        Elastic { service, drains, reach }
+        set_endpoints(api, &service, CHANGING_PORT, &topology.pool[..1]);
+        Resizing { service, drains, pool_size }
     };
     let all = [
-        (tcp("elastic").node_port(), false, POOL),
-        (tcp("elastic-local").load_balancer(ranges::EXTERNAL.nth(4)).external_local(), false, POOL),
-        (tcp("elastic-sticky").affinity(1), false, 10),
-        (both("elastic-draining"), true, POOL),
+        (tcp("resizing").node_port(), false, POOL),
+        (tcp("resizing-local").load_balancer(ranges::EXTERNAL.nth(4)).external_local(), false, POOL),
+        (tcp("resizing-sticky").affinity(1), false, 10),
+        (both("resizing-draining"), true, POOL),
     ];
     all.into_iter().map(create).collect()
 }
 
-impl Elastic {
-    pub fn next_endpoints(&self, site: &Site, random: &mut Rng) -> Vec<Endpoint> {
-        let mut endpoints = site.pool[..self.reach].to_vec();
+impl Resizing {
+    pub fn next_endpoints(&self, topology: &Topology, random: &mut Rng) -> Vec<Endpoint> {
+        let mut endpoints = topology.pool[..self.pool_size].to_vec();
         random.shuffle(&mut endpoints);
-        let left = endpoints.split_off(COUNTS[random.usize(..COUNTS.len())].min(self.reach));
+        let left = endpoints.split_off(COUNTS[random.usize(..COUNTS.len())].min(self.pool_size));
         endpoints.extend(left.into_iter().filter(|_| self.drains).map(Endpoint::terminating));
         endpoints
     }
 }
 
-/// A Service of any kind. Its external addresses are so few that it often contests one with another.
+/// A Service of any kind. Its external addresses are so few that it often shares one with another Service.
 pub fn transient(name: &str, random: &mut Rng) -> Service {
     use Family::{V4, V6};
     let families = [&[V4][..], &[V6], &[V4, V6], &[V6, V4]][random.usize(..4)];
@@ -99,12 +99,12 @@ pub fn transient(name: &str, random: &mut Rng) -> Service {
     }
 }
 
-/// Any number of endpoints, none included, here and elsewhere and in any condition.
-pub fn transient_endpoints(site: &Site, random: &mut Rng) -> Vec<Endpoint> {
+/// Any number of endpoints, none included, local or remote, with any conditions.
+pub fn transient_endpoints(topology: &Topology, random: &mut Rng) -> Vec<Endpoint> {
     let count = if random.u8(..20) == 0 { POOL } else { random.usize(..14) };
     let (first, has_hints) = (random.usize(..=POOL - count), random.u8(..4) == 0);
     let vary = |endpoint: &Endpoint| {
-        let zone = if random.bool() { site.node.zone() } else { "another-zone" };
+        let zone = if random.bool() { topology.node.zone() } else { "another-zone" };
         let endpoint = if has_hints { endpoint.clone().for_zone(zone) } else { endpoint.clone() };
         match random.u8(..8) {
             0 => endpoint.unready(),
@@ -113,5 +113,5 @@ pub fn transient_endpoints(site: &Site, random: &mut Rng) -> Vec<Endpoint> {
             _ => endpoint,
         }
     };
-    site.pool[first..first + count].iter().map(vary).collect()
+    topology.pool[first..first + count].iter().map(vary).collect()
 }

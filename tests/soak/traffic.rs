@@ -1,4 +1,4 @@
-//! Connections that must not fail, and the record of what became of them.
+//! Connections that must not fail, and the log of their outcomes.
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use testbed::{Answer, Failure, Host, Object, Protocol, Service, Target, eventually};
 
-use crate::services::Elastic;
-use crate::site::{CHANGING_PORT, STEADY_PORT, Site};
+use crate::services::Resizing;
+use crate::topology::{CHANGING_PORT, STEADY_PORT, Topology};
 
-/// Between one client's connections. At this rate conntrack has forgotten a source port before its next turn.
+/// The pause between one client's connections. At this rate a conntrack entry expires before its port is reused.
 pub const PAUSE: Duration = Duration::from_millis(8);
-/// Each probe has its own thread, so one that waits this out holds no other up.
-const SILENCE: Duration = Duration::from_secs(10);
+/// Each probe has its own thread, so one that times out delays no other.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// One way from a client to a Service.
+/// A client, and one frontend of a Service.
 #[derive(Clone)]
 pub struct Path {
     pub client: Host,
@@ -25,17 +25,19 @@ pub struct Path {
     target_port: u16,
 }
 
-/// For the pod, the outsider and the node in turn: every way in, and as many to elastic Services as to steady ones.
-pub fn paths(site: &Site, steady: &[Service], elastic: &[Elastic]) -> [Vec<Path>; 3] {
-    [&*site.pod, &site.outsider, &*site.node].map(|client| {
-        let ways = |service: &Service, target_port| {
+/// The paths of the pod, the external client and the node: every frontend, with as many paths to resizing Services as
+/// to steady ones.
+pub fn paths(topology: &Topology, steady: &[Service], resizing: &[Resizing]) -> [Vec<Path>; 3] {
+    [&*topology.pod, &topology.external, &*topology.node].map(|client| {
+        let paths_to = |service: &Service, target_port| {
             let targets = [
                 service.cluster_targets(),
                 service.targets(external_ips(service)),
-                service.node_port_targets(site.node.ips()),
+                service.node_port_targets(topology.node.ips()),
             ];
-            // A flush would take away the rule that keeps the node from sending a SYN again.
-            let shows_loss = |it: &Target| client.ips() != site.node.ips() || it.protocol == Protocol::Udp;
+            // The node probes only UDP, because a flush would delete its rule against retransmitting a SYN.
+            let shows_loss =
+                |it: &Target| client.ips() != topology.node.ips() || it.protocol == Protocol::Udp;
             let path = |target| Path {
                 client: client.clone(),
                 target,
@@ -44,9 +46,9 @@ pub fn paths(site: &Site, steady: &[Service], elastic: &[Elastic]) -> [Vec<Path>
             };
             targets.into_iter().flatten().filter(shows_loss).map(path).collect::<Vec<_>>()
         };
-        let elastic: Vec<_> = elastic.iter().flat_map(|it| ways(&it.service, CHANGING_PORT)).collect();
-        let steady = steady.iter().flat_map(|service| ways(service, STEADY_PORT));
-        steady.zip(elastic.into_iter().cycle()).flat_map(<[Path; 2]>::from).collect()
+        let resizing: Vec<_> = resizing.iter().flat_map(|it| paths_to(&it.service, CHANGING_PORT)).collect();
+        let steady = steady.iter().flat_map(|service| paths_to(service, STEADY_PORT));
+        steady.zip(resizing.into_iter().cycle()).flat_map(<[Path; 2]>::from).collect()
     })
 }
 
@@ -58,13 +60,13 @@ fn external_ips(service: &Service) -> Vec<IpAddr> {
 
 impl Path {
     pub fn wait_until_open(&self) {
-        eventually(&format!("{self} answers"), || self.judge(self.client.probe_once(self.target)));
+        eventually(&format!("{self} answers"), || self.check(self.client.probe_once(self.target)));
     }
 
-    pub fn judge(&self, outcome: Result<Answer, Failure>) -> Result<(), String> {
+    pub fn check(&self, outcome: Result<Answer, Failure>) -> Result<(), String> {
         match outcome {
             Ok(answer) if answer.port == self.target_port => Ok(()),
-            Ok(answer) => Err(format!("{self}: went astray, to port {}", answer.port)),
+            Ok(answer) => Err(format!("{self}: was misrouted to port {}", answer.port)),
             Err(failure) => Err(format!("{self}: {failure:?}")),
         }
     }
@@ -77,41 +79,42 @@ impl Display for Path {
 }
 
 #[derive(Default)]
-pub struct Ledger(Mutex<Entries>);
+pub struct ProbeLog(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
     /// When each probe that has not ended began, oldest first.
     in_flight: Vec<Instant>,
     steady_answers: usize,
-    elastic_answers: usize,
+    resizing_answers: usize,
     failures: Vec<(Instant, String)>,
     /// A connection that began within one of these may fail.
-    excuses: Vec<Range<Instant>>,
+    tolerated: Vec<Range<Instant>>,
     /// From just before each flush until the proxy was seen to have counted its repair.
     repairs: Vec<Range<Instant>>,
 }
 
-impl Ledger {
+impl ProbeLog {
     pub fn probe(&self, path: &Path) {
         let mut entries = self.entries();
         let began = Instant::now();
         entries.in_flight.push(began);
         drop(entries);
-        let outcome = path.judge(path.client.probe_within(path.target, SILENCE));
+        let outcome = path.check(path.client.probe_within(path.target, PROBE_TIMEOUT));
         let mut entries = self.entries();
         let position = entries.in_flight.iter().position(|it| *it == began).expect("it was noted");
         entries.in_flight.remove(position);
         match outcome {
             Ok(()) if path.target_port == STEADY_PORT => entries.steady_answers += 1,
-            Ok(()) => entries.elastic_answers += 1,
+            Ok(()) => entries.resizing_answers += 1,
             Err(failure) => entries.failures.push((began, failure)),
         }
     }
 
-    /// Runs `flush_and_await_repair`, and excuses the connections that overlap it.
-    pub fn excusing(&self, flush_and_await_repair: impl FnOnce()) -> Duration {
-        // A probe that is already lost must not be taken for one that the flush cut short.
+    /// Runs `flush_and_await_repair`, and tolerates failures of the connections that overlap it.
+    /// Returns how long it took.
+    pub fn during_repair(&self, flush_and_await_repair: impl FnOnce()) -> Duration {
+        // Wait out older probes, so that one that was lost before the flush is not blamed on it.
         let oldest = eventually("only young probes are in flight", || {
             let entries = self.entries();
             let oldest = entries.in_flight.first().copied().unwrap_or_else(Instant::now);
@@ -121,16 +124,16 @@ impl Ledger {
         flush_and_await_repair();
         let repair = start.elapsed();
         let mut entries = self.entries();
-        entries.excuses.push(oldest..start + repair);
+        entries.tolerated.push(oldest..start + repair);
         entries.repairs.push(start..start + repair);
         repair
     }
 
-    /// Times are told from `start`, like those of the steps.
+    /// Failure times are printed relative to `start`, like those of the steps.
     pub fn assert_nothing_lost(&self, start: Instant) {
         let entries = self.entries();
-        let is_excused = |began| entries.excuses.iter().any(|excuse| excuse.contains(began));
-        let lost = entries.failures.iter().filter(|(began, _)| !is_excused(began));
+        let is_tolerated = |began| entries.tolerated.iter().any(|period| period.contains(began));
+        let lost = entries.failures.iter().filter(|(began, _)| !is_tolerated(began));
         let lost: Vec<_> =
             lost.map(|(began, what)| format!("{:9.3} s  {what}", (*began - start).as_secs_f64())).collect();
         drop(entries);
@@ -142,7 +145,7 @@ impl Ledger {
         );
     }
 
-    /// Judged last, so that one slow repair does not cost a long run its other findings.
+    /// Call this last, so that one slow repair does not keep a long run from making its other checks.
     pub fn assert_outages_within(&self, allowance: Duration) {
         let entries = self.entries();
         let into_repair = |(began, _): &(Instant, String)| {
@@ -154,12 +157,12 @@ impl Ledger {
     }
 
     pub fn summary(&self) -> String {
-        let Entries { steady_answers, elastic_answers, failures, repairs, .. } = &mut *self.entries();
-        assert!(*steady_answers > 0 && *elastic_answers > 0, "no traffic flowed");
+        let Entries { steady_answers, resizing_answers, failures, repairs, .. } = &mut *self.entries();
+        assert!(*steady_answers > 0 && *resizing_answers > 0, "no traffic flowed");
         let mut repairs: Vec<_> = repairs.iter().map(|it| (it.end - it.start).as_millis()).collect();
         repairs.sort_unstable();
         format!(
-            "Connections: {steady_answers} answered by untouched Services and {elastic_answers} by those being \
+            "Connections: {steady_answers} answered by untouched Services and {resizing_answers} by those being \
              resized; {} failed, all during repairs\nRepairs: {}, median {} ms, longest {} ms",
             failures.len(),
             repairs.len(),

@@ -1,4 +1,4 @@
-//! Whether the proxy's descriptors and memory creep.
+//! Whether the proxy's file descriptors and memory grow.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use testbed::eventually;
 
-/// What the allocator may hold on to without there being a leak.
+/// The growth that is put down to the allocator, and not to a leak.
 const SLACK_KIB: u64 = 512;
 
 fn descriptors(pid: u32) -> Vec<PathBuf> {
@@ -15,8 +15,8 @@ fn descriptors(pid: u32) -> Vec<PathBuf> {
     entries.filter_map(|entry| fs::read_link(entry.path()).ok()).collect()
 }
 
-/// The least of several counts, which leaves out what is open for a moment only.
-pub fn resting_descriptors(pid: u32) -> usize {
+/// The least of several counts, which leaves out short-lived descriptors.
+pub fn idle_descriptors(pid: u32) -> usize {
     let count = |_| {
         thread::sleep(Duration::from_millis(20));
         descriptors(pid).len()
@@ -24,13 +24,13 @@ pub fn resting_descriptors(pid: u32) -> usize {
     (0..10).map(count).min().expect("there are counts")
 }
 
-/// The same Services must exist as when `resting` was counted, since some have a health check port.
-pub fn assert_descriptors_return_to(resting: usize, pid: u32) {
-    let now = eventually(&format!("the proxy is back at {resting} descriptors"), || match descriptors(pid) {
-        open if open.len() <= resting => Ok(open.len()),
+/// The same Services must exist as when `idle` was counted, since some have a health check port.
+pub fn assert_descriptors_return_to(idle: usize, pid: u32) {
+    let now = eventually(&format!("the proxy is back at {idle} descriptors"), || match descriptors(pid) {
+        open if open.len() <= idle => Ok(open.len()),
         open => Err(open),
     });
-    println!("Descriptors: {resting} at the start, {now} at the end");
+    println!("Descriptors: {idle} at the start, {now} at the end");
 }
 
 /// Resident memory apart from the binary's own pages, which come and go with the machine's cache.
@@ -42,7 +42,7 @@ pub fn anonymous_kib(pid: u32) -> u64 {
 
 /// Takes evenly spaced samples of one process. Its first quarter is for warming up.
 pub fn assert_memory_is_level(samples: &[u64]) {
-    assert!(samples.len() >= 8, "the machine was too slow for memory to be judged; soak for longer");
+    assert!(samples.len() >= 8, "the machine was too slow for memory to be checked; soak for longer");
     let [first, early, third, late] = [0, 1, 2, 3].map(|quarter| {
         let mut part = samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4].to_vec();
         part.sort_unstable();
@@ -51,5 +51,5 @@ pub fn assert_memory_is_level(samples: &[u64]) {
     println!(
         "Anonymous memory, median of each quarter of the last process's life: {first}, {early}, {third}, {late} KiB"
     );
-    assert!(late <= early + SLACK_KIB, "memory creeps; in KiB after each step: {samples:?}");
+    assert!(late <= early + SLACK_KIB, "memory grows; in KiB after each step: {samples:?}");
 }

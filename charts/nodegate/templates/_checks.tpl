@@ -1,4 +1,4 @@
-{{/* What the schema cannot say, or cannot say clearly. */}}
+{{/* Checks of the values that values.schema.json cannot express, or for which its error would be unclear. */}}
 
 {{- define "nodegate.check" -}}
 {{- $values := .Values }}
@@ -62,7 +62,7 @@
   {{- if or $values.imagePullSecrets $values.envFrom (list $values.env $values.volumes | toJson | regexMatch $references) }}
     {{- fail "a static pod cannot use a Secret or ConfigMap; put what it needs on the node, or choose another style" }}
   {{- end }}
-  {{- /* Only a Helm that talks to a cluster finds anything. */}}
+  {{- /* `lookup` finds nothing under `helm template`, so a result means that the chart is being installed. */}}
   {{- if lookup "v1" "Namespace" "" "kube-system" }}
     {{- fail "a static pod is a file for the kubelet, and cannot be installed; print it with `helm template`" }}
   {{- end }}

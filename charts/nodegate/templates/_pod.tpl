@@ -1,4 +1,4 @@
-{{/* The pod, which is the same in a DaemonSet and in a file for the kubelet. */}}
+{{/* The pod spec, shared by the DaemonSet and the static pod. */}}
 
 {{- define "nodegate.podLabels" -}}
 {{ mergeOverwrite (.Values.podLabels | default dict | deepCopy) (include "nodegate.labels" . | fromYaml) | toYaml }}
@@ -7,7 +7,7 @@
 {{- define "nodegate.tolerations" -}}
 {{- $tolerations := .Values.tolerations | default (list (dict "operator" "Exists")) }}
 {{- if not (include "nodegate.toleratesAll" .) }}
-  {{- /* A new node keeps the first two until pods that may need a Service have run. */}}
+  {{- /* The first two taints are removed by pods that may need a Service, so the daemon must tolerate them. */}}
   {{- range compact (list "node.kubernetes.io/not-ready" "node.cloudprovider.kubernetes.io/uninitialized" .Values.startupTaint) }}
     {{- $needed := dict "key" . "operator" "Exists" }}
     {{- if not (has $needed $.Values.tolerations) }}
@@ -18,7 +18,8 @@
 {{- toYaml $tolerations }}
 {{- end }}
 
-{{/* An upgrade does not begin to require IMDSv2 tokens: pods that lack them would fail long after the rollout. */}}
+{{/* Not empty if the installed agent does not require IMDSv2 tokens. An upgrade keeps it so, because pods that send
+     no token would otherwise fail long after the rollout. */}}
 {{- define "nodegate.runsWithoutTokens" -}}
 {{- with lookup "apps/v1" "DaemonSet" .Release.Namespace (include "nodegate.name" .) }}
   {{- if not (contains "--require-imdsv2=new-pods" (toJson .spec.template.spec.containers)) }}true{{ end }}
@@ -67,7 +68,7 @@
 {{- end }}
 {{- end }}
 
-{{/* A name keeps its first place and its last value. */}}
+{{/* The chart's environment variables, then the user's. A repeated name keeps its first position and its last value. */}}
 {{- define "nodegate.env" -}}
 {{- $names := list }}
 {{- $variables := dict }}
@@ -82,7 +83,7 @@
 {{- toYaml $env }}
 {{- end }}
 
-{{/* What the daemon's container and the init container share. */}}
+{{/* The fields that the daemon's container and the init container share. */}}
 {{- define "nodegate.container" -}}
 image: {{ quote .Values.image }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}

@@ -1,4 +1,4 @@
-{{/* What follows from the values. crates/cli/manifests does the same, and a test compares the two. */}}
+{{/* Settings derived from the values. crates/cli/manifests derives the same ones, and a test compares the output. */}}
 
 {{- define "nodegate.name" -}}
 nodegate-{{ .Values.component }}
@@ -29,7 +29,7 @@ metadata:
 {{- get $paths (include "nodegate.style" .) }}
 {{- end }}
 
-{{/* The distinct servers, as a JSON list of their parts. */}}
+{{/* The distinct API servers, as a JSON list of objects with url, host, port and path. */}}
 {{- define "nodegate.servers" -}}
 {{- $servers := list }}
 {{- range .Values.apiServers }}
@@ -53,7 +53,8 @@ metadata:
 {{- toJson $flags }}
 {{- end }}
 
-{{/* The proxy's file. A kubeconfig that it names gives way to the style's own, in place if possible. */}}
+{{/* The proxy's configuration file, with clientConnection.kubeconfig replaced by the style's path. The text is
+     edited in place if that gives the right result, so that comments are kept. */}}
 {{- define "nodegate.config" -}}
 {{- with .Values.config }}
   {{- $text := . }}
@@ -102,7 +103,7 @@ current-context: default
 {{- end }}
 {{- end }}
 
-{{/* Where the probes go, as YAML: a port, and a host unless that is the node's address. */}}
+{{/* The probes' port as YAML, and their host if the daemon does not listen on the node's address. */}}
 {{- define "nodegate.probeTarget" -}}
 {{- $flags := include "nodegate.flags" . | fromJson }}
 {{- $address := "" }}

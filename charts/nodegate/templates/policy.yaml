@@ -1,4 +1,5 @@
-{{- /* Confines the right to patch Nodes, which RBAC can only grant for every field of every node. */}}
+{{- /* Limits the agent's permission to patch Nodes to removing the startup taint from its own node. RBAC can only
+       grant it for every field of every node. */}}
 {{- with $key := .Values.startupTaint }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

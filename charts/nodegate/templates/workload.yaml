@@ -27,7 +27,7 @@ spec: {{- include "nodegate.podSpec" . | nindent 2 }}
 {{- with $kubeconfig }}{{ $_ := set $data "kubeconfig.conf" . }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
-{{- /* Not last, where Helm would trim the text. */}}
+{{- /* `data` is not the last key, because Helm trims the end of a document and would cut the file's final newline. */}}
 data: {{- toYaml $data | nindent 2 }}
 {{ include "nodegate.metadata" . }}
 ---

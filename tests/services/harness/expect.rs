@@ -1,4 +1,4 @@
-//! Assertions on what becomes of new flows. Each also checks that `nodegate explain` says the same.
+//! Assertions on the outcome of new flows. Each also checks that `nodegate explain` says the same.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
@@ -6,34 +6,36 @@ use std::collections::BTreeSet;
 use testbed::{Answer, Echo, Failure, Host, Target, eventually};
 
 use super::explain::{Seen, Witness};
-use super::{Scene, Site};
+use super::{Fixture, TestNode};
 
-/// Enough for one backend too many among three to show itself all but once in 10,000 times.
+/// With this many probes, one unexpected backend among three goes unnoticed less than once in 10,000 times.
 const FEWEST_PROBES: usize = 24;
-/// So many that one backend in four is missed by chance less than once in 10^49 times.
+/// With this many probes, one backend in four is missed by chance less than once in 10^49 times.
 const MOST_PROBES: usize = 400;
 
 /// What a proxy does with a new flow.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum Outcome {
     /// Sends it to an endpoint.
     Served,
+    /// Answers with a reset or an ICMP error.
     Refused,
+    /// Discards it.
     Dropped,
-    /// Lets it go on to where it was addressed.
+    /// Lets it pass to its original destination.
     Ignored,
 }
 
 /// Flows from one client to each of some targets.
 #[must_use]
 pub struct Flows<'s> {
-    scene: &'s Scene<'s>,
+    fixture: &'s Fixture<'s>,
     client: &'s Host,
     targets: Vec<Target>,
-    patient: bool,
+    retries: bool,
     witness: OnceCell<Witness<'s>>,
-    /// How explain must be found wrong, where it cannot be right.
-    explain_errs: Option<&'static str>,
+    /// Where explain cannot be right: the start of the message with which the comparison must fail.
+    expected_mismatch: Option<&'static str>,
 }
 
 /// The answers that a check has seen, for further checks.
@@ -42,46 +44,51 @@ pub struct Answers<'s> {
     all: Vec<(Target, Answer)>,
 }
 
-impl Scene<'_> {
-    /// Settles the scene, and begins a check.
+impl Fixture<'_> {
+    /// Waits for the proxies to sync, and begins a check.
     #[track_caller]
     pub fn flows<'s>(&'s self, client: &'s Host, targets: impl AsRef<[Target]>) -> Flows<'s> {
         assert!(!targets.as_ref().is_empty(), "a check without a target would always pass");
-        self.settle();
+        self.wait_for_sync();
         Flows {
-            scene: self,
+            fixture: self,
             client,
             targets: targets.as_ref().to_vec(),
-            patient: false,
+            retries: false,
             witness: OnceCell::new(),
-            explain_errs: None,
+            expected_mismatch: None,
         }
     }
 
-    /// Starts a server where a packet for `target` arrives if no proxy touches it. Without one, being left
-    /// alone would look like being refused.
-    pub fn decoy(&self, target: Target) -> Echo {
+    /// Starts a server where a packet for `target` arrives if no proxy touches it. Without that server, a
+    /// packet that the proxy ignored would look refused.
+    pub fn serve_original_destination(&self, target: Target) -> Echo {
         let ip = target.address.ip();
-        let owns = |site: &&Site| {
-            ip.is_loopback() || site.node.ips().into_iter().chain(site.spare_ips).any(|own| own == ip)
+        let owns = |test_node: &&TestNode| {
+            ip.is_loopback()
+                || test_node.node.ips().into_iter().chain(test_node.spare_ips).any(|own| own == ip)
         };
-        let owner = [self.a, self.b].into_iter().find(owns).map_or(self.cluster.gateway(), |site| &site.node);
+        let owner = [self.a, self.b]
+            .into_iter()
+            .find(owns)
+            .map_or(self.cluster.gateway(), |test_node| &test_node.node);
         owner.serve_at([target])
     }
 }
 
 impl<'s> Flows<'s> {
-    /// Repeats the check until it holds: for changes to objects that [`Scene::settle`] does not cover.
-    pub fn soon(self) -> Self {
-        Self { patient: true, ..self }
+    /// Repeats the check until it holds: for changes to objects that [`Fixture::wait_for_sync`] does not cover.
+    pub fn eventually(self) -> Self {
+        Self { retries: true, ..self }
     }
 
-    /// The rules do not follow from the cluster's objects, so explain must be caught out with this `complaint`.
-    pub fn unlike_explain(self, complaint: &'static str) -> Self {
-        Self { explain_errs: Some(complaint), ..self }
+    /// The rules do not follow from the cluster's objects, so the comparison with explain must fail with a message
+    /// that starts with `mismatch`.
+    pub fn unlike_explain(self, mismatch: &'static str) -> Self {
+        Self { expected_mismatch: Some(mismatch), ..self }
     }
 
-    /// At each target, every one of `backends` answers and nobody else does.
+    /// At each target, every one of `backends` answers and no other does.
     #[track_caller]
     pub fn reach(self, backends: &[&Host]) -> Answers<'s> {
         let expected: BTreeSet<_> = backends.iter().map(|backend| backend.name().to_owned()).collect();
@@ -89,35 +96,36 @@ impl<'s> Flows<'s> {
         for &target in &self.targets {
             let answers =
                 self.check(target, &format!("reach {expected:?}"), || self.sample(target, &expected));
-            self.hold_explain_to(target, Seen::All(&answers));
+            self.compare_with_explain(target, Seen::All(&answers));
             all.extend(answers.into_iter().map(|answer| (target, answer)));
         }
         Answers { client: self.client, all }
     }
 
-    /// Each target meets with `expected`.
+    /// A flow to each target has the outcome `expected`.
     #[track_caller]
-    pub fn are(self, expected: Verdict) {
+    pub fn are(self, expected: Outcome) {
         for &target in &self.targets {
-            let _decoy = self.scene.decoy(target);
-            self.check(target, &format!("be {expected:?}"), || match self.verdict(target, expected) {
-                Ok(verdict) if verdict == expected => Ok(()),
+            let _server = self.fixture.serve_original_destination(target);
+            self.check(target, &format!("be {expected:?}"), || match self.outcome(target, expected) {
+                Ok(outcome) if outcome == expected => Ok(()),
                 other => Err(format!("{other:?}")),
             });
-            self.hold_explain_to(target, Seen::Verdict(expected));
+            self.compare_with_explain(target, Seen::Verdict(expected));
         }
     }
 
-    /// Who answers each of `count` flows to each target.
+    /// The backend that answers each of `count` flows to each target.
     #[track_caller]
-    pub fn answerers(self, count: usize) -> Vec<String> {
+    pub fn backends(self, count: usize) -> Vec<String> {
+        assert!(count > 0, "a check without a flow would always pass");
         let mut names = Vec::new();
         for &target in &self.targets {
             let answers: Vec<_> =
                 (0..count).map(|_| self.check(target, "be answered", || self.probe(target))).collect();
             let seen = BTreeSet::from_iter(answers.iter().map(|it| (&it.backend, it.port, it.source)));
-            if self.scene.is_news(format!("{} {target} {seen:?}", self.client.name())) {
-                self.hold_explain_to(target, Seen::Some(&answers));
+            if self.fixture.is_first_observation(format!("{} {target} {seen:?}", self.client.name())) {
+                self.compare_with_explain(target, Seen::Some(&answers));
             }
             names.extend(answers.into_iter().map(|answer| answer.backend));
         }
@@ -125,12 +133,12 @@ impl<'s> Flows<'s> {
     }
 
     #[track_caller]
-    fn hold_explain_to(&self, target: Target, seen: Seen<'_>) {
+    fn compare_with_explain(&self, target: Target, seen: Seen<'_>) {
         let outcome =
-            self.witness.get_or_init(|| Witness::new(self.scene)).compare(self.client, target, seen);
-        match (outcome, self.explain_errs) {
+            self.witness.get_or_init(|| Witness::new(self.fixture)).compare(self.client, target, seen);
+        match (outcome, self.expected_mismatch) {
             (Ok(()), None) => {}
-            (Err(problem), Some(complaint)) if problem.starts_with(complaint) => {}
+            (Err(problem), Some(mismatch)) if problem.starts_with(mismatch) => {}
             (outcome, _) => {
                 let problem = outcome.err().unwrap_or_else(|| "it should have been wrong".to_owned());
                 panic!("explain, from {} to {target}: {problem}", self.client.name())
@@ -141,7 +149,7 @@ impl<'s> Flows<'s> {
     #[track_caller]
     fn check<T>(&self, target: Target, wanted: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
         let expectation = format!("flows from {} to {target} should {wanted}", self.client.name());
-        if self.patient {
+        if self.retries {
             return eventually(&expectation, attempt);
         }
         match attempt() {
@@ -170,14 +178,14 @@ impl<'s> Flows<'s> {
         Ok(answers)
     }
 
-    fn verdict(&self, target: Target, expected: Verdict) -> Result<Verdict, Failure> {
-        let may_be_dropped = expected == Verdict::Dropped || self.patient;
+    fn outcome(&self, target: Target, expected: Outcome) -> Result<Outcome, Failure> {
+        let may_be_dropped = expected == Outcome::Dropped || self.retries;
         match if may_be_dropped { self.client.probe_once(target) } else { self.client.probe(target) } {
-            // Only the decoy listens on the very port that was asked for.
-            Ok(answer) if answer.port == target.address.port() => Ok(Verdict::Ignored),
-            Ok(_) => Ok(Verdict::Served),
-            Err(Failure::Refused) => Ok(Verdict::Refused),
-            Err(Failure::Dropped) => Ok(Verdict::Dropped),
+            // Only the server at the original destination listens on the port that the client asked for.
+            Ok(answer) if answer.port == target.address.port() => Ok(Outcome::Ignored),
+            Ok(_) => Ok(Outcome::Served),
+            Err(Failure::Refused) => Ok(Outcome::Refused),
+            Err(Failure::Dropped) => Ok(Outcome::Dropped),
             Err(other) => Err(other),
         }
     }
@@ -187,6 +195,7 @@ impl Answers<'_> {
     /// Keeps only the answers of `backend`.
     pub fn at(mut self, backend: &Host) -> Self {
         self.all.retain(|(_, answer)| answer.backend == backend.name());
+        assert!(!self.all.is_empty(), "{} gave no answer to check", backend.name());
         self
     }
 
@@ -204,12 +213,13 @@ impl Answers<'_> {
         }
     }
 
-    /// The backends saw the address that the node of `site` has on its link towards them.
+    /// The backends saw the address that `test_node` has on its link towards them.
     #[track_caller]
-    pub fn masqueraded_by(self, site: &Site) {
+    pub fn masqueraded_by(self, test_node: &TestNode) {
         for (target, answer) in &self.all {
-            let is_local = [site.one.name(), site.two.name()].contains(&answer.backend.as_str());
-            let node = if is_local { site.node.router_ips() } else { site.node.ips() }[target.family()];
+            let is_local = [test_node.one.name(), test_node.two.name()].contains(&answer.backend.as_str());
+            let node =
+                if is_local { test_node.node.router_ips() } else { test_node.node.ips() }[target.family()];
             assert_eq!(
                 answer.source,
                 node,

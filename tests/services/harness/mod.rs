@@ -1,13 +1,16 @@
-//! What scenarios are written with.
+//! The fixture and the assertions that scenarios use.
 
 mod expect;
 mod explain;
-mod scene;
-mod world;
+mod fixture;
+mod topology;
 
-pub use expect::Verdict;
+pub use expect::Outcome;
 pub use explain::AGREEMENTS;
-pub use scene::Scene;
-pub use world::{
-    BALANCER, EXTERNAL_IP, OTHER_PORT, Site, TARGET_PORT, World, dual_stack, exposed, tcp_and_udp,
+pub use fixture::Fixture;
+pub use topology::{
+    BALANCER, EXTERNAL_IP, OTHER_PORT, TARGET_PORT, TestNode, Topology, dual_stack, exposed, tcp_and_udp,
 };
+
+// TEMPORARY: now `Fixture`, `Outcome` and `TestNode`.
+pub use {Fixture as Scene, Outcome as Verdict, TestNode as Site};

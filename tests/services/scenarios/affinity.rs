@@ -1,19 +1,20 @@
 //! ClientIP session affinity.
 //!
 //! A client is pinned once for each port and family. A Service with many ports thus makes many independent
-//! random choices, and that all 24 agree with something by chance is less likely than 1 in 10^11.
+//! random choices, and the chance that all 24 repeat by accident is below 1 in 10^11.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use testbed::{Endpoint, Family, Host, Service, Target, ranges};
+use testbed::{Endpoint, Family, Host, Pod, Service, Target, eventually, ranges};
 
-use crate::harness::{BALANCER, EXTERNAL_IP, Scene, exposed};
+use crate::harness::{BALANCER, EXTERNAL_IP, Fixture, exposed};
 
 scenarios![
     pins_each_client_and_port_across_frontends,
     can_be_turned_off_and_on,
-    lasts_while_used_and_then_expires,
+    is_renewed_by_each_new_flow,
+    expires_when_idle,
     holds_within_the_local_endpoints,
     releases_an_unready_pod_for_good,
     survives_new_endpoints_and_restarts,
@@ -29,26 +30,26 @@ fn many_ports() -> Service {
     })
 }
 
-fn three_pods(Scene { a, b, .. }: &Scene) -> [Endpoint; 3] {
+fn three_pods(Fixture { a, b, .. }: &Fixture) -> [Endpoint; 3] {
     [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]
 }
 
 /// The backend that `client` is pinned to at each target.
 #[track_caller]
-fn pins(scene: &Scene, client: &Host, targets: &[Target]) -> Vec<String> {
-    let first = scene.flows(client, targets).answerers(1);
+fn pins(fixture: &Fixture, client: &Host, targets: &[Target]) -> Vec<String> {
+    let first = fixture.flows(client, targets).backends(1);
     for _ in 0..2 {
-        assert_eq!(scene.flows(client, targets).answerers(1), first, "{} is not pinned", client.name());
+        assert_eq!(fixture.flows(client, targets).backends(1), first, "{} is not pinned", client.name());
     }
     first
 }
 
-fn pins_each_client_and_port_across_frontends(scene @ &Scene { a, .. }: &Scene) {
-    let web = scene.deploy(exposed(many_ports()).affinity(LONG), three_pods(scene));
+fn pins_each_client_and_port_across_frontends(fixture @ &Fixture { a, .. }: &Fixture) {
+    let web = fixture.deploy(exposed(many_ports()).affinity(LONG), three_pods(fixture));
     let by_client = a.clients().map(|client| {
-        let pinned = pins(scene, client, &web.cluster_targets());
+        let pinned = pins(fixture, client, &web.cluster_targets());
         for frontend in [a.node_ports(&web), web.targets(*EXTERNAL_IP), web.targets(*BALANCER)] {
-            assert_eq!(pins(scene, client, &frontend), pinned, "{} at {}", client.name(), frontend[0]);
+            assert_eq!(pins(fixture, client, &frontend), pinned, "{} at {}", client.name(), frontend[0]);
         }
         pinned
     });
@@ -58,86 +59,127 @@ fn pins_each_client_and_port_across_frontends(scene @ &Scene { a, .. }: &Scene) 
     assert!(!ports_agree, "each port makes its own choice");
 }
 
-fn can_be_turned_off_and_on(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(many_ports().node_port().affinity(LONG), three_pods(scene));
+fn can_be_turned_off_and_on(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(many_ports().node_port().affinity(LONG), three_pods(fixture));
     let targets = [web.cluster_targets(), a.node_ports(&web)].concat();
-    pins(scene, &a.client, &targets);
+    pins(fixture, &a.client, &targets);
 
-    scene.apply(many_ports().node_port());
-    scene.flows(&a.client, &targets).reach(&[&a.one, &a.two, &b.one]);
+    fixture.apply(many_ports().node_port());
+    fixture.flows(&a.client, &targets).reach(&[&a.one, &a.two, &b.one]);
 
-    scene.apply(many_ports().node_port().affinity(LONG));
-    pins(scene, &a.client, &targets);
+    fixture.apply(many_ports().node_port().affinity(LONG));
+    pins(fixture, &a.client, &targets);
 }
 
-fn lasts_while_used_and_then_expires(scene @ &Scene { a, .. }: &Scene) {
+/// Deploys a Service with a short affinity timeout. Returns its targets and the timeout.
+fn with_short_timeout(fixture @ &Fixture { a, .. }: &Fixture) -> (Vec<Target>, Duration) {
     let timeout = testbed::guest::scaled(Duration::from_secs(1));
-    let web = scene.deploy(many_ports().affinity(timeout.as_secs() as u32), three_pods(scene));
-    let ask = || scene.flows(&a.client, web.cluster_targets()).answerers(1);
-    scene.settle();
+    let web = fixture.deploy(many_ports().affinity(timeout.as_secs() as u32), three_pods(fixture));
+    fixture.flows(&a.client, web.cluster_targets()).backends(1);
+    (web.cluster_targets(), timeout)
+}
 
-    let start = Instant::now();
-    let (mut asked, mut pinned) = (start, ask());
-    while start.elapsed() < timeout * 3 / 2 {
-        thread::sleep(timeout / 10);
-        let (asking, answerers) = (Instant::now(), ask());
-        // If a busy machine held this thread up, the pins had every right to lapse.
-        if asked.elapsed() < timeout * 3 / 4 {
-            assert_eq!(answerers, pinned, "each new flow renews its pin");
+/// The backend that answers one new flow to each target. This skips the comparison with explain, which is slow.
+fn probe_each(client: &Host, targets: &[Target]) -> Vec<String> {
+    targets.iter().map(|target| client.probe(*target).expect("the Service answers").backend).collect()
+}
+
+/// Opens new flows for `duration`, asserts that their backends stay the same, and returns those.
+///
+/// If a busy machine delays a round until the pins may have expired, the whole period starts again.
+#[track_caller]
+fn keep_pins_for(duration: Duration, client: &Host, targets: &[Target], timeout: Duration) -> Vec<String> {
+    eventually("the client opens flows without a long pause", || {
+        let mut previous_round = Instant::now();
+        let pinned = probe_each(client, targets);
+        let all_pinned = Instant::now();
+        loop {
+            thread::sleep(timeout / 10);
+            let (round, backends) = (Instant::now(), probe_each(client, targets));
+            if previous_round.elapsed() > timeout * 3 / 4 {
+                return Err(previous_round.elapsed());
+            }
+            assert_eq!(backends, pinned, "each new flow renews its pin");
+            if round - all_pinned > duration {
+                return Ok(pinned);
+            }
+            previous_round = round;
         }
-        (asked, pinned) = (asking, answerers);
-    }
+    })
+}
 
+fn is_renewed_by_each_new_flow(fixture @ &Fixture { a, .. }: &Fixture) {
+    let (targets, timeout) = with_short_timeout(fixture);
+    keep_pins_for(timeout * 3 / 2, &a.client, &targets, timeout);
+}
+
+fn expires_when_idle(fixture @ &Fixture { a, .. }: &Fixture) {
+    let (targets, timeout) = with_short_timeout(fixture);
+    let pinned = keep_pins_for(Duration::ZERO, &a.client, &targets, timeout);
+    // This cannot poll, because each probe would renew the pins. Sleeping longer does no harm.
     thread::sleep(timeout * 5 / 4);
-    assert_ne!(ask(), pinned, "idle pins expire");
+    assert_ne!(probe_each(&a.client, &targets), pinned, "idle pins expire");
 }
 
-fn holds_within_the_local_endpoints(scene @ &Scene { a, b, .. }: &Scene) {
+fn holds_within_the_local_endpoints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let is_local = |pins: Vec<String>| pins.iter().all(|pin| pin != b.one.name());
-    let web = scene.deploy(exposed(many_ports()).external_local().affinity(LONG), three_pods(scene));
-    // About a third of these are to the other node, and must not carry over.
-    pins(scene, &a.outsider, &web.cluster_targets());
-    let pinned = pins(scene, &a.outsider, &a.node_ports(&web));
-    assert_eq!(pins(scene, &a.outsider, &web.targets(*BALANCER)), pinned);
-    assert!(is_local(pinned), "a pin led an outsider off the node");
+    let web = fixture.deploy(exposed(many_ports()).external_local().affinity(LONG), [b.one.endpoint()]);
+    // Both clients begin pinned to the other node, and those pins must not apply under a Local policy.
+    for client in [&a.external_client, &a.client] {
+        fixture.flows(client, web.cluster_targets()).reach(&[&b.one]);
+    }
+    fixture.set_endpoints(&web, three_pods(fixture));
+    assert!(
+        !is_local(pins(fixture, &a.external_client, &web.cluster_targets())),
+        "the pins to the other node are gone"
+    );
+    let pinned = pins(fixture, &a.external_client, &a.node_ports(&web));
+    assert_eq!(pins(fixture, &a.external_client, &web.targets(*BALANCER)), pinned);
+    assert!(is_local(pinned), "a pin sent an external client off the node");
 
-    pins(scene, &a.client, &web.cluster_targets());
-    let web = scene.apply(web.internal_local());
-    assert!(is_local(pins(scene, &a.client, &web.cluster_targets())), "a pin led a pod off the node");
+    assert!(
+        !is_local(pins(fixture, &a.client, &web.cluster_targets())),
+        "the pins to the other node are gone"
+    );
+    let web = fixture.apply(web.internal_local());
+    assert!(is_local(pins(fixture, &a.client, &web.cluster_targets())), "a pin sent a pod off the node");
 }
 
-fn releases_an_unready_pod_for_good(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(many_ports().affinity(LONG), three_pods(scene));
-    let before = pins(scene, &a.client, &web.cluster_targets());
+fn releases_an_unready_pod_for_good(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(many_ports().affinity(LONG), three_pods(fixture));
+    let before = pins(fixture, &a.client, &web.cluster_targets());
 
-    scene.set_endpoints(&web, [a.one.endpoint().unready(), a.two.endpoint(), b.one.endpoint()]);
-    let after = pins(scene, &a.client, &web.cluster_targets());
+    // The pod that turns unready is one that the client is pinned to.
+    let unready = &before[0];
+    let endpoint = |pod: &Pod| if pod.name() == unready { pod.endpoint().unready() } else { pod.endpoint() };
+    fixture.set_endpoints(&web, [&a.one, &a.two, &b.one].map(endpoint));
+    let after = pins(fixture, &a.client, &web.cluster_targets());
     for (old, new) in before.iter().zip(&after) {
-        assert_eq!(old != new, old == a.one.name(), "only the unready pod's clients move: {old} to {new}");
+        assert_eq!(old != new, old == unready, "only the unready pod's clients move: {old} to {new}");
     }
 
-    scene.set_endpoints(&web, three_pods(scene));
-    assert_eq!(pins(scene, &a.client, &web.cluster_targets()), after, "clients stay where they moved to");
+    fixture.set_endpoints(&web, three_pods(fixture));
+    assert_eq!(pins(fixture, &a.client, &web.cluster_targets()), after, "clients stay where they moved to");
 }
 
-fn survives_new_endpoints_and_restarts(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(many_ports().affinity(LONG), [a.two.endpoint(), b.one.endpoint()]);
-    let pinned = pins(scene, &a.client, &web.cluster_targets());
+fn survives_new_endpoints_and_restarts(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(many_ports().affinity(LONG), [a.two.endpoint(), b.one.endpoint()]);
+    let pinned = pins(fixture, &a.client, &web.cluster_targets());
 
-    scene.set_endpoints(&web, three_pods(scene));
-    assert_eq!(pins(scene, &a.client, &web.cluster_targets()), pinned, "after a new endpoint");
+    fixture.set_endpoints(&web, three_pods(fixture));
+    assert_eq!(pins(fixture, &a.client, &web.cluster_targets()), pinned, "after a new endpoint");
 
-    scene.restart(a);
-    assert_eq!(pins(scene, &a.client, &web.cluster_targets()), pinned, "after a restart");
+    fixture.restart(a);
+    assert_eq!(pins(fixture, &a.client, &web.cluster_targets()), pinned, "after a restart");
 
-    scene.proxy(a).kill();
-    scene.set_endpoints(&web, [&three_pods(scene)[..], &[b.two.endpoint()]].concat());
-    scene.proxy(a).start().wait_until_synced();
-    assert_eq!(pins(scene, &a.client, &web.cluster_targets()), pinned, "after a crash and a change");
+    fixture.proxy(a).kill();
+    fixture.set_endpoints(&web, [&three_pods(fixture)[..], &[b.two.endpoint()]].concat());
+    fixture.proxy(a).start().wait_until_synced();
+    assert_eq!(pins(fixture, &a.client, &web.cluster_targets()), pinned, "after a crash and a change");
 }
 
-/// Counting all 1,000 endpoints on each of 11 ports would pass nodegate's limit for affinity.
-fn is_not_limited_by_endpoints_that_get_no_traffic(scene @ &Scene { a, b, .. }: &Scene) {
+/// Counting all 1,000 endpoints on each of 11 ports would exceed nodegate's limit for affinity.
+fn is_not_limited_by_endpoints_that_get_no_traffic(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let service =
         (1..=11).fold(Service::new("web"), |service, port| service.tcp(&format!("tcp-{port}"), port));
     let idle = (0..997).map(|number| {
@@ -149,12 +191,10 @@ fn is_not_limited_by_endpoints_that_get_no_traffic(scene @ &Scene { a, b, .. }: 
         )
         .unready()
     });
-    let web = scene.deploy(service.affinity(LONG), Vec::from_iter(three_pods(scene).into_iter().chain(idle)));
-    let answerers = scene.flows(&a.client, web.cluster_targets()).answerers(16);
-    for (port, answerers) in (1..).zip(answerers.chunks(16)) {
-        assert!(
-            answerers.iter().all(|name| *name == answerers[0]),
-            "port {port} is not pinned: {answerers:?}"
-        );
+    let web =
+        fixture.deploy(service.affinity(LONG), Vec::from_iter(three_pods(fixture).into_iter().chain(idle)));
+    let backends = fixture.flows(&a.client, web.cluster_targets()).backends(16);
+    for (port, backends) in (1..).zip(backends.chunks(16)) {
+        assert!(backends.iter().all(|name| *name == backends[0]), "port {port} is not pinned: {backends:?}");
     }
 }

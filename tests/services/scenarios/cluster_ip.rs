@@ -1,10 +1,10 @@
-//! The everyday life of a Service.
+//! Creating, changing and deleting ordinary Services.
 
 use serde_json::json;
 use testbed::{Family, Host, Object, Service};
 
-use crate::harness::Verdict::{Dropped, Ignored, Refused};
-use crate::harness::{EXTERNAL_IP, OTHER_PORT, Scene, TARGET_PORT, dual_stack};
+use crate::harness::Outcome::{Dropped, Ignored, Refused};
+use crate::harness::{EXTERNAL_IP, Fixture, OTHER_PORT, TARGET_PORT, dual_stack};
 
 scenarios![
     follows_pods_as_they_come_and_go,
@@ -19,44 +19,44 @@ scenarios![
     labels_hand_a_service_over_and_take_it_back,
 ];
 
-fn follows_pods_as_they_come_and_go(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(dual_stack("web"), [a.one.endpoint()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one]).on_port(TARGET_PORT);
+fn follows_pods_as_they_come_and_go(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(dual_stack("web"), [a.one.endpoint()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one]).on_port(TARGET_PORT);
 
-    scene.set_endpoints(&web, [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
+    fixture.set_endpoints(&web, [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
     for client in [a.clients(), b.clients()].concat() {
-        scene.flows(client, web.cluster_targets()).reach(&[&a.one, &a.two, &b.one]);
+        fixture.flows(client, web.cluster_targets()).reach(&[&a.one, &a.two, &b.one]);
     }
 
-    scene.set_endpoints(&web, [a.two.endpoint(), b.two.endpoint()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.two, &b.two]);
+    fixture.set_endpoints(&web, [a.two.endpoint(), b.two.endpoint()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.two, &b.two]);
 
-    scene.set_endpoints(&web, []);
-    scene.flows(&a.client, web.cluster_targets()).are(Refused);
+    fixture.set_endpoints(&web, []);
+    fixture.flows(&a.client, web.cluster_targets()).are(Refused);
 }
 
-fn spreads_flows_evenly(scene @ &Scene { a, b, .. }: &Scene) {
+fn spreads_flows_evenly(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let pods = [&a.one, &a.two, &b.one];
-    let web = scene.deploy(dual_stack("web"), pods.map(|pod| pod.endpoint()));
-    let answerers = scene.flows(&a.client, web.cluster_targets()).answerers(600);
+    let web = fixture.deploy(dual_stack("web"), pods.map(|pod| pod.endpoint()));
+    let backends = fixture.flows(&a.client, web.cluster_targets()).backends(600);
     for pod in pods {
-        let share = answerers.iter().filter(|name| *name == pod.name()).count();
+        let share = backends.iter().filter(|name| *name == pod.name()).count();
         // Six and a half standard deviations either way.
         assert!((650..=950).contains(&share), "{} took {share} of 2,400 flows", pod.name());
     }
 }
 
-fn each_port_has_its_own_target_and_endpoints(scene @ &Scene { a, b, .. }: &Scene) {
+fn each_port_has_its_own_target_and_endpoints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let service =
         Service::new("web").families(&Family::BOTH).tcp("http", 80).udp("quic", 80).tcp("admin", 81);
-    let web = scene.apply(service);
+    let web = fixture.apply(service);
     let cases = [
         ("http", "TCP", TARGET_PORT, &a.one),
         ("quic", "UDP", OTHER_PORT, &a.two),
         ("admin", "TCP", OTHER_PORT, &b.one),
     ];
     for (name, protocol, port, pod) in cases {
-        scene.apply_slices(&web, [pod.endpoint()], |slice| {
+        fixture.apply_slices(&web, [pod.endpoint()], |slice| {
             let ports = json!({"ports": [{"name": name, "protocol": protocol, "port": port}]});
             let slice_name = format!("{}-{name}", slice.name());
             slice.with(ports).named(&slice_name)
@@ -64,43 +64,43 @@ fn each_port_has_its_own_target_and_endpoints(scene @ &Scene { a, b, .. }: &Scen
     }
     for ip in web.cluster_ips() {
         for (target, (_, _, port, pod)) in web.targets([ip]).into_iter().zip(cases) {
-            scene.flows(&a.client, [target]).reach(&[pod]).on_port(port);
+            fixture.flows(&a.client, [target]).reach(&[pod]).on_port(port);
         }
     }
 
-    let narrowed = scene.apply(Service::new("web").families(&Family::BOTH).tcp("admin", 82));
-    scene.flows(&a.client, narrowed.cluster_targets()).reach(&[&b.one]);
-    scene.flows(&a.client, web.cluster_targets()).are(Refused);
+    let narrowed = fixture.apply(Service::new("web").families(&Family::BOTH).tcp("admin", 82));
+    fixture.flows(&a.client, narrowed.cluster_targets()).reach(&[&b.one]);
+    fixture.flows(&a.client, web.cluster_targets()).are(Refused);
 }
 
-fn services_that_share_pods_stay_independent(scene @ &Scene { a, b, .. }: &Scene) {
+fn services_that_share_pods_stay_independent(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let [first, second, third] = ["first", "second", "third"]
-        .map(|name| scene.deploy(dual_stack(name), [a.one.endpoint(), b.one.endpoint()]));
-    scene.settle();
-    scene.delete(&first);
-    scene.set_endpoints(&second, [b.one.endpoint()]);
-    scene.flows(&a.client, second.cluster_targets()).reach(&[&b.one]);
+        .map(|name| fixture.deploy(dual_stack(name), [a.one.endpoint(), b.one.endpoint()]));
+    fixture.wait_for_sync();
+    fixture.delete(&first);
+    fixture.set_endpoints(&second, [b.one.endpoint()]);
+    fixture.flows(&a.client, second.cluster_targets()).reach(&[&b.one]);
     // The pod is its own client, so whatever the three Services shared for its hairpin must remain.
-    scene.flows(&a.one, third.cluster_targets()).reach(&[&a.one, &b.one]);
+    fixture.flows(&a.one, third.cluster_targets()).reach(&[&a.one, &b.one]);
 }
 
-fn stops_when_deleted_and_works_when_recreated(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&b.one]);
+fn stops_when_deleted_and_works_when_recreated(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&b.one]);
 
-    scene.delete(&web);
-    scene.flows(&a.client, web.cluster_targets()).are(Dropped);
-    scene.flows(&a.outsider, a.node_ports(&web)).are(Ignored);
+    fixture.delete(&web);
+    fixture.flows(&a.client, web.cluster_targets()).are(Dropped);
+    fixture.flows(&a.external_client, a.node_ports(&web)).are(Ignored);
 
     // The slices were never deleted, so this time they come before the Service.
-    let web = scene.apply(dual_stack("web").node_port());
-    scene.flows(&a.client, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&b.one]);
+    let web = fixture.apply(dual_stack("web").node_port());
+    fixture.flows(&a.client, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&b.one]);
 }
 
-fn carries_large_requests_from_every_kind_of_client(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
-    scene.settle();
-    for client in [&a.client, &a.node, &a.outsider, &b.one] as [&Host; 4] {
+fn carries_large_requests_from_every_kind_of_client(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
+    fixture.wait_for_sync();
+    for client in [&a.client, &a.node, &a.external_client, &b.one] as [&Host; 4] {
         for target in [web.cluster_targets(), a.node_ports(&web)].concat() {
             // As a datagram this is twenty fragments, of which only the first has a port.
             let answer = client.open(target).and_then(|mut flow| flow.ask_large(30_000));
@@ -114,69 +114,75 @@ fn carries_large_requests_from_every_kind_of_client(scene @ &Scene { a, b, .. }:
     }
 }
 
-fn host_network_endpoints_serve(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(dual_stack("web").node_port(), [a.node.endpoint(), b.node.endpoint()]);
+fn host_network_endpoints_serve(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(dual_stack("web").node_port(), [a.node.endpoint(), b.node.endpoint()]);
     for client in a.clients() {
-        scene.flows(client, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&a.node, &b.node]);
+        fixture
+            .flows(client, [web.cluster_targets(), a.node_ports(&web)].concat())
+            .reach(&[&a.node, &b.node]);
     }
 }
 
-fn single_stack_services_use_only_their_own_family(scene @ &Scene { a, b, .. }: &Scene) {
+fn single_stack_services_use_only_their_own_family(fixture @ &Fixture { a, b, .. }: &Fixture) {
     for (family, other) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
-        // It has slices and external addresses of both families all the same.
+        // It has slices and external addresses of both families, although it is single-stack.
         let service = dual_stack("web").families(&[family]).node_port().external_ips(*EXTERNAL_IP);
-        let web = scene.deploy(service, [b.one.endpoint()]);
+        let web = fixture.deploy(service, [b.one.endpoint()]);
         let external = |family| {
             [web.node_port_targets([a.node.ip(family)]), web.targets([EXTERNAL_IP[family]])].concat()
         };
-        scene.flows(&a.outsider, [web.cluster_targets(), external(family)].concat()).reach(&[&b.one]);
-        scene.flows(&a.outsider, external(other)).are(Ignored);
+        fixture
+            .flows(&a.external_client, [web.cluster_targets(), external(family)].concat())
+            .reach(&[&b.one]);
+        fixture.flows(&a.external_client, external(other)).are(Ignored);
 
-        let upgraded = scene.apply(web.clone().families(&[family, other]));
-        scene.flows(&a.outsider, [upgraded.cluster_targets(), external(other)].concat()).reach(&[&b.one]);
-        scene.delete(&web);
+        let upgraded = fixture.apply(web.clone().families(&[family, other]));
+        fixture
+            .flows(&a.external_client, [upgraded.cluster_targets(), external(other)].concat())
+            .reach(&[&b.one]);
+        fixture.delete(&web);
     }
 }
 
-fn type_changes_take_effect(scene @ &Scene { a, b, .. }: &Scene) {
+fn type_changes_take_effect(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let alias = || {
         Service::new("web")
             .tcp("tcp", 80)
             .spec(json!({"type": "ExternalName", "externalName": "example.org"}))
     };
-    scene.apply(alias());
-    scene.set_endpoints(&dual_stack("web"), [b.one.endpoint()]);
-    scene.settle();
+    fixture.apply(alias());
+    fixture.set_endpoints(&dual_stack("web"), [b.one.endpoint()]);
+    fixture.wait_for_sync();
 
-    let internal = scene.apply(dual_stack("web"));
-    scene.flows(&a.client, internal.cluster_targets()).reach(&[&b.one]);
-    let published = scene.apply(dual_stack("web").node_port());
-    scene.flows(&a.outsider, a.node_ports(&published)).reach(&[&b.one]);
-    scene.apply(dual_stack("web"));
-    scene.flows(&a.outsider, a.node_ports(&published)).are(Ignored);
-    scene.flows(&a.client, internal.cluster_targets()).reach(&[&b.one]);
-    scene.apply(alias());
-    scene.flows(&a.client, internal.cluster_targets()).are(Dropped);
+    let internal = fixture.apply(dual_stack("web"));
+    fixture.flows(&a.client, internal.cluster_targets()).reach(&[&b.one]);
+    let published = fixture.apply(dual_stack("web").node_port());
+    fixture.flows(&a.external_client, a.node_ports(&published)).reach(&[&b.one]);
+    fixture.apply(dual_stack("web"));
+    fixture.flows(&a.external_client, a.node_ports(&published)).are(Ignored);
+    fixture.flows(&a.client, internal.cluster_targets()).reach(&[&b.one]);
+    fixture.apply(alias());
+    fixture.flows(&a.client, internal.cluster_targets()).are(Dropped);
 
-    let published = scene.apply(dual_stack("web").node_port());
-    scene.flows(&a.outsider, a.node_ports(&published)).reach(&[&b.one]);
-    scene.apply(alias());
-    scene.flows(&a.outsider, a.node_ports(&published)).are(Ignored);
+    let published = fixture.apply(dual_stack("web").node_port());
+    fixture.flows(&a.external_client, a.node_ports(&published)).reach(&[&b.one]);
+    fixture.apply(alias());
+    fixture.flows(&a.external_client, a.node_ports(&published)).are(Ignored);
 }
 
-fn labels_hand_a_service_over_and_take_it_back(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
-    scene.settle();
+fn labels_hand_a_service_over_and_take_it_back(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(dual_stack("web").node_port(), [b.one.endpoint()]);
+    fixture.wait_for_sync();
     for (label, value) in
         [("service.kubernetes.io/service-proxy-name", "other"), ("service.kubernetes.io/headless", "")]
     {
         // The slice controller copies a Service's labels to its slices.
-        scene.apply(web.clone().label(label, value));
-        scene.apply_slices(&web, [b.one.endpoint()], |slice| slice.label(label, value));
-        scene.flows(&a.outsider, a.node_ports(&web)).are(Ignored);
-        scene.flows(&a.client, web.cluster_targets()).are(Dropped);
+        fixture.apply(web.clone().label(label, value));
+        fixture.apply_slices(&web, [b.one.endpoint()], |slice| slice.label(label, value));
+        fixture.flows(&a.external_client, a.node_ports(&web)).are(Ignored);
+        fixture.flows(&a.client, web.cluster_targets()).are(Dropped);
 
-        scene.deploy(web.clone(), [b.one.endpoint()]);
-        scene.flows(&a.client, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&b.one]);
+        fixture.deploy(web.clone(), [b.one.endpoint()]);
+        fixture.flows(&a.client, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&b.one]);
     }
 }

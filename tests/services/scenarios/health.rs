@@ -6,11 +6,11 @@ use serde_json::json;
 use testbed::{Failure, Object, Proxy, Response, Service, eventually_eq};
 
 use crate::differences::PROBE_AFTER_A_PROXY_HEADER;
-use crate::harness::{BALANCER, Scene, Site, dual_stack};
+use crate::harness::{BALANCER, Fixture, TestNode, dual_stack};
 
 scenarios![
     health_and_mode_urls_answer,
-    a_node_on_its_way_out_fails_healthz_but_not_livez,
+    a_node_that_is_being_removed_fails_healthz_but_not_livez,
     the_health_check_port_counts_ready_local_endpoints,
     a_draining_node_fails_its_health_check_but_still_serves,
     a_probe_may_follow_a_proxy_protocol_header,
@@ -26,21 +26,22 @@ fn assert_is_json(reply: &Response) {
     assert_eq!(reply.header("X-Content-Type-Options"), Some("nosniff"));
 }
 
-/// Waits until the health check port of `service` on `site` reports `count` endpoints in both families.
+/// Waits until the health check port of `service` on `test_node` reports `count` endpoints in both families.
 #[track_caller]
-fn expect_local_endpoints(site: &Site, service: &Service, count: usize) {
+fn expect_local_endpoints(test_node: &TestNode, service: &Service, count: usize) {
     let body = json!({
         "service": {"namespace": "default", "name": service.name()},
         "localEndpoints": count,
         "serviceProxyHealthy": true,
     });
     let expected = (if count > 0 { 200 } else { 503 }, Some(count.to_string()), body);
-    for ip in site.node.ips() {
+    for ip in test_node.node.ips() {
         eventually_eq(
             &format!("the health check at {ip} is right"),
             Ok::<_, Failure>(expected.clone()),
             || {
-                let reply = site.outsider.http_get((ip, service.health_check_port()), "/any/path")?;
+                let reply =
+                    test_node.external_client.http_get((ip, service.health_check_port()), "/any/path")?;
                 assert_is_json(&reply);
                 Ok((
                     reply.status,
@@ -52,11 +53,12 @@ fn expect_local_endpoints(site: &Site, service: &Service, count: usize) {
     }
 }
 
-fn health_and_mode_urls_answer(scene @ &Scene { a, .. }: &Scene) {
-    scene.settle();
+fn health_and_mode_urls_answer(fixture @ &Fixture { a, .. }: &Fixture) {
+    fixture.wait_for_sync();
     for ip in a.node.ips() {
-        let get =
-            |path| a.outsider.http_get((ip, Proxy::HEALTH_PORT), path).expect("the health port is open");
+        let get = |path| {
+            a.external_client.http_get((ip, Proxy::HEALTH_PORT), path).expect("the health port is open")
+        };
         for (path, eligible) in [("/healthz", json!(true)), ("/livez", json!(null))] {
             let reply = get(path);
             assert_is_json(&reply);
@@ -73,18 +75,18 @@ fn health_and_mode_urls_answer(scene @ &Scene { a, .. }: &Scene) {
             );
         }
         assert_eq!(get("/other").status, 404);
-        let metrics = a.outsider.http_get((ip, Proxy::METRICS_PORT), "/proxyMode");
+        let metrics = a.external_client.http_get((ip, Proxy::METRICS_PORT), "/proxyMode");
         assert_eq!(metrics.err(), Some(Failure::Refused), "the metrics port is for loopback only");
     }
     for (path, body) in [("/proxyMode", "nftables"), ("/healthz", "ok")] {
-        let reply = scene.proxy(a).get(Proxy::METRICS_PORT, path).expect("the metrics port is open");
+        let reply = fixture.proxy(a).get(Proxy::METRICS_PORT, path).expect("the metrics port is open");
         assert_eq!((reply.status, reply.body.as_str()), (200, body));
     }
 }
 
-fn a_node_on_its_way_out_fails_healthz_but_not_livez(scene @ &Scene { a, .. }: &Scene) {
-    let web = scene.deploy(balanced(), [a.one.endpoint()]);
-    let get = |path| scene.proxy(a).get(Proxy::HEALTH_PORT, path).expect("the health port is open");
+fn a_node_that_is_being_removed_fails_healthz_but_not_livez(fixture @ &Fixture { a, .. }: &Fixture) {
+    let web = fixture.deploy(balanced(), [a.one.endpoint()]);
+    let get = |path| fixture.proxy(a).get(Proxy::HEALTH_PORT, path).expect("the health port is open");
     let expect_eligible = |eligible| {
         eventually_eq("/healthz follows the Node", if eligible { 200 } else { 503 }, || {
             get("/healthz").status
@@ -97,55 +99,56 @@ fn a_node_on_its_way_out_fails_healthz_but_not_livez(scene @ &Scene { a, .. }: &
     let tainted =
         |key| a.node.object().with(json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}}));
 
-    scene.api().apply(tainted("ToBeDeletedByClusterAutoscaler"));
+    fixture.api().apply(tainted("ToBeDeletedByClusterAutoscaler"));
     expect_eligible(false);
-    scene.api().apply(tainted("example.org/other"));
+    fixture.api().apply(tainted("example.org/other"));
     expect_eligible(true);
 
-    let held =
-        scene.api().apply(a.node.object().with(json!({"metadata": {"finalizers": ["example.org/hold"]}})));
-    scene.api().delete(&held);
+    let deleting =
+        fixture.api().apply(a.node.object().with(json!({"metadata": {"finalizers": ["example.org/hold"]}})));
+    fixture.api().delete(&deleting);
     expect_eligible(false);
     let release = json!({"metadata": {"finalizers": null}});
-    let released = scene.api().request("PATCH", &format!("/api/v1/nodes/{}", held.name()), Some(&release));
+    let released =
+        fixture.api().request("PATCH", &format!("/api/v1/nodes/{}", deleting.name()), Some(&release));
     assert_eq!(released.expect("the API server answers").status, 200);
 }
 
-fn the_health_check_port_counts_ready_local_endpoints(scene @ &Scene { a, b, .. }: &Scene) {
+fn the_health_check_port_counts_ready_local_endpoints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     // The Service has two ports, but a pod counts once.
-    let web = scene.deploy(balanced(), [a.one.endpoint(), a.two.endpoint()]);
+    let web = fixture.deploy(balanced(), [a.one.endpoint(), a.two.endpoint()]);
     expect_local_endpoints(a, &web, 2);
     expect_local_endpoints(b, &web, 0);
 
-    scene.set_endpoints(&web, [a.one.endpoint(), a.two.endpoint().unready(), b.one.endpoint()]);
+    fixture.set_endpoints(&web, [a.one.endpoint(), a.two.endpoint().unready(), b.one.endpoint()]);
     expect_local_endpoints(a, &web, 1);
     expect_local_endpoints(b, &web, 1);
 
-    let knock = |ip| a.outsider.http_get((ip, web.health_check_port()), "/").err();
+    let connect = |ip| a.external_client.http_get((ip, web.health_check_port()), "/").err();
     for ip in a.spare_ips {
-        assert_eq!(knock(ip), Some(Failure::Refused), "{ip} is no NodePort address");
+        assert_eq!(connect(ip), Some(Failure::Refused), "{ip} is not a NodePort address");
     }
-    scene.apply(dual_stack("web").load_balancer(*BALANCER));
+    fixture.apply(dual_stack("web").load_balancer(*BALANCER));
     for ip in a.node.ips() {
-        eventually_eq("the port closes under the Cluster policy", Some(Failure::Refused), || knock(ip));
+        eventually_eq("the port closes under the Cluster policy", Some(Failure::Refused), || connect(ip));
     }
 }
 
-fn a_draining_node_fails_its_health_check_but_still_serves(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(balanced(), [a.one.endpoint(), b.one.endpoint()]);
+fn a_draining_node_fails_its_health_check_but_still_serves(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(balanced(), [a.one.endpoint(), b.one.endpoint()]);
     expect_local_endpoints(a, &web, 1);
 
-    scene.set_endpoints(&web, [a.one.endpoint().terminating(), b.one.endpoint()]);
+    fixture.set_endpoints(&web, [a.one.endpoint().terminating(), b.one.endpoint()]);
     expect_local_endpoints(a, &web, 0);
     expect_local_endpoints(b, &web, 1);
-    scene
-        .flows(&a.outsider, [web.targets(*BALANCER), a.node_ports(&web)].concat())
+    fixture
+        .flows(&a.external_client, [web.targets(*BALANCER), a.node_ports(&web)].concat())
         .reach(&[&a.one])
         .unmasqueraded();
 }
 
-fn a_probe_may_follow_a_proxy_protocol_header(scene @ &Scene { a, .. }: &Scene) {
-    let web = scene.deploy(balanced(), [a.one.endpoint()]);
+fn a_probe_may_follow_a_proxy_protocol_header(fixture @ &Fixture { a, .. }: &Fixture) {
+    let web = fixture.deploy(balanced(), [a.one.endpoint()]);
     expect_local_endpoints(a, &web, 1);
     let ports = [web.health_check_port(), Proxy::HEALTH_PORT];
     let servers = a.node.ips().into_iter().flat_map(|ip| ports.map(|port| SocketAddr::new(ip, port)));
@@ -155,10 +158,12 @@ fn a_probe_may_follow_a_proxy_protocol_header(scene @ &Scene { a, .. }: &Scene) 
     let sections = cases
         .iter()
         .map(|(port, server)| format!("listen {port}\n  bind 127.0.0.1:{port}\n  server node {server}\n"));
-    let _balancer = a.outsider.haproxy(&String::from_iter(sections));
+    let _balancer = a.external_client.haproxy(&String::from_iter(sections));
     for (port, server) in cases {
-        let reply =
-            a.outsider.http_get((Ipv4Addr::LOCALHOST, port), "/healthz").expect("haproxy passes it on");
-        assert_eq!(reply.status, scene.outcome(PROBE_AFTER_A_PROXY_HEADER), "{server}");
+        let reply = a
+            .external_client
+            .http_get((Ipv4Addr::LOCALHOST, port), "/healthz")
+            .expect("haproxy passes it on");
+        assert_eq!(reply.status, fixture.expected(PROBE_AFTER_A_PROXY_HEADER), "{server}");
     }
 }

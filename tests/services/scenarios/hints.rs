@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Scene, dual_stack, exposed};
+use crate::harness::{Fixture, dual_stack, exposed};
 
 scenarios![
     zone_hints_apply_when_complete_and_useful,
@@ -11,7 +11,7 @@ scenarios![
     a_node_that_changes_zone_follows_other_hints,
 ];
 
-fn zone_hints_apply_when_complete_and_useful(scene @ &Scene { a, b, .. }: &Scene) {
+fn zone_hints_apply_when_complete_and_useful(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let (here, there) = (a.node.zone(), b.node.zone());
     // The hint decides, not where the pod runs. An unready endpoint needs none.
     let hinted = vec![
@@ -20,60 +20,62 @@ fn zone_hints_apply_when_complete_and_useful(scene @ &Scene { a, b, .. }: &Scene
         b.two.endpoint().for_zone(there),
         a.two.endpoint().unready(),
     ];
-    let web = scene.deploy(exposed(dual_stack("web")), &hinted);
-    scene.flows(&a.client, a.frontends(&web)).reach(&[&a.one, &b.one]);
-    scene.flows(&b.client, b.frontends(&web)).reach(&[&b.two]);
+    let web = fixture.deploy(exposed(dual_stack("web")), &hinted);
+    fixture.flows(&a.client, a.frontends(&web)).reach(&[&a.one, &b.one]);
+    fixture.flows(&b.client, b.frontends(&web)).reach(&[&b.two]);
 
-    scene.set_endpoints(&web, [&hinted[..3], &[a.two.endpoint()]].concat());
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &a.two, &b.one, &b.two]);
+    fixture.set_endpoints(&web, [&hinted[..3], &[a.two.endpoint()]].concat());
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &a.two, &b.one, &b.two]);
 
     let unready = a.one.endpoint().for_zone(here).unready();
-    scene
+    fixture
         .set_endpoints(&web, [unready, b.one.endpoint().for_zone(there), b.two.endpoint().for_zone("third")]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&b.one, &b.two]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&b.one, &b.two]);
 
-    // These ask the slice controller for hints. To the proxy they mean nothing.
+    // This field asks the EndpointSlice controller for hints. The proxy ignores it.
     let asks = json!({"trafficDistribution": "PreferClose"});
-    let web = scene.deploy(web.spec(asks), [a.one.endpoint(), b.one.endpoint()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.one]);
+    let web = fixture.deploy(web.spec(asks), [a.one.endpoint(), b.one.endpoint()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.one]);
 }
 
-fn node_hints_come_before_zone_hints(scene @ &Scene { a, b, .. }: &Scene) {
+fn node_hints_come_before_zone_hints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let [one, two] = [&a.one, &a.two].map(|pod| pod.endpoint().for_zone(a.node.zone()));
     let far = b.one.endpoint().for_zone(b.node.zone()).for_node("third");
     let mine = one.for_node(a.node.name());
-    let web = scene.deploy(dual_stack("web"), [mine.clone(), two.clone().for_node("third"), far.clone()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one]);
+    let web = fixture.deploy(dual_stack("web"), [mine.clone(), two.clone().for_node("third"), far.clone()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one]);
     // No hint names node `b`, so it goes by zone.
-    scene.flows(&b.client, web.cluster_targets()).reach(&[&b.one]);
+    fixture.flows(&b.client, web.cluster_targets()).reach(&[&b.one]);
 
-    scene.set_endpoints(&web, [mine.clone(), two, far]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &a.two]);
+    fixture.set_endpoints(&web, [mine.clone(), two, far]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &a.two]);
 
-    scene.set_endpoints(&web, [mine, b.two.endpoint()]);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.two]);
+    fixture.set_endpoints(&web, [mine, b.two.endpoint()]);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.two]);
 }
 
-fn hints_do_not_bind_local_policies_or_terminating_endpoints(scene @ &Scene { a, b, .. }: &Scene) {
+fn hints_do_not_bind_local_policies_or_terminating_endpoints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let (here, there) = (a.node.zone(), b.node.zone());
     let hinted =
         [a.one.endpoint().for_zone(here), a.two.endpoint().for_zone(there), b.one.endpoint().for_zone(here)];
-    let web = scene.deploy(dual_stack("web").node_port().internal_local().external_local(), &hinted);
-    scene.flows(&a.outsider, [web.cluster_targets(), a.node_ports(&web)].concat()).reach(&[&a.one, &a.two]);
-    scene.flows(&a.client, a.node_ports(&web)).reach(&[&a.one, &b.one]);
+    let web = fixture.deploy(dual_stack("web").node_port().internal_local().external_local(), &hinted);
+    fixture
+        .flows(&a.external_client, [web.cluster_targets(), a.node_ports(&web)].concat())
+        .reach(&[&a.one, &a.two]);
+    fixture.flows(&a.client, a.node_ports(&web)).reach(&[&a.one, &b.one]);
 
-    scene.set_endpoints(&web, hinted.map(|endpoint| endpoint.terminating()));
-    scene.flows(&a.client, a.node_ports(&web)).reach(&[&a.one, &a.two, &b.one]);
+    fixture.set_endpoints(&web, hinted.map(|endpoint| endpoint.terminating()));
+    fixture.flows(&a.client, a.node_ports(&web)).reach(&[&a.one, &a.two, &b.one]);
 }
 
-fn a_node_that_changes_zone_follows_other_hints(scene @ &Scene { a, b, .. }: &Scene) {
+fn a_node_that_changes_zone_follows_other_hints(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let hinted = [a.one.endpoint().for_zone(a.node.zone()), b.one.endpoint().for_zone(b.node.zone())];
-    let web = scene.deploy(dual_stack("web"), hinted);
-    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one]);
+    let web = fixture.deploy(dual_stack("web"), hinted);
+    fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one]);
 
-    scene.api().apply(a.node.object().zone(b.node.zone()));
-    scene.flows(&a.client, web.cluster_targets()).soon().reach(&[&b.one]);
+    fixture.api().apply(a.node.object().zone(b.node.zone()));
+    fixture.flows(&a.client, web.cluster_targets()).eventually().reach(&[&b.one]);
 
-    scene.api().apply(a.node.object().zone(""));
-    scene.flows(&a.client, web.cluster_targets()).soon().reach(&[&a.one, &b.one]);
+    fixture.api().apply(a.node.object().zone(""));
+    fixture.flows(&a.client, web.cluster_targets()).eventually().reach(&[&a.one, &b.one]);
 }

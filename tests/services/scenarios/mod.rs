@@ -1,9 +1,9 @@
 //! The scenarios, by topic.
 
-use crate::harness::Scene;
+use crate::harness::Fixture;
 
 /// A scenario's path, and the scenario.
-type Scenario = (&'static str, fn(&Scene));
+type Scenario = (&'static str, fn(&Fixture));
 
 /// Lists a module's scenarios. One that is left out is reported as dead code.
 macro_rules! scenarios {
@@ -27,7 +27,7 @@ mod restarts;
 mod sctp;
 mod tcp;
 mod udp;
-mod verdicts;
+mod unserved;
 
 /// The topics with long waits come first, so that other threads have work meanwhile.
 pub const ALL: &[&[Scenario]] = &[
@@ -45,8 +45,8 @@ pub const ALL: &[&[Scenario]] = &[
     policy::ALL,
     tcp::ALL,
     udp::ALL,
-    verdicts::ALL,
+    unserved::ALL,
 ];
 
-/// Those that run only when ignored tests are asked for, since not every kernel has SCTP sockets.
+/// The scenarios that run only when ignored tests are asked for, since not every kernel has SCTP sockets.
 pub const NEEDING_SCTP: &[Scenario] = sctp::ALL;

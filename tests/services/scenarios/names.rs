@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Family, Object, Service, ranges};
 
-use crate::harness::{BALANCER, Scene, dual_stack, exposed};
+use crate::harness::{BALANCER, Fixture, dual_stack, exposed};
 
 scenarios![
     longest_names_that_differ_only_at_the_end,
@@ -11,31 +11,31 @@ scenarios![
     extreme_numbers_and_unusual_fields,
 ];
 
-/// No controller runs to finish deleting a namespace, so these stay.
-fn ensure_namespace(scene: &Scene, name: &str) {
-    scene.api().apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
+/// No controller runs to finish deleting a namespace, so namespaces are never deleted.
+fn ensure_namespace(fixture: &Fixture, name: &str) {
+    fixture.api().apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
 }
 
-fn longest_names_that_differ_only_at_the_end(scene @ &Scene { a, b, .. }: &Scene) {
+fn longest_names_that_differ_only_at_the_end(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let longest = |last: char| format!("{}{last}", "n".repeat(62));
     let cases = [('a', 'a', &a.one), ('a', 'b', &a.two), ('b', 'a', &b.one)];
     let services = cases.map(|(namespace, name, pod)| {
-        ensure_namespace(scene, &longest(namespace));
+        ensure_namespace(fixture, &longest(namespace));
         let service = Service::new(&longest(name)).in_namespace(&longest(namespace)).families(&Family::BOTH);
         let service =
-            scene.apply(service.tcp(&longest('a'), 80).tcp(&longest('b'), 81).node_port().affinity(600));
-        scene.apply_slices(&service, [pod.endpoint()], |slice| {
+            fixture.apply(service.tcp(&longest('a'), 80).tcp(&longest('b'), 81).node_port().affinity(600));
+        fixture.apply_slices(&service, [pod.endpoint()], |slice| {
             let name = format!("{:x<253}", format!("{}.", slice.name()));
             slice.named(&name)
         });
         service
     });
     for (service, (_, _, pod)) in services.iter().zip(cases) {
-        scene.flows(&a.client, [service.cluster_targets(), a.node_ports(service)].concat()).reach(&[pod]);
+        fixture.flows(&a.client, [service.cluster_targets(), a.node_ports(service)].concat()).reach(&[pod]);
     }
 }
 
-fn names_that_run_together_or_look_like_syntax(scene @ &Scene { a, b, .. }: &Scene) {
+fn names_that_run_together_or_look_like_syntax(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let cases = [
         ("x-y", "z", "p", &a.one),
         ("x", "y-z", "p", &a.two),
@@ -44,16 +44,16 @@ fn names_that_run_together_or_look_like_syntax(scene @ &Scene { a, b, .. }: &Sce
         ("table", "a--b", "0x1f", &a.one),
     ];
     let services = cases.map(|(namespace, name, port, pod)| {
-        ensure_namespace(scene, namespace);
+        ensure_namespace(fixture, namespace);
         let service = Service::new(name).in_namespace(namespace).families(&Family::BOTH).tcp(port, 80);
-        scene.deploy(service.affinity(600), [pod.endpoint()])
+        fixture.deploy(service.affinity(600), [pod.endpoint()])
     });
     for (service, (.., pod)) in services.iter().zip(cases) {
-        scene.flows(&a.client, service.cluster_targets()).reach(&[pod]);
+        fixture.flows(&a.client, service.cluster_targets()).reach(&[pod]);
     }
 }
 
-fn extreme_numbers_and_unusual_fields(scene @ &Scene { a, b, .. }: &Scene) {
+fn extreme_numbers_and_unusual_fields(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let ports = json!([
         {"name": "lowest", "protocol": "TCP", "port": 1, "nodePort": 30_000, "targetPort": "by-name"},
         {"name": "highest", "protocol": "UDP", "port": 65_535, "nodePort": 32_767, "appProtocol": "example.org/odd"},
@@ -63,14 +63,14 @@ fn extreme_numbers_and_unusual_fields(scene @ &Scene { a, b, .. }: &Scene) {
     let repeated = BALANCER.into_iter().chain(*BALANCER);
     let service =
         exposed(dual_stack("edges")).spec(json!({"ports": ports})).external_ips(repeated).affinity(86_400);
-    let edges = scene.deploy(service, [b.one.endpoint()]);
+    let edges = fixture.deploy(service, [b.one.endpoint()]);
     let mut targets = [edges.cluster_targets(), a.node_ports(&edges), edges.targets(*BALANCER)].concat();
     targets.retain(|target| target.protocol != testbed::Protocol::Sctp);
-    scene.flows(&a.outsider, targets).reach(&[&b.one]);
+    fixture.flows(&a.external_client, targets).reach(&[&b.one]);
 
     let balancer = ranges::EXTERNAL.nth(30);
     let whole_families = ["0.0.0.0/0", "::/0"];
-    let open = scene
+    let open = fixture
         .deploy(dual_stack("open").load_balancer(balancer).source_ranges(whole_families), [b.two.endpoint()]);
-    scene.flows(&a.outsider, open.targets(balancer)).reach(&[&b.two]);
+    fixture.flows(&a.external_client, open.targets(balancer)).reach(&[&b.two]);
 }

@@ -5,22 +5,22 @@ use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto, recv, sendto, socket};
 use testbed::{EndpointSlice, Family, Service, eventually};
 
-use crate::harness::{Scene, TARGET_PORT};
+use crate::harness::{Fixture, TARGET_PORT};
 
 scenarios![half_closed_connections_are_tracked_for_an_hour, an_out_of_window_segment_resets_nothing];
 
-fn half_closed_connections_are_tracked_for_an_hour(scene @ &Scene { a, b, .. }: &Scene) {
+fn half_closed_connections_are_tracked_for_an_hour(fixture @ &Fixture { a, b, .. }: &Fixture) {
     // An earlier scenario's proxy has changed this from the kernel's default.
     a.node
         .namespace()
         .set_sysctl("netfilter/nf_conntrack_tcp_timeout_close_wait", "60")
         .expect("reset a timeout");
-    // The kernel accepts for it and it never closes, as an echo server would.
+    // Nothing accepts on this listener, so its side stays open. An echo server would close it.
     let listener = b.one.run(|| TcpListener::bind((b.one.ip(Family::V4), 0))).expect("listen");
     let port = listener.local_addr().expect("it is bound").port();
-    let web = scene.apply(Service::new("web").tcp("tcp", 80));
-    scene.apply(EndpointSlice::new(&web, Family::V4, port).endpoints([b.one.endpoint()]));
-    scene.settle();
+    let web = fixture.apply(Service::new("web").tcp("tcp", 80));
+    fixture.apply(EndpointSlice::new(&web, Family::V4, port).endpoints([b.one.endpoint()]));
+    fixture.wait_for_sync();
 
     let stream = a.client.run(|| TcpStream::connect(web.cluster_targets()[0].address)).expect("connect");
     stream.shutdown(Shutdown::Write).expect("close one direction");
@@ -35,10 +35,10 @@ fn half_closed_connections_are_tracked_for_an_hour(scene @ &Scene { a, b, .. }: 
 }
 
 /// If conntrack called the segment invalid, it would reach the client untranslated, and the client's reset
-/// to that stranger would end the backend's side of the connection.
-fn an_out_of_window_segment_resets_nothing(scene @ &Scene { a, b, .. }: &Scene) {
-    let web = scene.deploy(Service::new("web").tcp("tcp", 80), [b.one.endpoint()]);
-    scene.settle();
+/// to that unknown peer would end the backend's side of the connection.
+fn an_out_of_window_segment_resets_nothing(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let web = fixture.deploy(Service::new("web").tcp("tcp", 80), [b.one.endpoint()]);
+    fixture.wait_for_sync();
     let mut flow = a.client.open(web.cluster_targets()[0]).expect("connect");
     let raw = b
         .one

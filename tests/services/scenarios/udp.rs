@@ -1,6 +1,6 @@
 //! UDP flows that keep their source port, and so their conntrack entry, while their Service changes.
 //!
-//! A pod that has left its Service goes on answering here, which shows that a flow still leads to it.
+//! A pod that has left its Service keeps answering here, which shows that a flow is still translated to it.
 
 use serde_json::json;
 use testbed::{Failure, Family, Flow, Host, Object, Protocol, Service, Target, eventually_eq};
@@ -9,7 +9,7 @@ use crate::differences::{
     Entry, UDP_AFTER_A_LOSS_WHILE_DOWN, UDP_AFTER_A_SERVICE_ONLY_CHANGE, UDP_AFTER_THE_LAST_ENDPOINT,
     UDP_AFTER_THE_SERVICE, UDP_ELSEWHERE_ON_A_NODE_PORT,
 };
-use crate::harness::{EXTERNAL_IP, OTHER_PORT, Scene, Site, exposed};
+use crate::harness::{EXTERNAL_IP, Fixture, OTHER_PORT, TestNode, exposed};
 
 scenarios![
     flows_move_to_a_replacement_backend,
@@ -30,20 +30,21 @@ fn dns() -> Service {
 }
 
 /// Open flows, each with a description.
-struct Senders(Vec<(String, Flow)>);
+struct UdpFlows(Vec<(String, Flow)>);
 
-impl Senders {
-    fn open(scene: &Scene, clients: &[&Host], targets: &[Target]) -> Self {
-        scene.settle();
+impl UdpFlows {
+    fn open(fixture: &Fixture, clients: &[&Host], targets: &[Target]) -> Self {
+        assert!(!clients.is_empty() && !targets.is_empty(), "a check without a flow would always pass");
+        fixture.wait_for_sync();
         let open = |client: &Host, target| {
             (format!("{} to {target}", client.name()), client.open(target).expect("open a flow"))
         };
         Self(clients.iter().flat_map(|client| targets.iter().map(|target| open(client, *target))).collect())
     }
 
-    /// Who answers each flow right now.
+    /// The backend that answers each flow now.
     #[track_caller]
-    fn answerers(&mut self) -> Vec<String> {
+    fn backends(&mut self) -> Vec<String> {
         let answers = self
             .0
             .iter_mut()
@@ -55,13 +56,13 @@ impl Senders {
     }
 
     #[track_caller]
-    fn are_at(&mut self, backend: &Host) {
-        assert_eq!(self.answerers(), vec![backend.name(); self.0.len()]);
+    fn assert_answered_by(&mut self, backend: &Host) {
+        assert_eq!(self.backends(), vec![backend.name(); self.0.len()]);
     }
 
-    /// Entries are flushed after the rules change, and nothing says how soon after.
+    /// Waits until every flow has this outcome. A proxy deletes conntrack entries some time after it changes the rules.
     #[track_caller]
-    fn come_to(&mut self, expected: Result<&Host, Failure>) {
+    fn wait_for(&mut self, expected: Result<&Host, Failure>) {
         for (name, flow) in &mut self.0 {
             eventually_eq(name, expected.map(|host| host.name().to_owned()), || {
                 flow.ask_once().map(|answer| answer.backend)
@@ -69,196 +70,221 @@ impl Senders {
         }
     }
 
-    /// The flows stay at `old` if their entries are kept, and meet with `new` if they are flushed.
+    /// The flows stay at `old` if their entries are kept, and have the outcome `new` if the entries are flushed.
     #[track_caller]
-    fn fare(&mut self, scene: &Scene, entry: Entry, old: &Host, new: Result<&Host, Failure>) {
-        scene.settle();
+    fn assert_kept_or_flushed(
+        &mut self,
+        fixture: &Fixture,
+        entry: Entry,
+        old: &Host,
+        new: Result<&Host, Failure>,
+    ) {
+        fixture.wait_for_sync();
         match entry {
-            Entry::Kept => self.are_at(old),
-            Entry::Flushed => self.come_to(new),
+            Entry::Kept => self.assert_answered_by(old),
+            Entry::Flushed => self.wait_for(new),
         }
     }
 }
 
-/// The conntrack entries on the node of `site` for UDP flows to `target`.
-fn entries(site: &Site, target: Target) -> String {
+/// The conntrack entries on `test_node` for UDP flows to `target`.
+fn entries(test_node: &TestNode, target: Target) -> String {
     let (family, ip, port) =
         (target.family().to_string().to_lowercase(), target.address.ip(), target.address.port());
     let query = format!("--dump --family {family} --proto udp --orig-dst {ip} --orig-port-dst {port}");
-    site.node.exec("conntrack", &query.split(' ').collect::<Vec<_>>())
+    test_node.node.exec("conntrack", &query.split(' ').collect::<Vec<_>>())
 }
 
-fn is_tracked(site: &Site, target: Target) -> bool {
-    !entries(site, target).is_empty()
+fn is_tracked(test_node: &TestNode, target: Target) -> bool {
+    !entries(test_node, target).is_empty()
 }
 
-fn flows_move_to_a_replacement_backend(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(exposed(dns()), [a.one.endpoint()]);
-    let mut senders = Senders::open(scene, &a.clients(), &a.frontends(&dns));
-    senders.are_at(&a.one);
+fn flows_move_to_a_replacement_backend(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(exposed(dns()), [a.one.endpoint()]);
+    let mut flows = UdpFlows::open(fixture, &a.clients(), &a.frontends(&dns));
+    flows.assert_answered_by(&a.one);
 
-    scene.set_endpoints(&dns, [b.one.endpoint()]);
-    senders.come_to(Ok(&b.one));
+    fixture.set_endpoints(&dns, [b.one.endpoint()]);
+    flows.wait_for(Ok(&b.one));
 
-    scene.set_endpoints(&dns, [b.one.endpoint().unready(), b.node.endpoint()]);
-    senders.come_to(Ok(&b.node));
+    fixture.set_endpoints(&dns, [b.one.endpoint().unready(), b.node.endpoint()]);
+    flows.wait_for(Ok(&b.node));
 }
 
-fn flows_move_under_the_local_policies(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns =
-        scene.deploy(exposed(dns()).internal_local().external_local(), [a.one.endpoint(), b.one.endpoint()]);
-    let mut internal = Senders::open(scene, &a.clients(), &dns.cluster_targets());
-    let mut external = Senders::open(scene, &[&a.outsider], &a.external(&dns));
-    internal.are_at(&a.one);
-    external.are_at(&a.one);
+fn flows_move_under_the_local_policies(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture
+        .deploy(exposed(dns()).internal_local().external_local(), [a.one.endpoint(), b.one.endpoint()]);
+    let mut internal = UdpFlows::open(fixture, &a.clients(), &dns.cluster_targets());
+    let mut external = UdpFlows::open(fixture, &[&a.external_client], &a.external_frontends(&dns));
+    internal.assert_answered_by(&a.one);
+    external.assert_answered_by(&a.one);
 
-    scene.set_endpoints(&dns, [a.two.endpoint(), b.one.endpoint()]);
-    internal.come_to(Ok(&a.two));
-    external.come_to(Ok(&a.two));
+    fixture.set_endpoints(&dns, [a.two.endpoint(), b.one.endpoint()]);
+    internal.wait_for(Ok(&a.two));
+    external.wait_for(Ok(&a.two));
 }
 
-fn flows_follow_a_new_target_port(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(exposed(dns()), [b.one.endpoint()]);
-    let mut senders = Senders::open(scene, &[&a.client], &a.frontends(&dns));
-    senders.are_at(&b.one);
+fn flows_follow_a_new_target_port(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(exposed(dns()), [b.one.endpoint()]);
+    let mut flows = UdpFlows::open(fixture, &[&a.client], &a.frontends(&dns));
+    flows.assert_answered_by(&b.one);
 
     let ports = json!({"ports": [{"name": "dns", "protocol": "UDP", "port": OTHER_PORT}]});
-    scene.apply_slices(&dns, [b.one.endpoint()], |slice| slice.with(ports.clone()));
-    for (name, flow) in &mut senders.0 {
+    fixture.apply_slices(&dns, [b.one.endpoint()], |slice| slice.with(ports.clone()));
+    for (name, flow) in &mut flows.0 {
         eventually_eq(name, Ok(OTHER_PORT), || flow.ask_once().map(|answer| answer.port));
     }
 }
 
-fn flows_begun_too_early_recover_once_an_endpoint_is_ready(scene @ &Scene { a, b, .. }: &Scene) {
-    // These get entries that translate nothing.
-    let mut before_the_service = Senders::open(scene, &a.clients(), &dns().targets(*EXTERNAL_IP));
-    before_the_service.come_to(Err(Failure::Refused));
+fn flows_begun_too_early_recover_once_an_endpoint_is_ready(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    // These flows get conntrack entries without NAT.
+    let mut before_the_service = UdpFlows::open(fixture, &a.clients(), &dns().targets(*EXTERNAL_IP));
+    before_the_service.wait_for(Err(Failure::Refused));
 
-    let dns = scene.deploy(exposed(dns()), [b.one.endpoint().unready()]);
-    let mut before_the_pod = Senders::open(scene, &a.clients(), &a.frontends(&dns));
-    before_the_pod.come_to(Err(Failure::Refused));
+    let dns = fixture.deploy(exposed(dns()), [b.one.endpoint().unready()]);
+    let mut before_the_pod = UdpFlows::open(fixture, &a.clients(), &a.frontends(&dns));
+    before_the_pod.wait_for(Err(Failure::Refused));
 
-    scene.set_endpoints(&dns, [b.one.endpoint()]);
-    before_the_service.come_to(Ok(&b.one));
-    before_the_pod.come_to(Ok(&b.one));
+    fixture.set_endpoints(&dns, [b.one.endpoint()]);
+    before_the_service.wait_for(Ok(&b.one));
+    before_the_pod.wait_for(Ok(&b.one));
 }
 
-fn flows_after_the_last_endpoint_goes(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(exposed(dns()), [a.one.endpoint()]);
-    let mut senders = Senders::open(scene, &a.clients(), &a.frontends(&dns));
-    senders.are_at(&a.one);
+fn flows_after_the_last_endpoint_goes(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(exposed(dns()), [a.one.endpoint()]);
+    let mut flows = UdpFlows::open(fixture, &a.clients(), &a.frontends(&dns));
+    flows.assert_answered_by(&a.one);
 
-    scene.set_endpoints(&dns, []);
-    senders.fare(scene, scene.outcome(UDP_AFTER_THE_LAST_ENDPOINT), &a.one, Err(Failure::Refused));
+    fixture.set_endpoints(&dns, []);
+    flows.assert_kept_or_flushed(
+        fixture,
+        fixture.expected(UDP_AFTER_THE_LAST_ENDPOINT),
+        &a.one,
+        Err(Failure::Refused),
+    );
 
-    scene.set_endpoints(&dns, [b.one.endpoint()]);
-    senders.come_to(Ok(&b.one));
+    fixture.set_endpoints(&dns, [b.one.endpoint()]);
+    flows.wait_for(Ok(&b.one));
 }
 
-fn flows_after_the_service_goes(scene @ &Scene { a, .. }: &Scene) {
-    let dns = scene.deploy(exposed(dns()), [a.one.endpoint()]);
-    let mut internal = Senders::open(scene, &[&a.client], &dns.cluster_targets());
-    let mut external = Senders::open(scene, &a.clients(), &a.external(&dns));
-    internal.are_at(&a.one);
-    external.are_at(&a.one);
+fn flows_after_the_service_goes(fixture @ &Fixture { a, .. }: &Fixture) {
+    let dns = fixture.deploy(exposed(dns()), [a.one.endpoint()]);
+    let mut internal = UdpFlows::open(fixture, &[&a.client], &dns.cluster_targets());
+    let mut external = UdpFlows::open(fixture, &a.clients(), &a.external_frontends(&dns));
+    internal.assert_answered_by(&a.one);
+    external.assert_answered_by(&a.one);
 
-    scene.delete(&dns);
-    external.fare(scene, scene.outcome(UDP_AFTER_THE_SERVICE), &a.one, Err(Failure::Refused));
-    internal.fare(scene, scene.outcome(UDP_AFTER_THE_SERVICE), &a.one, Err(Failure::Dropped));
+    fixture.delete(&dns);
+    external.assert_kept_or_flushed(
+        fixture,
+        fixture.expected(UDP_AFTER_THE_SERVICE),
+        &a.one,
+        Err(Failure::Refused),
+    );
+    internal.assert_kept_or_flushed(
+        fixture,
+        fixture.expected(UDP_AFTER_THE_SERVICE),
+        &a.one,
+        Err(Failure::Dropped),
+    );
 }
 
-fn flows_to_an_address_that_a_service_then_claims(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(dns(), [b.one.endpoint()]);
+fn flows_to_an_address_that_a_service_then_claims(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(dns(), [b.one.endpoint()]);
     let targets = dns.targets(*EXTERNAL_IP);
-    let _decoys: Vec<_> = targets.iter().map(|target| scene.decoy(*target)).collect();
-    let mut senders = Senders::open(scene, &[&a.client, &a.node], &targets);
-    senders.are_at(scene.cluster.gateway());
+    let _servers: Vec<_> = targets.iter().map(|target| fixture.serve_original_destination(*target)).collect();
+    let mut flows = UdpFlows::open(fixture, &[&a.client, &a.node], &targets);
+    flows.assert_answered_by(fixture.cluster.gateway());
 
-    scene.apply(dns.external_ips(*EXTERNAL_IP));
-    let entry = scene.outcome(UDP_AFTER_A_SERVICE_ONLY_CHANGE);
-    // An answer that is under way as its entry goes would start a new one, in reverse, which nothing translates.
+    fixture.apply(dns.external_ips(*EXTERNAL_IP));
+    let entry = fixture.expected(UDP_AFTER_A_SERVICE_ONLY_CHANGE);
+    // Wait before sending: a reply in flight when its entry is deleted would create a reverse entry without NAT.
     if matches!(entry, Entry::Flushed) {
-        eventually_eq("the flows are forgotten", false, || {
+        eventually_eq("the conntrack entries are deleted", false, || {
             targets.iter().any(|target| is_tracked(a, *target))
         });
     }
-    senders.fare(scene, entry, scene.cluster.gateway(), Ok(&b.one));
+    flows.assert_kept_or_flushed(fixture, entry, fixture.cluster.gateway(), Ok(&b.one));
 }
 
-fn flows_after_changes_while_the_proxy_was_down(scene @ &Scene { a, b, .. }: &Scene) {
+fn flows_after_changes_while_the_proxy_was_down(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let services = ["replaced", "emptied", "deleted"]
-        .map(|name| scene.deploy(dns().named(name).node_port(), [a.one.endpoint()]));
+        .map(|name| fixture.deploy(dns().named(name).node_port(), [a.one.endpoint()]));
     let [mut to_replaced, mut to_emptied, mut to_deleted] = services.each_ref().map(|service| {
-        let mut senders = [service.cluster_targets(), a.node_ports(service)]
-            .map(|targets| Senders::open(scene, &[&a.client], &targets));
-        senders.iter_mut().for_each(|senders| senders.are_at(&a.one));
-        senders
+        let mut flows = [service.cluster_targets(), a.node_ports(service)]
+            .map(|targets| UdpFlows::open(fixture, &[&a.client], &targets));
+        flows.iter_mut().for_each(|flows| flows.assert_answered_by(&a.one));
+        flows
     });
 
-    scene.proxy(a).stop();
+    fixture.proxy(a).stop();
     let [replaced, emptied, deleted] = &services;
-    scene.set_endpoints(replaced, [b.one.endpoint()]);
-    scene.set_endpoints(emptied, []);
-    scene.delete(deleted);
+    fixture.set_endpoints(replaced, [b.one.endpoint()]);
+    fixture.set_endpoints(emptied, []);
+    fixture.delete(deleted);
     // The other node's proxy shows when the API server's cache has the changes.
-    scene.settle();
-    scene.proxy(a).start().wait_until_synced();
+    fixture.wait_for_sync();
+    fixture.proxy(a).start().wait_until_synced();
 
-    let entry = scene.outcome(UDP_AFTER_A_LOSS_WHILE_DOWN);
-    to_replaced.iter_mut().for_each(|senders| senders.come_to(Ok(&b.one)));
-    to_emptied.iter_mut().for_each(|senders| senders.fare(scene, entry, &a.one, Err(Failure::Refused)));
-    for (senders, failure) in to_deleted.iter_mut().zip([Failure::Dropped, Failure::Refused]) {
-        senders.fare(scene, entry, &a.one, Err(failure));
+    let entry = fixture.expected(UDP_AFTER_A_LOSS_WHILE_DOWN);
+    to_replaced.iter_mut().for_each(|flows| flows.wait_for(Ok(&b.one)));
+    to_emptied
+        .iter_mut()
+        .for_each(|flows| flows.assert_kept_or_flushed(fixture, entry, &a.one, Err(Failure::Refused)));
+    for (flows, failure) in to_deleted.iter_mut().zip([Failure::Dropped, Failure::Refused]) {
+        flows.assert_kept_or_flushed(fixture, entry, &a.one, Err(failure));
     }
 }
 
-fn only_flows_to_a_departed_endpoint_move(scene @ &Scene { a, b, .. }: &Scene) {
+fn only_flows_to_a_departed_endpoint_move(fixture @ &Fixture { a, b, .. }: &Fixture) {
     let service = exposed(dns().tcp("tcp", 53));
-    let dns = scene.deploy(service, [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
+    let dns = fixture.deploy(service, [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
     let targets = a.frontends(&dns).repeat(8);
-    let mut senders = Senders::open(scene, &[&a.client], &targets);
-    let before = senders.answerers();
-    let leads_there =
+    let mut flows = UdpFlows::open(fixture, &[&a.client], &targets);
+    let before = flows.backends();
+    let has_stale_entry =
         |target: Target| entries(a, target).contains(&format!(" src={} ", a.one.ip(target.family())));
 
     // A terminating endpoint gets no new flows but keeps its old ones, and TCP is never flushed.
-    scene.set_endpoints(&dns, [a.two.endpoint().terminating(), b.one.endpoint(), b.two.endpoint()]);
+    fixture.set_endpoints(&dns, [a.two.endpoint().terminating(), b.one.endpoint(), b.two.endpoint()]);
     let is_stale = |index: usize| before[index] == a.one.name() && targets[index].protocol == Protocol::Udp;
     let stale: Vec<_> = (0..targets.len()).filter(|index| is_stale(*index)).collect();
-    scene.settle();
+    assert!(!stale.is_empty(), "no UDP flow went to the endpoint that was removed");
+    fixture.wait_for_sync();
     // A request whose entry is deleted before the answer arrives is lost, so nothing is sent until then.
-    eventually_eq("no entry leads to the departed endpoint", None, || {
-        a.frontends(&dns).into_iter().find(|it| leads_there(*it))
+    eventually_eq("no entry points at the removed endpoint", None, || {
+        a.frontends(&dns).into_iter().find(|it| has_stale_entry(*it))
     });
-    let now = senders.answerers();
+    let now = flows.backends();
     let moved: Vec<_> = (0..targets.len()).filter(|index| now[*index] != before[*index]).collect();
     assert_eq!(moved, stale);
 }
 
-fn a_restart_without_changes_moves_no_flow(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(exposed(dns()), [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
-    let mut senders = Senders::open(scene, &a.clients(), &a.frontends(&dns).repeat(4));
-    let before = senders.answerers();
-    scene.restart(a);
-    scene.settle();
-    assert_eq!(senders.answerers(), before);
+fn a_restart_without_changes_moves_no_flow(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(exposed(dns()), [a.one.endpoint(), a.two.endpoint(), b.one.endpoint()]);
+    let mut flows = UdpFlows::open(fixture, &a.clients(), &a.frontends(&dns).repeat(4));
+    let before = flows.backends();
+    fixture.restart(a);
+    fixture.wait_for_sync();
+    assert_eq!(flows.backends(), before);
 }
 
-fn flows_to_other_hosts_on_a_node_ports_number(scene @ &Scene { a, b, .. }: &Scene) {
-    let dns = scene.deploy(dns().node_port(), [a.one.endpoint()]);
+fn flows_to_other_hosts_on_a_node_ports_number(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    let dns = fixture.deploy(dns().node_port(), [a.one.endpoint()]);
     let elsewhere = dns.node_port_targets(*EXTERNAL_IP);
-    let _decoys: Vec<_> = elsewhere.iter().map(|target| scene.decoy(*target)).collect();
-    Senders::open(scene, &[&a.client], &elsewhere).are_at(scene.cluster.gateway());
-    let mut senders = Senders::open(scene, &[&a.client], &a.node_ports(&dns));
-    senders.are_at(&a.one);
+    let _servers: Vec<_> =
+        elsewhere.iter().map(|target| fixture.serve_original_destination(*target)).collect();
+    UdpFlows::open(fixture, &[&a.client], &elsewhere).assert_answered_by(fixture.cluster.gateway());
+    let mut flows = UdpFlows::open(fixture, &[&a.client], &a.node_ports(&dns));
+    flows.assert_answered_by(&a.one);
     assert!(elsewhere.iter().all(|target| is_tracked(a, *target)));
 
-    scene.set_endpoints(&dns, [b.one.endpoint()]);
-    senders.come_to(Ok(&b.one));
-    scene.settle();
+    fixture.set_endpoints(&dns, [b.one.endpoint()]);
+    flows.wait_for(Ok(&b.one));
+    fixture.wait_for_sync();
     // Such a flow is not translated, so its next packet would hide the loss. The table has to be read.
     for target in elsewhere {
         let entry = if is_tracked(a, target) { Entry::Kept } else { Entry::Flushed };
-        assert_eq!(entry, scene.outcome(UDP_ELSEWHERE_ON_A_NODE_PORT), "{target}");
+        assert_eq!(entry, fixture.expected(UDP_ELSEWHERE_ON_A_NODE_PORT), "{target}");
     }
 }

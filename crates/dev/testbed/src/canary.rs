@@ -1,4 +1,4 @@
-//! A Service whose traffic shows which of its updates a node has seen.
+//! A Service whose traffic shows which of its updates a proxy has applied.
 
 use crate::{Api, Cluster, Echo, Endpoint, EndpointSlice, Failure, Family, Host, Service, eventually_eq};
 
@@ -34,7 +34,7 @@ impl Canary {
         self.port
     }
 
-    /// Moves the endpoint to the next port, through `api`. Earlier ports go on answering.
+    /// Moves the endpoint to the next port, through `api`. The earlier ports keep answering.
     #[track_caller]
     pub fn update(&mut self, api: &Api) {
         self.port += 1;

@@ -1,9 +1,9 @@
-//! The parts, put together.
+//! A cluster: etcd, API servers and nodes on one LAN.
 
 use std::path::{Path, PathBuf};
 
 use crate::control_plane::kubeadm;
-use crate::guest::{self, Outside};
+use crate::guest::{self, RemoteControlPlane};
 use crate::network::Lan;
 use crate::seal::scratch_folder;
 use crate::{Api, ApiServer, Authority, Etcd, Host, Node, Program, Proxy, Volume, eventually};
@@ -22,9 +22,9 @@ pub struct Cluster {
 #[derive(Debug)]
 enum Store {
     Etcd(Etcd),
-    /// etcd and the API servers run outside this guest, for as long as this is held.
-    Outside {
-        _control_plane: Outside,
+    /// etcd and the API servers run outside this guest, until this is dropped.
+    Remote {
+        _control_plane: RemoteControlPlane,
     },
 }
 
@@ -39,11 +39,12 @@ impl Cluster {
         };
         let lan = Lan::new();
         let (outside, servers, authority, admin_kubeconfig) =
-            Outside::start(source, control_plane_hosts(&lan, api_servers), lan.gateway());
-        Self { servers, store: Store::Outside { _control_plane: outside }, authority, admin_kubeconfig, lan }
+            RemoteControlPlane::start(source, control_plane_hosts(&lan, api_servers), lan.gateway());
+        Self { servers, store: Store::Remote { _control_plane: outside }, authority, admin_kubeconfig, lan }
     }
 
-    /// Like [`start`](Self::start), but `prepare` may first set each server's flags. They run in a guest too.
+    /// Like [`start`](Self::start), but `prepare` may first set each server's flags. In a guest, these
+    /// servers run inside it.
     #[track_caller]
     pub fn start_with(api_servers: usize, prepare: impl FnMut(&ApiServer)) -> Self {
         let lan = Lan::new();
@@ -86,12 +87,12 @@ impl Cluster {
         self.servers[0].api()
     }
 
-    /// The store behind the API servers.
+    /// The API servers' etcd.
     #[track_caller]
     pub fn etcd(&self) -> &Etcd {
         match &self.store {
             Store::Etcd(etcd) => etcd,
-            Store::Outside { .. } => panic!("in a guest, only Cluster::start_with gives a test its etcd"),
+            Store::Remote { .. } => panic!("in a guest, only Cluster::start_with gives a test its etcd"),
         }
     }
 
@@ -105,7 +106,7 @@ impl Cluster {
         &self.admin_kubeconfig
     }
 
-    /// The host that runs etcd and that the nodes' default routes lead to. It forwards nothing.
+    /// The host that runs etcd and is the nodes' default gateway. It forwards nothing.
     /// The test's own thread is not on the LAN, so it reaches the cluster through a host such as this.
     pub fn gateway(&self) -> &Host {
         self.lan.gateway()
@@ -116,7 +117,7 @@ impl Cluster {
         self.register(&self.lan.add_host(name))
     }
 
-    /// Adds a machine that is no node, such as a load balancer's.
+    /// Adds a machine that is not a node, such as a load balancer's.
     pub fn add_host(&self, name: &str) -> Host {
         self.lan.add_host(name)
     }
@@ -128,14 +129,20 @@ impl Cluster {
 
     /// Adds a client outside the cluster. It reaches LAN addresses directly and all others through
     /// `node`, as if a load balancer had sent it there.
+    pub fn add_external_client(&self, name: &str, node: &Node) -> Host {
+        self.lan.add_external_client(name, node)
+    }
+
+    // TEMPORARY: now `add_external_client`.
+    #[doc(hidden)]
     pub fn add_outsider(&self, name: &str, node: &Node) -> Host {
-        self.lan.add_outsider(name, node)
+        self.add_external_client(name, node)
     }
 
     /// Prepares a proxy on `node` with what kubeadm's DaemonSet would give its pod.
     pub fn proxy(&self, node: &Node, program: Program) -> Proxy {
         if program == Program::KubeProxy && guest::control_plane_source().is_some() {
-            // Without this module's sysctls kube-proxy exits. nodegate must have it loaded by itself.
+            // kube-proxy exits if this module's sysctls are missing. nodegate must get it loaded without help.
             node.exec("modprobe", &["nf_conntrack"]);
         }
         let stored = self.api().get("/api/v1/namespaces/kube-system/configmaps/kube-proxy");
@@ -155,7 +162,7 @@ impl Cluster {
         node
     }
 
-    /// A server calls itself ready a moment before it has made these.
+    /// An API server reports ready shortly before it has created these objects.
     fn wait_for_built_in_objects(&self) {
         for path in ["/api/v1/namespaces/kube-system", "/api/v1/namespaces/default/services/kubernetes"] {
             eventually(&format!("{path} exists"), || match self.api().request("GET", path, None) {

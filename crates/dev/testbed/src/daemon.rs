@@ -36,7 +36,7 @@ impl Host {
 }
 
 impl Daemon {
-    /// The process ID inside the seal, for reading `/proc`.
+    /// The process ID in the sealed PID namespace, for reading `/proc`.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -60,13 +60,13 @@ impl Daemon {
     /// How the process ended, or `None` while it runs.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         if self.status.is_none() {
-            self.status = Some(self.child.try_wait().expect("ask after a child process")?);
+            self.status = Some(self.child.try_wait().expect("poll a child process")?);
             self.kill_group();
         }
         self.status
     }
 
-    /// Orphans become children of the seal's process 1, which is this one, so it can wait for them.
+    /// Kills and reaps the rest of the process group. The test is PID 1, so orphans become its children.
     fn kill_group(&self) {
         let group = Pid::from_child(&self.child);
         let _ = kill_process_group(group, Signal::KILL);
@@ -82,7 +82,7 @@ impl Daemon {
     /// Sends SIGTERM and waits for the process to end.
     #[track_caller]
     pub fn stop(&mut self) -> ExitStatus {
-        // Once the process has been waited for, its ID may be somebody else's.
+        // Once the process has been reaped, its ID may belong to another process.
         if self.exit_status().is_none() {
             kill_process(Pid::from_child(&self.child), Signal::TERM).expect("signal a child process");
         }

@@ -1,4 +1,4 @@
-//! A real haproxy: a load balancer, a front that ends TLS, or a server that is not what it claims.
+//! A real haproxy: as a load balancer, a TLS-terminating proxy, or a server with the wrong certificate.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;

@@ -37,7 +37,7 @@ impl Response {
         pairs.filter_map(|(series, value)| Some((series.to_owned(), value.parse().ok()?))).collect()
     }
 
-    /// The URL of the API server that a `/metrics` page of nodegate's says is in use.
+    /// The URL of the API server in use, according to nodegate's `/metrics` page.
     pub fn api_server(&self) -> Option<String> {
         let (series, _) = self.series("nodegate_api_server_info").pop()?;
         Some(series.split('"').nth(1)?.to_owned())

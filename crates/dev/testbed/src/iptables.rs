@@ -39,7 +39,7 @@ impl Iptables {
         format!("{}tables-{}{ending}", if family == Family::V4 { "ip" } else { "ip6" }, self.name())
     }
 
-    /// Runs it on `host` with these arguments, which are split at spaces.
+    /// Runs iptables on `host` with these arguments, which are split at spaces.
     #[track_caller]
     pub fn run(self, host: &Host, family: Family, arguments: &str) -> String {
         let arguments: Vec<_> = ["--wait"].into_iter().chain(arguments.split_whitespace()).collect();
@@ -53,7 +53,7 @@ impl Iptables {
         saved.split_inclusive('\n').filter(|line| !line.starts_with('#')).collect()
     }
 
-    /// Leaves the chain by which the kubelet tells others which back end the machine uses.
+    /// Creates `KUBE-IPTABLES-HINT`, the chain by which the kubelet shows which back end the machine uses.
     #[track_caller]
     pub fn hint(self, host: &Host) {
         for family in Family::BOTH {

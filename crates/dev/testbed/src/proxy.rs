@@ -86,7 +86,7 @@ impl Proxy {
     /// Drops `--config`, so that flags alone decide.
     pub fn without_config(&mut self) -> &mut Self {
         self.flags.retain(|flag| !flag.starts_with("--config="));
-        // The file no longer says to leave the machine-wide limit alone.
+        // Without the file's `maxPerCore: 0`, the proxy would change the whole machine's conntrack limit.
         self.flag("--conntrack-max-per-core=0")
     }
 
@@ -96,12 +96,12 @@ impl Proxy {
         self
     }
 
-    /// Chooses the back end of kube-proxy's iptables mode, as its image does. It runs the first on its `PATH`.
+    /// Chooses the back end of kube-proxy's iptables mode, by putting that `iptables` first on its `PATH`.
     pub fn iptables(&mut self, back_end: Iptables) -> &mut Self {
         self.env("PATH", back_end.path())
     }
 
-    /// Has it see a file or folder at `target`.
+    /// Bind-mounts a file or folder at `target` in the proxy's mount namespace.
     pub fn mount(&mut self, source: &Path, target: &'static str) -> &mut Self {
         self.mounts.push((source.to_owned(), target));
         self
@@ -131,7 +131,7 @@ impl Proxy {
     /// The default port of `/metrics` and `/proxyMode`.
     pub const METRICS_PORT: u16 = 10249;
 
-    /// Starts it, without waiting for anything.
+    /// Starts the proxy, without waiting for anything.
     #[track_caller]
     pub fn start(&mut self) -> &mut Self {
         assert!(!self.is_running(), "the proxy on {} is running already", self.node.name());
@@ -154,7 +154,7 @@ impl Proxy {
         self
     }
 
-    /// Waits until it has written the rules of both families for the first time since it started.
+    /// Waits until the proxy has written the rules of both families for the first time since it started.
     #[track_caller]
     pub fn wait_until_synced(&mut self) -> &mut Self {
         let check = self.sync_check();
@@ -168,37 +168,37 @@ impl Proxy {
     }
 
     fn sync_check(&self) -> impl Fn() -> Result<(), String> + use<> {
-        let (port, path, says_so): (_, _, fn(&Response) -> bool) = match self.program {
+        let (port, path, is_synced): (_, _, fn(&Response) -> bool) = match self.program {
             Program::KubeProxy => (Self::METRICS_PORT, "/metrics", has_sync_times),
             Program::Nodegate(_) => (Self::HEALTH_PORT, "/readyz", |reply| reply.status == 200),
         };
         let node = self.node.clone();
         move || match node.http_get((Ipv4Addr::LOCALHOST, port), path) {
-            Ok(reply) if says_so(&reply) => Ok(()),
+            Ok(reply) if is_synced(&reply) => Ok(()),
             Ok(reply) => Err(format!("{} {:.200}", reply.status, reply.body)),
             Err(failure) => Err(format!("{failure:?}")),
         }
     }
 
-    /// Sends SIGTERM and waits for it to end.
+    /// Sends SIGTERM and waits for the proxy to exit.
     #[track_caller]
     pub fn stop(&mut self) -> ExitStatus {
         self.daemon().stop()
     }
 
-    /// Sends SIGKILL and waits for it to end.
+    /// Sends SIGKILL and waits for the proxy to exit.
     pub fn kill(&mut self) {
         self.daemon().kill();
     }
 
-    /// Stops it, starts it again and waits until it has synced.
+    /// Stops the proxy, starts it again and waits until it has synced.
     #[track_caller]
     pub fn restart(&mut self) -> &mut Self {
         self.stop();
         self.start().wait_until_synced()
     }
 
-    /// Whether it has been started and has not ended.
+    /// Whether the proxy has been started and has not ended.
     pub fn is_running(&mut self) -> bool {
         self.daemon.as_mut().is_some_and(|daemon| daemon.exit_status().is_none())
     }
@@ -214,13 +214,13 @@ impl Proxy {
         self.node.http_get((Ipv4Addr::LOCALHOST, port), path)
     }
 
-    /// The status of a route of the health port, once that is served.
+    /// The HTTP status of `path` on the health port. Waits until the port is open.
     #[track_caller]
     pub fn health(&self, path: &str) -> u16 {
         eventually("the health port answers", || self.get(Self::HEALTH_PORT, path)).status
     }
 
-    /// Its `/metrics` page, once that is served.
+    /// The proxy's `/metrics` page. Waits until the port is open.
     #[track_caller]
     pub fn metrics(&self) -> Response {
         eventually("the metrics port answers", || self.get(Self::METRICS_PORT, "/metrics"))
@@ -232,7 +232,7 @@ impl Proxy {
         self.metrics().series(prefix).iter().map(|(_, value)| value).sum()
     }
 
-    /// The machine that it runs on.
+    /// The proxy's node.
     pub fn node(&self) -> &Host {
         &self.node
     }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::Target;
 use crate::objects::items;
 
-/// A command for `nft --json` that fills an empty slot of nodegate's endpoints for `frontend`, or without `endpoint`
-/// empties a full one. Only JSON can name those maps, whose names end in a space.
+/// A command for `nft --json` that adds the element for `frontend` and index `slot` to nodegate's endpoint map, or
+/// deletes it if `endpoint` is `None`. Only nft's JSON syntax can name these maps, because their names end in a space.
 pub fn set_endpoint_slot(frontend: Target, slot: u32, endpoint: Option<SocketAddr>) -> String {
     let (family, last_byte) = match frontend.address.ip() {
         IpAddr::V4(address) => ("ip", address.octets()[3]),
@@ -27,17 +27,18 @@ pub fn set_endpoint_slot(frontend: Target, slot: u32, endpoint: Option<SocketAdd
     json!({"nftables": [command]}).to_string()
 }
 
-/// Each object in the output of `nft --json list ruleset`, less what depends on history: handles, the clients that
+/// Each object in the output of `nft --json list ruleset`, without what depends on history: handles, the clients that
 /// affinity has learnt, and which endpoint has which slot.
 pub fn ruleset_contents(listing: &str) -> BTreeSet<String> {
     // A set that `nft` made lacks the space at the end of its name.
     let listing: Value = serde_json::from_str(&listing.replace(" \",", "\",").replace(" \"}", "\"}"))
         .expect("nft prints JSON");
+    let objects = listing["nftables"].as_array().expect("nft lists its objects under this key");
     let (mut contents, mut position) = (BTreeSet::new(), (Value::Null, 0));
-    for (kind, object) in items(&listing["nftables"]).iter().filter_map(Value::as_object).flatten() {
+    for (kind, object) in objects.iter().filter_map(Value::as_object).flatten() {
         let mut object = object.as_object().expect("nft lists objects").clone();
         object.shift_remove("handle");
-        // The kernel sets this when a rule first fills a set, and keeps it when the rule goes.
+        // The kernel gives a set a size when a rule first updates it, and keeps the size after the rule is deleted.
         object.shift_remove("size");
         let (elements, chain) =
             (object.shift_remove("elem"), object.get("chain").cloned().unwrap_or_default());

@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 use crate::real::cgroup;
 
-/// Holds the namespaces of the process that asked for the seal, so that the copy can check it left them.
+/// The variable that holds the namespaces of the parent process, so that the child can check that it has left them.
 const OUTSIDE: &str = "TESTBED_OUTSIDE";
 const ENTERED: &str = "testbed: sealed";
 const PRIVATE_FOLDERS: [&str; 3] = ["/run", "/var/lib", "/var/log"];
@@ -39,7 +39,7 @@ pub fn sealed(body: impl FnOnce()) {
     let test = thread.name().filter(|name| *name != "main");
     if process::id() == 1 && env::var_os(OUTSIDE).is_some() {
         SEALED.get_or_init(|| {
-            furnish();
+            set_up_namespaces();
             if test.is_some() {
                 println!("{ENTERED}");
             }
@@ -76,11 +76,11 @@ pub fn scratch_file(content: &str) -> PathBuf {
     file
 }
 
-/// Replaces the content of `/etc/hosts` for every host in the seal.
+/// Replaces the content of `/etc/hosts` for every host in the sealed namespaces.
 #[track_caller]
 pub fn set_hosts(content: &str) {
     require_seal();
-    fs::write(HOSTS, content).expect("write the seal's hosts file");
+    fs::write(HOSTS, content).expect("write the hosts file");
 }
 
 fn rerun_test(test: &str) {
@@ -91,7 +91,7 @@ fn rerun_test(test: &str) {
         .stderr(writer)
         .spawn()
         .expect("start unshare, from util-linux");
-    let _lifeline = child.stdin.take();
+    let _open_stdin = child.stdin.take();
     let mut entered = false;
     // Printing each line again lets the harness capture it with the right test.
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
@@ -109,7 +109,7 @@ fn rerun_test(test: &str) {
 fn rerun_program() {
     let mut child =
         sealed_copy().args(env::args_os().skip(1)).spawn().expect("start unshare, from util-linux");
-    let _lifeline = child.stdin.take();
+    let _open_stdin = child.stdin.take();
     let status = child.wait().expect("wait for the sealed program");
     cgroup::remove_abandoned();
     if !status.success() {
@@ -117,11 +117,14 @@ fn rerun_program() {
     }
 }
 
-/// This program again, as process 1 of new namespaces. It lives until its standard input closes.
+/// A command that runs this program again, as PID 1 of new namespaces. It exits when its standard input closes.
 fn sealed_copy() -> Command {
     let program = env::current_exe().expect("find this program");
     if let Some(folder) = PRIVATE_FOLDERS.iter().find(|folder| program.starts_with(folder)) {
-        panic!("the seal hides {folder}, and {} with it; build somewhere else", program.display());
+        panic!(
+            "the sealed namespaces hide {folder}, and {} with it; build somewhere else",
+            program.display()
+        );
     }
     let mut command = Command::new("unshare");
     if !geteuid().is_root() {
@@ -131,7 +134,7 @@ fn sealed_copy() -> Command {
     for variable in MISLEADING_VARIABLES {
         command.env_remove(variable);
     }
-    // An ordinary user's PATH lacks nft and its kin.
+    // An ordinary user's PATH lacks nft, iptables and conntrack.
     let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
     command
         .env(OUTSIDE, namespaces().join(" "))
@@ -147,14 +150,14 @@ fn namespaces() -> [String; 3] {
     })
 }
 
-fn furnish() {
+fn set_up_namespaces() {
     let outside = env::var(OUTSIDE).unwrap_or_default();
     let outside: Vec<_> = outside.split(' ').collect();
     let left_them = outside.len() == 3
         && namespaces()
             .iter()
             .zip(outside)
-            .all(|(ours, theirs)| theirs.get(..5) == ours.get(..5) && theirs != ours);
+            .all(|(own, parent)| parent.get(..5) == own.get(..5) && parent != own);
     assert!(left_them, "{OUTSIDE} is set, but these namespaces are not new; unset it");
 
     // When process 1 exits the kernel ends all the others, so a killed test leaves nothing running.
@@ -167,14 +170,14 @@ fn furnish() {
         mount("tmpfs", folder, "tmpfs", MountFlags::empty(), None).expect("mount a tmpfs");
     }
     fs::create_dir(SCRATCH).expect("create the scratch folder");
-    // The machine's name servers are no business of the tests. With none listed, resolvers ask loopback.
+    // Tests must not use the machine's name servers. With none listed, resolvers query the loopback address.
     if Path::new("/etc/resolv.conf").exists() {
         fs::write("/run/resolv.conf", "").expect("write an empty resolv.conf");
-        mount_bind("/run/resolv.conf", "/etc/resolv.conf").expect("cover resolv.conf");
+        mount_bind("/run/resolv.conf", "/etc/resolv.conf").expect("mask resolv.conf");
     }
     if Path::new("/etc/hosts").exists() {
         fs::write(HOSTS, "127.0.0.1 localhost\n::1 localhost\n").expect("write a hosts file");
-        mount_bind(HOSTS, "/etc/hosts").expect("cover the hosts file");
+        mount_bind(HOSTS, "/etc/hosts").expect("mask the hosts file");
     }
     // Module parameters, such as the size of the conntrack table, are shared with the whole machine.
     let read_only = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;

@@ -27,7 +27,7 @@ impl Volume {
         volume
     }
 
-    /// Where the test sees the volume. Writing there in place imitates a careless writer.
+    /// Where the test sees the volume. Writing there in place imitates a non-atomic update.
     pub fn path(&self) -> &Path {
         &self.root
     }
@@ -63,7 +63,7 @@ impl Volume {
     }
 }
 
-/// Changes the mounts of the calling thread only, which a process that it starts then inherits.
+/// Bind-mounts in a new mount namespace of the calling thread. Processes that the thread starts inherit it.
 pub(crate) fn mount_for_this_thread(mounts: &[(&Path, &str)]) {
     netns::isolate_mounts().expect("give a daemon mounts of its own");
     for (source, target) in mounts {
@@ -76,7 +76,7 @@ pub(crate) fn mount_for_this_thread(mounts: &[(&Path, &str)]) {
     }
 }
 
-/// An empty scratch folder that does not look as if it were in memory.
+/// An empty scratch folder on overlayfs, for code that refuses to keep files on a tmpfs.
 pub(crate) fn overlay_folder() -> PathBuf {
     let [lower, upper, work, merged] = ["lower", "upper", "work", "merged"].map(scratch_folder);
     let options =

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::guest::scaled;
 
-/// How long anything that is bound to happen may take. It is generous because only a failing test waits
-/// it out, and because the machine may be busy.
+/// Timeout for anything that must eventually happen. It is generous because only a failing test waits
+/// that long, and because the machine may be busy.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Repeats `attempt` until it succeeds. After [`WAIT_TIMEOUT`] it panics with `expectation` and the last
@@ -42,9 +42,9 @@ pub fn eventually_within<T, E: Debug>(
         match attempt() {
             Ok(value) => return value,
             Err(last) if start.elapsed() > timeout => {
-                panic!("waited {timeout:?} in vain until {expectation}; last seen: {last:?}")
+                panic!("timed out after {timeout:?} waiting until {expectation}; last seen: {last:?}")
             }
-            // Quick conditions are noticed quickly, and slow ones are not slowed by the polling.
+            // The interval grows, so that a quick condition is noticed early and a slow one costs little CPU.
             Err(_) => thread::sleep((start.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
         }
     }

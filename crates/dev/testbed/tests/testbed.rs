@@ -1,4 +1,4 @@
-//! The test bed's own promises, on which every other test's verdict rests.
+//! Tests of the test bed's isolation and of its control plane, on which every other suite depends.
 
 use std::process::Command;
 use std::{fs, process};
@@ -10,7 +10,7 @@ use testbed::{
 };
 
 #[test]
-fn a_seal_shares_no_link_process_or_state_with_the_machine() {
+fn sealed_namespaces_share_no_link_process_or_state_with_the_machine() {
     sealed(|| {
         assert_eq!(process::id(), 1);
         assert_eq!(fs::read_dir("/var/lib").unwrap().count(), 0);
@@ -22,13 +22,13 @@ fn a_seal_shares_no_link_process_or_state_with_the_machine() {
 
 #[test]
 #[should_panic(expected = "failed in its sealed namespaces")]
-fn a_failure_inside_a_seal_fails_the_test() {
+fn a_failure_in_sealed_namespaces_fails_the_test() {
     sealed(|| panic!("on purpose"));
 }
 
 #[test]
 #[should_panic(expected = "outside testbed::sealed")]
-fn nothing_starts_outside_a_seal() {
+fn nothing_starts_outside_sealed_namespaces() {
     Cluster::start(1);
 }
 
@@ -59,37 +59,52 @@ fn kube_proxy_carries_a_service_and_the_traffic_generator_notices_its_loss() {
     });
 }
 
+/// An HTTPS server answers a plain request with an error, so even a running server yields a failure.
+fn connect_to(cluster: &Cluster, server: &ApiServer) -> Failure {
+    let target = Target::tcp(server.address().ip(), server.address().port());
+    cluster.gateway().probe_once(target).expect_err("an API server is no echo server")
+}
+
+fn status(server: &ApiServer, path: &str) -> u16 {
+    server.api().request("GET", path, None).expect("the server answers").status
+}
+
 #[test]
-fn api_servers_fail_and_recover_on_demand() {
+fn a_black_holed_api_server_drops_packets_until_it_is_reconnected() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let server = &cluster.servers()[0];
+        server.black_hole();
+        assert_eq!(connect_to(&cluster, server), Failure::Dropped);
+        server.reconnect();
+        server.wait_until_ready();
+    });
+}
+
+#[test]
+fn an_api_server_that_is_cut_off_from_etcd_still_answers() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let server = &cluster.servers()[0];
+        server.cut_off_from_etcd();
+        eventually_eq("the check of etcd fails", 500, || status(server, "/readyz/etcd"));
+        assert_eq!(status(server, "/version"), 200);
+        server.reconnect();
+        server.wait_until_ready();
+    });
+}
+
+#[test]
+fn an_api_server_restarts_with_a_restored_etcd_and_new_settings() {
     sealed(|| {
         let cluster = Cluster::start(2);
         let [first, second] = cluster.servers() else { panic!("two were asked for") };
-        // An HTTPS server answers a plain request with an error, which shows that it is there.
-        let knock = |server: &ApiServer| {
-            cluster
-                .gateway()
-                .probe_once(Target::tcp(server.address().ip(), server.address().port()))
-                .unwrap_err()
-        };
-        let status = |server: &ApiServer, path| server.api().request("GET", path, None).unwrap().status;
-
-        second.black_hole();
-        assert_eq!(knock(second), Failure::Dropped);
-        second.reconnect();
-        second.wait_until_ready();
-
-        second.cut_off_from_etcd();
-        eventually_eq("it misses etcd", 500, || status(second, "/readyz/etcd"));
-        assert_eq!(status(second, "/version"), 200);
-        second.reconnect();
-        second.wait_until_ready();
-
         let snapshot = cluster.etcd().snapshot();
         first.api().create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "later"}}));
         assert_eq!(status(second, "/api/v1/namespaces/later"), 200);
         first.stop();
         second.kill();
-        eventually_eq("its port is closed", Failure::Refused, || knock(second));
+        eventually_eq("its port is closed", Failure::Refused, || connect_to(&cluster, second));
 
         cluster.etcd().restore(&snapshot);
         second.certify_by(&Authority::new(second.host())).set_flag("profiling", false).start();

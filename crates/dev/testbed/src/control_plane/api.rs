@@ -1,4 +1,4 @@
-//! An administrator's client.
+//! A blocking API client with cluster-admin permissions.
 
 use std::io::{self, BufReader};
 use std::net::{SocketAddr, TcpStream};
@@ -14,8 +14,8 @@ use crate::{Authority, Host, Object, Response, Target, WAIT_TIMEOUT, http};
 
 type Connection = BufReader<StreamOwned<ClientConnection, TcpStream>>;
 
-/// Talks JSON to one API server with full rights. Threads can share it: each request takes a kept-alive
-/// connection for itself. All methods but [`request`](Self::request) panic unless the server agrees.
+/// A cluster-admin client of one API server. Threads can share it: each request takes a kept-alive
+/// connection for itself. All methods but [`request`](Self::request) panic unless the request succeeds.
 #[derive(Debug)]
 pub struct Api {
     client: Host,
@@ -68,19 +68,19 @@ impl Api {
         self.expect("GET", path, None)
     }
 
-    /// A new token, good for a day, of the ServiceAccount `name`.
+    /// A new token, valid for a day, of the ServiceAccount `name`.
     #[track_caller]
     pub fn token(&self, namespace: &str, name: &str) -> String {
         self.bound_token(namespace, name, Value::Null)
     }
 
-    /// Like [`token`](Self::token), but as the kubelet gets it for `pod`: it names the pod and its node.
+    /// Like [`token`](Self::token), but bound to `pod` as the kubelet's are, so it names the pod and its node.
     #[track_caller]
     pub fn pod_token(&self, namespace: &str, name: &str, pod: &str) -> String {
         self.bound_token(namespace, name, json!({"apiVersion": "v1", "kind": "Pod", "name": pod}))
     }
 
-    /// Like [`token`](Self::token), with a Secret whose deletion revokes it.
+    /// Like [`token`](Self::token), bound to a Secret. Deleting the Secret revokes the token.
     #[track_caller]
     pub fn revocable_token(&self, namespace: &str, name: &str) -> (String, Value) {
         let metadata = json!({"generateName": "token-", "namespace": namespace});
@@ -115,7 +115,10 @@ impl Api {
             object[start..][..marker.len()].copy_from_slice(&invalid);
         }
         accepted("PUT", path, self.send("PUT", path, &format!("Content-Type: {protobuf}"), &object));
-        assert!(read().windows(marker.len()).any(|part| part == invalid), "{path} was stored without them");
+        assert!(
+            read().windows(marker.len()).any(|part| part == invalid),
+            "{path} was stored without the invalid bytes"
+        );
     }
 
     fn send(&self, method: &str, path: &str, header: &str, body: &[u8]) -> io::Result<Response> {
@@ -156,7 +159,7 @@ impl Api {
     fn connection(&self) -> io::Result<Connection> {
         let mut pool = self.pool();
         while let Some(connection) = pool.idle.pop() {
-            if is_quiet(&connection.get_ref().sock)? {
+            if is_still_open(&connection.get_ref().sock)? {
                 return Ok(connection);
             }
         }
@@ -172,12 +175,12 @@ impl Api {
     }
 }
 
-/// An idle connection has something to read only when the server has hung up.
-fn is_quiet(stream: &TcpStream) -> io::Result<bool> {
+/// An idle connection has something to read only when the server has closed it.
+fn is_still_open(stream: &TcpStream) -> io::Result<bool> {
     stream.set_nonblocking(true)?;
-    let quiet = stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+    let is_open = stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
     stream.set_nonblocking(false)?;
-    Ok(quiet)
+    Ok(is_open)
 }
 
 #[track_caller]

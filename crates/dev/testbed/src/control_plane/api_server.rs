@@ -1,4 +1,4 @@
-//! A real kube-apiserver, and the ways in which it can fail.
+//! A real kube-apiserver, and the faults that a test can inject into it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 use super::{ADMIN_TOKEN, etcd};
-use crate::guest::{Order, Remote};
+use crate::guest::{Action, RemoteProcess};
 use crate::seal::scratch_folder;
 use crate::{Api, Authority, Daemon, Etcd, Family, Host, eventually, ranges};
 
@@ -24,8 +24,8 @@ pub struct ApiServer {
     host: Host,
     api: Api,
     process: Mutex<Process>,
-    /// In a guest, the process outside it.
-    remote: Option<Remote>,
+    /// In a guest, the handle on the server's process, which runs outside the guest.
+    remote: Option<RemoteProcess>,
 }
 
 #[derive(Debug, Default)]
@@ -54,30 +54,30 @@ impl ApiServer {
             .set_flag("service-account-key-file", keys.join("sa.pub").display())
             .set_flag("service-account-signing-key-file", keys.join("sa.key").display())
             .set_flag("service-cluster-ip-range", ranges::SERVICES)
-            // Without this, open watches hold a graceful stop up for a minute.
+            // Without this, open watches delay a graceful shutdown for a minute.
             .set_flag("shutdown-watch-termination-grace-period", "2s")
             .set_flag("token-auth-file", tokens.display())
             .certify_by(authority);
         server
     }
 
-    /// A server whose process runs outside a guest, and which `host` stands for.
-    pub(crate) fn elsewhere(host: Host, admin: &Host, authority: &Authority, remote: Remote) -> Self {
+    /// A server whose process runs outside a guest, and to which `host` forwards.
+    pub(crate) fn remote(host: Host, admin: &Host, authority: &Authority, remote: RemoteProcess) -> Self {
         let api = Api::new(admin, SocketAddr::new(host.ip(Family::V4), PORT), authority);
         Self { host, api, process: Mutex::default(), remote: Some(remote) }
     }
 
-    /// The machine that it runs on.
+    /// The server's machine.
     pub fn host(&self) -> &Host {
         &self.host
     }
 
-    /// The address that it advertises.
+    /// The server's advertised address.
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.host.ip(Family::V4), PORT)
     }
 
-    /// Its address as a kubeconfig has it.
+    /// The server's URL, for a kubeconfig.
     pub fn url(&self) -> String {
         format!("https://{}", self.address())
     }
@@ -93,7 +93,7 @@ impl ApiServer {
         self
     }
 
-    /// Notes each request for [`requests_from`](Self::requests_from), from the next start on.
+    /// Turns on the audit log, for [`requests_from`](Self::requests_from), from the next start on.
     pub fn audit(&self) {
         let policy = scratch_folder("audit").join("policy.json");
         let content = json!({
@@ -108,6 +108,10 @@ impl ApiServer {
 
     /// The verb and URI of each authenticated request that `client` has made since the server last started.
     pub fn requests_from(&self, client: &Host) -> Vec<String> {
+        assert!(
+            self.process().flags.contains_key("audit-log-path"),
+            "call ApiServer::audit before the server starts"
+        );
         let log = self.log();
         let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let own = events.filter(|event| event["sourceIPs"][0] == client.ip(Family::V4).to_string());
@@ -127,42 +131,42 @@ impl ApiServer {
     #[track_caller]
     pub fn start(&self) {
         if let Some(remote) = &self.remote {
-            return remote.order(Order::Start);
+            return remote.perform(Action::Start);
         }
         self.launch();
         self.wait_until_ready();
     }
 
-    /// Stops it with SIGTERM, so that it withdraws from the `kubernetes` Service and ends its watches.
+    /// Stops the server with SIGTERM, so that it leaves the `kubernetes` Service and ends its watches.
     #[track_caller]
     pub fn stop(&self) {
         if let Some(remote) = &self.remote {
-            return remote.order(Order::Stop);
+            return remote.perform(Action::Stop);
         }
         self.process().daemon().stop();
     }
 
-    /// Ends it with SIGKILL. Its machine lives on, and resets its connections.
+    /// Kills the server with SIGKILL. Its machine stays up, and resets its connections.
     pub fn kill(&self) {
         if let Some(remote) = &self.remote {
-            return remote.order(Order::Kill);
+            return remote.perform(Action::Kill);
         }
         self.process().daemon().kill();
     }
 
-    /// Kills it, starts it again and waits until it is ready.
+    /// Kills the server, starts it again and waits until it is ready.
     #[track_caller]
     pub fn restart(&self) {
         self.kill();
         self.start();
     }
 
-    /// Makes its machine vanish without a word: every packet to or from it is dropped.
+    /// Drops every packet to or from the server's machine.
     pub fn black_hole(&self) {
         self.drop_packets("iif != lo", "oif != lo");
     }
 
-    /// Drops its traffic with etcd in both directions. Clients still reach it.
+    /// Drops the server's traffic with etcd in both directions. Clients still reach the server.
     pub fn cut_off_from_etcd(&self) {
         let port = etcd::CLIENT_PORT;
         self.drop_packets(&format!("tcp sport {port}"), &format!("tcp dport {port}"));
@@ -173,10 +177,10 @@ impl ApiServer {
         self.host.exec("nft", &[&format!("add table {FAULT_TABLE}; delete table {FAULT_TABLE}")]);
     }
 
-    /// Waits until its `/readyz` says yes.
+    /// Waits until the server's `/readyz` returns 200.
     ///
-    /// A server whose first check of ClusterIPs races a new Service never gets ready, and exits after a minute.
-    /// Such a one is started again, as a kubelet would do.
+    /// If the first run of its ClusterIP repair controller races with a new Service, a server never becomes ready,
+    /// and exits after a minute. This restarts such a server, as a kubelet would.
     #[track_caller]
     pub fn wait_until_ready(&self) {
         let ended = eventually(&format!("kube-apiserver on {} is ready", self.host.name()), || {
@@ -196,7 +200,7 @@ impl ApiServer {
         assert_eq!(ended, None, "kube-apiserver on {} ended before it was ready", self.host.name());
     }
 
-    /// What it has logged since it last started.
+    /// The server's log since it last started.
     pub fn log(&self) -> String {
         self.process().daemon().log()
     }

@@ -23,15 +23,15 @@ pub struct KeyPair {
 }
 
 impl Authority {
-    /// Has kubeadm make a new one on `host`.
+    /// Creates a CA by running kubeadm on `host`.
     pub fn new(host: &Host) -> Self {
         let folder = scratch_folder("authority");
         kubeadm::init_phase(host, &folder, &["certs", "ca"]);
         Self { folder }
     }
 
-    /// The one whose `ca.crt` and `ca.key` are in `folder`.
-    pub(crate) fn kept_in(folder: PathBuf) -> Self {
+    /// The CA whose `ca.crt` and `ca.key` are in `folder`.
+    pub(crate) fn from_folder(folder: PathBuf) -> Self {
         Self { folder }
     }
 
@@ -40,13 +40,13 @@ impl Authority {
         &self.folder
     }
 
-    /// Its certificate, as PEM.
+    /// The CA's certificate, as PEM.
     pub fn certificate(&self) -> String {
         fs::read_to_string(self.folder.join("ca.crt")).expect("kubeadm wrote ca.crt")
     }
 
-    /// Has openssl make a key and a certificate on `host`. `subject` is as in `/O=group/CN=user`, and
-    /// `names` are a server's, as in `IP:203.0.113.9` and `DNS:kubernetes`.
+    /// Issues a key and a certificate by running openssl on `host`. `subject` is like `/O=group/CN=user`,
+    /// and `names` are subject alternative names, like `IP:203.0.113.9` and `DNS:kubernetes`.
     pub fn issue(&self, host: &Host, subject: &str, names: &[&str]) -> KeyPair {
         let (own, folder) = (self.folder.display(), scratch_folder("key-pair"));
         let mut arguments = format!(

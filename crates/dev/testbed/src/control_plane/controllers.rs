@@ -19,9 +19,9 @@ impl Cluster {
             &[
                 &format!("--controllers={}", controllers.join(",")),
                 &format!("--root-ca-file={}", root_ca.display()),
-                // The default is a folder of the machine's, which it would create.
+                // kube-controller-manager would create the default folder on the machine itself.
                 "--flex-volume-plugin-dir=/run/flex-volumes",
-                // A busy machine must not pass for a lost node.
+                // Otherwise a busy machine could get a node marked NotReady.
                 "--node-monitor-grace-period=1h",
             ],
         )

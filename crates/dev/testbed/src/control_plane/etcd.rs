@@ -12,7 +12,7 @@ use crate::seal::scratch_folder;
 use crate::{Daemon, Family, Host};
 
 pub(super) const CLIENT_PORT: u16 = 2379;
-/// etcd's limit.
+/// The default of etcd's `--max-txn-ops`.
 const OPERATIONS_PER_TRANSACTION: usize = 128;
 
 /// The store that all of a cluster's API servers share.
@@ -27,19 +27,19 @@ pub struct Etcd {
 pub struct Snapshot(String);
 
 impl Etcd {
-    /// Does not wait, since an API server takes longer to start anyway.
+    /// Starts etcd without waiting for it, since an API server takes longer to start anyway.
     pub(crate) fn start(host: &Host) -> Self {
         Self { host: host.clone(), daemon: Mutex::new(launch(host, &new_data_folder())) }
     }
 
-    /// Saves the present content.
+    /// Saves a snapshot.
     pub fn snapshot(&self) -> Snapshot {
         let file = scratch_folder("snapshot").join("etcd.db").display().to_string();
         self.host.exec("etcdctl", &["--endpoints", &self.url(), "snapshot", "save", &file]);
         Snapshot(file)
     }
 
-    /// Goes back to `snapshot`, revision included, and waits until etcd serves again. API servers that
+    /// Restores `snapshot`, revision included, and waits until etcd serves again. API servers that
     /// are left running keep their caches, so an orderly restore stops them first.
     pub fn restore(&self, Snapshot(file): &Snapshot) {
         let data = new_data_folder();
@@ -57,7 +57,7 @@ impl Etcd {
         });
     }
 
-    /// Stores objects under these keys, behind the API servers' backs.
+    /// Stores objects under these keys, bypassing the API servers and their validation.
     pub fn put(&self, objects: &[(String, Value)]) {
         let put = |(key, object): &(String, Value)| {
             let [key, value] = [key, &object.to_string()].map(|it| BASE64_STANDARD.encode(it));

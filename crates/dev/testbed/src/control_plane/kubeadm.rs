@@ -26,7 +26,7 @@ pub(crate) fn config(host: &Host, certificates: &Path, proxy_mode: &str) -> Path
         json!({
             "apiVersion": "kubeadm.k8s.io/v1beta4",
             "kind": "ClusterConfiguration",
-            // Left out, it would be looked up on the internet.
+            // Without a version, kubeadm would look one up on the internet.
             "kubernetesVersion": "v1.34.3",
             "certificatesDir": certificates,
             // RSA keys take seconds to make.

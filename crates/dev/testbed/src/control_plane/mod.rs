@@ -12,5 +12,5 @@ pub use api_server::ApiServer;
 pub use authority::{Authority, KeyPair};
 pub use etcd::{Etcd, Snapshot};
 
-/// The bearer token of a member of `system:masters`. It is worth nothing outside the seal.
+/// The bearer token of a member of `system:masters`. Only API servers of the test bed accept it.
 const ADMIN_TOKEN: &str = "testbed-admin";

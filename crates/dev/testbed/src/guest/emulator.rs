@@ -5,29 +5,30 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
-use super::{EMULATOR, PORT_VARIABLE, control_plane};
+use super::{EMULATOR, PORT_VARIABLE, server};
 use crate::seal::scratch_folder;
 
-/// With more, QEMU 7.2 can keep the breakpoint by which the kernel patches a netfilter hook in, and the guest hangs.
+/// The kernel enables a netfilter hook by patching its own code with a temporary breakpoint. With more than one core,
+/// QEMU 7.2 can keep executing that breakpoint, and the guest hangs.
 const CORES: &str = "1";
 const MEMORY: &str = "2G";
-/// A kernel that fails or hangs ends the guest.
+/// With these options, QEMU exits when the kernel panics, oopses or locks up.
 const KERNEL_OPTIONS: &str = "console=ttyS0 panic=-1 oops=panic softlockup_panic=1 mitigations=off";
 const CONSOLE_LINES: usize = 40;
-/// How the names of the variables that the guest inherits begin.
+/// Prefixes of the environment variables that the guest inherits.
 const INHERITED: [&str; 5] = ["PATH", "HOME", "RUST_", "CARGO_", "NODEGATE_"];
-/// What the kernel says when it finds a fault in itself.
+/// Console messages that mark a kernel failure.
 const KERNEL_FAULTS: [&str; 3] = ["Kernel panic", "BUG:", "Oops:"];
 
 /// Boots the `vmlinuz` and `initrd` in the folder `boot`, runs `command` there on a throw-away view of this
 /// machine's files, and returns its exit status. Call it inside [`sealed`](crate::sealed).
-pub fn run(boot: &Path, command: &[OsString]) -> Result<u8, String> {
+pub fn run(boot: &Path, command: &[OsString]) -> io::Result<u8> {
     let job = scratch_folder("job");
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listen for the guest");
     let port = listener.local_addr().expect("the listener is bound").port();
-    thread::spawn(move || control_plane::serve(&listener));
+    thread::spawn(move || server::serve(&listener));
     fs::write(job.join("arguments"), arguments_of_env(port, command)).expect("write a file");
 
     let (console, status) = (job.join("console"), job.join("status"));
@@ -42,25 +43,30 @@ pub fn run(boot: &Path, command: &[OsString]) -> Result<u8, String> {
         .args(["-netdev", &format!("user,id=link,ipv6=off,net={EMULATOR}/24,host={EMULATOR}")])
         .args(["-device", "virtio-net-pci,netdev=link,romfile="])
         .args(["-virtfs", "local,path=/,mount_tag=files,security_model=none,readonly=on,multidevs=remap"]);
-    let ending = qemu.stdin(Stdio::null()).status().map_err(|error| format!("cannot start QEMU: {error}"))?;
+    let ending = qemu
+        .stdin(Stdio::null())
+        .status()
+        .map_err(|error| io::Error::other(format!("cannot start QEMU: {error}")))?;
 
     let read = |file| String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned();
     let console = read(&console);
     let lines: Vec<_> = console.lines().collect();
     let excerpt = |start: usize| lines[start..lines.len().min(start + CONSOLE_LINES)].join("\n");
     if let Some(fault) = lines.iter().position(|line| KERNEL_FAULTS.iter().any(|word| line.contains(word))) {
-        return Err(format!(
+        return Err(io::Error::other(format!(
             "the guest's kernel failed:\n{}",
             excerpt(fault.saturating_sub(CONSOLE_LINES / 4))
-        ));
+        )));
     }
     read(&status).trim().parse().map_err(|_| {
         let tail = excerpt(lines.len().saturating_sub(CONSOLE_LINES));
-        format!("QEMU ended ({ending}) before the guest's program did; the end of its console:\n{tail}")
+        io::Error::other(format!(
+            "QEMU ended ({ending}) before the guest's program did; its console ends:\n{tail}"
+        ))
     })
 }
 
-/// What the guest passes to `env`, each word ended by a zero byte.
+/// The arguments with which the guest runs `env`, each terminated by a zero byte.
 fn arguments_of_env(port: u16, command: &[OsString]) -> Vec<u8> {
     let folder = env::current_dir().expect("find the working folder");
     let mut words: Vec<OsString> = vec![

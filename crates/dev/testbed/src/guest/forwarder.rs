@@ -1,15 +1,16 @@
-//! Passing TCP connections from one network namespace to another.
+//! Forwarding TCP connections from one network namespace to another.
 
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 
-/// Dropping it closes the port. Open connections last until either end closes them.
+/// A listening port whose connections are forwarded. Dropping it closes the port.
+/// Open connections last until either end closes them.
 #[derive(Debug)]
 pub(super) struct Forwarder(TcpListener);
 
 impl Forwarder {
-    /// Joins each connection to `listener` with a new one from `connect`.
+    /// Forwards each connection that `listener` accepts over a new one from `connect`.
     pub fn start(
         listener: TcpListener,
         connect: impl Fn() -> io::Result<TcpStream> + Send + 'static,
@@ -17,7 +18,7 @@ impl Forwarder {
         let forwarder = Self(listener.try_clone().expect("duplicate a listener"));
         thread::spawn(move || {
             for near in listener.incoming().map_while(Result::ok) {
-                // The client sees its connection close, as if the server had failed.
+                // If `connect` fails, the client sees its connection close, as if the server had failed.
                 let _ = connect().and_then(|far| copy(&near, &far).and(copy(&far, &near)));
             }
         });

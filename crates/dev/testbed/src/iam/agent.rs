@@ -15,7 +15,7 @@ use crate::seal::scratch_folder;
 use crate::volume::{mount_for_this_thread, overlay_folder};
 use crate::{Api, Cluster, Daemon, Failure, Family, Host, Node, Object, Response, Volume};
 
-/// Creates the ServiceAccount `kube-system/NAME`, with kube2iam's stock rights and the rules in `extras`.
+/// Creates the ServiceAccount `kube-system/NAME`, with kube2iam's default permissions and the rules in `extras`.
 pub fn grant(api: &Api, name: &str, extras: &[Value]) {
     let stock =
         json!({"apiGroups": [""], "resources": ["namespaces", "pods"], "verbs": ["get", "watch", "list"]});
@@ -28,7 +28,7 @@ pub fn grant(api: &Api, name: &str, extras: &[Value]) {
     })));
 }
 
-/// One node's daemon. Settings take effect at the next start. Dropping it kills the process.
+/// One node's IAM agent. Settings take effect at the next start. Dropping it kills the process.
 #[derive(Debug)]
 pub struct Agent {
     node: Host,
@@ -36,7 +36,7 @@ pub struct Agent {
     units: PathBuf,
     /// The program, and any subcommand.
     words: Vec<OsString>,
-    /// Its environment.
+    /// Holds the environment for each start.
     template: Command,
     service_account: Volume,
     flags: BTreeMap<String, String>,
@@ -96,17 +96,17 @@ impl Agent {
         &mut self.service_account
     }
 
-    /// The folder that it sees as `/etc/systemd/system`.
+    /// The folder that the agent sees as `/etc/systemd/system`.
     pub fn units(&self) -> &Path {
         &self.units
     }
 
-    /// Its state folder.
+    /// The agent's state folder.
     pub fn state_dir(&self) -> PathBuf {
         self.var_lib.join("nodegate/iam")
     }
 
-    /// Makes it run under kube2iam's name.
+    /// Makes the agent start through a symlink named `kube2iam`.
     pub fn name_kube2iam(&mut self) -> &mut Self {
         let link = scratch_folder("link").join("kube2iam");
         std::os::unix::fs::symlink(&self.words[0], &link).expect("link to the binary");
@@ -114,14 +114,14 @@ impl Agent {
         self
     }
 
-    /// Starts it, without waiting for anything.
+    /// Starts the agent, without waiting for anything.
     pub fn launch(&mut self) -> &mut Daemon {
         self.daemon = None;
         let daemon = self.spawn(&[]);
         self.daemon.insert(daemon)
     }
 
-    /// Starts it, in place of any that runs, and waits until it is ready.
+    /// Starts the agent, replacing a running one, and waits until it is ready.
     #[track_caller]
     pub fn start(&mut self) -> &mut Self {
         let port = self.flags.get("app-port").map_or(Self::PORT, |port| port.parse().expect("a port"));
@@ -133,7 +133,7 @@ impl Agent {
         self
     }
 
-    /// Runs it to its end with these arguments too, and returns how it ended and what it wrote.
+    /// Runs the agent with these extra arguments until it exits, and returns its exit status and output.
     #[track_caller]
     pub fn run(&self, arguments: &[&str]) -> (ExitStatus, String) {
         let mut daemon = self.spawn(arguments);
@@ -153,7 +153,7 @@ impl Agent {
 
     fn spawn(&self, arguments: &[&str]) -> Daemon {
         let mut command = Command::new("setpriv");
-        // All that the documented manifest grants.
+        // NET_ADMIN is the only capability that the documented manifest grants.
         command.arg("--bounding-set=-all,+net_admin").args(&self.words);
         command.env_clear().envs(self.template.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let [ipv4, ipv6] = Family::BOTH.map(metadata_address);

@@ -1,6 +1,6 @@
 """moto as STS, with its checks of signatures and trust on, and a stand-in for the EC2 metadata service.
 
-Both keep their records and conditions by the caller's address, so that tests can share them.
+Both keep their request logs and injected faults by the caller's address, so that tests can share them.
 """
 
 import collections
@@ -118,7 +118,7 @@ def front_of_sts(request):
         return Response(status=503)
     with moto_lock:
         answer = Response.from_app(moto, {**request.environ, "wsgi.input": io.BytesIO(body)}, buffered=True)
-    # STS has no such wrapper around an error.
+    # moto wraps an error in <Errors>, and the real STS does not.
     answer.set_data(re.sub(b"</?Errors>", b"", answer.get_data()))
     if seconds := conditions[source].get("lifetime"):
         end = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(seconds=seconds)

@@ -12,11 +12,12 @@ use crate::{Cluster, Daemon, Family, Host};
 
 const STS_PORT: u16 = 4566;
 
-/// The form of a request to STS, and under `Region` what it was signed for.
+/// The form fields of a request to STS. `Region` holds the region that the request was signed for.
 pub type StsCall = BTreeMap<String, String>;
 
-/// One account. Each node has the role `node`, which may assume any role that trusts it and do nothing
-/// else. A role that has not been put trusts everyone. Conditions apply to one caller.
+/// One AWS account. Each node has the role `node`, which may assume any role that trusts it and do nothing
+/// else. A role that [`put_role`](Self::put_role) has not created trusts everyone. The `set_` methods affect only
+/// the caller that they name.
 #[derive(Debug)]
 pub struct Aws {
     gateway: Host,
@@ -24,7 +25,7 @@ pub struct Aws {
 }
 
 impl Aws {
-    /// Starts both, and waits until they answer.
+    /// Starts STS and the metadata service, and waits until they answer.
     #[track_caller]
     pub fn start(cluster: &Cluster) -> Self {
         let gateway = cluster.gateway().clone();
@@ -41,7 +42,7 @@ impl Aws {
         Self { gateway, _daemon: daemon }
     }
 
-    /// A command whose whole environment leads an AWS SDK here.
+    /// A command with a cleared environment that points an AWS SDK at these two services.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         sdk_command(program, &self.gateway)
     }
@@ -61,7 +62,7 @@ impl Aws {
         self.control("owner", json!([access_key_id])).as_str().expect("an ARN is text").to_owned()
     }
 
-    /// What `caller` has asked STS to assume.
+    /// The AssumeRole requests that `caller` has made.
     pub fn sts_calls(&self, caller: &Host) -> Vec<StsCall> {
         let calls = self.control("sts-calls", json!([caller.ip(Family::V4)]));
         let calls: Vec<StsCall> = serde_json::from_value(calls).expect("calls are forms");
@@ -74,7 +75,7 @@ impl Aws {
         caller.ips().into_iter().flat_map(|ip| of(ip).expect("requests are text")).collect()
     }
 
-    /// Makes STS `up`, `down`, or `held`, in which it answers only once it is no longer so.
+    /// Sets the state of STS: `up`, `down` (503), or `held` (requests block until the state changes).
     pub fn set_sts(&self, caller: &Host, state: &str) {
         self.set(caller, "sts", state);
     }
@@ -119,7 +120,7 @@ fn sdk_command(program: impl AsRef<std::ffi::OsStr>, gateway: &Host) -> Command 
     command
         .env_clear()
         .env("PATH", std::env::var("PATH").unwrap_or_default())
-        // Not the user's own, with its ~/.aws.
+        // Keeps the SDK from reading the user's ~/.aws.
         .env("HOME", "/run")
         .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{}", metadata_address(Family::V4)))
         .env("AWS_ENDPOINT_URL_STS", format!("http://{}:{STS_PORT}", gateway.ip(Family::V4)));

@@ -1,4 +1,4 @@
-//! What `nodegate iam` needs around it: STS, a metadata service, rights, and Pod objects.
+//! What `nodegate iam` needs around it: STS, a metadata service, RBAC permissions, and Pod objects.
 //!
 //! Every program started here is given [`metadata_address`], so none falls back on EC2's real one.
 
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{Api, Family, Host, Object, ranges};
 
-/// What goes before the name of each role.
+/// The prefix of every role ARN.
 pub const BASE_ARN: &str = "arn:aws:iam::123456789012:role/";
 /// The path that lists the caller's role. With the role's name added, it gives credentials.
 pub const CREDENTIALS: &str = "/latest/meta-data/iam/security-credentials/";
@@ -28,7 +28,7 @@ pub fn add_namespace(api: &Api, name: &str) {
     api.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
     let account = json!({"apiVersion": "v1", "kind": "ServiceAccount"}).named("default");
     let answer = api.request("POST", &format!("/api/v1/namespaces/{name}/serviceaccounts"), Some(&account));
-    // Where a controller manager runs, it may have been quicker.
+    // If a controller manager runs, it may have created the ServiceAccount first.
     assert!(answer.as_ref().is_ok_and(|it| [201, 409].contains(&it.status)), "{answer:?}");
 }
 
@@ -40,7 +40,7 @@ pub fn pod_object(namespace: &str, name: &str, node: &str, role: Option<&str>) -
     pod.with(json!({"metadata": {"annotations": annotations}}))
 }
 
-/// The change to a Pod by which the kubelet says that it runs at the addresses of `host`.
+/// The status patch with which a kubelet reports a Pod as running at the addresses of `host`.
 pub fn running_at(host: &Host) -> Value {
     let ips = host.ips();
     json!({"status": {"phase": "Running", "podIP": ips.v4, "podIPs": [{"ip": ips.v4}, {"ip": ips.v6}]}})

@@ -45,7 +45,7 @@ impl Display for Family {
     }
 }
 
-/// An IPv4 value and its IPv6 counterpart. It prints as flags want it, with a comma between the two.
+/// An IPv4 value and its IPv6 counterpart. It prints as `v4,v6`, the form that flags take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DualStack<T> {
     /// The IPv4 value.

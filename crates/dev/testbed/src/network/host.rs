@@ -13,14 +13,14 @@ use netns::Namespace;
 use crate::seal::require_seal;
 use crate::{DualStack, Family};
 
-/// Clear of the proxy's own ports, of NodePorts and of the kernel's ephemeral ports.
+/// Source ports for probes. The range avoids the proxy's own ports, NodePorts and the kernel's ephemeral ports.
 const SOURCE_PORTS: Range<u16> = 11_000..30_000;
 
 const SYSCTLS: [(&str, &str); 9] = [
-    // Every rejected packet must earn its ICMP error, or a refusal would pass for a drop.
+    // No ICMP rate limit: a rejected packet without its ICMP error would look dropped.
     ("ipv4/icmp_ratemask", "0"),
     ("ipv6/icmp/ratemask", ""),
-    // A redirect would teach a client a way round the node under test.
+    // After an ICMP redirect, a client would bypass the node under test.
     ("ipv4/conf/all/send_redirects", "0"),
     ("ipv4/conf/default/send_redirects", "0"),
     ("ipv6/conf/default/accept_redirects", "0"),
@@ -45,7 +45,7 @@ struct Shared {
 }
 
 impl Host {
-    /// A host that is yet to be linked to anything.
+    /// A host with no links yet.
     pub(super) fn new(name: &str, ips: DualStack<IpAddr>) -> Self {
         require_seal();
         let namespace = Namespace::new().expect("create a host");
@@ -61,22 +61,22 @@ impl Host {
         Self(Arc::new(Shared { name: name.to_owned(), ips, namespace, flows_opened: AtomicUsize::new(0) }))
     }
 
-    /// The name that its echo servers answer with.
+    /// The name that the host's echo servers answer with.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Its address in `family`.
+    /// The host's address in `family`.
     pub fn ip(&self, family: Family) -> IpAddr {
         self.0.ips[family]
     }
 
-    /// Both of its addresses.
+    /// The host's two addresses.
     pub fn ips(&self) -> DualStack<IpAddr> {
         self.0.ips
     }
 
-    /// Its namespace, for further addresses, routes and sysctls.
+    /// The host's network namespace, for further addresses, routes and sysctls.
     pub fn namespace(&self) -> &Namespace {
         &self.0.namespace
     }
@@ -111,8 +111,8 @@ impl Host {
         );
     }
 
-    /// Ports are taken in turn. One picked at random would now and then match an earlier flow's conntrack
-    /// entry, and get that flow's verdict instead of its own.
+    /// Source ports are used in sequence. A random one would sometimes match an earlier flow's conntrack entry,
+    /// and the packet would then bypass the NAT rules.
     pub(crate) fn next_source_port(&self) -> u16 {
         SOURCE_PORTS.start + (self.0.flows_opened.fetch_add(1, Ordering::Relaxed) % SOURCE_PORTS.len()) as u16
     }

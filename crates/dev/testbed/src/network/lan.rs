@@ -43,7 +43,7 @@ impl Lan {
     }
 
     /// Adds a host whose default route is through `router`.
-    pub fn add_outsider(&self, name: &str, router: &Host) -> Host {
+    pub fn add_external_client(&self, name: &str, router: &Host) -> Host {
         let mut members = self.members.lock().expect("no earlier panic");
         members.last_address += 1;
         let host = Host::new(name, LAN.nth(members.last_address));
@@ -60,7 +60,7 @@ impl Lan {
 
     /// Adds a host with routes to the pods of all nodes, including nodes that are added later.
     pub fn add_host(&self, name: &str) -> Host {
-        let host = self.add_outsider(name, &self.gateway);
+        let host = self.add_external_client(name, &self.gateway);
         let mut members = self.members.lock().expect("no earlier panic");
         for (pods, node) in &members.pod_networks {
             route(&host, *pods, node);

@@ -38,7 +38,7 @@ pub struct Pod {
 impl Node {
     /// The name of the bridge that holds the pods of [`add_bridged_pod`](Self::add_bridged_pod).
     pub const BRIDGE: &str = "cbr0";
-    /// How the names of the links to the pods of [`add_pod`](Self::add_pod) begin.
+    /// The prefix of the interface names that [`add_pod`](Self::add_pod) uses on the node.
     pub const POD_LINK_PREFIX: &str = "pod";
 
     pub(super) fn new(host: Host, pod_cidrs: DualStack<IpNet>, zone: String) -> Self {
@@ -49,22 +49,22 @@ impl Node {
         Self { host, pod_cidrs, zone, var_lib, next_pod: AtomicU32::new(ROUTER + 1), bridge: Once::new() }
     }
 
-    /// The networks that its pods' addresses come from.
+    /// The node's pod CIDRs.
     pub fn pod_cidrs(&self) -> DualStack<IpNet> {
         self.pod_cidrs
     }
 
-    /// Its addresses on the links to its pods. Traffic masqueraded towards them comes from these.
+    /// The node's addresses on the links to its pods. A pod sees masqueraded traffic come from these.
     pub fn router_ips(&self) -> DualStack<IpAddr> {
         self.pod_cidrs.nth(ROUTER)
     }
 
-    /// The value of its zone label.
+    /// The value of the node's zone label.
     pub fn zone(&self) -> &str {
         &self.zone
     }
 
-    /// The folder that proxies on this node see as `/var/lib`. It outlasts them.
+    /// The folder that proxies on this node see as `/var/lib`. It persists across their restarts.
     pub fn var_lib(&self) -> &Path {
         &self.var_lib
     }
@@ -84,7 +84,7 @@ impl Node {
         self.add_pod_behind(name, Self::POD_LINK_PREFIX)
     }
 
-    /// Likewise, with the name that another network plugin would give its link.
+    /// Like [`add_pod`](Self::add_pod), with the interface prefix of another network plugin.
     pub fn add_pod_behind(&self, name: &str, link_prefix: &str) -> Pod {
         let pod = self.plug_in_next(name, link_prefix);
         self.act_as_router_on(&pod.link);
@@ -92,7 +92,8 @@ impl Node {
         pod
     }
 
-    /// Adds a pod on the node's bridge. Its traffic is routed all the same, even to a neighbour, so that
+    /// Adds a pod on the node's bridge. Its traffic is still routed, even to a pod on the same
+    /// bridge, so that
     /// replies are translated back without br_netfilter.
     pub fn add_bridged_pod(&self, name: &str) -> Pod {
         self.bridge.call_once(|| {

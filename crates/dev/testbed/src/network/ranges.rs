@@ -1,4 +1,4 @@
-//! The address plan. Every range is reserved for documentation or benchmarks, so none is anybody's.
+//! The address plan. Every range is reserved for documentation or benchmarks, so no real host has one.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

@@ -17,7 +17,7 @@ pub trait Object: Sized {
     /// The whole object.
     fn json(&self) -> &Value;
 
-    /// Its `metadata.name`.
+    /// The object's `metadata.name`.
     fn name(&self) -> &str {
         self.json()["metadata"]["name"].as_str().expect("every object has a name")
     }
@@ -36,13 +36,13 @@ pub trait Object: Sized {
         self.with(json!({"metadata": {"labels": {key: value}}}))
     }
 
-    /// Gives it another name.
+    /// Sets the name.
     #[must_use]
     fn named(self, name: &str) -> Self {
         self.with(json!({"metadata": {"name": name}}))
     }
 
-    /// Puts it in another namespace, which must exist.
+    /// Sets the namespace, which must exist.
     #[must_use]
     fn in_namespace(self, namespace: &str) -> Self {
         self.with(json!({"metadata": {"namespace": namespace}}))

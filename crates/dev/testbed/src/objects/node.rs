@@ -12,26 +12,26 @@ use super::{Object, strings};
 pub struct NodeObject(Value);
 
 impl NodeObject {
-    /// A Node with no address, pod network or zone.
+    /// A Node with no address, pod CIDR or zone.
     pub fn new(name: &str) -> Self {
         let labels = json!({"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"});
         Self(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}))
     }
 
-    /// Replaces its addresses with these InternalIPs.
+    /// Replaces the Node's addresses with these InternalIPs.
     pub fn addresses(self, ips: impl IntoIterator<Item = IpAddr>) -> Self {
         let addresses: Value =
             ips.into_iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect();
         self.with(json!({"status": {"addresses": addresses}}))
     }
 
-    /// Replaces its pod networks. The API server lets them be set only once.
+    /// Replaces the Node's pod CIDRs. The API server lets them be set only once.
     pub fn pod_cidrs(self, networks: impl IntoIterator<Item = IpNet>) -> Self {
         let networks = strings(networks);
         self.with(json!({"spec": {"podCIDR": networks.first(), "podCIDRs": networks}}))
     }
 
-    /// Sets its zone label.
+    /// Sets the zone label.
     pub fn zone(self, zone: &str) -> Self {
         self.label("topology.kubernetes.io/zone", zone)
     }

@@ -20,7 +20,7 @@ impl Service {
         )
     }
 
-    /// Merges `patch` into its `spec`.
+    /// Merges `patch` into the `spec`.
     pub fn spec(self, patch: Value) -> Self {
         self.with(json!({"spec": patch}))
     }
@@ -46,12 +46,12 @@ impl Service {
         self.spec(json!({"ipFamilies": strings(families), "ipFamilyPolicy": policy}))
     }
 
-    /// Makes it a NodePort Service.
+    /// Sets the type to NodePort.
     pub fn node_port(self) -> Self {
         self.spec(json!({"type": "NodePort"}))
     }
 
-    /// Makes it a LoadBalancer Service whose balancer has these addresses.
+    /// Sets the type to LoadBalancer, with these ingress IPs.
     pub fn load_balancer(self, ips: impl IntoIterator<Item = IpAddr>) -> Self {
         let ingress: Value = ips.into_iter().map(|ip| json!({"ip": ip})).collect();
         self.with(json!({"spec": {"type": "LoadBalancer"}, "status": {"loadBalancer": {"ingress": ingress}}}))
@@ -92,34 +92,34 @@ impl Service {
 
 /// Reading.
 impl Service {
-    /// All its ClusterIPs.
+    /// The Service's ClusterIPs.
     pub fn cluster_ips(&self) -> Vec<IpAddr> {
         items(&self.0["spec"]["clusterIPs"]).iter().filter_map(|ip| ip.as_str()?.parse().ok()).collect()
     }
 
-    /// Its ClusterIP in `family`, which it must have.
+    /// The Service's ClusterIP in `family`, which it must have.
     #[track_caller]
     pub fn cluster_ip(&self, family: Family) -> IpAddr {
         let found = self.cluster_ips().into_iter().find(|ip| Family::of(*ip) == family);
         found.expect("the API server has given the Service a ClusterIP of this family")
     }
 
-    /// Each of its ports at each of `ips`.
+    /// Each Service port at each of `ips`.
     pub fn targets(&self, ips: impl IntoIterator<Item = IpAddr>) -> Vec<Target> {
         self.targets_by("port", ips)
     }
 
-    /// Each of its ports at each of its ClusterIPs.
+    /// Each Service port at each ClusterIP.
     pub fn cluster_targets(&self) -> Vec<Target> {
         self.targets(self.cluster_ips())
     }
 
-    /// Each of its NodePorts at each of `ips`.
+    /// Each NodePort at each of `ips`.
     pub fn node_port_targets(&self, ips: impl IntoIterator<Item = IpAddr>) -> Vec<Target> {
         self.targets_by("nodePort", ips)
     }
 
-    /// Its `healthCheckNodePort`, which it must have.
+    /// The Service's `healthCheckNodePort`, which it must have.
     #[track_caller]
     pub fn health_check_port(&self) -> u16 {
         number(&self.0["spec"]["healthCheckNodePort"]).expect("a LoadBalancer with policy Local")

@@ -20,7 +20,7 @@ pub struct Endpoint {
 }
 
 impl EndpointSlice {
-    /// An empty slice that leads every port of `service` to `target_port`. It is named after the Service
+    /// An empty slice that maps every port of `service` to `target_port`. It is named after the Service
     /// and the family, so a further slice of the same family needs [`Object::named`].
     pub fn new(service: &Service, family: Family, target_port: u16) -> Self {
         let port = |port: &Value| {
@@ -44,7 +44,7 @@ impl EndpointSlice {
         }))
     }
 
-    /// Replaces its endpoints.
+    /// Replaces the slice's endpoints.
     pub fn endpoints(mut self, endpoints: impl IntoIterator<Item = Endpoint>) -> Self {
         let family = if self.0["addressType"] == "IPv4" { Family::V4 } else { Family::V6 };
         let namespace = self.0["metadata"]["namespace"].clone();
@@ -68,27 +68,27 @@ impl Endpoint {
         Self { ips, fields }.conditions(true, true, false)
     }
 
-    /// Failing its readiness probe.
+    /// Marks the pod as failing its readiness probe.
     pub fn unready(self) -> Self {
         self.conditions(false, false, false)
     }
 
-    /// Being deleted, but still serving.
+    /// Marks the pod as terminating but still serving.
     pub fn terminating(self) -> Self {
         self.conditions(false, true, true)
     }
 
-    /// Any combination of the three conditions.
+    /// Sets the three conditions.
     pub fn conditions(self, ready: bool, serving: bool, terminating: bool) -> Self {
         self.with(json!({"conditions": {"ready": ready, "serving": serving, "terminating": terminating}}))
     }
 
-    /// Hints that it should serve clients in `zone`.
+    /// Hints that the endpoint should serve clients in `zone`.
     pub fn for_zone(self, zone: &str) -> Self {
         self.with(json!({"hints": {"forZones": [{"name": zone}]}}))
     }
 
-    /// Hints that it should serve clients on `node`.
+    /// Hints that the endpoint should serve clients on `node`.
     pub fn for_node(self, node: &str) -> Self {
         self.with(json!({"hints": {"forNodes": [{"name": node}]}}))
     }

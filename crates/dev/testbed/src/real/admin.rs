@@ -1,4 +1,4 @@
-//! What an administrator does to the cluster.
+//! Administrator's operations on a real cluster: kubectl, kubeadm, and waiting for pods.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{ROLLOUT_TIMEOUT, RealCluster, images, output_of};
+use super::{ROLLOUT_TIMEOUT, RealCluster, images, is_ready, output_of};
 use crate::control_plane::kubeadm;
 use crate::seal::SCRATCH;
 use crate::{eventually_within, scratch_file};
@@ -24,7 +24,7 @@ pub enum Mode {
 
 impl RealCluster {
     /// Loads [`KUBE_PROXY`](super::KUBE_PROXY), has kubeadm upload its configuration and install its kube-proxy
-    /// addon, and waits until the pods are ready. That is a little before they have written their rules.
+    /// addon, and waits until the pods are ready. kube-proxy is ready shortly before it has written its rules.
     #[track_caller]
     pub fn install_kube_proxy(&self, mode: Mode) {
         let archive = images::kube_proxy(if mode == Mode::IptablesLegacy { "legacy" } else { "nft" });
@@ -49,7 +49,7 @@ impl RealCluster {
         command
     }
 
-    /// Runs such a [`command`](Self::command) and returns its standard output. It must succeed.
+    /// Runs a [`command`](Self::command) and returns its standard output. It must succeed.
     #[track_caller]
     pub fn run(&self, program: &str, arguments: &[&str]) -> String {
         self.gateway().run(|| output_of(self.command(program).args(arguments)))
@@ -72,7 +72,7 @@ impl RealCluster {
     #[track_caller]
     pub fn pods(&self, selector: &str) -> Vec<Value> {
         let list = self.api().get(&format!("/api/v1/pods?labelSelector={selector}"));
-        list["items"].as_array().cloned().unwrap_or_default()
+        list["items"].as_array().cloned().expect("a list has items")
     }
 
     /// Waits until exactly `count` pods match a label selector and all are ready, and returns them.
@@ -100,10 +100,4 @@ impl RealCluster {
             if done { Ok(()) } else { Err(status.to_string()) }
         });
     }
-}
-
-/// Whether a Pod or a Node has the condition Ready.
-pub(super) fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

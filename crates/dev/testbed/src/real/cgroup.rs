@@ -1,5 +1,4 @@
-//! The control groups that confine one node. They are the only thing of a test bed's that the kernel does not
-//! remove by itself.
+//! The cgroups that confine one node. Unlike namespaces and mounts, the kernel does not remove them when a test ends.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,7 +8,7 @@ use std::{io, thread};
 
 pub(super) const MOUNTS: &str = "/sys/fs/cgroup";
 const PREFIX: &str = "nodegate-testbed-";
-/// The child that holds the node's own programs, since version 2 allows processes only in leaves.
+/// The child that holds the node's own programs, since cgroup v2 allows processes only in leaves.
 const SYSTEM: &str = "system";
 const NEEDED_CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,27 +16,29 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// One line of `/proc/self/cgroup`.
 #[derive(Debug)]
 pub(super) struct Hierarchy {
-    /// As mount options. Empty for version 2.
+    /// The controllers, in the form of mount options. Empty for cgroup v2.
     pub(super) controllers: String,
     pub(super) mount_point: PathBuf,
     /// Where the nodes' groups are made.
     parent: PathBuf,
 }
 
-/// A new group in every hierarchy. Dropping it removes them, with all below.
+/// A new group in every hierarchy. Dropping it removes the groups and their descendants.
 #[derive(Debug)]
-pub(super) struct Cgroup(Vec<Group>);
+pub struct Cgroup(Vec<Group>);
 
 #[derive(Debug)]
 struct Group {
     hierarchy: Hierarchy,
     folder: PathBuf,
-    /// Tells [`remove_abandoned`] that the owner lives.
+    /// While this is locked, [`remove_abandoned`] leaves the group alone.
     _lock: File,
 }
 
 impl Cgroup {
-    pub(super) fn new() -> Self {
+    /// Creates the groups, after removing any that a killed test has left.
+    #[expect(clippy::new_without_default, reason = "it creates folders")]
+    pub fn new() -> Self {
         remove_abandoned();
         let name = PREFIX.to_owned()
             + fs::read_to_string("/proc/sys/kernel/random/uuid").expect("read /proc").trim();
@@ -62,9 +63,19 @@ impl Cgroup {
         assert!(
             has("pids.max") && (has("cpu.shares") || has("cpu.weight")) && has("memory.stat"),
             "a kubelet needs the cgroup controllers {NEEDED_CONTROLLERS:?}, and no group above this process \
-             hands them down; list them in {MOUNTS}/cgroup.subtree_control"
+             delegates them; list them in {MOUNTS}/cgroup.subtree_control"
         );
         cgroup
+    }
+
+    /// The group's folder in each hierarchy.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        self.0.iter().map(|group| group.folder.clone()).collect()
+    }
+
+    /// Releases the locks but leaves the groups, as happens when a test is killed.
+    pub fn abandon(mut self) {
+        self.0.clear();
     }
 
     pub(super) fn groups(&self) -> impl Iterator<Item = (&Hierarchy, &Path)> {
@@ -76,18 +87,19 @@ impl Cgroup {
         self.joining("")
     }
 
-    /// A command that runs its arguments among the node's own programs.
+    /// A command that runs its arguments in the child group `system`.
     pub(super) fn in_system(&self) -> Command {
         self.joining(SYSTEM)
     }
 
-    /// The processes that [`at_root`](Self::at_root) has led to.
+    /// The processes that were started through [`at_root`](Self::at_root).
     pub(super) fn processes_at_root(&self) -> Vec<u32> {
         let list = fs::read_to_string(self.0[0].folder.join("cgroup.procs")).expect("list a group");
         list.lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 
-    /// Moves those processes down among the node's own, so that the kubelet can hand controllers to pods.
+    /// Moves every process from the group itself to its child `system`, so that the kubelet can enable controllers
+    /// for pods.
     pub(super) fn vacate_root(&self) {
         for pid in self.processes_at_root() {
             for (_, folder) in self.groups() {
@@ -121,13 +133,14 @@ impl Drop for Cgroup {
     }
 }
 
-/// Removes the groups of tests that ended without dropping them. The kernel refuses while one holds a process.
-pub(crate) fn remove_abandoned() {
+/// Removes the groups of tests that ended without dropping them. The kernel refuses to remove a group
+/// that still has a process.
+pub fn remove_abandoned() {
     for Hierarchy { parent, .. } in hierarchies() {
         let Ok(_no_creation) = lock(&parent) else { continue };
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
-            let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX);
-            if is_ours && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
+            let is_from_test_bed = entry.file_name().to_string_lossy().starts_with(PREFIX);
+            if is_from_test_bed && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
                 let _ = remove(&entry.path());
             }
         }
@@ -151,13 +164,13 @@ fn hierarchies() -> Vec<Hierarchy> {
     memberships.lines().filter_map(parse).collect()
 }
 
-/// In version 2 a group that holds processes, as our own does, cannot give controllers to a child.
+/// In cgroup v2 a group that holds processes, as the test's own does, cannot enable controllers for a child.
 fn nearest_with_controllers(own: &Path) -> Option<PathBuf> {
-    let hands_down = |group: &&Path| {
+    let delegates = |group: &&Path| {
         let enabled = fs::read_to_string(group.join("cgroup.subtree_control")).unwrap_or_default();
         NEEDED_CONTROLLERS.iter().all(|needed| enabled.split_whitespace().any(|name| name == *needed))
     };
-    own.ancestors().find(hands_down).map(Path::to_owned)
+    own.ancestors().find(delegates).map(Path::to_owned)
 }
 
 fn lock(folder: &Path) -> io::Result<File> {
@@ -173,7 +186,7 @@ fn create_locked(parent: &Path, folder: &Path) -> io::Result<File> {
 
 fn create(folder: &Path) -> io::Result<()> {
     fs::create_dir(folder)?;
-    // A new cpuset of version 1 has no processors and no memory, and accepts no process.
+    // A new cpuset of cgroup v1 has no CPUs and no memory, and accepts no process.
     if folder.join("cpuset.effective_cpus").exists() {
         for file in ["cpuset.cpus", "cpuset.mems"] {
             fs::write(folder.join(file), fs::read(folder.with_file_name(file))?)?;
@@ -190,24 +203,4 @@ fn remove(folder: &Path) -> io::Result<()> {
         }
     }
     fs::remove_dir(folder)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn groups_are_swept_up_only_once_their_owner_has_gone() {
-        let mut cgroup = Cgroup::new();
-        let folders: Vec<_> = cgroup.groups().map(|(_, folder)| folder.to_owned()).collect();
-        remove_abandoned();
-        assert!(folders.iter().all(|folder| folder.exists()));
-
-        // As when the owner is killed: the locks go, and the groups stay.
-        cgroup.0.clear();
-        crate::eventually_eq("the groups are gone", false, || {
-            remove_abandoned();
-            folders.iter().any(|folder| folder.exists())
-        });
-    }
 }

@@ -1,4 +1,4 @@
-//! Putting the cluster together.
+//! Starting a cluster of real nodes.
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::{fs, panic, thread};
 
 use serde_json::json;
 
-use super::mounts::COVERS;
+use super::mounts::MASKED_SYSCTLS;
 use super::{NODEGATE, RealNode, images};
 use crate::seal::require_seal;
 use crate::{Authority, Cluster, Daemon, Node, eventually, scratch_file};
@@ -26,7 +26,7 @@ pub struct RealCluster {
 }
 
 impl RealCluster {
-    /// Starts it and waits until both nodes take pods. They hold the images [`NODEGATE`], made of the binary
+    /// Starts the cluster and waits until both nodes accept pods. They hold the images [`NODEGATE`], made of the binary
     /// `nodegate`, [`KUBE2IAM`](super::KUBE2IAM), [`BROKEN`](super::BROKEN) and [`BUSYBOX`](super::BUSYBOX).
     #[track_caller]
     pub fn start(nodegate: impl AsRef<Path>) -> Self {
@@ -90,7 +90,7 @@ impl RealCluster {
                 node.assert_running();
                 let object = self.cluster.api().get(&format!("/api/v1/nodes/{}", node.name()));
                 let (conditions, taints) = (&object["status"]["conditions"], &object["spec"]["taints"]);
-                if super::admin::is_ready(&object) && taints.is_null() {
+                if super::is_ready(&object) && taints.is_null() {
                     Ok(())
                 } else {
                     Err(format!("{conditions} {taints}"))
@@ -141,7 +141,7 @@ impl Drop for RealCluster {
     }
 }
 
-/// Also returns the certificate of the authority behind the API server's requests to kubelets.
+/// Also returns the certificate of the CA that signed the API server's client certificate for kubelets.
 fn start_control_plane() -> (Cluster, String) {
     let mut clients_ca = String::new();
     let cluster = Cluster::start_with(1, |server| {
@@ -157,7 +157,7 @@ fn start_control_plane() -> (Cluster, String) {
     (cluster, clients_ca)
 }
 
-/// A plain cluster comes with kubeadm's kube-proxy.
+/// Removes kubeadm's kube-proxy addon, which [`Cluster::start_with`] installs.
 fn remove_addon(cluster: &Cluster) {
     let rbac = "/apis/rbac.authorization.k8s.io/v1";
     for path in [
@@ -177,11 +177,11 @@ fn remove_addon(cluster: &Cluster) {
 }
 
 fn machine_settings() -> Vec<String> {
-    let paths = COVERS.into_iter().map(|(path, _)| path).chain(CONNTRACK_SIZES);
+    let paths = MASKED_SYSCTLS.into_iter().map(|(path, _)| path).chain(CONNTRACK_SIZES);
     paths.map(|path| format!("{path}={}", fs::read_to_string(path).unwrap_or_default().trim())).collect()
 }
 
-/// Does two things at once.
+/// Runs two closures in parallel.
 fn both<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
     thread::scope(|scope| {
         let second = scope.spawn(second);

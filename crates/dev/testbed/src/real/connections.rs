@@ -15,14 +15,14 @@ use serde_json::Value;
 
 use crate::{Host, eventually};
 
-/// Leaves the processor to the cluster. A gap in the rules that is any longer is sure to be hit.
+/// The pause between connections, which leaves CPU time for the cluster. Any longer outage is sure to be noticed.
 const PAUSE: Duration = Duration::from_millis(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// What a lost SYN costs at least: a second, less the timer's rounding.
+/// The least delay that a lost SYN causes: one second, minus the timer's rounding.
 const SYN_TIMEOUT: Duration = Duration::from_millis(950);
-/// The backend has the least weight of all on a busy machine.
+/// Long, because the backend's cgroup gets the smallest CPU share on a busy machine.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Enough for the present rules to have led to each backend.
+/// Enough connections for the current rules to have chosen each backend.
 const FRESH_ATTEMPTS: usize = 30;
 
 /// The network namespace of a running pod, or of a machine outside the cluster.
@@ -36,14 +36,14 @@ pub(super) struct Client {
 #[derive(Debug)]
 pub struct Connections(Vec<Arc<Mutex<Tally>>>);
 
-/// What became of one client's connections.
+/// The outcomes of one client's connections.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     /// The client's node.
     pub node: String,
-    /// How many it has tried.
+    /// The number of connections that the client has tried.
     pub attempts: usize,
-    /// The names of those that have answered.
+    /// The names of the backends that have answered.
     pub backends: BTreeSet<String>,
     /// When each failure began, and what it was. A SYN that was lost and sent again is a failure too.
     pub failures: Vec<String>,
@@ -78,10 +78,10 @@ impl Client {
         thread::scope(|scope| scope.spawn(enter_and_work).join()).expect("work in a pod")
     }
 
-    /// Asks a backend for its name, from the calling thread's network.
+    /// Asks a backend for its name, from the calling thread's network namespace.
     pub(super) fn ask(address: SocketAddr, connect_timeout: Duration) -> io::Result<String> {
         let mut stream = TcpStream::connect_timeout(&address, connect_timeout)?;
-        // Closing with a reset leaves no socket in TIME_WAIT at the backend. Such a socket turns away a later SYN
+        // Closing with a reset leaves no socket in TIME_WAIT at the backend. Such a socket discards a later SYN
         // from the same port, under any proxy, and the SYN is sent again as if it had been lost.
         sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
         stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
@@ -106,20 +106,20 @@ impl Connections {
         Self(routes.map(start).collect())
     }
 
-    /// Waits until each client has tried the present state of things, and returns all that each has seen so far.
+    /// Waits until each client has exercised the current rules, and returns all its outcomes so far.
     #[track_caller]
     pub fn tallies(&self) -> Vec<Tally> {
-        let settle = |tally: &Arc<Mutex<Tally>>| {
+        let wait = |tally: &Arc<Mutex<Tally>>| {
             let read = || tally.lock().expect("no earlier panic").clone();
             let before = read();
             eventually("connections go on", || match read() {
                 now if now.attempts > before.attempts + FRESH_ATTEMPTS => Ok(now),
-                // Each of these can take a long time.
+                // A failure ends the wait early, because each can take a whole timeout.
                 now if now.failures.len() > before.failures.len() => Ok(now),
                 now => Err(now),
             })
         };
-        self.0.iter().map(settle).collect()
+        self.0.iter().map(wait).collect()
     }
 
     /// Prints the [`tallies`](Self::tallies), and panics if any connection so far has failed.
@@ -148,7 +148,8 @@ fn keep_connecting(address: SocketAddr, tally: &Weak<Mutex<Tally>>) {
         let outcome = Client::ask(address, CONNECT_TIMEOUT);
         let took = start.elapsed() - began;
         let resent_before = std::mem::replace(&mut resent, syns_resent());
-        // The count includes the pod's tries of a new Service, and the time includes a busy machine's delays.
+        // Both signs are needed: the counter also covers the pod's other connections, and a busy machine alone
+        // can make a connection slow.
         let lost = resent > resent_before && took >= SYN_TIMEOUT;
         let Some(tally) = tally.upgrade() else { return };
         let mut tally = tally.lock().expect("no earlier panic");
@@ -163,7 +164,7 @@ fn keep_connecting(address: SocketAddr, tally: &Weak<Mutex<Tally>>) {
     }
 }
 
-/// The kernel's count for the calling thread's network.
+/// `TCPSynRetrans` of the calling thread's network namespace.
 fn syns_resent() -> u64 {
     let table = fs::read_to_string("/proc/thread-self/net/netstat").expect("read /proc");
     let mut rows = table.lines().filter(|line| line.starts_with("TcpExt:")).map(|line| line.split(' '));

@@ -1,4 +1,4 @@
-//! What to read when a test has failed.
+//! The state of the cluster, printed when a test fails.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -16,7 +16,7 @@ pub const NODEGATE: &str = "nodegate.invalid/nodegate:test";
 pub const KUBE2IAM: &str = "nodegate.invalid/nodegate:test-kube2iam";
 /// Like [`NODEGATE`], but its binary fails at once.
 pub const BROKEN: &str = "nodegate.invalid/nodegate:broken";
-/// A shell and its tools. Left to itself it sleeps.
+/// A shell and its tools. The default command sleeps.
 pub const BUSYBOX: &str = "nodegate.invalid/busybox:test";
 /// The name in kubeadm's DaemonSet.
 pub const KUBE_PROXY: &str = "registry.k8s.io/kube-proxy:v1.34.3";
@@ -64,7 +64,7 @@ pub(super) fn kube_proxy(back_end: &str) -> PathBuf {
     root.pack(KUBE_PROXY, &["kube-proxy"])
 }
 
-/// The files of an image to be.
+/// The root file system of an image that is being built.
 struct Root(PathBuf);
 
 impl Root {
@@ -124,7 +124,7 @@ fn on_path(program: &str) -> PathBuf {
 }
 
 fn libraries_of(files: &[PathBuf]) -> Vec<PathBuf> {
-    // It fails for a static program, which needs none.
+    // The exit status is ignored, because ldd fails for a static program.
     let listing = Command::new("ldd").args(files).output().expect("start ldd").stdout;
     let listing = String::from_utf8_lossy(&listing);
     let words = listing.lines().filter(|line| line.starts_with('\t')).flat_map(str::split_whitespace);

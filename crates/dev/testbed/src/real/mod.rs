@@ -22,7 +22,7 @@
 //! When a panic unwinds past the cluster, it prints its pods, events and logs.
 
 mod admin;
-pub(crate) mod cgroup;
+pub mod cgroup;
 mod cluster;
 mod connections;
 mod dump;
@@ -39,9 +39,10 @@ pub use cluster::RealCluster;
 pub use connections::{Connections, Tally};
 pub use images::{BROKEN, BUSYBOX, KUBE_PROXY, KUBE2IAM, NODEGATE};
 pub use node::RealNode;
+pub use sandbox::Sandbox;
 pub use workload::Workload;
 
-/// How long a roll-out may take, being several things in a row that are each bound to happen.
+/// Timeout for a rollout, which is several waits in a row.
 pub const ROLLOUT_TIMEOUT: std::time::Duration = crate::WAIT_TIMEOUT.saturating_mul(3);
 
 /// Runs a command that must succeed, and returns its standard output.
@@ -52,4 +53,10 @@ fn output_of(command: &mut Command) -> String {
     let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success(), "{command:?} failed ({}):\n{out}{errors}", output.status);
     out.into_owned()
+}
+
+/// Whether a Pod or a Node has the condition Ready.
+fn is_ready(object: &serde_json::Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

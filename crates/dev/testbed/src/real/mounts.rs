@@ -13,8 +13,9 @@ use rustix::mount::{
 use super::cgroup::{Cgroup, MOUNTS};
 use crate::seal::SCRATCH;
 
-/// The machine-wide settings that a kubelet insists on. Each is covered by a file that holds its wish.
-pub(super) const COVERS: [(&str, &str); 6] = [
+/// The machine-wide sysctls that a kubelet requires, with the required values. A file with that value is mounted over
+/// each, so that the machine's own value need not change.
+pub(super) const MASKED_SYSCTLS: [(&str, &str); 6] = [
     ("/proc/sys/kernel/keys/root_maxbytes", "25000000"),
     ("/proc/sys/kernel/keys/root_maxkeys", "1000000"),
     ("/proc/sys/kernel/panic", "10"),
@@ -23,25 +24,29 @@ pub(super) const COVERS: [(&str, &str); 6] = [
     ("/proc/sys/vm/panic_on_oom", "0"),
 ];
 
-/// Call it on a thread that has entered the node's namespaces.
-pub(super) fn furnish(cgroup: &Cgroup) -> io::Result<()> {
+/// Mounts a node's file systems. Call it on a thread that has entered the node's namespaces.
+pub(super) fn set_up(cgroup: &Cgroup) -> io::Result<()> {
     private_folders()?;
     own_sys(cgroup)?;
-    cover_machine_settings()?;
+    mask_machine_sysctls()?;
     // So that no hostPath volume creates a folder on the machine.
     make_read_only("/")?;
     // The kubelet needs shared mounts. All were private, so these peer groups are new.
     Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
 }
 
-/// Panics unless the node whose file system is at `root` is kept from the machine. It looks from outside,
-/// and writes nothing.
+/// Panics unless the node whose file system is at `root` cannot change the machine. This inspects the node from
+/// outside, and writes nothing.
 pub(super) fn assert_confined(root: &Path, cgroup: &Cgroup) {
     let inside = |path: &Path| root.join(path.strip_prefix("/").expect("the path is absolute"));
-    for (setting, wish) in COVERS {
-        let cover = inside(Path::new(setting));
-        assert_ne!(statfs(&cover).expect("examine a cover").f_type, PROC_SUPER_MAGIC, "{setting} is bare");
-        assert_eq!(fs::read_to_string(&cover).expect("read a cover"), wish, "{setting}");
+    for (setting, value) in MASKED_SYSCTLS {
+        let mask = inside(Path::new(setting));
+        assert_ne!(
+            statfs(&mask).expect("examine a mask").f_type,
+            PROC_SUPER_MAGIC,
+            "{setting} is not masked"
+        );
+        assert_eq!(fs::read_to_string(&mask).expect("read a mask"), value, "{setting}");
     }
     let others = ["/", "/sys", "/sys/module"].map(PathBuf::from);
     for folder in machine_wide_sysctls().expect("list /proc/sys").iter().chain(&others) {
@@ -56,7 +61,7 @@ pub(super) fn assert_confined(root: &Path, cgroup: &Cgroup) {
 }
 
 fn private_folders() -> io::Result<()> {
-    // The working folder still leads there once /run is covered.
+    // The working directory still refers to the scratch folder after a tmpfs is mounted over /run.
     env::set_current_dir(SCRATCH)?;
     for folder in ["/run", "/var/lib", "/var/log"] {
         in_memory(folder)?;
@@ -65,13 +70,13 @@ fn private_folders() -> io::Result<()> {
     mount_bind(".", SCRATCH)?;
 
     overlay(Path::new("/etc"), "etc")?;
-    // kubeadm's DaemonSet has /lib/modules made.
+    // kubeadm's DaemonSet mounts /lib/modules, which the runtime creates if it is missing.
     overlay(&fs::canonicalize("/lib")?, "lib")?;
     for (file, content) in [("/etc/resolv.conf", ""), ("/etc/hosts", "127.0.0.1 localhost\n")] {
         let _ = fs::remove_file(file);
         fs::write(file, content)?;
     }
-    // The machine may be a node itself.
+    // Hides the machine's own files, in case it is a Kubernetes node itself.
     for folder in ["/etc/kubernetes", "/etc/containerd"] {
         fs::create_dir_all(folder)?;
         in_memory(folder)?;
@@ -79,7 +84,7 @@ fn private_folders() -> io::Result<()> {
     Ok(())
 }
 
-/// The links of the node's network namespace, and the groups of its cgroup namespace.
+/// Mounts a `/sys` that shows the node's own network interfaces and cgroups.
 fn own_sys(cgroup: &Cgroup) -> io::Result<()> {
     unmount("/sys", UnmountFlags::DETACH)?;
     mount("sysfs", "/sys", "sysfs", MountFlags::RDONLY, None)?;
@@ -98,16 +103,16 @@ fn own_sys(cgroup: &Cgroup) -> io::Result<()> {
     Ok(())
 }
 
-fn cover_machine_settings() -> io::Result<()> {
+fn mask_machine_sysctls() -> io::Result<()> {
     for folder in machine_wide_sysctls()? {
         mount_bind(&folder, &folder)?;
         make_read_only(&folder)?;
     }
-    fs::create_dir("/run/covers")?;
-    for (number, (setting, wish)) in COVERS.into_iter().enumerate() {
-        let cover = format!("/run/covers/{number}");
-        fs::write(&cover, wish)?;
-        mount_bind(&cover, setting)?;
+    fs::create_dir("/run/masks")?;
+    for (number, (setting, value)) in MASKED_SYSCTLS.into_iter().enumerate() {
+        let mask = format!("/run/masks/{number}");
+        fs::write(&mask, value)?;
+        mount_bind(&mask, setting)?;
     }
     Ok(mount_bind("/dev/null", "/dev/kmsg")?)
 }

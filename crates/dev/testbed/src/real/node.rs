@@ -15,7 +15,7 @@ const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// A [`Host`] that runs pods. It has its own `/etc`, `/run`, `/var/lib` and `/var/log`, and reads the rest of
-/// the machine's files. For its network alone, [`Host::exec`] will do: `node.exec("nft", &["list ruleset"])`.
+/// the machine's files. [`Host::exec`] enters only its network namespace: `node.exec("nft", &["list ruleset"])`.
 #[derive(Debug)]
 pub struct RealNode {
     node: Node,
@@ -26,7 +26,7 @@ impl RealNode {
     /// The bridge that holds its pods.
     pub const BRIDGE: &str = "cni0";
 
-    /// Starts containerd, gives it `images`, and then starts the kubelet, which obeys clients of `clients_ca`.
+    /// Starts containerd, imports `images`, and starts the kubelet, which trusts client certificates of `clients_ca`.
     pub(super) fn start(cluster: &Cluster, node: Node, clients_ca: &str, images: &[PathBuf]) -> Self {
         // Otherwise a reply from a pod on the same bridge would not be translated back.
         for path in ["bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"] {
@@ -89,7 +89,7 @@ impl RealNode {
         });
         let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]});
         self.write("/etc/containerd/cni/pods.conflist", network);
-        self.write("/etc/containerd/base.json", self.base_of_containers());
+        self.write("/etc/containerd/base.json", self.base_runtime_spec());
         self.write("/etc/containerd/config.toml", include_str!("containerd.toml").replace("PAUSE", BUSYBOX));
         self.sandbox.start("containerd", &[]);
         eventually("containerd listens", || {
@@ -98,8 +98,9 @@ impl RealNode {
         });
     }
 
-    /// A privileged pod mounts a writable `/sys` of its own, with the size of the machine's conntrack table in it.
-    fn base_of_containers(&self) -> Value {
+    /// The base OCI spec of every container. It makes `/sys/module` read-only, because a privileged pod could
+    /// otherwise resize the machine's conntrack table there.
+    fn base_runtime_spec(&self) -> Value {
         let mut spec: Value = serde_json::from_str(&self.shell("ctr oci spec")).expect("ctr prints JSON");
         let modules = json!({
             "destination": "/sys/module", "source": "/sys/module", "type": "bind", "options": ["bind", "ro"],
@@ -128,14 +129,14 @@ impl RealNode {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
             "authentication": {"x509": {"clientCAFile": kubelet_ca}},
-            // Should a cover be missing, it stops rather than change the machine's setting.
+            // If a sysctl is not masked, the kubelet then exits instead of changing the machine's value.
             "protectKernelDefaults": true,
             "cgroupDriver": "cgroupfs",
             // The root of the node's cgroup namespace.
             "cgroupRoot": "/",
             "enforceNodeAllocatable": [],
             "oomScoreAdj": own_score.trim().parse::<i32>().expect("a score is a number"),
-            // The machine's memory and disks are not the node's to look after.
+            // The kubelet must not evict pods or images because of the machine's memory and disks.
             "evictionHard": {"memory.available": "0%"},
             "failSwapOn": false,
             "imageGCHighThresholdPercent": 100,

@@ -15,9 +15,9 @@ use crate::{Daemon, Host, WAIT_TIMEOUT, eventually};
 
 const NAMESPACES: [&str; 5] = ["--mount", "--pid", "--uts", "--ipc", "--cgroup"];
 
-/// Dropping it ends every process inside, and with them go its mounts and its groups.
+/// One node's namespaces. Dropping it kills every process inside, and removes its mounts and cgroups.
 #[derive(Debug)]
-pub(super) struct Sandbox {
+pub struct Sandbox {
     host: Host,
     init: u32,
     init_handle: OwnedFd,
@@ -27,7 +27,8 @@ pub(super) struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(host: &Host) -> Self {
+    /// Creates the namespaces and cgroups around the network namespace of `host`.
+    pub fn new(host: &Host) -> Self {
         let cgroup = Cgroup::new();
         let mut command = cgroup.at_root();
         command.arg("unshare").args(NAMESPACES);
@@ -44,8 +45,13 @@ impl Sandbox {
         let pid = Pid::from_raw(init.cast_signed()).expect("a process ID is not zero");
         let init_handle = pidfd_open(pid, PidfdFlags::empty()).expect("hold a node's process 1");
         let sandbox = Self { host: host.clone(), init, init_handle, daemons: Vec::new(), holder, cgroup };
-        sandbox.furnish();
+        sandbox.set_up_mounts();
         sandbox
+    }
+
+    /// The cgroups that hold the sandbox's processes.
+    pub fn cgroup(&self) -> &Cgroup {
+        &self.cgroup
     }
 
     /// Where the test sees the sandbox's absolute `path`.
@@ -54,39 +60,39 @@ impl Sandbox {
     }
 
     /// A command that runs `program` inside, whichever host starts it.
-    pub(super) fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: &str) -> Command {
         let mut command = self.cgroup.in_system();
         command.args(["nsenter", &format!("--target={}", self.init), "--net"]).args(NAMESPACES).arg(program);
         command
     }
 
     /// Starts a program that runs as long as the sandbox, having checked that it cannot change the machine.
-    pub(super) fn start(&mut self, program: &str, arguments: &[&str]) {
+    pub fn start(&mut self, program: &str, arguments: &[&str]) {
         mounts::assert_confined(&self.path("/"), &self.cgroup);
         let daemon = self.host.start(program, self.command(program).args(arguments));
         self.daemons.push(daemon);
     }
 
-    /// Panics if one of those programs has ended.
+    /// Panics if a program from [`start`](Self::start) has exited.
     pub(super) fn assert_running(&mut self) {
         for daemon in &mut self.daemons {
             assert_eq!(daemon.exit_status(), None, "a program of {} has ended", self.host.name());
         }
     }
 
-    fn furnish(&self) {
+    fn set_up_mounts(&self) {
         let table = fs::read_to_string(format!("/proc/{}/mountinfo", self.init)).expect("read /proc");
         assert!(!table.contains(" shared:"), "a node's mounts would propagate to the machine:\n{table}");
-        let enter_and_furnish = || {
+        let enter_and_mount = || {
             // Threads share their root folder, and only one that has its own may change its mount namespace.
             netns::isolate_mounts().expect("give a thread mounts of its own");
             let kinds =
                 Kind::MOUNT | Kind::NETWORK | Kind::CONTROL_GROUP | Kind::HOST_NAME_AND_NIS_DOMAIN_NAME;
             move_into_thread_name_spaces(self.init_handle.as_fd(), kinds).expect("enter a node");
             rustix::system::sethostname(self.host.name().as_bytes()).expect("name a node");
-            mounts::furnish(&self.cgroup).expect("mount a node's file systems");
+            mounts::set_up(&self.cgroup).expect("mount a node's file systems");
         };
-        thread::scope(|scope| scope.spawn(enter_and_furnish).join()).expect("furnish a node");
+        thread::scope(|scope| scope.spawn(enter_and_mount).join()).expect("set up a node");
     }
 }
 
@@ -95,37 +101,11 @@ impl Drop for Sandbox {
         // Process 1 goes first: it cannot end until each `nsenter` has waited for its child.
         let _ = pidfd_send_signal(&self.init_handle, Signal::KILL);
         let start = Instant::now();
-        while self.holder.exit_status().is_none() && start.elapsed() < WAIT_TIMEOUT {
+        while self.holder.exit_status().is_none() {
+            if start.elapsed() > WAIT_TIMEOUT {
+                return eprintln!("the processes of {} are still running after SIGKILL", self.host.name());
+            }
             thread::sleep(Duration::from_millis(10));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::panic::{self, AssertUnwindSafe};
-
-    use super::*;
-    use crate::network::Lan;
-    use crate::sealed;
-
-    #[test]
-    fn nothing_starts_without_a_cover_and_the_panic_leaves_no_group_or_process() {
-        sealed(|| {
-            let mut sandbox = Sandbox::new(Lan::new().gateway());
-            sandbox.start("sleep", &["infinity"]);
-            let groups: Vec<_> = sandbox.cgroup.groups().map(|(_, folder)| folder.to_owned()).collect();
-            assert!(sandbox.command("umount").arg("/proc/sys/kernel/panic").status().unwrap().success());
-
-            let failure = panic::catch_unwind(AssertUnwindSafe(move || {
-                let mut sandbox = sandbox;
-                sandbox.start("true", &[]);
-            }));
-            assert!(failure.unwrap_err().downcast_ref::<String>().unwrap().contains("kernel/panic is bare"));
-            assert!(!groups.is_empty() && groups.iter().all(|folder| !folder.exists()), "{groups:?}");
-            let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
-            let processes: Vec<u32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-            assert_eq!(processes, [1]);
-        });
     }
 }

@@ -1,4 +1,4 @@
-//! Pods that serve and pods that ask.
+//! Backend pods and client pods.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -11,7 +11,8 @@ use super::{BUSYBOX, RealCluster, RealNode};
 use crate::{Family, Host, Object, Service, eventually};
 
 const PORT: u16 = 8080;
-const GLANCE: Duration = Duration::from_millis(300);
+/// Connect timeout while polling a new Service.
+const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// In the namespace `default`, one pod on each node of the DaemonSets `backend`, which answers HTTP with its own
 /// name, and `client`. They have the labels `app=backend` and `app=client`, a shell, and every toleration.
@@ -32,11 +33,11 @@ impl<'a> Workload<'a> {
     }
 
     /// Creates a Service of the backends, waits until each client has reached each backend through it, and returns
-    /// its address. Rules outlive a proxy, so only a new Service shows that one is at work.
+    /// its address. Rules outlive a proxy, so only a new Service shows that a proxy is running.
     #[track_caller]
     pub fn add_service(&self, name: &str) -> SocketAddr {
         let address = cluster_address(&self.create(Service::new(name)));
-        self.clients.iter().for_each(|client| self.await_backends(client, address, 2));
+        self.clients.iter().for_each(|client| self.wait_for_backends(client, address, 2));
         address
     }
 
@@ -46,17 +47,17 @@ impl<'a> Workload<'a> {
     }
 
     /// Creates `service` as a NodePort Service of the backends. Once it answers, both clients keep connecting to
-    /// its ClusterIP, and `outsider` to its port on each node.
+    /// its ClusterIP, and `external` to its port on each node.
     #[track_caller]
-    pub fn keep_connecting_from_all_sides(&self, service: Service, outsider: &Host) -> Connections {
-        let (service, outsider) = (self.create(service.node_port()), Client::outside(outsider));
+    pub fn keep_connecting_from_all_sides(&self, service: Service, external: &Host) -> Connections {
+        let (service, external) = (self.create(service.node_port()), Client::outside(external));
         let port = service.json()["spec"]["ports"][0]["nodePort"].as_u64().and_then(|it| it.try_into().ok());
         let on_node =
             |node: &RealNode| SocketAddr::new(node.ip(Family::V4), port.expect("it has a NodePort"));
         let routes: Vec<_> = (self.clients.iter().map(|client| (client, cluster_address(&service))))
-            .chain(self.cluster.nodes().iter().map(|node| (&outsider, on_node(node))))
+            .chain(self.cluster.nodes().iter().map(|node| (&external, on_node(node))))
             .collect();
-        routes.iter().for_each(|(client, address)| self.await_backends(client, *address, 1));
+        routes.iter().for_each(|(client, address)| self.wait_for_backends(client, *address, 1));
         Connections::start(routes.into_iter())
     }
 
@@ -66,21 +67,22 @@ impl<'a> Workload<'a> {
     }
 
     #[track_caller]
-    fn await_backends(&self, client: &Client, address: SocketAddr, count: usize) {
+    fn wait_for_backends(&self, client: &Client, address: SocketAddr, count: usize) {
         let mut reached = BTreeSet::new();
         eventually(&format!("the client on {} reaches {count} backends at {address}", client.node), || {
-            reached
-                .insert(client.inside(|| Client::ask(address, GLANCE)).map_err(|error| error.to_string())?);
+            reached.insert(
+                client.inside(|| Client::ask(address, POLL_TIMEOUT)).map_err(|error| error.to_string())?,
+            );
             if reached.len() == count { Ok(()) } else { Err(format!("only {reached:?}")) }
         });
-        // A try that came before the rules is tracked, untranslated, for two minutes. Under any proxy it would fail
-        // a later connection that drew the same source port. The program exits with 1 if there is none.
-        let forget = format!(
+        // An attempt made before the rules existed leaves a conntrack entry without NAT for two minutes. Under any
+        // proxy, a later connection from the same source port would fail. conntrack exits with 1 if nothing matches.
+        let delete_entries = format!(
             "conntrack -D -p tcp --state SYN_SENT -d {} --dport {} 2>&1 || [ $? = 1 ]",
             address.ip(),
             address.port()
         );
-        self.cluster.nodes().iter().for_each(|node| drop(node.shell(&forget)));
+        self.cluster.nodes().iter().for_each(|node| drop(node.shell(&delete_entries)));
     }
 }
 

@@ -19,12 +19,12 @@ pub struct Traffic {
     thread: JoinHandle<()>,
 }
 
-/// What became of the probes.
+/// The outcomes of the probes.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    /// How many each backend answered.
+    /// The number of answers from each backend.
     pub answers: BTreeMap<String, usize>,
-    /// Those that were not answered, each with the time that it began.
+    /// The probes that failed, each with the time that it began.
     pub failures: Vec<(Instant, Target, Failure)>,
 }
 
@@ -59,8 +59,8 @@ impl Traffic {
         self.report.lock().expect("no earlier panic").clone()
     }
 
-    /// Waits for `count` more probes, so that the present state of things is sure to have been tried.
-    /// A failure ends the wait, since each one can take a long time.
+    /// Waits for `count` more probes, so that the current rules have been exercised.
+    /// A failed probe ends the wait early, because each can take a whole timeout.
     #[track_caller]
     pub fn let_run(&self, count: usize) {
         let before = self.report();

@@ -1,4 +1,4 @@
-//! Two API servers and one node, with its clients and a pod that stands for many.
+//! Two API servers and one node, with its clients and one backend pod that holds the addresses of many.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use testbed::{
 pub const POOL: usize = 140;
 /// The first few also answer on [`STEADY_PORT`].
 pub const STEADY_POOL: usize = 12;
-/// Untouched Services have a target port of their own, so that a connection that goes astray shows.
+/// Untouched Services have a target port of their own, so that a misrouted connection is noticed.
 pub const STEADY_PORT: u16 = 8081;
 pub const CHANGING_PORT: u16 = 8080;
 /// The server that watches Services and slices in etcd itself, where a compaction expires them at once.
@@ -28,17 +28,17 @@ const ONE_SYN: &str = "table inet one-syn {
     }
 }";
 
-pub struct Site {
+pub struct Topology {
     pub cluster: Cluster,
     pub node: Node,
     pub pod: Pod,
-    pub outsider: Host,
+    pub external: Host,
     /// Ready endpoints on the node, all of which answer all the time.
     pub pool: Vec<Endpoint>,
     _backend: (Pod, Echo),
 }
 
-impl Site {
+impl Topology {
     pub fn start() -> Self {
         let mut index = 0..;
         let cluster = Cluster::start_with(2, |server| {
@@ -48,8 +48,8 @@ impl Site {
         });
         let node = cluster.add_node("worker");
         let (backend, pod) = (node.add_pod("backend"), node.add_pod("client"));
-        let outsider = cluster.add_outsider("outsider", &node);
-        for client in [&*pod, &outsider] {
+        let external = cluster.add_external_client("external", &node);
+        for client in [&*pod, &external] {
             client.exec("nft", &[ONE_SYN]);
         }
 
@@ -71,7 +71,7 @@ impl Site {
         );
         let endpoint = |(number, ips)| Endpoint::new(&format!("pod-{number}"), ips, node.name(), node.zone());
         let pool = addresses.into_iter().enumerate().map(endpoint).collect();
-        Self { cluster, node, pod, outsider, pool, _backend: (backend, echo) }
+        Self { cluster, node, pod, external, pool, _backend: (backend, echo) }
     }
 
     pub fn server(&self, index: usize) -> &ApiServer {
@@ -80,13 +80,13 @@ impl Site {
 }
 
 /// Makes these the endpoints of `service` in each of its families.
-pub fn point(api: &Api, service: &Service, port: u16, endpoints: &[Endpoint]) {
+pub fn set_endpoints(api: &Api, service: &Service, port: u16, endpoints: &[Endpoint]) {
     for slice in slices(service, port) {
         api.apply(slice.endpoints(endpoints.iter().cloned()));
     }
 }
 
-/// An empty slice for each family of `service`. One with no ClusterIP gets one all the same.
+/// An empty slice for each family of `service`. A Service without a ClusterIP gets an IPv4 slice.
 pub fn slices(service: &Service, port: u16) -> Vec<EndpointSlice> {
     let mut families: Vec<_> = service.cluster_ips().into_iter().map(Family::of).collect();
     families.extend(families.is_empty().then_some(Family::V4));

@@ -9,34 +9,34 @@ use testbed::{
     ranges,
 };
 
-use super::{Site, TARGET_PORT, World};
+use super::{TARGET_PORT, TestNode, Topology};
 use crate::differences::Difference;
 
-/// Two fresh proxies on empty kernels. They start when the first object is written, so a scenario can
+/// Two new proxies on nodes with empty rulesets. They start when the first object is written, so a scenario can
 /// [`configure`](Self::configure) them beforehand and its objects reach them as changes.
-pub struct Scene<'w> {
+pub struct Fixture<'w> {
     pub cluster: &'w Cluster,
-    pub a: &'w Site,
-    pub b: &'w Site,
+    pub a: &'w TestNode,
+    pub b: &'w TestNode,
     pub(super) program: Program,
     proxies: [RefCell<Proxy>; 2],
     started: Cell<bool>,
     /// The objects to delete at the end, by kind, namespace and name.
     written: RefCell<BTreeMap<String, Value>>,
-    settled: Cell<bool>,
+    is_synced: Cell<bool>,
     markers_sent: Cell<u16>,
     observations: RefCell<BTreeSet<(u16, String)>>,
 }
 
-impl<'w> Scene<'w> {
-    pub fn new(World { cluster, a, b }: &'w World, program: Program) -> Self {
-        let proxy = |site: &Site| {
-            let mut proxy = cluster.proxy(&site.node, program.clone());
+impl<'w> Fixture<'w> {
+    pub fn new(Topology { cluster, a, b }: &'w Topology, program: Program) -> Self {
+        let proxy = |test_node: &TestNode| {
+            let mut proxy = cluster.proxy(&test_node.node, program.clone());
             proxy.set("mode", "nftables");
-            // Under emulation a UDP flow can idle for minutes. Were its entry to expire, it would look flushed.
+            // Under emulation a UDP flow can idle for minutes. An expired entry would look flushed.
             proxy.set("conntrack.udpTimeout", "1h").set("conntrack.udpStreamTimeout", "1h");
             if program == Program::KubeProxy {
-                // By default it would add a second to every step.
+                // kube-proxy's default would add a second to every step.
                 proxy.set("nftables.minSyncPeriod", "10ms");
             }
             RefCell::new(proxy)
@@ -49,22 +49,22 @@ impl<'w> Scene<'w> {
             program,
             started: Cell::new(false),
             written: RefCell::default(),
-            settled: Cell::new(false),
+            is_synced: Cell::new(false),
             markers_sent: Cell::new(0),
             observations: RefCell::default(),
         }
     }
 
-    /// Leaves the world as it was found.
-    pub fn strike(self) {
-        for site in [self.a, self.b] {
-            assert!(self.proxy(site).is_running(), "the proxy on {} is gone", site.node.name());
+    /// Removes the scenario's proxies, rules and objects, so that the next scenario can use the topology.
+    pub fn tear_down(self) {
+        for test_node in [self.a, self.b] {
+            assert!(self.proxy(test_node).is_running(), "the proxy on {} is gone", test_node.node.name());
         }
-        for site in [self.a, self.b] {
-            self.proxy(site).kill();
-            site.node.exec("nft", &["flush ruleset"]);
-            site.node.exec("conntrack", &["--flush"]);
-            self.register(site.node.object());
+        for test_node in [self.a, self.b] {
+            self.proxy(test_node).kill();
+            test_node.node.exec("nft", &["flush ruleset"]);
+            test_node.node.exec("conntrack", &["--flush"]);
+            self.register(test_node.node.object());
         }
         self.written.borrow().values().for_each(|object| self.api().delete(object));
     }
@@ -74,7 +74,7 @@ impl<'w> Scene<'w> {
     }
 
     /// What the proxy under test should do where the two differ.
-    pub fn outcome<T>(&self, difference: Difference<T>) -> T {
+    pub fn expected<T>(&self, difference: Difference<T>) -> T {
         if self.program == Program::KubeProxy { difference.kube_proxy } else { difference.nodegate }
     }
 
@@ -99,64 +99,64 @@ impl<'w> Scene<'w> {
     pub fn start(&self) {
         if !self.started.get() {
             self.launch();
-            self.await_first_rules(self.a);
-            self.await_first_rules(self.b);
+            self.wait_for_first_rules(self.a);
+            self.wait_for_first_rules(self.b);
         }
     }
 
-    /// Stops the proxy of `site`, starts it again and waits for its first rules.
+    /// Stops the proxy of `test_node`, starts it again and waits for its first rules.
     #[track_caller]
-    pub fn restart(&self, site: &Site) {
-        self.proxy(site).stop();
-        self.proxy(site).start();
-        self.await_first_rules(site);
+    pub fn restart(&self, test_node: &TestNode) {
+        self.proxy(test_node).stop();
+        self.proxy(test_node).start();
+        self.wait_for_first_rules(test_node);
     }
 
-    /// kube-proxy does not wait for the ServiceCIDRs. Should they lose the race with its first sync, it
-    /// goes without them for an hour, so it gets another try.
+    /// kube-proxy does not wait for the ServiceCIDRs. If they arrive after its first sync, it
+    /// ignores them for an hour, so this restarts it until it has them.
     #[track_caller]
-    fn await_first_rules(&self, site: &Site) {
-        self.proxy(site).wait_until_synced();
+    fn wait_for_first_rules(&self, test_node: &TestNode) {
+        self.proxy(test_node).wait_until_synced();
         if self.program == Program::KubeProxy {
             eventually("kube-proxy starts with the ServiceCIDRs", || {
-                let rules = site.node.exec("nft", &["list ruleset"]);
+                let rules = test_node.node.exec("nft", &["list ruleset"]);
                 if ranges::SERVICES.into_iter().all(|range| rules.contains(&range.to_string())) {
                     return Ok(());
                 }
-                self.proxy(site).restart();
+                self.proxy(test_node).restart();
                 Err(rules)
             });
         }
     }
 
-    pub fn proxy(&self, site: &Site) -> RefMut<'_, Proxy> {
-        self.settled.set(false);
-        self.proxy_of(site)
+    pub fn proxy(&self, test_node: &TestNode) -> RefMut<'_, Proxy> {
+        self.is_synced.set(false);
+        self.proxy_of(test_node)
     }
 
-    /// Whether this is the first call with `observation` since the scene last settled.
-    pub(super) fn is_news(&self, observation: String) -> bool {
+    /// Whether this is the first call with `observation` since the proxies last synced.
+    pub(super) fn is_first_observation(&self, observation: String) -> bool {
         self.observations.borrow_mut().insert((self.markers_sent.get(), observation))
     }
 
-    /// The configuration file that the proxy of `site` has been given, without the many fields that kubeadm
-    /// leaves unset: reading them is most of what a question to explain costs.
-    pub(super) fn configuration(&self, site: &Site) -> String {
+    /// The configuration file that the proxy of `test_node` has been given, without the many fields that kubeadm
+    /// leaves unset: reading them is most of the time that explain takes.
+    pub(super) fn configuration(&self, test_node: &TestNode) -> String {
         let is_set =
             |line: &&str| !["\"\"", " null", " 0", " 0s", "\"0\""].iter().any(|unset| line.ends_with(unset));
-        let file = self.proxy_of(site).config_map().read("config.conf");
+        let file = self.proxy_of(test_node).config_map().read("config.conf");
         file.split_inclusive('\n').filter(|line| is_set(&line.trim_end())).collect()
     }
 
-    fn proxy_of(&self, site: &Site) -> RefMut<'_, Proxy> {
-        self.proxies[usize::from(site.node.name() == self.b.node.name())].borrow_mut()
+    fn proxy_of(&self, test_node: &TestNode) -> RefMut<'_, Proxy> {
+        self.proxies[usize::from(test_node.node.name() == self.b.node.name())].borrow_mut()
     }
 
     /// Creates or overwrites `object`, until the end of the scenario.
     #[track_caller]
     pub fn apply<T: Object>(&self, object: T) -> T {
         self.start();
-        self.settled.set(false);
+        self.is_synced.set(false);
         let stored = self.api().apply(object);
         self.written.borrow_mut().insert(identity(&stored), stored.json().clone());
         stored
@@ -164,14 +164,15 @@ impl<'w> Scene<'w> {
 
     #[track_caller]
     pub fn delete(&self, object: &impl Object) {
-        self.settled.set(false);
+        self.is_synced.set(false);
         self.api().delete(object);
         self.written.borrow_mut().remove(&identity(object));
     }
 
     /// Replaces a Node with a new object, which unlike an update may change any field.
     pub fn register(&self, node: NodeObject) {
-        let _ = self.api().request("DELETE", &format!("/api/v1/nodes/{}", node.name()), None);
+        let reply = self.api().request("DELETE", &format!("/api/v1/nodes/{}", node.name()), None);
+        assert!(reply.as_ref().is_ok_and(|it| [200, 404].contains(&it.status)), "{reply:?}");
         self.api().create(node);
     }
 
@@ -189,7 +190,7 @@ impl<'w> Scene<'w> {
         self.apply_slices(service, endpoints, |slice| slice);
     }
 
-    /// Applies one slice of each family, after `adjust` has had its say.
+    /// Applies one slice of each family, as changed by `adjust`.
     #[track_caller]
     pub fn apply_slices(
         &self,
@@ -202,31 +203,37 @@ impl<'w> Scene<'w> {
         Family::BOTH.map(|family| self.apply(adjust(slice(family))))
     }
 
-    /// Waits until the running proxies have acted on every Service and slice written so far. Checks after
-    /// it can be strict: what is wrong then will stay wrong, and what must not happen has had its chance.
+    /// Waits until the running proxies have acted on every Service and slice written so far. A check
+    /// after this need not retry, and can assert that something has not happened.
     ///
-    /// Watches deliver in order, so a marker that works shows that all before it has arrived. The round of
-    /// work that brought it may still be under way, but is over once a second marker works.
+    /// Watches deliver in order, so once a marker Service answers, every earlier change has arrived. The sync
+    /// that applied the marker may still be running, but it has finished once a second marker answers.
     #[track_caller]
-    pub fn settle(&self) {
-        if !self.settled.get() {
+    pub fn wait_for_sync(&self) {
+        if !self.is_synced.get() {
             self.send_marker();
             self.send_marker();
-            self.settled.set(true);
+            self.is_synced.set(true);
         }
     }
 
-    /// The port's name is new each time, so it answers only once the Service and the slice have both come.
+    /// Updates the marker Service and waits until it answers. The port's name is new each time, so it answers only
+    /// once both the Service and the slice have arrived.
     #[track_caller]
     fn send_marker(&self) {
         let port = self.markers_sent.get() + 1;
         self.markers_sent.set(port);
         let marker = Service::new("marker").families(&Family::BOTH).tcp(&format!("port-{port}"), port);
         let marker = self.deploy(marker, [self.a.one.endpoint()]);
-        for site in [self.a, self.b].into_iter().filter(|site| self.proxy(site).is_running()) {
+        // A scenario may have stopped one proxy. `tear_down` checks that both run at the end.
+        let running = Vec::from_iter(
+            [self.a, self.b].into_iter().filter(|test_node| self.proxy(test_node).is_running()),
+        );
+        assert!(!running.is_empty(), "no proxy is running");
+        for test_node in running {
             for target in marker.cluster_targets() {
-                let expectation = format!("the proxy on {} catches up at {target}", site.node.name());
-                eventually(&expectation, || site.client.probe_once(target));
+                let expectation = format!("the proxy on {} catches up at {target}", test_node.node.name());
+                eventually(&expectation, || test_node.client.probe_once(target));
             }
         }
     }
