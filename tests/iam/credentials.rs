@@ -128,7 +128,7 @@ fn credentials_are_fetched_before_the_pod_has_an_address(fixture: &mut Fixture) 
 }
 
 fn valid_credentials_are_served_through_an_sts_outage(fixture: &mut Fixture) {
-    // Short enough to be refreshed soon, and long enough to outlast a failed refresh on a busy machine.
+    // This lifetime is short enough to be refreshed soon, and long enough to outlast a failed refresh on a busy machine.
     fixture.aws.set_lifetime(&fixture.node, Duration::from_secs(45));
     let pod = fixture.pod("app");
     fixture.agent.start();

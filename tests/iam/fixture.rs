@@ -48,7 +48,7 @@ impl Fixture {
         let node = cluster.add_node(&format!("node-{}", COUNT.fetch_add(1, Ordering::Relaxed)));
         iam::add_namespace(cluster.api(), node.name());
         let mut agent = Agent::new(cluster, aws, &node, Path::new(BINARY), "stock");
-        // Long enough for a busy machine. Tests that expect a refusal shorten it.
+        // The wait is long enough for a busy machine. Tests that expect a refusal shorten it.
         agent.set(WAIT, "12s").set("rate-limit", 0);
         Self { cluster, api: cluster.api(), aws, node, agent }
     }

@@ -20,7 +20,7 @@ fn a_running_pod_that_loses_its_role_to_the_default_fails_readiness(fixture: &mu
     fixture.allow(r#"["web"]"#);
     fixture.agent.start();
     assert_eq!(fixture.role_of(&admin), role("admin"));
-    // A restart does not end the halt.
+    // The second start shows that a restart does not resume the rollout.
     for _ in 0..2 {
         fixture.agent.unset("namespace-restrictions").launch();
         let pending = fixture.unready_with("/admin (arn:aws:iam::123456789012:role/admin)");
@@ -94,7 +94,7 @@ fn new_deployments_require_tokens_and_exempt_pods_that_ran_without(fixture: &mut
     assert_contains(&fixture.unready_with("/old; update their SDKs"), "--require-imdsv2=false");
     assert_contains(&fixture.event("new", "InvalidToken"), "IMDSv2 is required");
 
-    // A restart neither ends the halt nor exempts the new pod.
+    // After a restart the agent is still unready, and the new pod is still not exempt.
     fixture.wait_until_saved(r#""name":"new""#);
     fixture.wait_until_saved(r#""tokenless":[""#);
     fixture.agent.launch();

@@ -37,7 +37,7 @@ pub struct Options {
     /// Look for further API servers in the cluster
     #[arg(long, default_value_t = true, help_heading = API)]
     pub(crate) api_discovery: bool,
-    /// This node's name [default: that in the daemon's own pod]
+    /// This node's name [default: the node of the agent's own pod]
     #[arg(long, value_name = "NAME", help_heading = API)]
     pub(crate) node: Option<String>,
     /// Remove the taint with this key from the node, once ready
@@ -46,11 +46,11 @@ pub struct Options {
     /// For how long pods keep their roles while no API server answers [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = API)]
     pub(crate) max_staleness: Option<Duration>,
-    /// Where to keep what should survive a restart
+    /// The folder for state that must survive a restart
     #[arg(long, value_name = "FOLDER", default_value = DEFAULT_STATE_DIR, help_heading = API)]
     pub(crate) state_dir: PathBuf,
 
-    /// What goes before a role name that is not an ARN
+    /// The prefix that turns a role name into an ARN
     #[arg(long, value_name = "ARN", help_heading = ROLES)]
     pub(crate) base_role_arn: Option<String>,
     /// The role of pods that name none
@@ -59,7 +59,7 @@ pub struct Options {
     /// Take the base ARN from the node's instance profile
     #[arg(long, help_heading = ROLES)]
     pub(crate) auto_discover_base_arn: bool,
-    /// Take the base ARN likewise, and make the node's role the default
+    /// Take the base ARN from the instance profile, and make the node's role the default
     #[arg(long, help_heading = ROLES)]
     pub(crate) auto_discover_default_role: bool,
     /// The pod annotation that names the role
@@ -88,7 +88,7 @@ pub struct Options {
     #[arg(long, value_name = "SCOPE", value_enum, default_value_t, help_heading = ROLES)]
     pub(crate) iam_role_session_name: SessionNaming,
 
-    /// Redirect pods to the daemon, in nftables; without it they are only kept from the real service
+    /// Redirect pods to the agent, in nftables; without it they are only blocked from the metadata service
     #[arg(long, help_heading = REDIRECT)]
     pub(crate) iptables: bool,
     /// This node's address, or one of each IP family, to redirect to
@@ -116,13 +116,13 @@ pub struct Options {
     /// Print the redirect as `nft -f` reads it, and exit
     #[arg(long, conflicts_with_all = ["init_only", "cleanup"], help_heading = REDIRECT)]
     print_rules: bool,
-    /// Have systemd keep pods from the real service at each boot, and exit
+    /// Install a systemd unit that blocks pods from the metadata service at each boot, and exit
     #[arg(long, conflicts_with_all = ["init_only", "cleanup", "print_rules"], help_heading = REDIRECT)]
     guard_boot: bool,
     /// With --guard-boot, write the outcome to this file, and exit with 0 whatever it is
     #[arg(long, value_name = "FILE", help_heading = REDIRECT)]
     pub(crate) boot_report: Option<PathBuf>,
-    /// Print a script that does the same on a node's first boot, and exit
+    /// Print a script that does what --guard-boot does on a node's first boot, and exit
     #[arg(long, conflicts_with_all = ["init_only", "cleanup", "print_rules", "guard_boot"], help_heading = REDIRECT)]
     print_user_data: bool,
 
@@ -135,7 +135,7 @@ pub struct Options {
     /// For how long a request waits for its pod to become known
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration, help_heading = SERVING)]
     pub(crate) backoff_max_elapsed_time: Duration,
-    /// Open a hidden path, such as user-data or meta-data/tags/*; may be repeated
+    /// Let pods read a hidden path, such as user-data or meta-data/tags/*; may be repeated
     #[arg(long, value_name = "PATH", help_heading = SERVING)]
     pub(crate) allow_route: Vec<AllowedPath>,
     /// Refuse requests that carry no IMDSv2 token; new-pods exempts the pods that ran without the flag
@@ -149,10 +149,10 @@ pub struct Options {
     #[arg(long, help_heading = SERVING)]
     pub(crate) debug: bool,
 
-    /// Changes arrive by watch
+    /// No resync is needed: changes arrive by watch
     #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = IGNORED)]
     cache_resync_period: Option<Duration>,
-    /// A waiting request is woken by the watch
+    /// No polling is needed: the watch wakes a waiting request
     #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = IGNORED)]
     backoff_max_interval: Option<Duration>,
     /// Duplicate addresses are always resolved

@@ -238,6 +238,10 @@ mod tests {
                 format!("app {FOREIGN}")
             );
         }
+    }
+
+    #[test]
+    fn kube2iam_matches_a_regexp_anywhere_in_the_arn() {
         let before =
             |it| passing(Some(it), None, |allowed, arn, base| allowed.passes_kube2iam(arn, Regexp, base));
         assert_eq!(

@@ -43,7 +43,7 @@ struct Binding {
     started_at: Option<i64>,
 }
 
-/// By pod UID and address.
+/// The sandbox of each pod, by pod UID and address.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Bindings(BTreeMap<String, BTreeMap<IpAddr, Binding>>);
 
@@ -61,10 +61,9 @@ impl Bindings {
     }
 
     pub fn mark_rebooted(&mut self) {
-        self.0
-            .values_mut()
-            .flat_map(BTreeMap::values_mut)
-            .for_each(|it| it.sandbox = SandboxMatch::EarlierBoot);
+        for binding in self.0.values_mut().flat_map(BTreeMap::values_mut) {
+            binding.sandbox = SandboxMatch::EarlierBoot;
+        }
     }
 
     /// Drops the bindings of pods and addresses that are gone, and looks up the sandboxes of new or restarted pods.
@@ -91,11 +90,10 @@ impl Bindings {
                         continue;
                     }
                 };
-                // An earlier match is kept unless a new one is certain.
+                // If the look-up finds no sandbox of the pod's own, the pod keeps the one that it had.
                 let sandbox = match (found, known.map(|known| &known.sandbox)) {
-                    (SandboxMatch::Nothing | SandboxMatch::Newer, Some(own @ SandboxMatch::Own(_))) => {
-                        own.clone()
-                    }
+                    (found @ SandboxMatch::Own(_), _) => found,
+                    (_, Some(earlier @ SandboxMatch::Own(_))) => earlier.clone(),
                     (found, _) => found,
                 };
                 let binding = Binding { sandbox, started_at: pod.started_at };
@@ -120,9 +118,7 @@ impl Bindings {
             Vec::from_iter(owners.map(|(_, own)| own))
         };
         // Ignore the sandbox of a pod whose status shows other addresses: it has added this address by itself.
-        candidates.retain(|candidate| {
-            other_owners(&candidate.sandbox).iter().all(|own| own.contains_key(&address))
-        });
+        candidates.retain(|it| other_owners(&it.sandbox).iter().all(|own| own.contains_key(&address)));
         // The sandbox of the address's previous pod may not have been deleted yet.
         if candidates.len() > 1 {
             candidates.retain(|candidate| other_owners(&candidate.sandbox).is_empty());

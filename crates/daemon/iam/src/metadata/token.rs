@@ -63,21 +63,55 @@ mod tests {
 
     use super::*;
 
+    const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+    /// A state folder, its key, and a token that is valid for the pod `a` for a minute from [`NOW`].
+    fn issue() -> (tempfile::TempDir, Tokens, Vec<u8>) {
+        let folder = tempfile::tempdir().unwrap();
+        let tokens = Tokens::open(folder.path()).unwrap();
+        let token = tokens.issue("a", 60, NOW).into_bytes();
+        assert!(tokens.is_valid(&token, "a", NOW));
+        (folder, tokens, token)
+    }
+
     #[test]
-    fn a_token_is_good_for_one_pod_on_one_node_until_it_expires() {
-        let [here, there] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let (tokens, now) = (Tokens::open(here.path()).unwrap(), Timestamp::now());
-        let token = tokens.issue("a", 60, now).into_bytes();
-        let restarted = Tokens::open(here.path()).unwrap();
-        assert!(restarted.is_valid(&token, "a", now + Duration::from_secs(59)));
-        assert!(!tokens.is_valid(&token, "a", now + Duration::from_secs(60)));
-        assert!(!tokens.is_valid(&token, "b", now));
-        assert!(!Tokens::open(there.path()).unwrap().is_valid(&token, "a", now));
+    fn a_token_expires() {
+        let (_, tokens, token) = issue();
+        let is_valid_after = |seconds| tokens.is_valid(&token, "a", NOW + Duration::from_secs(seconds));
+        assert_eq!([59, 60].map(is_valid_after), [true, false]);
+    }
+
+    #[test]
+    fn a_token_survives_a_restart() {
+        let (folder, _, token) = issue();
+        assert!(Tokens::open(folder.path()).unwrap().is_valid(&token, "a", NOW));
+    }
+
+    #[test]
+    fn a_token_is_invalid_for_another_pod() {
+        let (_, tokens, token) = issue();
+        assert!(!tokens.is_valid(&token, "b", NOW));
+    }
+
+    #[test]
+    fn a_token_is_invalid_on_another_node() {
+        let ((_, _, token), (_, other_node, _)) = (issue(), issue());
+        assert!(!other_node.is_valid(&token, "a", NOW));
+    }
+
+    #[test]
+    fn an_altered_or_truncated_token_is_invalid() {
+        let (_, tokens, token) = issue();
         for at in 0..token.len() {
             let mut altered = token.clone();
             altered[at] = if token[at] == b'A' { b'Q' } else { b'A' };
-            assert!(!tokens.is_valid(&altered, "a", now) && !tokens.is_valid(&token[..at], "a", now));
+            assert!(!tokens.is_valid(&altered, "a", NOW) && !tokens.is_valid(&token[..at], "a", NOW));
         }
-        assert_eq!(here.path().join(KEY_FILE).metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+
+    #[test]
+    fn only_the_owner_can_read_the_key() {
+        let (folder, ..) = issue();
+        assert_eq!(folder.path().join(KEY_FILE).metadata().unwrap().permissions().mode() & 0o077, 0);
     }
 }

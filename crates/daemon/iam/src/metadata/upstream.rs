@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::token::{MAX_TOKEN_SECONDS, TOKEN_HEADER, TOKEN_TTL_HEADER};
 use crate::Error;
 
-/// It covers the wait for a free slot, any request for a token, and the request itself.
+/// The timeout for one item. It includes waiting under `MAX_IN_FLIGHT`, and any request for a token.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// User data, the largest item, is at most 16 KiB.
 const MAX_BODY_LEN: usize = 256 << 10;

@@ -37,7 +37,7 @@ pub enum Cilium {
     #[default]
     Unread,
     Forbidden,
-    /// Every ConfigMap of that name, by namespace.
+    /// Every ConfigMap named `cilium-config`, by namespace.
     Read(BTreeMap<String, Config>),
 }
 
@@ -71,7 +71,7 @@ impl Cilium {
         }
     }
 
-    /// `installs_dnat` is false if another program, which may be Cilium, is meant to redirect.
+    /// `installs_dnat` is false if another program, which may be Cilium, is meant to redirect pods.
     pub fn path(&self, installs_dnat: bool) -> Path {
         let configs = match self {
             Self::Unread => return Path::Unguarded(format!("{CILIUM_CONFIG} has not been read yet")),
