@@ -1,4 +1,4 @@
-//! Any bytes are a configuration or an error, and what we print of one reads back the same.
+//! Any input gives a configuration or an error, never a panic, and a printed configuration reads back the same.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

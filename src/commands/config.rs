@@ -9,7 +9,7 @@ use super::{finish, print, print_aside};
 pub enum Command {
     /// Print the effective configuration and any warnings; exit 1 if the file cannot be used
     Check {
-        /// A KubeProxyConfiguration, alone or within a ConfigMap or a kubeadm configuration
+        /// A KubeProxyConfiguration, alone or within a ConfigMap or a kubeadm configuration; - for standard input
         file: PathBuf,
         /// The form of the output
         #[arg(short, long, value_enum, default_value_t = Format::Yaml)]
@@ -28,7 +28,15 @@ pub fn run(Command::Check { file, output }: &Command) -> ExitCode {
 }
 
 fn check(file: &Path, format: Format) -> anyhow::Result<()> {
-    let loaded = proxy_config::check(file)?;
+    let loaded = if file == "-" {
+        const NAME: &str = "standard input";
+        proxy_config::check_bytes(
+            &yaml::read_file_up_to("/dev/stdin".as_ref(), NAME, yaml::MAX_BYTES)?,
+            NAME,
+        )?
+    } else {
+        proxy_config::check(file)?
+    };
     loaded.warnings.iter().for_each(|warning| print_aside(format_args!("warning: {warning}")));
     print(&match format {
         Format::Yaml => loaded.config.to_yaml(),

@@ -1,8 +1,6 @@
-//! What the operator's commands read from files and write to terminals.
+//! What the operator's commands write to terminals.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use ops::files;
@@ -44,64 +42,5 @@ fn a_shell_reads_a_quoted_word_back() {
         assert_eq!(printable(&word), word);
         let output = Command::new("bash").args(["-c", &format!("printf '<%s>' {word}")]).output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stdout), format!("<{text}>"));
-    }
-}
-
-fn read(folder: &Path, content: &str) -> Result<Vec<files::Object>, files::Error> {
-    fs::write(folder.join("a.yaml"), content).unwrap();
-    files::read(&[folder.join("a.yaml")])
-}
-
-#[test]
-fn folders_documents_and_lists_are_flattened() {
-    let folder = tempfile::tempdir().unwrap();
-    let list = "kind: Pod\n---\nkind: List\nitems:\n- kind: Node\n- {kind: ServiceList, apiVersion: v1, items: [{a: 1}]}";
-    for (name, content) in [
-        ("b.YML", list),
-        ("a/c.json", r#"[{"kind": "ConfigMap"}]"#),
-        ("none.yaml", "kind: List\nitems: null"),
-        ("values.yaml", "replicas: 2"),
-        (".git/d.yaml", "kind: ["),
-        ("README.md", "kind: ["),
-    ] {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
-    }
-    std::os::unix::fs::symlink(folder.path(), folder.path().join("loop")).unwrap();
-    let objects = files::read(&[folder.path().to_owned()]).unwrap();
-    let root = folder.path().to_str().unwrap();
-    let found = Vec::from_iter(objects.iter().map(|it| it.place().replace(root, it.kind())));
-    assert_eq!(found, ["ConfigMap/a/c.json:1", "Pod/b.YML:1", "Node/b.YML:5", "Service/b.YML:6"]);
-    assert_eq!(objects[3].value["apiVersion"], "v1");
-}
-
-#[test]
-fn a_large_list_is_read_but_aliases_do_not_get_the_room() {
-    let folder = tempfile::tempdir().unwrap();
-    let item = format!("- {{kind: Node, a: [{}], b: {}}}\n", "10, ".repeat(100), "x".repeat(2000));
-    let list = format!("kind: List\nitems:\n{}", item.repeat(2100));
-    assert!(list.len() > yaml::MAX_BYTES);
-    assert_eq!(read(folder.path(), &list).unwrap().len(), 2100);
-
-    let levels =
-        (1..7).map(|level| format!("a{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(10)));
-    let error =
-        read(folder.path(), &format!("kind: Pod\na0: &a0 x\n{}", String::from_iter(levels))).unwrap_err();
-    assert!(error.to_string().contains("limit of 200000 values"), "{error}");
-}
-
-#[test]
-fn a_bad_file_is_told_with_its_name_and_mend() {
-    let folder = tempfile::tempdir().unwrap();
-    for (content, phrase) in [
-        ("# nothing", "a.yaml: holds no Kubernetes object"),
-        ("NAME READY", "a.yaml: line 1: this is not a Kubernetes object"),
-        ("kind: PodList\nitems: [7]", "line 2: this is not a Kubernetes object"),
-        ("kind: daemonset", "write DaemonSet"),
-        ("kind: Pod\n\"\\e\": 1\n\"\\e\": 2", "line 3: \\u{1b} comes twice"),
-    ] {
-        let error = read(folder.path(), content).unwrap_err().to_string();
-        assert!(error.contains(phrase), "{error}");
     }
 }

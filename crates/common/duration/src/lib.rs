@@ -1,4 +1,4 @@
-//! Durations as Go writes them.
+//! Durations as Go's `time.ParseDuration` reads them and `Duration.String` writes them.
 
 use std::fmt;
 use std::time::Duration;
@@ -9,15 +9,15 @@ const SECOND: u64 = 1000 * MILLISECOND;
 const MINUTE: u64 = 60 * SECOND;
 const HOUR: u64 = 60 * MINUTE;
 
-/// Signed nanoseconds. A negative value parses, so that only the fields in use are rejected for it.
+/// A count of nanoseconds. It may be negative, since kube-proxy accepts that in the fields that it does not use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GoDuration(pub i64);
 
 impl GoDuration {
-    /// No time.
+    /// A duration of zero.
     pub const ZERO: Self = Self(0);
 
-    /// So many seconds.
+    /// A duration of whole seconds.
     pub const fn seconds(seconds: i64) -> Self {
         Self(seconds * SECOND as i64)
     }
@@ -41,12 +41,13 @@ impl GoDuration {
         }
     }
 
-    /// Nothing if it is negative.
+    /// The same duration, or `None` if it is negative.
     pub fn to_std(self) -> Option<Duration> {
         u64::try_from(self.0).ok().map(Duration::from_nanos)
     }
 }
 
+/// One part of a duration, such as `1.5` and `h`, in nanoseconds.
 fn nanoseconds(number: &str, unit: &str) -> Option<u64> {
     let unit = match unit {
         "ns" => 1,

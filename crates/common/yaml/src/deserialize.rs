@@ -1,81 +1,94 @@
-//! From a tree to a serde type, with errors that give the place but never the value.
+//! Converts a tree to a serde type, with errors that give the line and the path but never the value.
+//!
+//! serde-saphyr cannot fill the type directly: it would read `123` as a string and refuse a null field,
+//! and Kubernetes does the opposite of both.
 
 use std::fmt;
 
 use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, Deserializer, Expected, IntoDeserializer, Unexpected, Visitor};
 
-use crate::{Node, Value};
+use crate::tree::{Node, Value};
 
-/// A value of the wrong shape. Displays as `line 7: users[0].name: expected a string, found a list`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A value of the wrong type. Displays as `line 7: users[0].name: expected a string, found a list`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}{problem}")]
 pub struct FieldError {
-    place: Option<(usize, String)>,
+    /// The line and the path, each followed by a colon. Empty until a [`Field`] fills it in.
+    place: String,
     problem: String,
+    /// Whether a type's own `Deserialize` wrote `problem`, which may then quote the value.
+    is_custom: bool,
 }
 
 impl FieldError {
-    fn new(problem: String) -> Self {
-        Self { place: None, problem }
+    fn expected(what: impl fmt::Display) -> Self {
+        Self { place: String::new(), problem: format!("expected {what}"), is_custom: false }
     }
 }
 
-impl fmt::Display for FieldError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Some((line, path)) if path.is_empty() => write!(f, "line {line}: {}", self.problem),
-            Some((line, path)) => write!(f, "line {line}: {path}: {}", self.problem),
-            None => f.write_str(&self.problem),
-        }
-    }
-}
-
-impl std::error::Error for FieldError {}
-
-/// serde's own wording quotes the value, so each message that would is replaced.
+/// serde's default messages quote the value, so those are replaced.
 impl de::Error for FieldError {
     fn custom<T: fmt::Display>(message: T) -> Self {
-        Self::new(message.to_string())
+        Self { place: String::new(), problem: message.to_string(), is_custom: true }
     }
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
-        let found = match found {
-            Unexpected::Bool(_) => "a boolean",
-            Unexpected::Signed(_) | Unexpected::Unsigned(_) | Unexpected::Float(_) => "a number",
-            Unexpected::Str(_) | Unexpected::Char(_) => "a string",
-            Unexpected::Seq => "a list",
-            Unexpected::Map => "a mapping",
-            Unexpected::Unit | Unexpected::Option => "null",
-            _ => "something else",
-        };
         let expected = in_plain_words(expected);
-        let needs_quotes = expected == "a string" && matches!(found, "a boolean" | "a number");
-        let mend = if needs_quotes { "; put it in quotes" } else { "" };
-        Self::new(format!("expected {expected}, found {found}{mend}"))
+        let (found, fix) = match found {
+            Unexpected::Str(_) if expected == WHOLE_NUMBER || expected == "a boolean" => {
+                return Self::expected(format_args!("{expected} without quotes, found a string"));
+            }
+            Unexpected::Str(_) => ("a string", ""),
+            Unexpected::Bool(_) => ("a boolean", "; put it in quotes"),
+            Unexpected::Signed(_) | Unexpected::Float(_) => ("a number", "; put it in quotes"),
+            Unexpected::Seq => ("a list", ""),
+            Unexpected::Map => ("a mapping", ""),
+            _ => ("null", ""),
+        };
+        Self::expected(format_args!(
+            "{expected}, found {found}{}",
+            if expected == "a string" { fix } else { "" }
+        ))
     }
 
-    fn invalid_value(_: Unexpected<'_>, expected: &dyn Expected) -> Self {
-        Self::new(format!("expected {}", in_plain_words(expected)))
+    fn invalid_value(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        let range =
+            if matches!(found, Unexpected::Signed(_)) { ", found one that is out of range" } else { "" };
+        Self::expected(in_plain_words(expected) + range)
     }
 
     fn unknown_variant(_: &str, expected: &'static [&'static str]) -> Self {
-        Self::new(format!("expected one of {}", expected.join(", ")))
+        Self::expected(format_args!("one of {}", expected.join(", ")))
     }
 }
 
+const WHOLE_NUMBER: &str = "a whole number";
+
+/// Translates the names that serde, jiff and k8s-openapi give to their types.
 fn in_plain_words(expected: &dyn Expected) -> String {
-    match expected.to_string() {
-        rust if rust.starts_with("struct ") || rust == "a map" => "a mapping".to_owned(),
-        rust if rust == "a sequence" => "a list".to_owned(),
+    match expected.to_string().as_str() {
+        "i8" | "i16" | "i32" | "i64" | "u8" | "u16" | "u32" | "u64" | "usize" => WHOLE_NUMBER,
+        "f32" | "f64" => "a number",
+        "a map" => "a mapping",
+        "a sequence" => "a list",
+        "IntOrString" => "a whole number or a string",
+        "Quantity" => "a quantity, such as 100m or 64Mi",
+        "a timestamp string" => "a time, such as 2024-01-31T12:00:00Z",
         other => other,
     }
+    .to_owned()
 }
 
-pub(crate) fn from_node<T: DeserializeOwned>(node: &Node) -> Result<T, FieldError> {
-    let root = Field { node, path: String::new() };
-    root.locate(T::deserialize(root.clone()))
+impl Node {
+    /// Converts the tree into `T`. A null value counts as an absent key.
+    pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T, FieldError> {
+        let root = Field { node: self, path: String::new() };
+        root.locate(T::deserialize(root.clone()))
+    }
 }
 
+/// A node, and its path from the root.
 #[derive(Clone)]
 struct Field<'a> {
     node: &'a Node,
@@ -83,10 +96,13 @@ struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    /// The innermost field that sees an error claims it.
+    /// Gives an error this field's line and path, unless a field further in has already given its own.
     fn locate<T>(&self, result: Result<T, FieldError>) -> Result<T, FieldError> {
         result.map_err(|mut error| {
-            error.place.get_or_insert_with(|| (self.node.line(), self.path.clone()));
+            if error.place.is_empty() {
+                let colon = if self.path.is_empty() { "" } else { ": " };
+                error.place = format!("line {}: {}{colon}", self.node.line, self.path);
+            }
             error
         })
     }
@@ -120,14 +136,19 @@ impl<'de> Deserializer<'de> for Field<'de> {
     type Error = FieldError;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, FieldError> {
-        self.locate(match self.node.value() {
+        self.locate(match &self.node.value {
             Value::Null => visitor.visit_unit(),
             Value::Bool(boolean) => visitor.visit_bool(*boolean),
             Value::Integer(integer) => visitor.visit_i64(*integer),
             Value::Float(float) => visitor.visit_f64(*float),
-            Value::String(text) => visitor.visit_borrowed_str(text),
+            Value::String(text) => {
+                let expected = in_plain_words(&visitor);
+                let redact =
+                    |error: FieldError| if error.is_custom { FieldError::expected(expected) } else { error };
+                visitor.visit_borrowed_str(text).map_err(redact)
+            }
             Value::Sequence(_) => self.items().deserialize_any(visitor),
-            Value::Mapping(_) => self.entries().deserialize_any(visitor),
+            Value::Mapping(..) => self.entries().deserialize_any(visitor),
         })
     }
 
@@ -149,10 +170,12 @@ impl<'de> Deserializer<'de> for Field<'de> {
         _: &[&str],
         visitor: V,
     ) -> Result<V::Value, FieldError> {
-        match self.node.value() {
-            // serde would fill the fields from the items, by position.
-            Value::Sequence(_) => self.locate(Err(de::Error::invalid_type(Unexpected::Seq, &visitor))),
-            _ => self.deserialize_any(visitor),
+        // Given a list, serde would fill the fields from the items, by position.
+        match &self.node.value {
+            Value::Mapping(..) => self.deserialize_any(visitor),
+            other => {
+                self.locate(Err(FieldError::expected(format_args!("a mapping, found {}", other.type_name()))))
+            }
         }
     }
 
@@ -162,9 +185,9 @@ impl<'de> Deserializer<'de> for Field<'de> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, FieldError> {
-        self.locate(match self.node.value() {
+        self.locate(match &self.node.value {
             Value::String(name) => visitor.visit_enum(name.as_str().into_deserializer()),
-            Value::Mapping(_) => visitor.visit_enum(MapAccessDeserializer::new(self.entries())),
+            Value::Mapping(..) => visitor.visit_enum(MapAccessDeserializer::new(self.entries())),
             _ => Err(de::Error::unknown_variant("", variants)),
         })
     }

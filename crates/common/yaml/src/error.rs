@@ -1,15 +1,21 @@
 //! Why a file could not be read.
 
+use std::io;
 use std::path::Path;
-use std::{fmt, io};
 
-use granit_parser::ErrorKind;
+use serde_saphyr::ExternalMessageSource;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::granit_parser::ErrorKind;
 
-use crate::MAX_DEPTH;
-use crate::text::NO_BREAK_SPACE;
+use crate::deserialize::FieldError;
+use crate::limits::{MAX_BYTES, MAX_DEPTH, MAX_NODES};
 
-/// A file that could not be read. Displays as `FILE:LINE: cause; mend`.
-#[derive(Debug)]
+pub(crate) const NO_BREAK_SPACE: char = '\u{a0}';
+pub(crate) const TYPOGRAPHIC_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];
+
+/// A file that could not be read. Displays as `FILE:LINE: cause; fix`.
+#[derive(Debug, thiserror::Error)]
+#[error("{name}{}: {cause}", .line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct Error {
     name: String,
     line: Option<usize>,
@@ -32,18 +38,7 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.name, self.cause),
-            None => write!(f, "{}: {}", self.name, self.cause),
-        }
-    }
-}
-
-impl std::error::Error for Error {}
-
-/// What is wrong with a file, and how to mend it.
+/// What is wrong with a file, and how to fix it.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Cause {
@@ -61,21 +56,33 @@ pub enum Cause {
     #[error("cannot be read: {0}")]
     Io(io::Error),
     #[error(transparent)]
-    Field(crate::FieldError),
+    Field(FieldError),
     #[error("is larger than the limit of {} MiB; check that this is the right file", .0 >> 20)]
     TooLarge(usize),
-    #[error("is not a text file; expected YAML or JSON")]
+    #[error(
+        "has zero bytes, so it is not text, or is UTF-32, or UTF-16 without a byte-order mark; save it as UTF-8"
+    )]
     Binary,
-    #[error("a value is not valid Unicode; save the file as UTF-8")]
+    #[error("is not valid UTF-8, nor UTF-16 with a byte-order mark; save the file as UTF-8")]
     Encoding,
+    #[error("has a no-break space as indentation or after a colon; replace it with a plain space")]
+    NoBreakSpace,
+    #[error(
+        "has typographic quotes, which YAML and JSON do not take for quotes; replace them with plain ones"
+    )]
+    TypographicQuotes,
     #[error("is nested deeper than the limit of {MAX_DEPTH} levels; check that this is the right file")]
     TooDeep,
     #[error(
-        "holds more than the limit of {values} values or {} MiB once aliases are expanded; \
-         remove what is not needed",
-        .bytes >> 20
+        "holds more than the limit of {MAX_NODES} keys and values, with aliases expanded; check that this is the right file"
     )]
-    TooManyValues { values: usize, bytes: usize },
+    TooManyValues,
+    #[error(
+        "has an object with more than the limit of {MAX_NODES} keys and values, with aliases expanded; check that this is the right file"
+    )]
+    ObjectTooLarge,
+    #[error("has anchors and aliases that expand to more than {MAX_NODES} values or {} MiB; write the values out", MAX_BYTES >> 20)]
+    TooManyAliases,
     #[error("is not valid YAML or JSON: {0}")]
     Syntax(String),
 }
@@ -95,31 +102,65 @@ impl Cause {
         Self::Syntax(problem.to_owned())
     }
 
-    /// A mistake of copying and pasting, which the parser describes badly and often a line or two late.
+    /// The mistake of copying and pasting in a line near a syntax error, if there is one.
     pub(crate) fn pasted(line: &str) -> Option<Self> {
-        let line = line.trim_start();
-        let problem = if line.starts_with("```") {
-            "a Markdown code fence was copied with the text; remove it"
-        } else if line.starts_with("//") || line.starts_with("/*") {
-            "neither has // or /* comments; remove the line or start it with #"
-        } else if line.split_once(':').is_some_and(|(_, value)| value.starts_with(NO_BREAK_SPACE)) {
-            "a no-break space follows the colon; replace it with a plain space"
-        } else {
-            return None;
+        let line = line.trim_start_matches([' ', '\t']);
+        let value = line.split_once(':').map_or("", |(_, value)| value);
+        let starts_with = |characters: &[char]| {
+            [line, value].iter().any(|it| it.trim_start_matches(' ').starts_with(characters))
         };
-        Some(Self::syntax(problem))
+        if line.starts_with("```") {
+            Some(Self::syntax("a Markdown code fence was copied with the text; remove it"))
+        } else if line.starts_with("//") || line.starts_with("/*") {
+            Some(Self::syntax("neither has // or /* comments; remove the line or start it with #"))
+        } else if starts_with(&[NO_BREAK_SPACE]) {
+            Some(Self::NoBreakSpace)
+        } else {
+            starts_with(&TYPOGRAPHIC_QUOTES).then_some(Self::TypographicQuotes)
+        }
     }
 
-    pub(crate) fn from_parser(kind: &ErrorKind) -> Self {
+    /// The library's own messages may quote the input, so only those that are known not to are passed on.
+    pub(crate) fn from_library(error: &serde_saphyr::Error) -> Self {
+        use serde_saphyr::Error::*;
+        match error {
+            AliasError { error, .. } => Self::from_library(error),
+            Budget { breach: BudgetBreach::Depth { .. }, .. } | AliasReplayStackDepthExceeded { .. } => {
+                Self::TooDeep
+            }
+            Budget { breach: BudgetBreach::Nodes { .. }, .. } => Self::TooManyValues,
+            Budget { .. } | AliasReplayLimitExceeded { .. } => Self::TooManyAliases,
+            SerdeInvalidLength { .. } => Self::ObjectTooLarge,
+            UnknownAnchor { .. } | RecursiveReferencesRequireWeakTypes { .. } => Self::syntax(
+                "an alias has no complete anchor before it; put a value that starts with * in quotes",
+            ),
+            InvalidBinaryBase64 { .. } | BinaryNotUtf8 { .. } => {
+                Self::syntax("a !!binary value is not text in base64; write it as a plain string")
+            }
+            ExternalMessage { source, .. } if let ExternalMessageSource::Parser(error) = &**source => {
+                Self::from_parser(error.kind())
+            }
+            _ => Self::syntax("a value cannot be read; check its !!tag, indentation, quotes and brackets"),
+        }
+    }
+
+    fn from_parser(kind: &ErrorKind) -> Self {
+        use ErrorKind::*;
         match kind {
-            ErrorKind::RecursionLimitExceeded => Self::TooDeep,
-            ErrorKind::TabNotAllowed
-            | ErrorKind::TabInBlockIndentation
-            | ErrorKind::TabInIndentation
-            | ErrorKind::TabInPlainScalar
-            | ErrorKind::TabAtBlockScalarStart => Self::syntax("a tab is used to indent; use spaces"),
-            // The parser's own message would quote the character.
-            ErrorKind::UnexpectedCharacter { .. } => {
+            RecursionLimitExceeded => Self::TooDeep,
+            TabNotAllowed
+            | TabInBlockIndentation
+            | TabInIndentation
+            | TabInPlainScalar
+            | TabAtBlockScalarStart => Self::syntax("a tab is used to indent; use spaces"),
+            BomInsideDocument => Self::syntax(
+                "a byte-order mark is inside a document; remove it, or put --- between joined files",
+            ),
+            // The parser's message would quote the character.
+            UnexpectedCharacter { character } if character.is_control() => {
+                Self::syntax("a control character is not allowed here; remove it")
+            }
+            UnexpectedCharacter { .. } => {
                 Self::syntax("a character is not allowed here; remove it or put the value in quotes")
             }
             other => Self::Syntax(format!("{other}; check the indentation, quotes and brackets")),

@@ -1,12 +1,8 @@
-//! From JSON values to YAML that every reader of YAML 1.1 or 1.2 takes for the same values.
+//! Writes YAML that kubectl reads back as the same values.
 
+use serde::{Serialize, Serializer};
 use serde_json::Value;
-
-use crate::Node;
-use crate::text::NO_BREAK_SPACE;
-
-/// Readers look no further than 1024 characters for the colon after a key.
-const LONGEST_IMPLICIT_KEY: usize = 1000;
+use serde_saphyr::DoubleQuoted;
 
 /// One document in kubectl's layout, with keys in their given order and a final newline.
 ///
@@ -16,97 +12,27 @@ const LONGEST_IMPLICIT_KEY: usize = 1000;
 /// assert_eq!(yaml::to_yaml(&object), yaml);
 /// ```
 pub fn to_yaml(value: &Value) -> String {
-    let mut output = String::new();
-    match value {
-        // A block needs a parent to be indented from.
-        Value::String(text) => output = one_line(text) + "\n",
-        _ => write(&mut output, value, 0),
-    }
-    output
+    // Long lines are not folded, so that a value can be searched for and a diff shows it whole.
+    let options = serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX };
+    // JSON is YAML too, should the library ever refuse a value.
+    serde_saphyr::to_string_with_options(&Quoting(value), options).unwrap_or_else(|_| format!("{value:#}\n"))
 }
 
-/// Continues the current line, and indents further ones by `indent`.
-fn write(output: &mut String, value: &Value, indent: usize) {
-    let margin = " ".repeat(indent);
-    let margins = std::iter::once("").chain(std::iter::repeat(margin.as_str()));
-    match value {
-        Value::Object(entries) if !entries.is_empty() => {
-            for ((key, value), start) in entries.iter().zip(margins) {
-                match one_line(key) {
-                    key if key.len() > LONGEST_IMPLICIT_KEY => {
-                        output.extend([start, "? ", &key, "\n", &margin])
-                    }
-                    key => output.extend([start, &key]),
-                }
-                let (separator, indent) = match value {
-                    Value::Object(inner) if !inner.is_empty() => (format!(":\n{margin}  "), indent + 2),
-                    Value::Array(inner) if !inner.is_empty() => (format!(":\n{margin}"), indent),
-                    _ => (": ".to_owned(), indent + 2),
-                };
-                output.push_str(&separator);
-                write(output, value, indent);
+/// Quotes each string that starts with white space, since the library would write some as a `|` block,
+/// whose indentation libyaml then misjudges.
+struct Quoting<'a>(&'a Value);
+
+impl Serialize for Quoting<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::String(text) if text.starts_with(char::is_whitespace) => {
+                DoubleQuoted(text).serialize(serializer)
             }
-        }
-        Value::Array(items) if !items.is_empty() => {
-            for (item, start) in items.iter().zip(margins) {
-                output.extend([start, "- "]);
-                write(output, item, indent + 2);
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Quoting)),
+            Value::Object(entries) => {
+                serializer.collect_map(entries.iter().map(|(key, it)| (key, Quoting(it))))
             }
+            other => other.serialize(serializer),
         }
-        Value::String(text) if fits_a_block(text) => write_block(output, text, &margin),
-        Value::String(text) => output.extend([&one_line(text), "\n"]),
-        _ => output.extend([&value.to_string(), "\n"]),
     }
-}
-
-fn write_block(output: &mut String, text: &str, margin: &str) {
-    output.push_str(match text.len() - text.trim_end_matches('\n').len() {
-        0 => "|-\n",
-        1 => "|\n",
-        _ => "|+\n",
-    });
-    for line in text.lines() {
-        output.extend([if line.is_empty() { "" } else { margin }, line, "\n"]);
-    }
-}
-
-/// A block has no escapes, and takes its indentation from its first line.
-fn fits_a_block(text: &str) -> bool {
-    let is_literal = |c: char| match c {
-        '\n' | '\t' => true,
-        // Line breaks in YAML 1.1, and what readers refuse, drop or take for indentation.
-        '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' | NO_BREAK_SPACE => false,
-        _ => !c.is_control(),
-    };
-    text.contains('\n') && !text.starts_with(char::is_whitespace) && text.chars().all(is_literal)
-}
-
-fn one_line(text: &str) -> String {
-    if needs_no_quotes(text) {
-        return text.to_owned();
-    }
-    let escaped = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        '\n' => "\\n".to_owned(),
-        ' '..='~' => c.to_string(),
-        _ if c.is_alphanumeric() => c.to_string(),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    };
-    format!("\"{}\"", text.chars().map(escaped).collect::<String>())
-}
-
-fn needs_no_quotes(text: &str) -> bool {
-    let is_simple = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '/')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "/.,:-_".contains(c));
-    let reads_back = |nodes: Vec<Node>| nodes.first().and_then(Node::as_str) == Some(text);
-    is_simple && !may_be_typed(text) && crate::parse(text.as_bytes(), "").is_ok_and(reads_back)
-}
-
-/// What we read as text, but other readers as a date, or a number in base 60 or beyond 64 bits.
-fn may_be_typed(text: &str) -> bool {
-    let text = text.replace('_', "").to_ascii_lowercase();
-    let is_numeric = text.starts_with(|c: char| c.is_ascii_digit())
-        && text.chars().all(|c| c.is_ascii_digit() || ":-.etz".contains(c))
-        && text.matches('.').count() <= 1;
-    is_numeric || ["0x", "0o", "0b"].iter().any(|base| text.starts_with(base))
 }

@@ -5,10 +5,15 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use yaml::{Cause, Duplicate, MAX_DEPTH, Node};
+use yaml::tree::{Duplicate, Node};
+use yaml::{Cause, MAX_DEPTH, Source};
+
+fn parse(bytes: &[u8], name: &str) -> Result<Vec<Node>, yaml::Error> {
+    Source::new(bytes, name).documents()
+}
 
 fn first(text: impl AsRef<[u8]>) -> Node {
-    yaml::parse(text.as_ref(), "file").unwrap().remove(0)
+    parse(text.as_ref(), "file").unwrap().remove(0)
 }
 
 fn as_json(text: impl AsRef<[u8]>) -> Value {
@@ -16,46 +21,61 @@ fn as_json(text: impl AsRef<[u8]>) -> Value {
 }
 
 fn refusal(text: impl AsRef<[u8]>) -> yaml::Error {
-    yaml::parse(text.as_ref(), "file").unwrap_err()
+    parse(text.as_ref(), "file").unwrap_err()
+}
+
+fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(bytes).collect()
 }
 
 #[test]
-fn every_encoding_and_line_end_gives_the_same_tree_and_lines() {
+fn utf8_and_marked_utf16_give_the_same_tree_and_lines_with_any_line_end() {
     let yaml = "# café\nname: nœud\nlist:\n  - 1\n";
     let json = "{\n\t\"name\":\t\"n\\u0153ud\",\n\t\"list\": [\n\t\t1]\n}\n";
-    let pasted = yaml.replace("  ", "\u{a0}\u{a0}");
-    let encodings: [fn(&str) -> Vec<u8>; 5] = [
-        |text| text.into(),
-        |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        |text| text.chars().map(u32::from).flat_map(u32::to_le_bytes).collect(),
-        |text| text.chars().map(u32::from).flat_map(u32::to_be_bytes).collect(),
-    ];
-    for source in [yaml, json, &pasted] {
-        for line_end in ["\n", "\r\n", "\r", "\r\r\n"] {
-            for (mark, tail) in [("", ""), ("\u{feff}", ""), ("", "\0\0"), ("\u{feff}", "\u{1a}")] {
-                let text = format!("{mark}{}{tail}", source.replace('\n', line_end));
-                for bytes in encodings.map(|encode| encode(&text)) {
-                    assert_eq!(as_json(&bytes), json!({"name": "nœud", "list": [1]}), "{text:?}");
-                    assert_eq!(first(&bytes).get("list").unwrap().items()[0].line(), 4, "{text:?}");
-                }
+    for source in [yaml, json] {
+        for line_end in ["\n", "\r\n", "\r"] {
+            let text = source.replace('\n', line_end);
+            let marked = format!("\u{feff}{text}");
+            let wide = [u16::to_le_bytes, u16::to_be_bytes].map(|order| utf16(&marked, order));
+            for bytes in wide.into_iter().chain([text.clone().into(), marked.into()]) {
+                assert_eq!(as_json(&bytes), json!({"name": "nœud", "list": [1]}), "{text:?}");
+                assert_eq!(first(&bytes).get("list").unwrap().items()[0].line, 4, "{text:?}");
             }
         }
     }
 }
 
 #[test]
-fn a_legacy_code_page_is_tolerated_in_comments_but_not_guessed_in_values() {
-    assert_eq!(as_json(b"# caf\xe9\na: 1"), json!({"a": 1}));
-    let error = refusal(b"a: 1\nb: caf\xe9");
-    assert!(matches!((error.line(), error.cause()), (Some(2), Cause::Encoding)), "{error}");
+fn utf16_without_a_mark_and_utf32_are_refused_by_name() {
+    let utf32 = "\u{feff}a: 1".chars().map(u32::from).flat_map(u32::to_le_bytes).collect();
+    for bytes in [utf16("a: é", u16::to_le_bytes), utf16("a: 1", u16::to_be_bytes), utf32] {
+        assert!(refusal(bytes).to_string().contains("UTF-32, or UTF-16 without a byte-order mark"));
+    }
+}
+
+#[test]
+fn a_legacy_code_page_is_refused_with_its_line() {
+    for bytes in [b"a: 1\nb: caf\xe9".as_slice(), b"a: 1\n# caf\xe9"] {
+        let error = refusal(bytes);
+        assert!(matches!((error.line(), error.cause()), (Some(2), Cause::Encoding)), "{error}");
+    }
+}
+
+#[test]
+fn text_that_only_looks_like_another_type_keeps_its_spelling() {
+    assert_eq!(as_json("é: [1234e567, yEs, 'yes', YES]"), json!({"é": ["1234e567", "yEs", "yes", true]}));
+}
+
+#[test]
+fn json_may_hold_the_control_characters_that_kubectl_leaves_unescaped() {
+    assert_eq!(as_json("[\"a\u{7f}\u{85}\u{9b}b\"]"), json!(["a\u{7f}\u{85}\u{9b}b"]));
 }
 
 #[test]
 fn empty_documents_are_left_out() {
-    let documents = yaml::parse("---\n# none\n---\na: 1\n...\n\u{feff}---\nb: 2\n---\n".as_bytes(), "file");
-    assert_eq!(documents.unwrap().iter().map(Node::line).collect::<Vec<_>>(), [4, 7]);
-    assert!(yaml::parse(b"", "file").unwrap().is_empty());
+    let documents = parse("---\n# none\n---\na: 1\n...\n\u{feff}---\nb: 2\n---\n".as_bytes(), "file");
+    assert_eq!(documents.unwrap().iter().map(|node| node.line).collect::<Vec<_>>(), [4, 7]);
+    assert!(parse(b"", "file").unwrap().is_empty());
 }
 
 #[test]
@@ -92,8 +112,10 @@ fn the_last_duplicate_wins_and_both_lines_are_kept() {
 
 #[test]
 fn an_embedded_file_keeps_the_outer_line_numbers() {
-    let root = first("block: |\n\n  a: 1\n  b: 2\nquoted: \"a: 1\\nb: 2\"\ntight: |-\n  a: 1\n  b: 2");
-    let line_of_b = |key| root.get(key).unwrap().parse_embedded("file").unwrap()[0].get("b").unwrap().line();
+    let text = "block: |\n\n  a: 1\n  b: 2\nquoted: \"a: 1\\nb: 2\"\ntight: |-\n  a: 1\n  b: 2";
+    let (source, root) = (Source::new(text.as_bytes(), "file"), first(text));
+    let line_of_b =
+        |key| source.embedded(root.get(key).unwrap()).documents().unwrap()[0].get("b").unwrap().line;
     assert_eq!(["block", "quoted", "tight"].map(line_of_b), [4, 5, 8]);
 }
 
@@ -110,11 +132,11 @@ fn files_past_a_limit_are_refused() {
     }
     let long_copies = format!("a: &a {}\nb: [{}]", "x".repeat(10_000), "*a,".repeat(1000));
     for text in [chain(9, 12), long_copies] {
-        assert!(matches!(refusal(text).cause(), Cause::TooManyValues { .. }));
+        assert!(matches!(refusal(text).cause(), Cause::TooManyValues | Cause::TooManyAliases));
     }
     assert!(matches!(refusal("&a [*a]").cause(), Cause::Syntax(_)));
     assert!(matches!(refusal(b"\x7fELF\x02\0\0\x01").cause(), Cause::Binary));
-    assert!(matches!(yaml::read(Path::new("/dev/zero")).unwrap_err().cause(), Cause::TooLarge(_)));
+    assert!(matches!(yaml::read_file(Path::new("/dev/zero")).unwrap_err().cause(), Cause::TooLarge(_)));
 }
 
 #[test]
@@ -124,7 +146,7 @@ fn an_unreadable_path_is_named_with_its_cause() {
     for (name, cause) in [("absent", "no such file"), ("link", "is a symbolic link"), ("", "is a directory")]
     {
         let path = directory.path().join(name);
-        let message = yaml::read(&path).unwrap_err().to_string();
+        let message = yaml::read_file(&path).unwrap_err().to_string();
         assert!(message.starts_with(&format!("{}: {cause}", path.display())), "{message}");
     }
 }
@@ -145,6 +167,11 @@ fn mistakes_of_pasting_are_named() {
     for (text, line, cause) in [
         ("```yaml\na: 1\n```", 1, "Markdown code fence"),
         ("a:\u{a0}1\nb: 2", 1, "no-break space"),
+        ("a:\n\u{a0}\u{a0}b: 1", 2, "no-break space"),
+        ("a:\n  b: 1\n\u{a0}\u{a0}- c", 3, "no-break space"),
+        ("{\n“a”: 1}", 2, "typographic quotes"),
+        ("a: “b: c”", 1, "typographic quotes"),
+        ("a:\n\tb: 1", 2, "a tab"),
         ("// note\n{\n\"a\": 1}", 1, "comments"),
     ] {
         let error = refusal(text);
@@ -176,7 +203,7 @@ fn null_counts_as_absent() {
 #[test]
 fn field_errors_give_line_path_and_expectation_without_the_value() {
     for (field, expected) in [
-        ("admin: hunter2", "admin: expected a boolean, found a string"),
+        ("admin: hunter2", "admin: expected a boolean without quotes, found a string"),
         ("name: 1234", "name: expected a string, found a number; put it in quotes"),
         ("shell: hunter2", "shell: expected one of Bash"),
         ("friends: [[hunter2]]", "friends[0]: expected a mapping, found a list"),
@@ -197,8 +224,8 @@ fn damaged_files_are_read_or_refused_with_a_line_inside_the_file() {
             bytes[random.usize(..seed.len())] = byte;
         }
         let lines = 1..=2 + bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
-        match yaml::parse(&bytes, "file") {
-            Ok(documents) => assert!(documents.iter().all(|node| lines.contains(&node.line()))),
+        match parse(&bytes, "file") {
+            Ok(documents) => assert!(documents.iter().all(|node| lines.contains(&node.line))),
             Err(error) => assert!(error.line().is_none_or(|line| lines.contains(&line)), "{error}"),
         }
     }

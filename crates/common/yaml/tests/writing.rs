@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 #[rustfmt::skip]
 const PIECES: &[&str] = &[
-    "\n", "\n", "\n", "\n\n", "\r", "\r\n", "\t", " ", "  ", "a", "word", "é", "😀", "\0", "\u{1a}", "\u{1b}", "\u{7f}",
+    "\n", "\n", "\n", "\n\n", "\r", "\r\n", "\t", " ", "  ", "a", "word", "é", "“", "😀", "\0", "\u{1a}", "\u{1b}", "\u{7f}",
     "\u{85}", "\u{a0}", "\u{2028}", "\u{2029}", "\u{feff}", "\u{fffd}", "\u{ffff}", "#", " #", ":", ": ", "-", "- ",
     "---", "...", "?", "|", ">", "'", "\"", "\\", "&a", "*a", "!!", "%", "@", "`", "{", "}", "[", "]", ",", "<<", "=",
     "~", "null", "y", "No", "on", "true", "0", "1", "08", "0x", "0b", "0o", "FFFFFFFFFFFFFFFF", "_", ".", "e", "e9",
@@ -30,13 +30,24 @@ fn value(random: &mut Rng, depth: u8) -> Value {
     }
 }
 
+/// Whether a key starts as only a mistake of pasting does. kubectl reads such a key, but our reader refuses it.
+fn has_pasted_key(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_pasted_key),
+        Value::Object(entries) => {
+            entries.iter().any(|(key, it)| key.starts_with(['\u{a0}', '“']) || has_pasted_key(it))
+        }
+        _ => false,
+    }
+}
+
 #[test]
 fn any_value_reads_back() {
     let mut random = Rng::with_seed(1);
-    for _ in 0..5000 {
-        let value = value(&mut random, 3);
+    for value in std::iter::repeat_with(|| value(&mut random, 3)).filter(|it| !has_pasted_key(it)).take(5000)
+    {
         let yaml = yaml::to_yaml(&value);
-        let read = yaml::parse(yaml.as_bytes(), "").map(|all| all[0].deserialize::<Value>().unwrap());
+        let read = yaml::documents::<Value>(yaml.as_bytes(), "").map(|mut all| all.remove(0));
         assert_eq!(read.map_err(|error| error.to_string()), Ok(value), "{yaml}");
     }
 }

@@ -9,7 +9,7 @@ pub(crate) fn ip(text: &str) -> Option<IpAddr> {
     as_written(text).map(|ip| ip.to_canonical())
 }
 
-/// Host bits are allowed, and cleared.
+/// Host bits are allowed, and are cleared: `198.18.3.4/15` is `198.18.0.0/15`.
 pub(crate) fn cidr(text: &str) -> Option<IpNet> {
     let (address, length) = text.split_once('/')?;
     IpNet::new(as_written(address)?, decimal(length)?).ok().map(|network| network.trunc())
@@ -25,7 +25,7 @@ pub(crate) fn socket(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip(host)?, decimal(port).filter(|&port| port != 0)?))
 }
 
-/// Adds `port` to a bare IP address, keeping its spelling. Nothing for any other text.
+/// Adds `port` to a bare IP address, keeping its spelling. `None` for any other text.
 pub(crate) fn with_port(text: &str, port: i32) -> Option<String> {
     ip(text)?;
     Some(if text.contains(':') { format!("[{text}]:{port}") } else { format!("{text}:{port}") })

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::fields::{Field, Fields};
-use crate::{gates, media_type};
+use crate::media_type;
 
 /// Valid settings. Each accessor reads the section that belongs to the mode.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,7 +42,8 @@ pub enum Mode {
 /// How to tell that a packet comes from a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LocalDetector {
-    /// By source, with at most one range for each family. A family without one has no detector.
+    /// By source address, with at most one range for each IP family. In a family without a range, no
+    /// packet counts as a pod's.
     ClusterCidr(Vec<IpNet>),
     /// By source, within the Node's `podCIDRs`.
     NodeCidr,
@@ -55,9 +56,9 @@ pub enum LocalDetector {
 /// The local addresses on which NodePorts answer. [`Config::localhost_node_ports`] decides for loopback.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NodePortAddresses {
-    /// Every one.
+    /// Every local address.
     All,
-    /// The union of two sets. A family that has nothing in either is not restricted.
+    /// The addresses that either field selects. An IP family in which neither selects any is not restricted.
     Only {
         /// The Node's primary IP of each family, unless that is loopback.
         primary: bool,
@@ -66,7 +67,7 @@ pub enum NodePortAddresses {
     },
 }
 
-/// The conntrack sysctls. `None` leaves one as it is.
+/// The conntrack sysctls. `None` leaves a sysctl as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conntrack {
     /// See [`Self::max`].
@@ -94,6 +95,15 @@ impl Conntrack {
 }
 
 impl Mode {
+    /// The fields that hold the mode's sync period and its minimum sync period.
+    pub(crate) fn period_fields(self) -> [Field; 2] {
+        match self {
+            Self::Iptables => [Field::IptablesSync, Field::IptablesMinSync],
+            Self::Ipvs => [Field::IpvsSync, Field::IpvsMinSync],
+            Self::Nftables => [Field::NftablesSync, Field::NftablesMinSync],
+        }
+    }
+
     /// The name in a file or flag.
     pub fn name(self) -> &'static str {
         match self {
@@ -123,11 +133,12 @@ impl Config {
 
     /// Whether all traffic to cluster IPs is masqueraded.
     pub fn masquerade_all(&self) -> bool {
-        // Validation has cleared the one that the mode does not use.
+        // Validation has cleared the field of the section that the mode does not use.
         self.fields.iptables_masquerade_all || self.fields.nftables_masquerade_all
     }
 
-    /// The retry delay, and half the health timeout. Never zero.
+    /// The delay before a failed sync is retried. The proxy is unhealthy once a change has waited twice
+    /// this long. Never zero.
     pub fn sync_period(&self) -> Duration {
         self.sync_period
     }
@@ -162,15 +173,16 @@ impl Config {
         self.mode == Mode::Iptables && self.fields.localhost_node_ports && covers_loopback
     }
 
-    /// Those of the node's primary addresses that `primary` stands for. Loopback, as one of them or as
-    /// [`Self::bind_address`], means that the family has none.
+    /// The addresses among `node_ips` that `primary` in `nodePortAddresses` stands for. An IP family has none
+    /// if its node IP, or [`Self::bind_address`], is a loopback address.
     pub fn primary_node_port_addresses(&self, node_ips: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
         let is_overridden =
             |ip: &IpAddr| self.bind_address.is_loopback() && self.bind_address.is_ipv4() == ip.is_ipv4();
         node_ips.iter().copied().filter(move |ip| !ip.is_loopback() && !is_overridden(ip))
     }
 
-    /// Binds nothing. Unless it is unspecified, it replaces the Node's primary IP.
+    /// `bindAddress`. Despite its name nothing is bound to it: unless it is `0.0.0.0` or `::`, it replaces
+    /// the Node's primary IP.
     pub fn bind_address(&self) -> IpAddr {
         self.bind_address
     }
@@ -214,16 +226,6 @@ impl Config {
     pub fn asks_for_json(&self) -> bool {
         let lists = [&self.fields.accept_content_types, &self.fields.content_type];
         lists.into_iter().find_map(|list| media_type::first_known(list)) == Some(media_type::JSON)
-    }
-
-    /// The `PreferSameTrafficDistribution` gate: whether endpoints' hints for nodes are followed.
-    pub fn prefer_same_traffic_distribution(&self) -> bool {
-        gates::prefer_same_traffic_distribution(&self.fields.feature_gates)
-    }
-
-    /// The `AllowServiceExternalIPs` gate: whether Services' `externalIPs` are served.
-    pub fn allow_service_external_ips(&self) -> bool {
-        gates::allow_service_external_ips(&self.fields.feature_gates)
     }
 
     /// What to pass to [`logging::init`].

@@ -5,20 +5,16 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::json;
 
+use crate::config::Config;
 use crate::fields::{Field, GROUP};
-use crate::{Config, Mode};
 
 impl Config {
-    /// The body of `/configz`. As in kube-proxy, `primary` is shown as the `node_ips` it stands for,
-    /// once there are any.
+    /// The body of `/configz`. As in kube-proxy, `primary` in `nodePortAddresses` is replaced by the
+    /// `node_ips` that it stands for, once they are known.
     pub fn configz(&self, node_ips: &[IpAddr]) -> String {
         use Field::*;
         let of = |field| self.fields.get(field).to_json();
-        let (sync, min_sync) = match self.mode {
-            self::Mode::Iptables => (IptablesSync, IptablesMinSync),
-            self::Mode::Ipvs => (IpvsSync, IpvsMinSync),
-            self::Mode::Nftables => (NftablesSync, NftablesMinSync),
-        };
+        let [sync, min_sync] = self.mode.period_fields();
         let cluster_cidrs = Some(&self.fields.cluster_cidr).filter(|list| !list.is_empty());
         let resolve = |item: &String| match item.as_str() {
             "primary" if !node_ips.is_empty() => {
@@ -50,7 +46,7 @@ impl Config {
                 "QPS": of(Qps),
                 "Burst": of(Burst),
             },
-            "Logging": self.v1alpha1()["logging"],
+            "Logging": self.v1alpha1().get("logging"),
             "HostnameOverride": of(HostnameOverride),
             "BindAddress": of(BindAddress),
             "HealthzBindAddress": of(HealthAddress),

@@ -1,5 +1,5 @@
-//! Settings on their way to a [`Config`](crate::Config): their values, where each came from, and what
-//! has been found wrong so far.
+//! The settings while they are being loaded: their values, where each came from, and the warnings and
+//! problems found so far.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -7,13 +7,12 @@ use std::fmt::Display;
 use serde_json::Value as Json;
 
 use crate::fields::{Field, Fields};
-use crate::invocation::Argument;
-use crate::report::{excerpt, quoted};
-use crate::{Error, Loaded, Warning, WarningKind};
+use crate::report::{Error, Problem, Warning, WarningKind, excerpt, quoted};
 
-/// More than there are flags, yet few enough that a runaway file cannot flood the log.
+/// Enough for a warning about every flag, yet few enough that a huge file cannot flood the log.
 const MAX_WARNINGS_OF_A_KIND: usize = 100;
 
+/// Where a value came from. Messages are sorted in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Origin {
     Line(usize),
@@ -21,29 +20,31 @@ pub(crate) enum Origin {
     Default,
 }
 
+impl Origin {
+    fn flag(self) -> Option<String> {
+        if let Self::Flag(name) = self { Some(name.to_owned()) } else { None }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Draft {
     pub(crate) fields: Fields,
+    /// The file's name, if there is a file.
     pub(crate) file: Option<String>,
     pub(crate) origins: BTreeMap<Field, Origin>,
-    /// Where each item of a file's list or mapping is, by field and by its text or key.
+    /// The line of each item of a list or mapping in the file, by field and by the item's text or key.
     pub(crate) item_lines: BTreeMap<(Field, String), usize>,
-    /// These still hold their defaults, about which there is nothing to say.
+    /// The fields whose value had the wrong type. They hold their defaults, and get no second message.
     pub(crate) unreadable: BTreeSet<Field>,
     warnings: Vec<(Origin, Warning)>,
-    problems: Vec<(Origin, String)>,
+    problems: Vec<(Origin, Problem)>,
 }
 
 impl Draft {
-    pub(crate) fn finish(mut self, arguments: &[Argument]) -> Result<Loaded, Error> {
-        self.apply_flags(arguments);
-        self.complete(arguments);
-        self.warn_about_gates();
-        self.warn_about_unhonoured();
-        match self.validate() {
-            Some(config) if self.problems.is_empty() => {
-                Ok(Loaded { config, warnings: in_order(self.warnings) })
-            }
+    /// `valid` with the warnings, unless a problem was found.
+    pub(crate) fn into_result<T>(self, valid: Option<T>) -> Result<(T, Vec<Warning>), Error> {
+        match valid {
+            Some(valid) if self.problems.is_empty() => Ok((valid, in_order(self.warnings))),
             _ => Err(Error::Invalid(in_order(self.problems))),
         }
     }
@@ -67,26 +68,29 @@ impl Draft {
     /// `predicate` completes a sentence about the setting at `path`, or about its flag.
     pub(crate) fn warn(&mut self, kind: WarningKind, origin: Origin, path: &str, predicate: impl Display) {
         let earlier = self.warnings.iter().filter(|(_, warning)| warning.kind == kind).count();
+        let sentence = self.sentence(origin, path, predicate);
         let (origin, message) = match earlier {
-            ..MAX_WARNINGS_OF_A_KIND => (origin, self.sentence(origin, path, predicate)),
-            MAX_WARNINGS_OF_A_KIND => (
-                Origin::Default,
-                format!(
-                    "further warnings like this are left out: {}",
-                    self.sentence(origin, path, predicate)
-                ),
-            ),
+            ..MAX_WARNINGS_OF_A_KIND => (origin, sentence),
+            MAX_WARNINGS_OF_A_KIND => {
+                (Origin::Default, format!("further warnings like this are left out: {sentence}"))
+            }
             _ => return,
         };
-        let flag = if let Origin::Flag(name) = origin { Some(name.to_owned()) } else { None };
-        self.warnings.push((origin, Warning { kind, message, flag }));
+        self.warnings.push((origin, Warning { kind, message, flag: origin.flag() }));
     }
 
+    /// Like [`Self::warn`], at the place where `field` was set.
+    pub(crate) fn warn_about(&mut self, kind: WarningKind, field: Field, predicate: impl Display) {
+        self.warn(kind, self.origin(field), field.path(), predicate);
+    }
+
+    /// Like [`Self::warn`], for a problem that stops the proxy.
     pub(crate) fn fail(&mut self, origin: Origin, path: &str, predicate: impl Display) {
-        self.problems.push((origin, self.sentence(origin, path, predicate)));
+        let message = self.sentence(origin, path, predicate);
+        self.problems.push((origin, Problem { message, flag: origin.flag() }));
     }
 
-    /// Records that the field's value is not what it must be.
+    /// Records that the field's value is not what it must be, and returns `None`.
     pub(crate) fn reject<T>(&mut self, field: Field, expectation: impl Display) -> Option<T> {
         if !self.unreadable.contains(&field) {
             let predicate = format!("is {}, but must be {expectation}", self.shown(field));
@@ -107,7 +111,7 @@ impl Draft {
 
 fn in_order<T: PartialEq>(mut findings: Vec<(Origin, T)>) -> Vec<T> {
     findings.sort_by_key(|(origin, _)| *origin);
-    // A repeated flag deserves one message.
+    // A flag that was given twice gets only one message.
     findings.dedup();
     findings.into_iter().map(|(_, finding)| finding).collect()
 }

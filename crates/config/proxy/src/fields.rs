@@ -3,8 +3,7 @@
 use duration::GoDuration;
 use logging::Module;
 
-use crate::collections::{Gates, List};
-use crate::value::{FieldValue, Nanoseconds, Quantity};
+use crate::value::{FieldValue, Gates, List, Nanoseconds, Quantity};
 
 pub(crate) const KIND: &str = "KubeProxyConfiguration";
 pub(crate) const GROUP: &str = "kubeproxy.config.k8s.io";
@@ -12,7 +11,8 @@ pub(crate) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 pub(crate) const HEALTH_PORT: i32 = 10256;
 pub(crate) const METRICS_PORT: i32 = 10249;
 
-/// From one table, makes a typed struct of values and an enum that names its members.
+/// Makes `Fields`, a struct with every value, and `Field`, an enum that names each member of the struct.
+/// A row is the variant, the path in the file, the member, its type, and its default unless that is the zero value.
 macro_rules! fields {
     ($($variant:ident $path:literal $name:ident: $type:ty $(= $default:expr)?;)*) => {
         #[derive(Clone, Debug, PartialEq)]
@@ -125,7 +125,7 @@ impl Field {
         Self::ALL.iter().copied().find(|field| field.path() == path)
     }
 
-    /// Whether a file's zero or false stands. Everywhere else it asks for the default.
+    /// Whether zero in a file means zero. For all other fields it means the default, as in kube-proxy.
     pub(crate) fn keeps_zero(self) -> bool {
         matches!(
             self,
@@ -140,8 +140,8 @@ impl Field {
         )
     }
 
-    /// Whether the proxy mode called `mode` takes this field's setting from this field, rather than
-    /// from its namesake in another section.
+    /// Whether the field is used in the proxy mode `mode`. The `iptables`, `ipvs` and `nftables` sections
+    /// repeat some fields, and each mode reads only one copy.
     pub(crate) fn applies_in(self, mode: &str) -> bool {
         match self {
             Self::IptablesMasqueradeAll | Self::IptablesMasqueradeBit => mode != "nftables",

@@ -1,8 +1,7 @@
 //! Reads a `KubeProxyConfiguration` into a draft.
 
-use std::path::Path;
-
-use yaml::{Entry, Node, Value};
+use yaml::Source;
+use yaml::tree::{Entry, Node, Value};
 
 use crate::draft::{Draft, Origin};
 use crate::fields::{API_VERSION, Field, Fields, GROUP, KIND, is_section};
@@ -12,6 +11,7 @@ use crate::{Error, WarningKind, suggest};
 
 const USERSPACE_ONLY: &str = "it served the userspace mode, which is gone; remove it";
 
+/// The fields that kube-proxy has removed, each with what to do instead.
 const RETIRED: &[(&str, &str)] = &[
     ("conntrack.max", "set conntrack.maxPerCore and conntrack.min instead"),
     ("resourceContainer", "the container runtime or systemd picks the cgroup; remove it"),
@@ -20,18 +20,15 @@ const RETIRED: &[(&str, &str)] = &[
 ];
 
 impl Draft {
-    pub(crate) fn from_file(path: &Path) -> Result<Self, Error> {
-        Self::from_documents(&yaml::read(path)?, &path.display().to_string())
-    }
-
-    pub(crate) fn from_documents(documents: &[Node], file: &str) -> Result<Self, Error> {
-        let (first, others) = locate(documents, file)?;
+    /// `file` is the name that messages give to `bytes`.
+    pub(crate) fn from_file(bytes: &[u8], file: &str) -> Result<Self, Error> {
+        let (first, others) = locate(&Source::new(bytes, file), file)?;
         let mut draft = Self::default();
         draft.file = Some(file.to_owned());
         for other in others {
             let predicate =
-                format!("appears again and is ignored; the one on line {} is used", first.node.line());
-            draft.warn(WarningKind::Duplicate, Origin::Line(other.node.line()), KIND, predicate);
+                format!("appears again and is ignored; the one on line {} is used", first.node.line);
+            draft.warn(WarningKind::Duplicate, Origin::Line(other.node.line), KIND, predicate);
         }
         if !first.in_kubeadm {
             draft.read_header(&first.node);
@@ -44,10 +41,10 @@ impl Draft {
         for (key, expected) in [("kind", KIND), ("apiVersion", API_VERSION)] {
             let Some(node) = root.get(key) else {
                 let predicate = format!("is missing, and taken to be {expected}; add it");
-                self.warn(WarningKind::OldShape, Origin::Line(root.line()), key, predicate);
+                self.warn(WarningKind::OldShape, Origin::Line(root.line), key, predicate);
                 continue;
             };
-            let (origin, shown) = (Origin::Line(node.line()), shown(node));
+            let (origin, shown) = (Origin::Line(node.line), shown(node));
             match node.as_str().unwrap_or_default() {
                 text if text == expected => {}
                 "componentconfig/v1alpha1" => {
@@ -71,8 +68,8 @@ impl Draft {
             match Field::at(&path) {
                 _ if entry.key.contains('.') => self.warn_about_key(entry, prefix, &path),
                 Some(field) => self.read_field(field, entry),
-                None if is_section(&path) => match entry.value.value() {
-                    Value::Null | Value::Mapping(_) => self.read_section(&entry.value, &format!("{path}.")),
+                None if is_section(&path) => match entry.value.value {
+                    Value::Null | Value::Mapping(..) => self.read_section(&entry.value, &format!("{path}.")),
                     _ => {
                         let predicate =
                             format!("is {}, but must be a mapping of fields", shown(&entry.value));
@@ -97,7 +94,7 @@ impl Draft {
         }
         self.warn_about_duplicates(node, &format!("{}.", field.path()));
         let slot = self.fields.get_mut(field);
-        if slot.read_node(node).is_err() {
+        if !slot.read_node(node) {
             let predicate =
                 format!("is {}, but must be {}{}", shown(node), slot.expectation(), hint(field, node));
             self.fail(origin, field.path(), predicate);
@@ -107,7 +104,7 @@ impl Draft {
             self.fields.reset(field);
         } else {
             self.origins.insert(field, origin);
-            let items = node.items().iter().filter_map(|item| Some((item.as_str()?, item.line())));
+            let items = node.items().iter().filter_map(|item| Some((item.as_str()?, item.line)));
             let keys = node.entries().iter().map(|entry| (entry.key.as_str(), entry.line));
             self.item_lines.extend(items.chain(keys).map(|(text, line)| ((field, text.to_owned()), line)));
         }
@@ -116,10 +113,8 @@ impl Draft {
     fn warn_about_duplicates(&mut self, mapping: &Node, prefix: &str) {
         for duplicate in mapping.duplicates() {
             let path = format!("{prefix}{}", excerpt(&duplicate.key));
-            let predicate = format!(
-                "is given twice, so all that line {} sets is dropped; keep one",
-                duplicate.dropped_line
-            );
+            let dropped = duplicate.dropped_line;
+            let predicate = format!("is given twice, so all that line {dropped} sets is dropped; keep one");
             self.warn(WarningKind::Duplicate, Origin::Line(duplicate.line), &path, predicate);
         }
     }
@@ -142,23 +137,23 @@ impl Draft {
     }
 }
 
-/// Quotes are the usual reason for a value of the wrong type.
+/// The fix for a value of the wrong type, if adding or removing quotes would make it valid.
 fn hint(field: Field, node: &Node) -> &'static str {
     let accepts = |text: &str| {
-        let documents = yaml::parse(text.as_bytes(), "").unwrap_or_default();
-        documents.first().is_some_and(|node| Fields::default().get_mut(field).read_node(node).is_ok())
+        let documents = Source::new(text.as_bytes(), "").documents().unwrap_or_default();
+        documents.first().is_some_and(|node| Fields::default().get_mut(field).read_node(node))
     };
-    match node.value() {
+    match &node.value {
         Value::String(text) if accepts(text) => "; remove the quotes",
         Value::Bool(_) | Value::Integer(_) | Value::Float(_) if accepts("text") => "; put it in quotes",
         _ => "",
     }
 }
 
-/// A value as messages show it, down to its own items.
+/// A value as messages show it. Collections inside it are shown only by their type.
 fn shown(node: &Node) -> String {
     const MOST_ITEMS: usize = 8;
-    let scalar = |node: &Node| match node.value() {
+    let scalar = |node: &Node| match &node.value {
         Value::String(text) => quoted(text),
         Value::Bool(boolean) => boolean.to_string(),
         Value::Integer(integer) => integer.to_string(),
@@ -172,9 +167,9 @@ fn shown(node: &Node) -> String {
         items.join(", ")
     };
     let pair = |entry: &Entry| format!("{}: {}", excerpt(&entry.key), scalar(&entry.value));
-    match node.value() {
+    match &node.value {
         Value::Sequence(items) => format!("[{}]", joined(items.iter().map(scalar).collect())),
-        Value::Mapping(mapping) => format!("{{{}}}", joined(mapping.entries.iter().map(pair).collect())),
+        Value::Mapping(entries, _) => format!("{{{}}}", joined(entries.iter().map(pair).collect())),
         _ => scalar(node),
     }
 }

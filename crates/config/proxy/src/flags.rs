@@ -2,6 +2,13 @@
 
 use crate::fields::{Field, Fields};
 
+/// One use of a flag. The value has been checked against the flag's type.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Argument {
+    pub(crate) flag: &'static Flag,
+    pub(crate) value: String,
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Flag {
     pub(crate) name: &'static str,
@@ -14,17 +21,17 @@ pub(crate) struct Flag {
 pub(crate) enum Effect {
     /// Sets a field, unless there is a file.
     Sets(Field),
-    /// Sets a field of the iptables section and its namesake for nftables, unless there is a file.
+    /// Sets a field of the iptables section and the same field of the nftables section, unless there is a file.
     SetsBoth(Field, Field),
-    /// Sets a field, file or no file.
+    /// Sets a field, even if there is a file.
     Overrides(Field),
     /// Gives the port for a listener's address that lacks one.
     Port(Field),
-    /// Has no field.
+    /// Controls the command itself, and has no field in the file.
     Controls(Control),
-    /// kube-proxy accepts it, and makes no use of it.
+    /// kube-proxy accepts the flag and ignores it.
     Unused,
-    /// kube-proxy has removed it.
+    /// kube-proxy has removed the flag.
     Retired { takes_value: bool },
 }
 
@@ -48,6 +55,11 @@ impl Flag {
         FLAGS.iter().find(|flag| flag.name == name)
     }
 
+    /// The flags that `--help` shows.
+    pub(crate) fn listed() -> impl Iterator<Item = &'static Self> {
+        FLAGS.iter().filter(|flag| !flag.help.is_empty())
+    }
+
     /// What stands for the value in `--help`. Empty for a flag that needs none.
     pub(crate) fn placeholder(&self) -> &'static str {
         use Control::*;
@@ -63,6 +75,7 @@ impl Flag {
         }
     }
 
+    /// The fields that the flag sets.
     pub(crate) fn fields(&self) -> Vec<Field> {
         match self.effect {
             Effect::Sets(field) | Effect::Overrides(field) => vec![field],

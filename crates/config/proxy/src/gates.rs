@@ -1,6 +1,6 @@
 //! The feature gates that have ever mattered to kube-proxy on Linux.
 
-use crate::collections::Gates;
+use crate::config::Config;
 use crate::draft::Draft;
 use crate::fields::Field;
 use crate::report::excerpt;
@@ -10,7 +10,7 @@ const PREFER_SAME: &str = "PreferSameTrafficDistribution";
 const EXTERNAL_IPS: &str = "AllowServiceExternalIPs";
 const ALL_BETA: &str = "AllBeta";
 
-/// Followed, or harmless whichever way they are set.
+/// The gates that nodegate follows, or that make no difference to it.
 const EITHER_WAY: &[&str] = &[
     PREFER_SAME,
     EXTERNAL_IPS,
@@ -23,6 +23,7 @@ const EITHER_WAY: &[&str] = &[
     "NFTablesNetlink",
 ];
 
+/// The features that nodegate cannot turn off.
 const ALWAYS_ON: &[&str] = &[
     "EndpointSlice",
     "EndpointSliceProxying",
@@ -41,6 +42,7 @@ const ALWAYS_ON: &[&str] = &[
     "TopologyAwareHints",
 ];
 
+/// The features that nodegate does not have.
 const ALWAYS_OFF: &[&str] = &[
     "ComponentFlagz",
     "ComponentStatusz",
@@ -49,14 +51,19 @@ const ALWAYS_OFF: &[&str] = &[
     "WatchListClient",
 ];
 
-/// The gate is beta, and on by default.
-pub(crate) fn prefer_same_traffic_distribution(gates: &Gates) -> bool {
-    gates.get(PREFER_SAME).or(gates.get(ALL_BETA)).copied().unwrap_or(true)
-}
+impl Config {
+    /// The `PreferSameTrafficDistribution` gate: whether endpoints' hints for nodes are followed.
+    /// The gate is beta, and on by default.
+    pub fn prefer_same_traffic_distribution(&self) -> bool {
+        let gates = &self.fields.feature_gates;
+        gates.get(PREFER_SAME).or(gates.get(ALL_BETA)).copied().unwrap_or(true)
+    }
 
-/// The gate is deprecated rather than beta, so `AllBeta` does not reach it.
-pub(crate) fn allow_service_external_ips(gates: &Gates) -> bool {
-    gates.get(EXTERNAL_IPS).copied().unwrap_or(true)
+    /// The `AllowServiceExternalIPs` gate: whether Services' `externalIPs` are served.
+    /// The gate is deprecated rather than beta, so `AllBeta` does not affect it.
+    pub fn allow_service_external_ips(&self) -> bool {
+        self.fields.feature_gates.get(EXTERNAL_IPS).copied().unwrap_or(true)
+    }
 }
 
 impl Draft {
@@ -69,22 +76,15 @@ impl Draft {
             } else if known.contains(&name.as_str()) {
                 continue;
             } else {
-                let advice = suggest::closest(&name, known.iter().copied()).map_or_else(
-                    || "it may belong to another component or release".to_owned(),
-                    |gate| format!("did you mean {gate}?"),
-                );
-                (
-                    WarningKind::UnknownGate,
-                    format!("is not a gate that nodegate knows and is ignored; {advice}"),
-                )
+                let meant =
+                    suggest::closest(&name, known.iter().copied()).map(|it| format!("did you mean {it}?"));
+                let advice = meant.as_deref().unwrap_or("it may belong to another component or release");
+                let finding = format!("is not a gate that nodegate knows and is ignored; {advice}");
+                (WarningKind::UnknownGate, finding)
             };
             let predicate = format!("has {}={enabled}, which {finding}", excerpt(&name));
-            self.warn(
-                kind,
-                self.origin_of_item(Field::FeatureGates, &name),
-                Field::FeatureGates.path(),
-                predicate,
-            );
+            let origin = self.origin_of_item(Field::FeatureGates, &name);
+            self.warn(kind, origin, Field::FeatureGates.path(), predicate);
         }
     }
 }

@@ -1,15 +1,35 @@
-//! The text of `--help`.
+//! The text of `--help`, and the same flags as data for shell completion.
 
 use serde_json::Value as Json;
 
 use crate::fields::Fields;
-use crate::flags::{Control, Effect, FLAGS, Flag};
+use crate::flags::{Control, Effect, Flag};
 use crate::{DEFAULT_STATE_DIR, unhonoured};
 
 const GENERAL: &str = "General";
 const OVERRIDING: &str = "Settings that win over --config";
 const OVERRIDDEN: &str = "Settings that lose to --config";
 const WITHOUT_EFFECT: &str = "Accepted for kube-proxy's sake, without effect";
+
+/// A flag that `--help` shows.
+#[derive(Clone, Copy, Debug)]
+pub struct ListedFlag {
+    /// The name, without dashes.
+    pub name: &'static str,
+    /// What stands for the value, such as `FILE`. A boolean flag has none.
+    pub placeholder: Option<&'static str>,
+    /// The line of help.
+    pub help: &'static str,
+}
+
+/// Every flag that `--help` shows.
+pub fn listed_flags() -> impl Iterator<Item = ListedFlag> {
+    Flag::listed().map(|flag| ListedFlag {
+        name: flag.name,
+        placeholder: Some(flag.placeholder()).filter(|placeholder| !placeholder.is_empty()),
+        help: flag.help,
+    })
+}
 
 /// The text of `--help`, for a program invoked as `command`.
 pub fn help(command: &str) -> String {
@@ -21,9 +41,7 @@ pub fn help(command: &str) -> String {
     );
     for heading in [GENERAL, OVERRIDING, OVERRIDDEN, WITHOUT_EFFECT] {
         text += &format!("\n{heading}:\n");
-        text.extend(
-            FLAGS.iter().filter(|flag| !flag.help.is_empty() && heading_of(flag) == heading).map(entry),
-        );
+        text.extend(Flag::listed().filter(|flag| heading_of(flag) == heading).map(entry));
     }
     text
 }

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use crate::draft::Draft;
 use crate::fields::Fields;
-use crate::flags::{Control, Effect, FLAGS, Flag};
-use crate::report::{excerpt, quoted};
-use crate::value::Scalar;
-use crate::{Error, Loaded, suggest};
+use crate::flags::{Argument, Control, Effect, Flag};
+use crate::load::{Loaded, load};
+use crate::report::{Error, UsageError};
+use crate::suggest;
+use crate::value::FieldType;
 
 /// The default of `--state-dir`.
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodegate";
@@ -54,27 +55,19 @@ pub struct Invocation {
     arguments: Vec<Argument>,
 }
 
-/// One use of a flag, whose value is of the right type.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Argument {
-    pub(crate) flag: &'static Flag,
-    pub(crate) value: String,
-}
-
 impl Invocation {
     /// Parses the arguments after the program's name, or after `proxy`. Reads no file.
     pub fn parse(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Error> {
         let words: Result<Vec<_>, _> = words.into_iter().map(|word| word.into().into_string()).collect();
-        let words = words.map_err(|word| {
-            Error::Usage(vec![format!("the argument {} is not UTF-8", quoted(&word.to_string_lossy()))])
-        })?;
+        let words =
+            words.map_err(|word| Error::Usage(vec![UsageError::NotUtf8(word.display().to_string())]))?;
         let (mut arguments, mut problems) = (Vec::new(), Vec::new());
         let mut words = words.iter().map(String::as_str).peekable();
         while let Some(word) = words.next() {
             match word {
-                // A template with nothing to say often leaves an empty argument.
+                // A Helm template often leaves an empty argument in place of a flag that is not set.
                 "" => {}
-                "--" => problems.extend(words.by_ref().filter(|word| !word.is_empty()).map(stray)),
+                "--" => problems.extend(words.by_ref().filter(|word| !word.is_empty()).map(positional)),
                 _ => match read_argument(word, &mut words) {
                     Ok(argument) => arguments.push(argument),
                     Err(problem) => problems.push(problem),
@@ -86,13 +79,15 @@ impl Invocation {
 
     /// Reads the file, if there is one, and applies the flags. Call it again when the file changes.
     pub fn load(&self) -> Result<Loaded, Error> {
-        let draft = self.config_file.as_deref().map(Draft::from_file).transpose()?;
-        draft.unwrap_or_default().finish(&self.arguments)
+        match &self.config_file {
+            Some(path) => self.load_bytes(&yaml::read_file(path)?, &path.display().to_string()),
+            None => load(Draft::default(), &self.arguments),
+        }
     }
 
-    /// Like [`load`](Self::load), with `bytes` in place of the file. Messages call it `name`.
+    /// Like [`load`](Self::load), with `bytes` in place of the file. Messages call the file `name`.
     pub fn load_bytes(&self, bytes: &[u8], name: &str) -> Result<Loaded, Error> {
-        Draft::from_documents(&yaml::parse(bytes, name)?, name)?.finish(&self.arguments)
+        load(Draft::from_file(bytes, name)?, &self.arguments)
     }
 
     fn from_arguments(arguments: Vec<Argument>) -> Self {
@@ -138,9 +133,9 @@ pub fn flag_name(word: &str) -> Option<String> {
 fn read_argument<'a>(
     word: &'a str,
     rest: &mut Peekable<impl Iterator<Item = &'a str>>,
-) -> Result<Argument, String> {
+) -> Result<Argument, UsageError> {
     if !word.starts_with('-') {
-        return Err(stray(word));
+        return Err(positional(word));
     }
     let (spelling, inline) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
     let (name, inline) = match (spelling, spelling.strip_prefix("-v")) {
@@ -150,29 +145,31 @@ fn read_argument<'a>(
         _ => (spelling, inline),
     };
     let Some(flag) = name.strip_prefix("--").and_then(|name| Flag::named(&name.replace('_', "-"))) else {
-        // What follows is most likely its value, and no second mistake.
+        // The next word is most likely the unknown flag's value, so it gets no error of its own.
         rest.next_if(|next| inline.is_none() && !next.starts_with('-'));
         return Err(unknown(spelling));
     };
+    let placeholder = flag.placeholder();
     let value = match inline {
         Some(value) => value,
-        None if flag.placeholder().is_empty() => "true",
-        None => rest
-            .next()
-            .ok_or_else(|| format!("--{0} needs a value: --{0}={1}", flag.name, flag.placeholder()))?,
+        None if placeholder.is_empty() => "true",
+        None => rest.next().ok_or(UsageError::MissingValue { flag: flag.name, placeholder })?,
     };
     match unmet_expectation(flag, value) {
-        Some(expected) => Err(format!("--{} is {}, but must be {expected}", flag.name, quoted(value))),
+        Some(expected) => {
+            Err(UsageError::InvalidValue { flag: flag.name, value: value.to_owned(), expected })
+        }
         None => Ok(Argument { flag, value: value.to_owned() }),
     }
 }
 
+/// What the value must be, if it is not of the flag's type.
 fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
     if let Some(&field) = flag.fields().first() {
         let mut scratch = Fields::default();
         let slot = scratch.get_mut(field);
         let expected = if slot.placeholder().contains('=') { slot.placeholder() } else { slot.expectation() };
-        return slot.read_flag(value).err().map(|_| expected);
+        return (!slot.read_flag(value)).then_some(expected);
     }
     match flag.effect {
         Effect::Port(_) => i32::from_flag(value).is_none().then_some("a port number"),
@@ -182,20 +179,17 @@ fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
     }
 }
 
-fn stray(word: &str) -> String {
-    let mend = match bool::from_flag(word) {
-        Some(_) => format!("a switch takes its value after an equals sign, as in --name={word}"),
-        None => "only flags are accepted, and a file is named with --config".to_owned(),
-    };
-    format!("unexpected argument {}; {mend}", quoted(word))
+fn positional(word: &str) -> UsageError {
+    let variant =
+        if bool::from_flag(word).is_some() { UsageError::DetachedBoolean } else { UsageError::Positional };
+    variant(word.to_owned())
 }
 
-fn unknown(spelling: &str) -> String {
-    let current = FLAGS.iter().filter(|flag| !flag.help.is_empty()).map(|flag| flag.name);
-    let mend = match suggest::closest(spelling, current) {
+fn unknown(spelling: &str) -> UsageError {
+    let fix = match suggest::closest(spelling, Flag::listed().map(|flag| flag.name)) {
         _ if spelling.contains(' ') => "join a flag and its value with an equals sign".to_owned(),
         Some(name) => format!("did you mean --{name}?"),
         None => "see --help".to_owned(),
     };
-    format!("unknown flag {}; {mend}", excerpt(spelling))
+    UsageError::UnknownFlag { spelling: spelling.to_owned(), fix }
 }

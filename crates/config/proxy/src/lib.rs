@@ -1,7 +1,7 @@
 //! kube-proxy's flags and `KubeProxyConfiguration` file, read, checked and resolved.
 //!
 //! [`Invocation::parse`] reads the command line, and [`Invocation::load`] combines it with the file
-//! into a [`Config`] whose accessors have the proxy mode already taken into account.
+//! into a [`Config`], whose accessors take the proxy mode into account. `load.rs` lists the steps.
 //!
 //! ```
 //! use proxy_config::{Invocation, Mode};
@@ -13,7 +13,6 @@
 //! ```
 
 mod address;
-mod collections;
 mod config;
 mod configz;
 mod draft;
@@ -23,7 +22,7 @@ mod flags;
 mod gates;
 mod help;
 mod invocation;
-mod listing;
+mod load;
 mod locate;
 mod media_type;
 mod output;
@@ -35,23 +34,9 @@ mod unhonoured;
 mod validate;
 mod value;
 
-use std::path::Path;
-
 pub use config::{Config, Conntrack, LocalDetector, Mode, NodePortAddresses};
-pub use help::help;
+pub use help::{ListedFlag, help, listed_flags};
 pub use invocation::{Action, DEFAULT_STATE_DIR, Invocation, flag_name};
-pub use listing::{ListedFlag, listed_flags};
-pub use report::{Error, Loaded, Warning, WarningKind};
+pub use load::{Loaded, check, check_bytes};
+pub use report::{Error, Problem, UsageError, Warning, WarningKind};
 pub use standalone::standalone;
-
-use draft::Draft;
-
-/// Loads a file with no flags, as `nodegate config check` does.
-pub fn check(path: &Path) -> Result<Loaded, Error> {
-    Draft::from_file(path)?.finish(&[])
-}
-
-/// Like [`check`], for a file that is already in memory. Messages call it `name`.
-pub fn check_bytes(bytes: &[u8], name: &str) -> Result<Loaded, Error> {
-    Draft::from_documents(&yaml::parse(bytes, name)?, name)?.finish(&[])
-}

@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use crate::Config;
 use crate::fields::{API_VERSION, Field, KIND};
 
-/// kube-proxy leaves these out unless they are set.
+/// The fields that kube-proxy leaves out of its output unless they are set.
 const OPTIONAL: &[Field] = &[
     Field::FeatureGates,
     Field::LogJsonSplit,

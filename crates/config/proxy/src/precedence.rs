@@ -2,12 +2,11 @@
 
 use crate::draft::{Draft, Origin};
 use crate::fields::{Field, HEALTH_PORT, METRICS_PORT};
-use crate::flags::{Effect, Flag};
-use crate::invocation::Argument;
-use crate::value::Scalar;
+use crate::flags::{Argument, Effect, Flag};
+use crate::value::FieldType;
 use crate::{WarningKind, address};
 
-/// An empty flag leaves these as they are.
+/// The fields that keep their value when their flag is empty, as in `--proxy-mode=`.
 const IGNORES_EMPTY: &[Field] = &[
     Field::BindAddress,
     Field::DetectLocalMode,
@@ -20,7 +19,7 @@ const IGNORES_EMPTY: &[Field] = &[
 impl Draft {
     pub(crate) fn apply_flags(&mut self, arguments: &[Argument]) {
         let file_names_kubeconfig = !self.fields.kubeconfig.is_empty();
-        // The first matching pattern applies, so those of the flags go in front.
+        // The first `vmodule` pattern that matches applies, so the flags' patterns go before the file's.
         let file_modules = std::mem::take(&mut self.fields.log_modules);
         for argument @ Argument { flag, value } in arguments {
             match flag.effect {
@@ -30,7 +29,7 @@ impl Draft {
                     self.warn(WarningKind::Retired, Origin::Flag(flag.name), "", predicate);
                 }
                 Effect::Overrides(_) => self.assign(argument),
-                // Dropping it, as kube-proxy does, would run the proxy under another identity.
+                // kube-proxy ignores this flag whenever there is a file, which would run the proxy under another identity.
                 Effect::Sets(Field::Kubeconfig) if !file_names_kubeconfig => self.assign(argument),
                 Effect::Sets(Field::Kubeconfig) if *value == self.fields.kubeconfig => {}
                 _ if self.file.is_some() => self.warn_overridden(flag),
@@ -43,7 +42,7 @@ impl Draft {
     fn assign(&mut self, Argument { flag, value }: &Argument) {
         for field in flag.fields() {
             let is_ignored = value.is_empty() && IGNORES_EMPTY.contains(&field);
-            if !is_ignored && self.fields.get_mut(field).read_flag(value).is_ok() {
+            if !is_ignored && self.fields.get_mut(field).read_flag(value) {
                 self.origins.insert(field, Origin::Flag(flag.name));
             }
         }
@@ -60,22 +59,18 @@ impl Draft {
         self.warn(WarningKind::Overridden, Origin::Flag(flag.name), "", predicate);
     }
 
+    /// Fills in the values that depend on other settings, and drops the retired ones.
     pub(crate) fn complete(&mut self, arguments: &[Argument]) {
         self.complete_listener(Field::HealthAddress, "::", HEALTH_PORT, arguments);
         self.complete_listener(Field::MetricsAddress, "::1", METRICS_PORT, arguments);
         if self.fields.mode == "userspace" {
             let predicate = "is 'userspace', which was retired from kube-proxy; iptables is used instead";
-            self.warn(WarningKind::Retired, self.origin(Field::Mode), Field::Mode.path(), predicate);
+            self.warn_about(WarningKind::Retired, Field::Mode, predicate);
             self.fields.reset(Field::Mode);
         }
         if !self.fields.port_range.is_empty() {
             let predicate = "was retired with the userspace mode and is ignored; remove it";
-            self.warn(
-                WarningKind::Retired,
-                self.origin(Field::PortRange),
-                Field::PortRange.path(),
-                predicate,
-            );
+            self.warn_about(WarningKind::Retired, Field::PortRange, predicate);
             self.fields.reset(Field::PortRange);
         }
         if self.fields.mode == "nftables"
@@ -89,13 +84,8 @@ impl Draft {
         }
     }
 
-    fn complete_listener(
-        &mut self,
-        field: Field,
-        ipv6_default: &str,
-        default_port: i32,
-        arguments: &[Argument],
-    ) {
+    /// Adds a port to a listener that is a bare IP address. `ipv6` is its default on an IPv6 node.
+    fn complete_listener(&mut self, field: Field, ipv6: &str, default_port: i32, arguments: &[Argument]) {
         // Only a file's bindAddress moves the listeners to IPv6; the flag does not.
         let is_ipv6 =
             self.file.is_some() && address::ip(&self.fields.bind_address).is_some_and(|ip| ip.is_ipv6());
@@ -108,8 +98,7 @@ impl Draft {
             Field::HealthAddress => &mut self.fields.health_address,
             _ => &mut self.fields.metrics_address,
         };
-        match (address::with_port(if is_ipv6 && is_unset { ipv6_default } else { listener }, port), port_flag)
-        {
+        match (address::with_port(if is_ipv6 && is_unset { ipv6 } else { listener }, port), port_flag) {
             (Some(complete), _) => *listener = complete,
             (None, Some(Argument { flag, .. })) => {
                 let instead = flag.name.replace("port", "bind-address");

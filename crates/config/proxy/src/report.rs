@@ -1,41 +1,13 @@
-//! What loading has to tell the operator.
+//! The warnings and errors of loading.
 
 use std::fmt;
-
-use crate::Config;
-
-/// A usable configuration.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Loaded {
-    /// The effective settings.
-    pub config: Config,
-    /// What the operator should know about them.
-    pub warnings: Vec<Warning>,
-}
-
-impl Loaded {
-    /// The warnings as a daemon logs them: one message each, except that every overridden flag and
-    /// every setting that cannot be honoured share the last one.
-    pub fn log_messages(&self) -> Vec<String> {
-        let (not_applied, others): (Vec<_>, Vec<_>) = self
-            .warnings
-            .iter()
-            .partition(|warning| matches!(warning.kind, WarningKind::Overridden | WarningKind::Unhonoured));
-        let mut messages: Vec<_> = others.iter().map(ToString::to_string).collect();
-        if !not_applied.is_empty() {
-            let list: Vec<_> = not_applied.iter().map(ToString::to_string).collect();
-            messages.push(format!("Some settings have no effect: {}", list.join(" | ")));
-        }
-        messages
-    }
-}
 
 /// Something that does not stop the proxy. Displays as one line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Warning {
     /// The class of the warning.
     pub kind: WarningKind,
-    /// The place, the setting, what was done about it and how to mend it.
+    /// The place, the setting, what was done about it and how to fix it.
     pub message: String,
     /// The flag's name without dashes, if the warning is about a flag rather than the file.
     pub flag: Option<String>,
@@ -52,7 +24,7 @@ impl fmt::Display for Warning {
 pub enum WarningKind {
     /// A field, flag or mode that kube-proxy has removed.
     Retired,
-    /// Written for another release, but understood.
+    /// A field written as an older release wanted it, which is still understood.
     OldShape,
     /// An unknown key that resembles a known one.
     Typo,
@@ -62,7 +34,7 @@ pub enum WarningKind {
     UnknownGate,
     /// A key, or a whole configuration, that appears twice.
     Duplicate,
-    /// A flag that loses to the file.
+    /// A flag that is ignored because there is a file.
     Overridden,
     /// A valid setting that has no effect.
     Unhonoured,
@@ -72,8 +44,8 @@ pub enum WarningKind {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The command line is malformed.
-    #[error("{}", .0.join("\n"))]
-    Usage(Vec<String>),
+    #[error("{}", lines(.0))]
+    Usage(Vec<UsageError>),
     /// The file is not readable YAML or JSON.
     #[error(transparent)]
     Unreadable(#[from] yaml::Error),
@@ -82,12 +54,12 @@ pub enum Error {
     WrongKind {
         /// The file's name.
         file: String,
-        /// What it is instead, and what to do.
+        /// What the file is instead, and what to do.
         explanation: String,
     },
-    /// Every invalid value, each with its file, line and field, or its flag.
-    #[error("{}", .0.join("\n"))]
-    Invalid(Vec<String>),
+    /// Every invalid value: first those in the file, by line, and then those in flags.
+    #[error("{}", lines(.0))]
+    Invalid(Vec<Problem>),
 }
 
 impl Error {
@@ -95,10 +67,42 @@ impl Error {
     pub fn is_in_flags(&self) -> bool {
         match self {
             Self::Usage(_) => true,
-            Self::Invalid(problems) => problems.iter().all(|problem| problem.starts_with("--")),
+            Self::Invalid(problems) => problems.first().is_some_and(|problem| problem.flag.is_some()),
             Self::Unreadable(_) | Self::WrongKind { .. } => false,
         }
     }
+}
+
+/// An invalid value.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    /// The file, line and field, or the flag; then the value, and what it must be.
+    pub message: String,
+    /// The flag's name without dashes, if the value came from a flag.
+    pub flag: Option<String>,
+}
+
+/// A word of the command line that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum UsageError {
+    #[error("the argument {} is not UTF-8", quoted(.0))]
+    NotUtf8(String),
+    #[error("unexpected argument {}; only flags are accepted, and a file is named with --config", quoted(.0))]
+    Positional(String),
+    #[error("unexpected argument '{0}'; a switch takes its value after an equals sign, as in --name={0}")]
+    DetachedBoolean(String),
+    #[error("unknown flag {}; {fix}", excerpt(.spelling))]
+    UnknownFlag { spelling: String, fix: String },
+    #[error("--{flag} needs a value: --{flag}={placeholder}")]
+    MissingValue { flag: &'static str, placeholder: &'static str },
+    #[error("--{flag} is {}, but must be {expected}", quoted(.value))]
+    InvalidValue { flag: &'static str, value: String, expected: &'static str },
+}
+
+fn lines(errors: &[impl ToString]) -> String {
+    errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
 }
 
 /// A user's text, made short and safe to print.
@@ -108,7 +112,7 @@ pub(crate) fn excerpt(text: &str) -> String {
     format!("{}{}", start.escape_debug(), if start.len() < text.len() { "..." } else { "" })
 }
 
-/// Single quotes, because the log escapes double ones.
+/// An [`excerpt`] in quotes. They are single ones, because the log escapes double ones.
 pub(crate) fn quoted(text: &str) -> String {
     format!("'{}'", excerpt(text))
 }

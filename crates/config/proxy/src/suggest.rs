@@ -3,7 +3,7 @@
 use crate::fields::Field;
 use crate::flags::FLAGS;
 
-/// The candidate nearest to `name`, if a slip of the fingers explains the difference.
+/// The candidate nearest to `name`, if it is within one typing error, or two for a long name.
 pub(crate) fn closest<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let name = letters(name);
     let allowed = if name.len() < 8 { 1 } else { 2 };
@@ -23,7 +23,7 @@ pub(crate) fn paths(prefix: &str, key: &str) -> Vec<String> {
     if let Some(sibling) = closest(key, siblings) {
         return vec![format!("{prefix}{sibling}")];
     }
-    // A key at the wrong indentation, a dotted path, or a flag's name.
+    // Otherwise it may be a key at the wrong indentation, a dotted path, or a flag's name.
     let is_key = |name: &str| name.eq_ignore_ascii_case(key);
     let mut paths: Vec<_> =
         all().filter(|path| is_key(path) || path.rsplit('.').next().is_some_and(is_key)).collect();
@@ -35,6 +35,7 @@ pub(crate) fn paths(prefix: &str, key: &str) -> Vec<String> {
     paths.into_iter().map(str::to_owned).collect()
 }
 
+/// The letters and digits of a name, in lower case.
 fn letters(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect()
 }

@@ -1,4 +1,4 @@
-//! Valid settings that have no effect here.
+//! Valid settings that have no effect in nodegate.
 
 use crate::draft::{Draft, Origin};
 use crate::fields::Field;
@@ -33,7 +33,7 @@ impl Draft {
                 && !is_empty_list
             {
                 let predicate = format!("is {}, which nodegate cannot honour: {reason}", self.shown(field));
-                self.warn(WarningKind::Unhonoured, self.origin(field), field.path(), predicate);
+                self.warn_about(WarningKind::Unhonoured, field, predicate);
             }
         }
         self.warn_about_other_section(Field::IptablesMasqueradeAll, Field::NftablesMasqueradeAll);
@@ -51,19 +51,17 @@ impl Draft {
             .then_some("it reads only protobuf and JSON")
     }
 
-    /// Switching the mode and forgetting to move these changes how traffic is masqueraded.
+    /// Warns if a masquerade setting is in the section that the mode does not read. That happens when
+    /// someone switches the mode and forgets to move the setting, and it changes how traffic is masqueraded.
     fn warn_about_other_section(&mut self, one: Field, other: Field) {
         let (used, unused) = if one.applies_in(&self.fields.mode) { (one, other) } else { (other, one) };
         if !self.fields.is_default(unused) && self.shown(used) != self.shown(unused) {
             let place =
                 if matches!(self.origin(unused), Origin::Flag(_)) { " in a --config file" } else { "" };
-            let predicate = format!(
-                "is {}, which has no effect in {} mode; set {}{place} instead",
-                self.shown(unused),
-                self.fields.mode,
-                used.path()
-            );
-            self.warn(WarningKind::Unhonoured, self.origin(unused), unused.path(), predicate);
+            let (value, mode, path) = (self.shown(unused), &self.fields.mode, used.path());
+            let predicate =
+                format!("is {value}, which has no effect in {mode} mode; set {path}{place} instead");
+            self.warn_about(WarningKind::Unhonoured, unused, predicate);
         }
     }
 

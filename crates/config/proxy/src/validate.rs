@@ -19,7 +19,7 @@ use crate::{Config, Conntrack, LocalDetector, Mode, NodePortAddresses, address, 
 
 /// The kernel's limit on the name of an interface.
 const LONGEST_INTERFACE_NAME: usize = 15;
-const CIDR: &str = "a CIDR, such as 198.51.100.0/24";
+const DETECT_LOCAL_MODES: [&str; 4] = ["ClusterCIDR", "NodeCIDR", "BridgeInterface", "InterfaceNamePrefix"];
 
 impl Draft {
     pub(crate) fn validate(&mut self) -> Option<Config> {
@@ -27,6 +27,7 @@ impl Draft {
         let modes = [Mode::Iptables, Mode::Ipvs, Mode::Nftables].map(|mode| (mode.name(), mode));
         let mode = self.one_of(Field::Mode, &fields.mode, &modes);
         let periods = self.periods(&fields, mode.unwrap_or(Mode::Iptables));
+        // kube-proxy checks the iptables section's bit in every mode.
         let mut masquerade_bit =
             self.within(Field::IptablesMasqueradeBit, fields.iptables_masquerade_bit, 0..=31);
         if mode == Some(Mode::Nftables) {
@@ -64,15 +65,11 @@ impl Draft {
     }
 
     fn periods(&mut self, fields: &Fields, mode: Mode) -> Option<(Duration, Duration)> {
-        use Field::{IptablesMinSync, IptablesSync, IpvsMinSync, IpvsSync, NftablesMinSync, NftablesSync};
-        let ((sync_field, sync), (min_field, min)) = match mode {
-            Mode::Iptables => {
-                ((IptablesSync, fields.iptables_sync), (IptablesMinSync, fields.iptables_min_sync))
-            }
-            Mode::Ipvs => ((IpvsSync, fields.ipvs_sync), (IpvsMinSync, fields.ipvs_min_sync)),
-            Mode::Nftables => {
-                ((NftablesSync, fields.nftables_sync), (NftablesMinSync, fields.nftables_min_sync))
-            }
+        let [sync_field, min_field] = mode.period_fields();
+        let (sync, min) = match mode {
+            Mode::Iptables => (fields.iptables_sync, fields.iptables_min_sync),
+            Mode::Ipvs => (fields.ipvs_sync, fields.ipvs_min_sync),
+            Mode::Nftables => (fields.nftables_sync, fields.nftables_min_sync),
         };
         let periods = self.positive(sync_field, sync).zip(self.not_negative(min_field, min))?;
         if min > sync && !self.unreadable.contains(&sync_field) {
@@ -86,7 +83,7 @@ impl Draft {
         self.not_negative(Field::IpvsTcpFinTimeout, fields.ipvs_tcp_fin_timeout);
         self.not_negative(Field::IpvsUdpTimeout, fields.ipvs_udp_timeout);
         for item in fields.ipvs_exclude_cidrs.iter().flatten() {
-            self.cidr(Field::IpvsExcludeCidrs, item, CIDR);
+            self.cidr(Field::IpvsExcludeCidrs, item, "");
         }
     }
 
@@ -99,21 +96,17 @@ impl Draft {
     }
 
     fn local_detector(&mut self, fields: &Fields) -> Option<LocalDetector> {
-        type Check = fn(&mut Draft, &Fields) -> Option<LocalDetector>;
-        let checks: [(&str, Check); 4] = [
-            ("ClusterCIDR", |draft, fields| draft.cluster_cidrs(fields).map(LocalDetector::ClusterCidr)),
-            ("NodeCIDR", |_, _| Some(LocalDetector::NodeCidr)),
-            ("BridgeInterface", |draft, fields| {
-                draft
-                    .interface(Field::BridgeInterface, &fields.bridge_interface)
-                    .map(LocalDetector::BridgeInterface)
-            }),
-            ("InterfaceNamePrefix", |draft, fields| {
-                let prefix = draft.interface(Field::InterfaceNamePrefix, &fields.interface_name_prefix);
-                prefix.map(LocalDetector::InterfaceNamePrefix)
-            }),
-        ];
-        self.one_of(Field::DetectLocalMode, &fields.detect_local_mode, &checks)?(self, fields)
+        match fields.detect_local_mode.as_str() {
+            "ClusterCIDR" => self.cluster_cidrs(fields).map(LocalDetector::ClusterCidr),
+            "NodeCIDR" => Some(LocalDetector::NodeCidr),
+            "BridgeInterface" => self
+                .interface(Field::BridgeInterface, &fields.bridge_interface)
+                .map(LocalDetector::BridgeInterface),
+            "InterfaceNamePrefix" => self
+                .interface(Field::InterfaceNamePrefix, &fields.interface_name_prefix)
+                .map(LocalDetector::InterfaceNamePrefix),
+            other => self.reject_name(Field::DetectLocalMode, other, &DETECT_LOCAL_MODES),
+        }
     }
 
     fn cluster_cidrs(&mut self, fields: &Fields) -> Option<Vec<IpNet>> {
@@ -144,12 +137,8 @@ impl Draft {
         let is_odd = |c: char| !c.is_ascii_graphic() || "\"\\*/:".contains(c);
         if name.len() > LONGEST_INTERFACE_NAME || stem.contains(is_odd) || stem.is_empty() && !name.is_empty()
         {
-            return self.reject(
-                field,
-                format!(
-                    "an interface's name as `ip link` shows it, at most {LONGEST_INTERFACE_NAME} bytes long"
-                ),
-            );
+            let length = format!("at most {LONGEST_INTERFACE_NAME} bytes long");
+            return self.reject(field, format!("an interface's name as `ip link` shows it, {length}"));
         }
         Some(name.to_owned())
     }
@@ -162,11 +151,7 @@ impl Draft {
                 "all" => all = true,
                 "primary" => primary = true,
                 "localhost" => cidrs.extend(["127.0.0.0/8", "::1/128"].into_iter().filter_map(address::cidr)),
-                _ => cidrs.extend(self.cidr(
-                    Field::NodePortAddresses,
-                    item,
-                    &format!("primary, localhost, all or {CIDR}"),
-                )),
+                _ => cidrs.extend(self.cidr(Field::NodePortAddresses, item, "primary, localhost, all or ")),
             }
         }
         if all { NodePortAddresses::All } else { NodePortAddresses::Only { primary, cidrs } }
@@ -208,12 +193,14 @@ impl Draft {
     }
 
     fn one_of<T: Copy>(&mut self, field: Field, text: &str, choices: &[(&str, T)]) -> Option<T> {
-        choices.iter().find(|(name, _)| *name == text).map(|(_, choice)| *choice).or_else(|| {
-            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-            let meant =
-                suggest::closest(text, names.iter().copied()).map(|name| format!("; did you mean {name}?"));
-            self.reject(field, format!("one of {}{}", names.join(", "), meant.unwrap_or_default()))
-        })
+        let chosen = choices.iter().find(|(name, _)| *name == text).map(|(_, choice)| *choice);
+        chosen.or_else(|| self.reject_name(field, text, &Vec::from_iter(choices.iter().map(|it| it.0))))
+    }
+
+    fn reject_name<T>(&mut self, field: Field, text: &str, names: &[&str]) -> Option<T> {
+        let meant =
+            suggest::closest(text, names.iter().copied()).map(|name| format!("; did you mean {name}?"));
+        self.reject(field, format!("one of {}{}", names.join(", "), meant.unwrap_or_default()))
     }
 
     fn within<T: TryFrom<i32>>(&mut self, field: Field, value: i32, range: RangeInclusive<i32>) -> Option<T> {
@@ -239,9 +226,11 @@ impl Draft {
         })
     }
 
-    fn cidr(&mut self, field: Field, item: &str, expectation: &str) -> Option<IpNet> {
+    /// `alternatives` is what else the item may be, ending in "or ".
+    fn cidr(&mut self, field: Field, item: &str, alternatives: &str) -> Option<IpNet> {
         let cidr = address::cidr(item);
         if cidr.is_none() {
+            let expectation = format!("{alternatives}a CIDR, such as 198.51.100.0/24");
             let predicate = format!("has {}, but each item must be {expectation}", quoted(item));
             self.fail(self.origin_of_item(field, item), field.path(), predicate);
         }
@@ -249,7 +238,7 @@ impl Draft {
     }
 }
 
-/// kube-proxy keeps one pair of periods and one `masqueradeAll`, and writes zeros for their namesakes.
+/// kube-proxy keeps one pair of periods and one `masqueradeAll`, and writes zeros in the other modes' sections.
 fn without_unused_sections(mut fields: Fields) -> Fields {
     for (mode, sync, min_sync) in [
         (Mode::Iptables, &mut fields.iptables_sync, &mut fields.iptables_min_sync),

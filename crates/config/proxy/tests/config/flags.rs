@@ -144,3 +144,14 @@ fn the_manual_names_every_flag() {
         names.map(|name| format!("`--{name}").replace("-text-", "-json-").replace("-json-", "-{text,json}-"));
     assert_eq!(names.filter(|name| !manual.contains(name)).collect::<Vec<_>>(), [""; 0]);
 }
+
+#[test]
+fn warnings_and_errors_say_whether_a_flag_is_at_fault() {
+    let warnings = load("warpDrive: 1", "--log_dir=/a").unwrap().warnings;
+    assert_eq!(Vec::from_iter(warnings.iter().map(|it| it.flag.as_deref())), [None, Some("log-dir")]);
+    for (body, flags, expected) in
+        [("", "--proxy-mode=a", true), ("", "--a", true), ("mode: a", "-v=1", false)]
+    {
+        assert_eq!(load(body, flags).unwrap_err().is_in_flags(), expected, "{body} {flags}");
+    }
+}

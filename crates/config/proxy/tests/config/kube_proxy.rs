@@ -44,7 +44,7 @@ fn written_by_kube_proxy(file: Option<&str>, flags: &str) -> (Option<String>, St
 }
 
 fn tree(yaml: &str) -> Value {
-    yaml::parse(yaml.as_bytes(), "output").unwrap()[0].deserialize().unwrap()
+    yaml::documents(yaml.as_bytes(), "output").unwrap().remove(0)
 }
 
 /// No case asks for one second, so it can only be the default that we do not share.
