@@ -3,7 +3,6 @@
 
 use std::process::Command;
 
-use ops::files;
 use ops::terminal::{Page, Style, WIDTH, printable, shell_word, short_list};
 
 fn written(write: impl FnOnce(&mut Page<'_>)) -> String {

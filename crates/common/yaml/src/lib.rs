@@ -1,4 +1,4 @@
-//! Reads users' YAML and JSON files, and writes YAML, with serde-saphyr.
+//! Reads users' YAML and JSON files with serde-saphyr, and writes YAML.
 //!
 //! Scalars get the types that Kubernetes gives them, and a null field counts as absent. Errors never quote
 //! a value, because kubeconfigs and Secrets are read here.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use serde::de::DeserializeSeed;
+use serde::de::{DeserializeSeed, IgnoredAny};
 
 use crate::error::{Cause, Error};
 use crate::limits::{MAX_BYTES, MAX_NODES, parser_options};
@@ -25,7 +25,7 @@ impl<'a> Source<'a> {
     /// Decodes UTF-8, or UTF-16 with a byte-order mark. Invalid bytes are reported by the methods that parse.
     pub fn new(bytes: &'a [u8], name: &'a str) -> Self {
         let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(bytes);
-        Self { text, name, first_line: 1, is_one_line: false, has_invalid_bytes }
+        Self { text: escape_json_controls(text), name, first_line: 1, is_one_line: false, has_invalid_bytes }
     }
 
     /// The decoded text.
@@ -35,7 +35,11 @@ impl<'a> Source<'a> {
 
     /// The bytes `range` of [`Self::text`], which start on line `first_line` of the file.
     pub fn part(&self, range: Range<usize>, first_line: usize) -> Source<'_> {
-        Source { text: self.text.get(range).unwrap_or_default().into(), first_line, ..*self }
+        Source {
+            text: escape_json_controls(self.text.get(range).unwrap_or_default().into()),
+            first_line,
+            ..*self
+        }
     }
 
     /// The file inside a string of this one, such as a ConfigMap's value. Lines remain those of this file.
@@ -108,4 +112,21 @@ impl<'a> Source<'a> {
         };
         Error::new(self.name, line.map(|line| self.in_file(line)), cause)
     }
+}
+
+/// JSON strings may hold some control characters that the YAML parser refuses, and `kubectl get -o json`
+/// writes them unescaped. In valid JSON they are given escapes, which changes no value.
+fn escape_json_controls(text: Cow<'_, str>) -> Cow<'_, str> {
+    let is_refused = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}');
+    if !text.trim_ascii_start().starts_with(['{', '['])
+        || !text.contains(is_refused)
+        || serde_json::from_str::<IgnoredAny>(&text).is_err()
+    {
+        return text;
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_refused(c) { escaped += &format!("\\u{:04x}", u32::from(c)) } else { escaped.push(c) }
+    }
+    escaped.into()
 }

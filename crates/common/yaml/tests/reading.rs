@@ -119,19 +119,28 @@ fn an_embedded_file_keeps_the_outer_line_numbers() {
     assert_eq!(["block", "quoted", "tight"].map(line_of_b), [4, 5, 8]);
 }
 
+fn alias_chain(copies: usize, levels: usize) -> String {
+    let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(copies));
+    format!("a0: &a0 x\n{}", (1..levels).map(level).collect::<String>())
+}
+
 #[test]
-fn files_past_a_limit_are_refused() {
-    let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
-    assert_eq!(first(nested(MAX_DEPTH)).items().len(), 1);
-    let chain = |copies: usize, levels: usize| {
-        let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(copies));
-        format!("a0: &a0 x\n{}", (1..levels).map(level).collect::<String>())
+fn nesting_past_the_limit_is_refused() {
+    let test = || {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert_eq!(first(nested(MAX_DEPTH)).items().len(), 1);
+        for text in [nested(MAX_DEPTH + 1), nested(100_000), "- ".repeat(100_000), alias_chain(1, 100)] {
+            assert!(matches!(refusal(text).cause(), Cause::TooDeep));
+        }
     };
-    for text in [nested(MAX_DEPTH + 1), nested(100_000), "- ".repeat(100_000), chain(1, 100)] {
-        assert!(matches!(refusal(text).cause(), Cause::TooDeep));
-    }
+    // Unoptimised, the parser takes 40 KiB of stack for each level. So this needs a main thread's stack.
+    std::thread::Builder::new().stack_size(8 << 20).spawn(test).unwrap().join().unwrap();
+}
+
+#[test]
+fn files_past_a_limit_of_size_are_refused() {
     let long_copies = format!("a: &a {}\nb: [{}]", "x".repeat(10_000), "*a,".repeat(1000));
-    for text in [chain(9, 12), long_copies] {
+    for text in [alias_chain(9, 12), long_copies] {
         assert!(matches!(refusal(text).cause(), Cause::TooManyValues | Cause::TooManyAliases));
     }
     assert!(matches!(refusal("&a [*a]").cause(), Cause::Syntax(_)));

@@ -30,22 +30,11 @@ fn value(random: &mut Rng, depth: u8) -> Value {
     }
 }
 
-/// Whether a key starts as only a mistake of pasting does. kubectl reads such a key, but our reader refuses it.
-fn has_pasted_key(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.iter().any(has_pasted_key),
-        Value::Object(entries) => {
-            entries.iter().any(|(key, it)| key.starts_with(['\u{a0}', '“']) || has_pasted_key(it))
-        }
-        _ => false,
-    }
-}
-
 #[test]
 fn any_value_reads_back() {
     let mut random = Rng::with_seed(1);
-    for value in std::iter::repeat_with(|| value(&mut random, 3)).filter(|it| !has_pasted_key(it)).take(5000)
-    {
+    for _ in 0..5000 {
+        let value = value(&mut random, 3);
         let yaml = yaml::to_yaml(&value);
         let read = yaml::documents::<Value>(yaml.as_bytes(), "").map(|mut all| all.remove(0));
         assert_eq!(read.map_err(|error| error.to_string()), Ok(value), "{yaml}");
