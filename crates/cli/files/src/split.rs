@@ -18,7 +18,10 @@ pub(crate) fn documents(text: &str) -> impl Iterator<Item = (Range<usize>, usize
             let length = log_length.or_else(|| json_length(rest)).unwrap_or_else(|| yaml_length(rest));
             let document = (start..start + length, line);
             start += length;
-            line += rest[..length].matches('\n').count();
+            // As in the YAML parser, a carriage return without a newline ends a line too.
+            let returns =
+                rest[..length].match_indices('\r').filter(|&(at, _)| !rest[at..].starts_with("\r\n"));
+            line += rest[..length].matches('\n').count() + returns.count();
             if log_length.is_none() {
                 return Some(document);
             }
@@ -53,7 +56,7 @@ fn yaml_length(text: &str) -> usize {
         line.strip_prefix(marker).is_some_and(|it: &str| it.chars().next().is_none_or(char::is_whitespace))
     };
     let (mut length, mut has_content) = (0, false);
-    for line in text.split_inclusive('\n') {
+    for line in text.split_inclusive(['\n', '\r']) {
         let unmarked = line.trim_start_matches('\u{feff}');
         if (has_content && is_marker(unmarked, "---")) || (length > 0 && line.starts_with(LOG_START)) {
             break;

@@ -78,6 +78,14 @@ fn every_way_of_separating_yaml_documents_is_read() {
 }
 
 #[test]
+fn documents_have_the_same_lines_with_any_line_end() {
+    for line_end in ["\n", "\r\n", "\r"] {
+        let text = "kind: Pod\n...\nkind: Node\n---\nkind: Secret\n".replace('\n', line_end);
+        assert_eq!(summary(&parse(text)), ["Pod/:1", "Node/:3", "Secret/:5"], "{line_end:?}");
+    }
+}
+
+#[test]
 fn json_objects_one_after_another_are_read() {
     let text = "{\"kind\": \"Pod\"}{\"kind\": \"Node\"}\n{\n\t\"kind\": \"Service\"\n}\r\n\u{feff}[{\"kind\": \"Secret\"}]\n";
     assert_eq!(summary(&parse(text)), ["Pod/:1", "Node/:1", "Service/:2", "Secret/:5"]);
