@@ -129,6 +129,28 @@ impl<'w> Fixture<'w> {
         }
     }
 
+    /// Starts the proxies for a scenario that depends on their nodes' zones.
+    ///
+    /// kube-proxy 1.34 registers its handler for topology labels after its Node informer has started. If the
+    /// informer's first event comes sooner, kube-proxy ignores zone hints until the label changes. So this restarts
+    /// kube-proxy until it follows a hint. nodegate gets no second try.
+    #[track_caller]
+    pub fn start_with_zones(&self) {
+        self.start();
+        if self.program == Program::KubeProxy {
+            let hinted = [self.a, self.b].map(|it| it.one.endpoint().for_zone(it.node.zone()));
+            let target = self.deploy(Service::new("zone-check").tcp("tcp", 80), hinted).cluster_targets()[0];
+            for test_node in [self.a, self.b] {
+                eventually("kube-proxy starts with its node's zone", || {
+                    self.wait_for_sync();
+                    let backend = |_| test_node.client.probe(target).expect("the Service answers").backend;
+                    let remote = (0..40).map(backend).find(|name| name != test_node.one.name());
+                    remote.map_or(Ok(()), Err).inspect_err(|_| self.restart(test_node))
+                });
+            }
+        }
+    }
+
     pub fn proxy(&self, test_node: &TestNode) -> RefMut<'_, Proxy> {
         self.is_synced.set(false);
         self.proxy_of(test_node)

@@ -12,6 +12,7 @@ scenarios![
 ];
 
 fn zone_hints_apply_when_complete_and_useful(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    fixture.start_with_zones();
     let (here, there) = (a.node.zone(), b.node.zone());
     // The hint decides, not where the pod runs. An unready endpoint needs none.
     let hinted = vec![
@@ -39,6 +40,7 @@ fn zone_hints_apply_when_complete_and_useful(fixture @ &Fixture { a, b, .. }: &F
 }
 
 fn node_hints_come_before_zone_hints(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    fixture.start_with_zones();
     let [one, two] = [&a.one, &a.two].map(|pod| pod.endpoint().for_zone(a.node.zone()));
     let far = b.one.endpoint().for_zone(b.node.zone()).for_node("third");
     let mine = one.for_node(a.node.name());
@@ -55,6 +57,7 @@ fn node_hints_come_before_zone_hints(fixture @ &Fixture { a, b, .. }: &Fixture) 
 }
 
 fn hints_do_not_bind_local_policies_or_terminating_endpoints(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    fixture.start_with_zones();
     let (here, there) = (a.node.zone(), b.node.zone());
     let hinted =
         [a.one.endpoint().for_zone(here), a.two.endpoint().for_zone(there), b.one.endpoint().for_zone(here)];
@@ -69,6 +72,7 @@ fn hints_do_not_bind_local_policies_or_terminating_endpoints(fixture @ &Fixture 
 }
 
 fn a_node_that_changes_zone_follows_other_hints(fixture @ &Fixture { a, b, .. }: &Fixture) {
+    fixture.start_with_zones();
     let hinted = [a.one.endpoint().for_zone(a.node.zone()), b.one.endpoint().for_zone(b.node.zone())];
     let web = fixture.deploy(dual_stack("web"), hinted);
     fixture.flows(&a.client, web.cluster_targets()).reach(&[&a.one]);
