@@ -7,17 +7,17 @@ use testbed::{
 };
 
 use crate::harness::{
-    DATA_AGE, FRONT_PORT, SERVER_NAME, front_url, let_probe, point_at, proxy_on, state_file,
-    wait_for_discovery, wait_until_on, worker,
+    DATA_AGE, FRONT_PORT, SERVER_NAME, front_url, point_at, proxy_on, state_file, wait_for_discovery,
+    wait_for_probes, wait_until_on, worker,
 };
 
-/// Passes connections to `server` unopened.
+/// A TCP load balancer in front of `server`.
 fn balancer(host: &Host, server: &ApiServer) -> Daemon {
     host.haproxy(&format!("listen api\n bind :{FRONT_PORT}\n server api {}", server.address()))
 }
 
 #[test]
-fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() {
+fn a_control_plane_node_uses_its_own_server_on_any_address_while_it_is_healthy() {
     sealed(|| {
         let cluster = Cluster::start(2);
         let [other, own] = cluster.servers() else { panic!("two were asked for") };
@@ -26,7 +26,7 @@ fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() 
         wait_until_on(proxy.start(), &own.url());
         canary.wait_at(&node);
 
-        // Its watches stay open and silent.
+        // Without etcd, the server keeps its watches open but sends no events.
         own.cut_off_from_etcd();
         canary.update(other.api());
         canary.wait_at(&node);
@@ -34,7 +34,7 @@ fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() 
         own.reconnect();
         wait_until_on(&proxy, &own.url());
 
-        let mut start_afresh = |url: &str, server_name| {
+        let mut restart_without_state = |url: &str, server_name| {
             proxy.stop();
             let _ = std::fs::remove_file(state_file(&node));
             canary.update(other.api());
@@ -43,17 +43,17 @@ fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() 
             let is_local = |url: &String| *url == own.url() || url == loopback;
             eventually("it is on its own server", || proxy.metrics().api_server().filter(is_local).ok_or(()));
         };
-        // A balancer that sends this node's flows back to it, and so loses them.
+        // Simulates a load balancer without hairpin support, which drops connections from its own backend's node.
         let host = cluster.add_host("balancer");
         let _balancer = balancer(&host, own);
         let rule = format!("ip saddr {} drop", node.ip(Family::V4));
         host.filter_input(&rule);
-        start_afresh(&front_url(&host), Some(SERVER_NAME));
+        restart_without_state(&front_url(&host), Some(SERVER_NAME));
         // kubeadm's certificates do not name loopback.
-        start_afresh(loopback, None);
+        restart_without_state(loopback, None);
 
         own.set_flag("bind-address", own.address().ip()).restart();
-        start_afresh(loopback, None);
+        restart_without_state(loopback, None);
 
         own.set_flag("bind-address", "127.0.0.1").kill();
         wait_until_on(&proxy, &other.url());
@@ -62,7 +62,7 @@ fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() 
         canary.update(other.api());
         canary.wait_at(&node);
 
-        // It is ready, but does not accept the tokens that the other server does.
+        // The local server is now ready, but rejects the tokens that the other server accepts.
         own.set_flag("service-account-issuer", "https://other.example").kill();
         own.launch();
         let refusals = "rest_client_requests_total{code=\"401\"";
@@ -73,7 +73,7 @@ fn a_control_plane_node_uses_its_own_server_on_any_address_while_that_is_well() 
 }
 
 #[test]
-fn a_worker_keeps_to_its_balancer_and_follows_a_name_that_moves() {
+fn a_worker_stays_on_its_load_balancer_and_follows_dns_changes() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut canary, server) = (Canary::new(&cluster), &cluster.servers()[0]);
@@ -95,7 +95,7 @@ fn a_worker_keeps_to_its_balancer_and_follows_a_name_that_moves() {
         stale.start().daemon().wait_for_log("kubernetes.default.svc.cluster.local");
         stale.daemon().wait_for_log("set tls-server-name");
         wait_for_discovery(balanced.start().daemon(), cluster.servers());
-        let_probe(&mut balanced, 1);
+        wait_for_probes(&mut balanced, 1);
         wait_until_on(&balanced, &front_url(&one));
         assert_eq!(
             balanced.daemon().lines_with(&format!("Moving from the API server {}", front_url(&one))),

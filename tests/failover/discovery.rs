@@ -1,4 +1,4 @@
-//! Discovered addresses that are of no use or worse, and the file that remembers them.
+//! Discovered addresses that are unreachable or are not API servers, and the state file that saves them.
 
 use std::fs;
 use std::time::Instant;
@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use testbed::{ApiServer, Canary, Cluster, Family, Host, Node, Proxy, eventually, sealed};
 
 use crate::harness::{
-    FRONT_PORT, SERVER_NAME, front, front_url, let_probe, proxy_on, state_file, wait_until_on,
+    FRONT_PORT, SERVER_NAME, front_proxy, front_url, proxy_on, state_file, wait_for_probes, wait_until_on,
     wait_until_remembered, worker,
 };
 
-/// A cluster whose server leaves the list of API servers to the test, as a managed one does.
+/// A cluster in which the test writes the EndpointSlice `default/kubernetes`, as a managed cluster's provider does.
 fn managed_cluster() -> Cluster {
     Cluster::start_with(1, |server| server.set_flag("endpoint-reconciler-type", "none").audit())
 }
@@ -31,12 +31,13 @@ fn wait_until_known(node: &Node, host: &Host) {
     wait_until_remembered(node, (host.ip(Family::V4), FRONT_PORT).into());
 }
 
-/// Waits for a span in which the server hears no more than it should. A false alarm spoils only one.
-fn wait_for_idle_span(server: &ApiServer, proxy: &mut Proxy) {
+/// Waits for a period in which the proxy makes at most one request in 5 s. A late ping on a busy machine causes
+/// extra requests, so the measurement is repeated.
+fn wait_for_idle_period(server: &ApiServer, proxy: &mut Proxy) {
     eventually("an idle node makes one request in 5 s", || {
-        let_probe(proxy, 1);
+        wait_for_probes(proxy, 1);
         let (began, before) = (Instant::now(), server.requests_from(proxy.node()).len());
-        let_probe(proxy, 2);
+        wait_for_probes(proxy, 2);
         let requests = server.requests_from(proxy.node()).split_off(before);
         let seconds = began.elapsed().as_secs();
         assert!(!requests.is_empty(), "the server does not note requests");
@@ -56,27 +57,27 @@ fn an_unreachable_address_costs_nothing_and_an_impostor_gets_no_token() {
         let mut proxy = proxy_on(&cluster, &node);
         canary.wait_at(proxy.flag("-v=2").start().node());
         wait_until_known(&node, &host);
-        wait_for_idle_span(server, &mut proxy);
+        wait_for_idle_period(server, &mut proxy);
         let has_failed = !proxy.daemon().lines_with("Looking for an API server").is_empty();
         assert!(has_failed || host.exec("nft", &["list ruleset"]).contains("packets 0 "));
 
-        // A kubelet can have the cluster's authority sign such a certificate.
+        // A kubelet can get such a certificate, for its own IP address, from the cluster's CA.
         host.exec("nft", &["flush ruleset"]);
-        let impostor = front(&cluster, &host, &format!("IP:{}", host.ip(Family::V4)), "h2", "");
+        let impostor = front_proxy(&cluster, &host, &format!("IP:{}", host.ip(Family::V4)), "h2", "");
         server.kill();
         proxy.daemon().wait_for_log(&format!("not valid for {SERVER_NAME}"));
         impostor.wait_for_log("broke off the handshake");
         assert_eq!(impostor.lines_with("tokens="), [""; 0]);
 
-        // The same listener does note a token, from a node that was told to use it.
+        // Control case: the same listener does log a token, from a proxy that is configured to use it.
         server.start();
-        let mut told = worker(&cluster, "told");
-        told.flag(format!("--master={}", front_url(&host))).start();
+        let mut configured = worker(&cluster, "configured");
+        configured.flag(format!("--master={}", front_url(&host))).start();
         impostor.wait_for_log("tokens=1");
-        drop((told, impostor));
+        drop((configured, impostor));
 
-        // And the name is all that it lacked.
-        let _genuine = front(&cluster, &host, &format!("DNS:{SERVER_NAME}"), "h2", "");
+        // Control case: with the API servers' name in its certificate, the same address is used.
+        let _genuine = front_proxy(&cluster, &host, &format!("DNS:{SERVER_NAME}"), "h2", "");
         let rule = format!("ip saddr {} meta l4proto tcp reject with tcp reset", node.ip(Family::V4));
         server.host().filter_input(&rule);
         wait_until_on(&proxy, &front_url(&host));

@@ -1,4 +1,4 @@
-//! What the tests of failover share.
+//! Helpers for the failover tests.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use testbed::{
 pub const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
 pub const FAILOVERS: &str = "nodegate_api_failovers_total";
 pub const DATA_AGE: &str = "nodegate_api_data_age_seconds";
-/// Where balancers and other fronts listen.
+/// The port of load balancers and front proxies.
 pub const FRONT_PORT: u16 = 8443;
 /// A name in every API server's certificate.
 pub const SERVER_NAME: &str = "kubernetes.default.svc";
@@ -26,14 +26,14 @@ pub fn worker(cluster: &Cluster, name: &str) -> Proxy {
     proxy_on(cluster, &cluster.add_node(name))
 }
 
-/// Makes the kubeconfig name `url`, and verify `server_name` if there is one.
+/// Sets the kubeconfig's `server` and `tls-server-name`.
 pub fn point_at(proxy: &mut Proxy, url: &str, server_name: Option<&str>) {
-    let folder = "/var/run/secrets/kubernetes.io/serviceaccount";
-    let authority = format!("{folder}/ca.crt");
+    let directory = "/var/run/secrets/kubernetes.io/serviceaccount";
+    let authority = format!("{directory}/ca.crt");
     let cluster = json!({"server": url, "tls-server-name": server_name, "certificate-authority": authority});
     proxy
         .config_map()
-        .write("kubeconfig.conf", &kubeconfig(cluster, json!({"tokenFile": format!("{folder}/token")})));
+        .write("kubeconfig.conf", &kubeconfig(cluster, json!({"tokenFile": format!("{directory}/token")})));
 }
 
 #[track_caller]
@@ -60,9 +60,9 @@ pub fn wait_until_remembered(node: &Node, address: SocketAddr) {
     });
 }
 
-/// Waits for `count` more probes of readiness, each of which is a chance to move.
+/// Waits for `count` more readiness probes. The proxy may change servers at each.
 #[track_caller]
-pub fn let_probe(proxy: &mut Proxy, count: usize) {
+pub fn wait_for_probes(proxy: &mut Proxy, count: usize) {
     let probes = |proxy: &mut Proxy| proxy.daemon().lines_with("path=\"/readyz\"").len();
     let enough = probes(proxy) + count;
     eventually("it probes, and -v=2 logs that", || (probes(proxy) >= enough).then_some(()).ok_or(()));
@@ -72,9 +72,9 @@ pub fn front_url(host: &Host) -> String {
     format!("https://{}:{FRONT_PORT}", host.ip(Family::V4))
 }
 
-/// haproxy on `host`, ending TLS with a certificate of the cluster's for `name`. It logs the time and path
-/// of each request and whether it bore a token, applies `rules`, and passes the rest to the first server.
-pub fn front(cluster: &Cluster, host: &Host, name: &str, protocols: &str, rules: &str) -> Daemon {
+/// Starts haproxy on `host`. It terminates TLS with a certificate for `name` from the cluster's CA, applies
+/// `rules`, and forwards to the first API server. It logs each request's time and path, and whether it had a token.
+pub fn front_proxy(cluster: &Cluster, host: &Host, name: &str, protocols: &str, rules: &str) -> Daemon {
     let pair = cluster.authority().issue(host, "/O=system:nodes/CN=system:node:front", &[name]);
     host.haproxy(&format!(
         "listen front

@@ -1,4 +1,4 @@
-//! Workers with kubeadm's one-server kubeconfig, whose servers die, vanish and restart.
+//! Workers whose kubeconfig names one server, as kubeadm's does, while servers crash, drop packets and restart.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use testbed::{
 };
 
 use crate::harness::{
-    DATA_AGE, FAILOVERS, let_probe, proxy_on, state_file, wait_for_discovery, wait_until_on,
+    DATA_AGE, FAILOVERS, proxy_on, state_file, wait_for_discovery, wait_for_probes, wait_until_on,
     wait_until_remembered, worker,
 };
 
@@ -18,7 +18,8 @@ fn is_on(proxy: &Proxy, server: &ApiServer) -> bool {
     proxy.metrics().api_server() == Some(server.url())
 }
 
-/// How often `proxy` has asked any server for all slices. Checks of the revision ask for one.
+/// How often `proxy` has listed all EndpointSlices, on any server. Revision checks list only one, and are not
+/// counted.
 fn full_lists(servers: &[ApiServer], proxy: &Proxy) -> usize {
     let requests = servers.iter().flat_map(|server| server.requests_from(proxy.node()));
     requests.filter(|request| request.starts_with("list /apis/discovery.k8s.io/v1/endpointslices?")).count()
@@ -30,9 +31,10 @@ fn workers_spread_fail_over_without_a_relist_and_do_not_stampede_back() {
         let cluster = Cluster::start_with(3, ApiServer::audit);
         let servers = cluster.servers();
         let [first, second, third] = servers else { panic!("three were asked for") };
-        // A server's cache reaches back only to its start, so the lists must come after all have started.
+        // A server's watch cache goes back only to its start, so all servers must be running before the proxies
+        // list.
         let mut canary = Canary::new(&cluster);
-        // The hash gives each server two of these.
+        // With these names, rendezvous hashing assigns two workers to each server.
         let nodes = [1, 2, 3, 4, 5, 9].map(|number| cluster.add_node(&format!("worker-{number}")));
         let mut proxies: Vec<_> = nodes.iter().map(|node| proxy_on(&cluster, node)).collect();
         for (proxy, node) in proxies.iter_mut().zip(&nodes) {
@@ -64,16 +66,16 @@ fn workers_spread_fail_over_without_a_relist_and_do_not_stampede_back() {
         fail(first, ApiServer::kill, &proxies);
         fail(second, ApiServer::black_hole, &proxies);
 
-        // The earliest return is a minute away, so only a false alarm could bring a worker back.
+        // Rebalancing starts after a minute at the earliest, so until then only a failover can bring a worker back.
         let failovers = |proxies: &[Proxy]| proxies.iter().map(|it| it.metric(FAILOVERS)).collect::<Vec<_>>();
         let before = failovers(&proxies);
         second.reconnect();
         second.wait_until_ready();
-        let_probe(&mut proxies[0], 2);
+        wait_for_probes(&mut proxies[0], 2);
         let moved = proxies.iter().zip(before.iter().zip(failovers(&proxies)));
         assert_eq!(moved.filter(|(proxy, (before, now))| *before == now && is_on(proxy, second)).count(), 0);
 
-        // A reboot, with the configured server still dead.
+        // Simulates a reboot of the node while its configured server is still down.
         let (node, proxy) = (&nodes[0], &mut proxies[0]);
         proxy.stop();
         node.exec("nft", &["flush ruleset"]);

@@ -1,11 +1,11 @@
 //! What the proxy and the relay do when real API servers fail.
 //!
-//! A busy machine can make a server miss a ping, and a daemon then rightly moves. So the tests wait for a
-//! daemon to be on a server, and assert that it stays only where it has nowhere else to go.
+//! On a busy machine a server can miss a ping, and a daemon is then correct to fail over. So the tests wait for a
+//! daemon to use a server, and assert that it stays there only if no other server is available.
 
 mod choice;
 mod discovery;
-mod fronts;
+mod front_proxies;
 mod harness;
 mod loss;
 mod outage;

@@ -1,4 +1,4 @@
-//! Times with no API server at all.
+//! Outages of all API servers, and a restore of etcd.
 
 use testbed::{
     Canary, Cluster, EndpointSlice, Family, Proxy, Service, eventually, eventually_eq, ranges, sealed,
@@ -6,26 +6,27 @@ use testbed::{
 
 use crate::harness::{DATA_AGE, FAILOVERS, point_at, worker};
 
-fn verdicts(proxy: &Proxy) -> [u16; 3] {
+fn health_codes(proxy: &Proxy) -> [u16; 3] {
     ["/readyz", "/livez", "/healthz"].map(|route| proxy.health(route))
 }
 
 #[test]
-fn a_blind_proxy_is_not_ready_an_outage_fails_no_probe_and_a_restore_is_noticed() {
+fn an_unsynced_proxy_is_not_ready_an_outage_fails_no_probe_and_an_etcd_restore_is_detected() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut canary, server, api) = (Canary::new(&cluster), &cluster.servers()[0], cluster.api());
-        let [mut proxy, mut blind, mut in_cluster] =
-            ["worker", "blind", "in-cluster"].map(|it| worker(&cluster, it));
-        point_at(&mut blind, &format!("https://{}:1", server.address().ip()), None);
+        let [mut proxy, mut unreachable, mut in_cluster] =
+            ["worker", "unreachable", "in-cluster"].map(|it| worker(&cluster, it));
+        point_at(&mut unreachable, &format!("https://{}:1", server.address().ip()), None);
         in_cluster.set("clientConnection.kubeconfig", "").start();
-        blind.start().daemon().wait_for_log("No API server is ready");
-        assert_eq!(verdicts(&blind)[..2], [503, 200]);
-        assert_eq!(blind.daemon().lines_with("ClusterIP"), [""; 0]);
+        unreachable.start().daemon().wait_for_log("No API server is ready");
+        assert_eq!(health_codes(&unreachable)[..2], [503, 200]);
+        assert_eq!(unreachable.daemon().lines_with("ClusterIP"), [""; 0]);
 
         let backend = cluster.add_node("backend");
         let (_echo, snapshot, old_port) = (backend.serve(8080), cluster.etcd().snapshot(), canary.port());
-        // More revisions than a server's start will add, so that the restore leaves the proxy ahead.
+        // Add more revisions than an API server writes at start-up, so that the proxy's revision is ahead of the
+        // restored one.
         for _ in 0..100 {
             canary.update(api);
         }
@@ -44,7 +45,7 @@ fn a_blind_proxy_is_not_ready_an_outage_fails_no_probe_and_a_restore_is_noticed(
 
         server.kill();
         eventually("the data ages", || (proxy.metric(DATA_AGE) > 1.0).then_some(()).ok_or(()));
-        assert_eq!((verdicts(&proxy), proxy.metrics().api_server()), ([200; 3], None));
+        assert_eq!((health_codes(&proxy), proxy.metrics().api_server()), ([200; 3], None));
         assert_eq!(canary.port_at(proxy.node()), Ok(canary.port()));
 
         cluster.etcd().restore(&snapshot);
@@ -58,7 +59,7 @@ fn a_blind_proxy_is_not_ready_an_outage_fails_no_probe_and_a_restore_is_noticed(
         canary.update(api);
         canary.wait_at(proxy.node());
         eventually_eq("the data is current again", 0.0, || proxy.metric(DATA_AGE));
-        assert_eq!((verdicts(&proxy), proxy.metric(FAILOVERS)), ([200; 3], 0.0));
+        assert_eq!((health_codes(&proxy), proxy.metric(FAILOVERS)), ([200; 3], 0.0));
         assert_eq!(proxy.daemon().lines_with("may not"), [""; 0], "a starting server denies everything");
     });
 }

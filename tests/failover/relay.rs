@@ -11,14 +11,14 @@ use testbed::{
     sealed,
 };
 
-use crate::harness::{FAILOVERS, NODEGATE, front, front_url, wait_for_discovery};
+use crate::harness::{FAILOVERS, NODEGATE, front_proxy, front_url, wait_for_discovery};
 
 const STATUS_PORT: u16 = 7444;
 
 struct Relay {
     host: Host,
     daemon: Daemon,
-    /// The administrator's kubeconfig, changed as the relay says.
+    /// The administrator's kubeconfig, with the change that `relay --print` recommends.
     kubeconfig: PathBuf,
 }
 
@@ -56,7 +56,7 @@ impl Relay {
 
     /// Runs kubectl once, and returns what it printed. It must succeed.
     #[track_caller]
-    fn ask(&self, arguments: &[&str]) -> String {
+    fn run(&self, arguments: &[&str]) -> String {
         let mut kubectl = self.kubectl(arguments);
         assert!(kubectl.wait_for_exit().success(), "{}", kubectl.log());
         kubectl.log()
@@ -64,10 +64,10 @@ impl Relay {
 
     #[track_caller]
     fn assert_serves(&self) {
-        assert!(self.ask(&["get", "services", "-o=name"]).contains("service/kubernetes"));
+        assert!(self.run(&["get", "services", "-o=name"]).contains("service/kubernetes"));
     }
 
-    /// A `kubectl get --watch` that has shown a change made through `server`.
+    /// Starts `kubectl get --watch`, and waits until it shows a Service that is created through `server`.
     #[track_caller]
     fn watch(&self, server: &ApiServer, name: &str) -> Daemon {
         let watch = self.kubectl(&["get", "services", "--watch", "-o=name"]);
@@ -80,7 +80,7 @@ impl Relay {
 
 fn kubectl(kubeconfig: &Path) -> Command {
     let mut command = Command::new("kubectl");
-    // kubectl's own pings would in the end do the relay's job for it.
+    // Turn off kubectl's HTTP/2 pings. They would detect a dead server, and hide a failure of the relay to do so.
     command.env("KUBECONFIG", kubeconfig).env("HOME", "/run").env("HTTP2_READ_IDLE_TIMEOUT_SECONDS", "0");
     command
 }
@@ -103,7 +103,7 @@ fn kubectl_works_through_the_relay_as_servers_come_and_go() {
         local.wait_until_on(&second.url());
         local.assert_serves();
 
-        // kubectl does not watch again by itself, so it ends when the relay hangs up.
+        // kubectl does not restart a watch, so it exits when the relay closes its connection.
         first.black_hole();
         discovering.wait_until_on(&second.url());
         let mut watch = discovering.watch(second, "before");
@@ -120,7 +120,7 @@ fn kubectl_works_through_the_relay_as_servers_come_and_go() {
         let watch = local.watch(first, "while-away");
         second.start();
         local.wait_until_on(&second.url());
-        // Going home does not cut off a client of a server that is well.
+        // Moving back to the local server does not disconnect the clients of a healthy server.
         second.api().create(Service::new("after").tcp("tcp", 80));
         watch.wait_for_log("service/after");
 
@@ -142,13 +142,13 @@ fn the_relay_needs_no_answer_to_its_probes_and_prints_a_valid_pod() {
         let url = cluster.servers()[0].url();
         let relay = Relay::start(&cluster, &cluster.add_host("worker"), &["--api-server", &url]);
         relay.wait_until_on(&url);
-        // The server hangs up after each anonymous request, which is no reason to look for another.
+        // The server sends GOAWAY after each anonymous request, which must not cause a failover.
         eventually("it probes again", || relay.daemon.lines_with("code=401").into_iter().nth(1).ok_or(()));
         assert_eq!(relay.daemon.lines_with("closed the connection"), [""; 0]);
         relay.assert_serves();
 
         let host = cluster.add_host("front");
-        let _front = front(&cluster, &host, "DNS:front", "h2", "http-request return status 403");
+        let _front = front_proxy(&cluster, &host, "DNS:front", "h2", "http-request return status 403");
         let forbidden =
             Relay::start(&cluster, &cluster.add_host("other"), &["--api-server", &front_url(&host)]);
         forbidden.wait_until_on(&front_url(&host));
@@ -157,14 +157,15 @@ fn the_relay_needs_no_answer_to_its_probes_and_prints_a_valid_pod() {
             assert_eq!(relay.daemon.lines_with("the server answered"), [""; 0]);
         }
 
-        // Admission wants the default account of any pod but a kubelet's mirror, and no controller makes it here.
+        // Admission requires the default ServiceAccount for any pod except a mirror pod, and no controller creates
+        // it here.
         let metadata = json!({"name": "default", "namespace": "kube-system"});
         cluster.api().create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
         for source in [&format!("--api-server={url}"), "--kubeconfig=/etc/kubernetes/relay.conf"] {
             let pod = scratch_file(&host.exec(NODEGATE, &["relay", "--print=static-pod", source]));
-            let said =
-                relay.ask(&["create", "--dry-run=server", "--validate=strict", "-f", pod.to_str().unwrap()]);
-            assert_eq!(said, "pod/nodegate-relay created (server dry run)\n");
+            let output =
+                relay.run(&["create", "--dry-run=server", "--validate=strict", "-f", pod.to_str().unwrap()]);
+            assert_eq!(output, "pod/nodegate-relay created (server dry run)\n");
         }
     });
 }

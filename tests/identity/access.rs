@@ -1,11 +1,13 @@
-//! Identities that lack rights, and clusters that lack APIs.
+//! Identities that lack permissions, and clusters that lack APIs.
 
 use std::process::Command;
 
 use serde_json::{Value, json};
 use testbed::{Canary, Cluster, Proxy, eventually, sealed};
 
-use crate::harness::{certificate, new_proxy, proxy_with_certificate, set_certificate, wait_until_known_as};
+use crate::harness::{
+    certificate, new_proxy, proxy_with_certificate, set_certificate, wait_until_authenticated_as,
+};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -20,24 +22,24 @@ fn grant(cluster: &Cluster, user: &str, resources: &[&str]) {
     cluster.api().create(binding);
 }
 
-/// Waits until the proxy has been denied several times more, so that it has had cause to repeat itself.
-fn let_retry(proxy: &Proxy, times: u32) {
+/// Waits for `times` more 403 responses, each of which could have made the proxy repeat its log message.
+fn wait_for_denials(proxy: &Proxy, times: u32) {
     let denials = || proxy.metric("rest_client_requests_total{code=\"403\"");
     let enough = denials() + f64::from(times);
     eventually("it tries again", || (denials() >= enough).then_some(()).ok_or(()));
 }
 
-/// The one line that says that `right` is lacking.
+/// Asserts that exactly one log line names `permission`, and returns it.
 #[track_caller]
-fn only_complaint(proxy: &mut Proxy, right: &str) -> String {
-    proxy.daemon().wait_for_log(right);
-    let mut lines = proxy.daemon().lines_with(right);
+fn only_line_with(proxy: &mut Proxy, permission: &str) -> String {
+    proxy.daemon().wait_for_log(permission);
+    let mut lines = proxy.daemon().lines_with(permission);
     assert_eq!(lines.len(), 1, "{lines:#?}");
     lines.remove(0)
 }
 
 /// Runs the command at the end of a log line, as an administrator would.
-fn paste(cluster: &Cluster, line: &str) {
+fn run_suggested_command(cluster: &Cluster, line: &str) {
     let command = line[line.find("kubectl ").expect("the line holds a command")..].trim_end_matches('"');
     let mut shell = Command::new("sh");
     shell.args(["-c", command]).env("KUBECONFIG", cluster.admin_kubeconfig()).env("HOME", "/run");
@@ -45,7 +47,7 @@ fn paste(cluster: &Cluster, line: &str) {
 }
 
 #[test]
-fn a_denial_is_explained_once_leaves_the_rules_alone_and_is_mended_by_its_command() {
+fn a_denial_is_logged_once_keeps_the_rules_and_is_fixed_by_the_suggested_command() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let mut canary = Canary::new(&cluster);
@@ -71,25 +73,25 @@ fn a_denial_is_explained_once_leaves_the_rules_alone_and_is_mended_by_its_comman
         }
 
         canary.wait_at(no_cidrs.wait_until_synced().node());
-        assert!(only_complaint(&mut no_cidrs, "list servicecidrs").contains("Going on without"));
+        assert!(only_line_with(&mut no_cidrs, "list servicecidrs").contains("Going on without"));
 
-        wait_until_known_as(&mut kubelet, "system:node:kubelet");
+        wait_until_authenticated_as(&mut kubelet, "system:node:kubelet");
         kubelet.daemon().wait_for_log("is a kubelet's identity");
-        let advice = only_complaint(&mut kubelet, "list servicecidrs");
+        let advice = only_line_with(&mut kubelet, "list servicecidrs");
         assert!(advice.contains("ServiceAccount of its own") && !advice.contains("--user"), "{advice}");
         assert_eq!(kubelet.health("/readyz"), 503);
 
-        let_retry(&unbound, 20);
+        wait_for_denials(&unbound, 20);
         assert_eq!(canary.port_at(unbound.node()), Ok(before));
-        for (proxy, user, right) in [
+        for (proxy, user, permission) in [
             (&mut unbound, "system:node-proxier", "list services"),
             (&mut no_nodes, "no-nodes", "list nodes"),
             (&mut account, "system:serviceaccount:default:fresh", "list services"),
         ] {
             assert_eq!(["/readyz", "/livez"].map(|route| proxy.health(route)), [503, 200]);
-            let line = only_complaint(proxy, right);
+            let line = only_line_with(proxy, permission);
             assert!(line.contains(&format!("{user} may not ")), "{line}");
-            paste(&cluster, &line);
+            run_suggested_command(&cluster, &line);
         }
         for proxy in [&mut unbound, &mut no_nodes, &mut account] {
             canary.wait_at(proxy.wait_until_synced().node());
@@ -98,7 +100,7 @@ fn a_denial_is_explained_once_leaves_the_rules_alone_and_is_mended_by_its_comman
 }
 
 #[test]
-fn a_cluster_without_service_cidrs_or_the_identity_look_up_works() {
+fn a_cluster_without_service_cidrs_or_self_subject_reviews_works() {
     sealed(|| {
         let cluster = Cluster::start_with(1, |server| {
             let missing = "authentication.k8s.io/v1/selfsubjectreviews=false";

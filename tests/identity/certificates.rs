@@ -1,4 +1,4 @@
-//! The certificates and keys that Go takes, and those that it refuses.
+//! Certificates and keys: nodegate must accept and refuse the same ones as Go.
 
 use std::net::TcpListener;
 use std::process::Command;
@@ -15,46 +15,49 @@ use rustls::{ServerConfig, ServerConnection, SupportedProtocolVersion};
 use serde_json::json;
 use testbed::{Cluster, Family, Host, KeyPair, Object, Proxy, kubeconfig, scratch_file, sealed};
 
-use crate::harness::{NODEGATE, USER, first_server, set_certificate, set_kubeconfig, wait_until_known_as};
-use crate::openssl::{CA, FUTURE, P256, P384, P521, PAST, Recipe, chained};
-use crate::peers::{Peers, front, own_token};
+use crate::harness::{
+    NODEGATE, USER, first_server, set_certificate, set_kubeconfig, wait_until_authenticated_as,
+};
+use crate::openssl::{CA, CertificateBuilder, FUTURE, P256, P384, P521, PAST, chained};
+use crate::peers::{Peers, front_proxy, pod_token};
 
 const TLS_1_2: &str = "ssl-max-ver TLSv1.2";
 const FOR_CLIENTS: &str = "extendedKeyUsage=clientAuth";
 
-fn serving(host: &Host) -> Recipe<'_> {
-    Recipe::new(host, "front").with(&format!("subjectAltName=IP:{}", host.ip(Family::V4)))
+fn serving(host: &Host) -> CertificateBuilder<'_> {
+    CertificateBuilder::new(host, "front").with(&format!("subjectAltName=IP:{}", host.ip(Family::V4)))
 }
 
 fn url(host: &Host) -> String {
     format!("https://{}", host.ip(Family::V4))
 }
 
-/// Points a proxy at the front on `host`, with `trusted` as its `certificate-authority`.
+/// Points a proxy at the front proxy on `host`, with `trusted` as its `certificate-authority`.
 fn trusting(host: &Host, trusted: &str) -> impl Fn(&mut Proxy) {
     move |proxy| {
         proxy.config_map().write("ca.crt", trusted);
-        set_kubeconfig(proxy, json!({"server": url(host), "certificate-authority": "ca.crt"}), own_token());
+        set_kubeconfig(proxy, json!({"server": url(host), "certificate-authority": "ca.crt"}), pod_token());
     }
 }
 
 #[test]
-fn serving_certificates_that_go_takes_are_taken() {
+fn serving_certificates_that_go_accepts_are_accepted() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut peers, host) = (Peers::new(&cluster), cluster.add_host("front"));
-        let (authority, server) = (Recipe::new(&host, "root").with(CA), serving(&host));
+        let (authority, server) = (CertificateBuilder::new(&host, "root").with(CA), serving(&host));
         let root = authority.self_signed();
         let [p521, rsa, edwards] = [P521, "rsa:2048", "ed25519"].map(|key| authority.key(key).self_signed());
-        let middle = Recipe::new(&host, "middle").key(P384).with(CA).signed_by(&root);
-        let old_root = Recipe::new(&host, "root").self_signed();
+        let intermediate = CertificateBuilder::new(&host, "intermediate").key(P384).with(CA).signed_by(&root);
+        let old_root = CertificateBuilder::new(&host, "root").self_signed();
         let (pinned, flagged) = (server.signed_by(&root), server.with(CA).signed_by(&root));
         let (alone, flagged_alone) = (server.self_signed(), server.with(CA).self_signed());
         let large = server.key(P521).signing("-md sha512").signed_by(&p521);
         let pss = server.signing("-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:digest");
         let broken_block = "-----BEGIN CERTIFICATE-----\nMIIB\n";
-        let untidy = format!("# notes\n{broken_block}{}{}{broken_block}", p521.certificate, root.certificate);
-        let untidy = KeyPair { certificate: untidy, key: String::new() };
+        let damaged =
+            format!("# notes\n{broken_block}{}{}{broken_block}", p521.certificate, root.certificate);
+        let damaged = KeyPair { certificate: damaged, key: String::new() };
 
         for (case, trusted, presented, options) in [
             ("P-521", &p521, &large, ""),
@@ -70,24 +73,27 @@ fn serving_certificates_that_go_takes_are_taken() {
             (
                 "CA:TRUE, not critical, by an intermediate",
                 &root,
-                &chained(server.with("basicConstraints=CA:TRUE,pathlen:0").signed_by(&middle), &middle),
+                &chained(
+                    server.with("basicConstraints=CA:TRUE,pathlen:0").signed_by(&intermediate),
+                    &intermediate,
+                ),
                 "",
             ),
-            ("an intermediate as the authority", &middle, &server.signed_by(&middle), ""),
+            ("an intermediate as the authority", &intermediate, &server.signed_by(&intermediate), ""),
             ("any usage", &root, &server.with("extendedKeyUsage=anyExtendedKeyUsage").signed_by(&root), ""),
             ("an X.509 v1 authority", &old_root, &server.signed_by(&old_root), ""),
-            ("a bundle with broken blocks", &untidy, &pinned, ""),
+            ("a bundle with broken blocks", &damaged, &pinned, ""),
         ] {
-            let _front = front(&cluster, &host, presented, &format!("alpn h2 {options}"), "");
+            let _front = front_proxy(&cluster, &host, presented, &format!("alpn h2 {options}"), "");
             peers.serve(case, trusting(&host, &trusted.certificate));
         }
 
-        let _front = front(&cluster, &host, &old_root, TLS_1_2, "");
+        let _front = front_proxy(&cluster, &host, &old_root, TLS_1_2, "");
         peers.serve("X.509 v1, unverified", |proxy| {
             set_kubeconfig(
                 proxy,
                 json!({"server": url(&host), "insecure-skip-tls-verify": true}),
-                own_token(),
+                pod_token(),
             );
         });
     });
@@ -98,51 +104,59 @@ fn serving_certificates_that_go_refuses_are_refused_in_plain_words() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (peers, host) = (Peers::new(&cluster), cluster.add_host("front"));
-        let (authority, server) = (Recipe::new(&host, "root").with(CA), serving(&host));
-        let (root, namesake) = (authority.self_signed(), authority.self_signed());
-        let stranger = Recipe::new(&host, "front").with("subjectAltName=DNS:other.example");
+        let (authority, server) = (CertificateBuilder::new(&host, "root").with(CA), serving(&host));
+        let (root, same_name) = (authority.self_signed(), authority.self_signed());
+        let other_name = CertificateBuilder::new(&host, "front").with("subjectAltName=DNS:other.example");
         let refuse = |case: &str, trusted: &KeyPair, presented: &KeyPair, reasons| {
             let log =
                 "log-format \"request from %ci\"\noption logasap\noption dontlognull\nerror-log-format -";
-            let front = front(&cluster, &host, presented, "alpn h2", log);
-            let [_, mut ours] = peers.refuse(case, reasons, trusting(&host, &trusted.certificate));
-            let line = ours.daemon().lines_with(reasons[1]).remove(0);
+            let front = front_proxy(&cluster, &host, presented, "alpn h2", log);
+            let [_, mut nodegate] = peers.refuse(case, reasons, trusting(&host, &trusted.certificate));
+            let line = nodegate.daemon().lines_with(reasons[1]).remove(0);
             assert!(!line.contains(['[', '{']), "{line}");
-            assert_eq!(front.lines_with(&format!("request from {}", ours.node().ip(Family::V4))), [""; 0]);
+            assert_eq!(
+                front.lines_with(&format!("request from {}", nodegate.node().ip(Family::V4))),
+                [""; 0]
+            );
         };
 
         let untrusted = ["unknown authority", "not from an authority that we trust"];
         let expired = ["has expired", "expired at 2021-01-01T00:00:00Z"];
         let misused = ["incompatible key usage", "is not meant for servers"];
-        // Each way of being accepted must keep every check.
+        // Pinning a certificate, and ignoring its CA flag, must skip no other check.
         for (flag, extension) in [("CA:FALSE", "basicConstraints=CA:FALSE"), ("CA:TRUE", CA)] {
-            for (fault, recipe, reasons) in [
-                ("another name", stranger.clone(), ["IP SANs", "other.example"]),
+            for (fault, builder, reasons) in [
+                ("another name", other_name.clone(), ["IP SANs", "other.example"]),
                 ("expired", server.signing(PAST), expired),
                 ("for clients", server.with(FOR_CLIENTS), misused),
             ] {
-                let presented = recipe.with(extension).signed_by(&root);
+                let presented = builder.with(extension).signed_by(&root);
                 refuse(&format!("{flag}, {fault}"), &root, &presented, reasons);
                 refuse(&format!("{flag}, {fault}, pinned"), &presented, &presented, reasons);
             }
             let server = server.with(extension);
-            refuse(&format!("{flag}, another authority"), &root, &server.signed_by(&namesake), untrusted);
+            refuse(&format!("{flag}, another authority"), &root, &server.signed_by(&same_name), untrusted);
             refuse(&format!("{flag}, another pin"), &server.self_signed(), &server.self_signed(), untrusted);
         }
 
         let early = server.signing(FUTURE).signed_by(&root);
         refuse("not yet valid", &root, &early, ["not yet valid", "not valid before 2090-01-01"]);
-        let no_authority = Recipe::new(&host, "leaf").with("basicConstraints=CA:FALSE").signed_by(&root);
-        let (signed, unfit) = (server.signed_by(&no_authority), ["unknown authority", "without CA:TRUE"]);
-        refuse("signed by a pinned certificate", &no_authority, &signed, unfit);
-        refuse("signed by a server's certificate", &root, &chained(signed, &no_authority), unfit);
+        let no_authority =
+            CertificateBuilder::new(&host, "leaf").with("basicConstraints=CA:FALSE").signed_by(&root);
+        let (signed, not_a_ca) = (server.signed_by(&no_authority), ["unknown authority", "without CA:TRUE"]);
+        refuse("signed by a pinned certificate", &no_authority, &signed, not_a_ca);
+        refuse("signed by a server's certificate", &root, &chained(signed, &no_authority), not_a_ca);
         let elsewhere = "nameConstraints=critical,permitted;IP:198.51.100.0/255.255.255.0";
-        for (case, recipe, reasons) in [
+        for (case, builder, reasons) in [
             ("an expired authority", authority.signing(PAST), expired),
             ("an authority for clients", authority.with(FOR_CLIENTS), misused),
-            ("name constraints", authority.with(elsewhere), ["not permitted", "may not vouch for"]),
+            (
+                "name constraints",
+                authority.with(elsewhere),
+                ["not permitted", "outside the name constraints"],
+            ),
         ] {
-            let root = recipe.self_signed();
+            let root = builder.self_signed();
             refuse(case, &root, &server.with(CA).signed_by(&root), reasons);
         }
     });
@@ -154,8 +168,8 @@ fn a_server_must_hold_its_key_speak_tls_and_not_rely_on_sha_1() {
         let mut weak_root = String::new();
         // OpenSSL would not serve this certificate, but an API server does.
         let cluster = Cluster::start_with(1, |server| {
-            let root = Recipe::new(server.host(), "root").with(CA).self_signed();
-            let weak = Recipe::new(server.host(), "weak").with("subjectAltName=DNS:weak.example");
+            let root = CertificateBuilder::new(server.host(), "root").with(CA).self_signed();
+            let weak = CertificateBuilder::new(server.host(), "weak").with("subjectAltName=DNS:weak.example");
             let weak = weak.signing("-md sha1").signed_by(&root);
             let [certificate, key] = [&weak.certificate, &weak.key].map(|pem| scratch_file(pem));
             server.set_flag("tls-sni-cert-key", format!("{},{}", certificate.display(), key.display()));
@@ -165,7 +179,7 @@ fn a_server_must_hold_its_key_speak_tls_and_not_rely_on_sha_1() {
         peers.refuse("SHA-1", ["insecure algorithm", "is signed in a way that is not accepted"], |proxy| {
             proxy.config_map().write("ca.crt", &weak_root);
             let entry = first_server(&cluster).with(json!({"tls-server-name": "weak.example"}));
-            set_kubeconfig(proxy, entry, own_token());
+            set_kubeconfig(proxy, entry, pod_token());
         });
 
         let _plain = host.haproxy("listen plain\n mode http\n bind :443");
@@ -183,7 +197,7 @@ fn a_server_must_hold_its_key_speak_tls_and_not_rely_on_sha_1() {
     });
 }
 
-/// A real server refuses to start with a key that is not its certificate's.
+/// Serves TLS with a key that does not match the certificate. A real server would refuse to start.
 fn serve_with_wrong_key(host: &Host, version: &'static SupportedProtocolVersion, pair: &KeyPair) {
     let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).expect("openssl writes PEM");
     let certificate =
@@ -204,13 +218,13 @@ fn serve_with_wrong_key(host: &Host, version: &'static SupportedProtocolVersion,
 }
 
 #[test]
-fn client_keys_that_go_takes_are_taken() {
+fn client_keys_that_go_accepts_are_accepted() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut peers, host) = (Peers::new(&cluster), cluster.gateway());
         let key = fs::read_to_string(cluster.authority().folder().join("ca.key")).unwrap();
         let authority = KeyPair { certificate: cluster.authority().certificate(), key };
-        let client = Recipe::new(host, USER).with(FOR_CLIENTS);
+        let client = CertificateBuilder::new(host, USER).with(FOR_CLIENTS);
         let issue = |key| client.key(key).signed_by(&authority);
         let rewritten =
             |pair: KeyPair, rewrite: &dyn Fn(&str) -> String| KeyPair { key: rewrite(&pair.key), ..pair };
@@ -236,10 +250,10 @@ fn client_keys_that_go_takes_are_taken() {
             ("Talos's label", rewritten(issue("ed25519"), &|key| key.replace("PRIVATE", "ED25519 PRIVATE"))),
             ("a wrong label", rewritten(issue(P384), &|key| key.replace("PRIVATE", "RSA PRIVATE"))),
             ("one file with CRLF", KeyPair { certificate: both.clone(), key: both }),
-            ("X.509 v1", Recipe::new(host, USER).signed_by(&authority)),
+            ("X.509 v1", CertificateBuilder::new(host, USER).signed_by(&authority)),
         ] {
-            let [_, mut ours] = peers.serve(case, using(pair));
-            wait_until_known_as(&mut ours, USER);
+            let [_, mut nodegate] = peers.serve(case, using(pair));
+            wait_until_authenticated_as(&mut nodegate, USER);
         }
 
         let mismatched = KeyPair { key: issue(P521).key, ..issue(P521) };
@@ -257,13 +271,13 @@ fn client_keys_that_go_takes_are_taken() {
 }
 
 #[test]
-fn the_relay_takes_the_same_certificates() {
+fn the_relay_accepts_the_same_certificates() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let host = cluster.add_host("front");
-        let root = Recipe::new(&host, "root").key(P521).with(CA).self_signed();
+        let root = CertificateBuilder::new(&host, "root").key(P521).with(CA).self_signed();
         let presented = serving(&host).key(P521).with(CA).signing("-md sha512").signed_by(&root);
-        let _front = front(&cluster, &host, &presented, "alpn h2", "");
+        let _front = front_proxy(&cluster, &host, &presented, "alpn h2", "");
         let token = json!({"token": cluster.api().token("kube-system", "kube-proxy")});
         let entry = json!({"server": url(&host), "certificate-authority": scratch_file(&root.certificate)});
         let file = scratch_file(&kubeconfig(entry, token));

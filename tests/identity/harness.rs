@@ -1,17 +1,17 @@
-//! What the tests of identity share.
+//! Helpers for the identity tests.
 
 use serde_json::{Value, json};
 use testbed::{Cluster, KeyPair, Program, Proxy, kubeconfig};
 
 pub const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
-/// Where a proxy sees the files of its ConfigMap.
-pub const FOLDER: &str = "/var/lib/kube-proxy";
+/// Where a proxy's ConfigMap is mounted.
+pub const CONFIG_DIR: &str = "/var/lib/kube-proxy";
 /// The identity that kubeadm gives the proxy's pod.
 pub const SERVICE_ACCOUNT: &str = "system:serviceaccount:kube-system:kube-proxy";
-/// The user to whom every cluster binds `system:node-proxier`.
+/// The user that Kubernetes' default RBAC binds to `system:node-proxier`.
 pub const USER: &str = "system:kube-proxy";
 
-/// A proxy on a new node, with kubeadm's files, that logs all it can.
+/// A nodegate proxy on a new node, with kubeadm's files and the most verbose logging.
 pub fn new_proxy(cluster: &Cluster, name: &str) -> Proxy {
     let mut proxy = cluster.proxy(&cluster.add_node(name), Program::Nodegate(NODEGATE.into()));
     proxy.flag("-v=9");
@@ -19,7 +19,7 @@ pub fn new_proxy(cluster: &Cluster, name: &str) -> Proxy {
     proxy
 }
 
-/// A kubeconfig's entry for the first server, for a file beside `ca.crt`.
+/// A kubeconfig's cluster entry for the first API server. It expects `ca.crt` in the kubeconfig's directory.
 pub fn first_server(cluster: &Cluster) -> Value {
     json!({"server": cluster.servers()[0].url(), "certificate-authority": "ca.crt"})
 }
@@ -47,13 +47,13 @@ pub fn certificate(cluster: &Cluster, subject: &str) -> KeyPair {
 }
 
 #[track_caller]
-pub fn wait_until_known_as(proxy: &mut Proxy, user: &str) {
+pub fn wait_until_authenticated_as(proxy: &mut Proxy, user: &str) {
     proxy.daemon().wait_for_log(&format!("Authenticated as {user}"));
 }
 
-/// Looks for pieces of each secret, since a log might hold one cut short or re-wrapped.
+/// Searches the log for short pieces of each secret, since a leaked secret may be truncated or wrapped.
 #[track_caller]
-pub fn assert_keeps_secret(proxy: &mut Proxy, secrets: &[&str]) {
+pub fn assert_no_secret_logged(proxy: &mut Proxy, secrets: &[&str]) {
     let log = proxy.daemon().log();
     assert!(log.contains("\"Request\""), "the log is not at its most verbose:\n{log}");
     for line in secrets.iter().flat_map(|secret| secret.lines()).filter(|line| !line.starts_with("-----")) {

@@ -1,17 +1,19 @@
-//! The kubeconfigs that client-go starts with.
+//! Unusual kubeconfigs that client-go accepts.
 
 use serde_json::json;
 use testbed::{Cluster, Family, Proxy, sealed};
 
-use crate::harness::{FOLDER, SERVICE_ACCOUNT, first_server, set_kubeconfig, wait_until_known_as};
-use crate::peers::{Peers, TOKEN_FILE, front};
+use crate::harness::{
+    CONFIG_DIR, SERVICE_ACCOUNT, first_server, set_kubeconfig, wait_until_authenticated_as,
+};
+use crate::peers::{Peers, TOKEN_FILE, front_proxy};
 
 fn writing(text: &str) -> impl Fn(&mut Proxy) {
     move |proxy| proxy.config_map().write("kubeconfig.conf", text)
 }
 
 #[test]
-fn names_may_be_left_out_and_what_is_not_chosen_does_not_count() {
+fn names_may_be_omitted_and_unused_entries_are_ignored() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut peers, entry) = (Peers::new(&cluster), first_server(&cluster));
@@ -35,8 +37,8 @@ fn names_may_be_left_out_and_what_is_not_chosen_does_not_count() {
                 format!("contexts: []\n{lists}{unnamed}---\nkind: Secret\n"),
             ),
         ] {
-            let [_, mut ours] = peers.serve(case, writing(&text));
-            assert_eq!(ours.daemon().lines_with("in-cluster"), [""; 0]);
+            let [_, mut nodegate] = peers.serve(case, writing(&text));
+            assert_eq!(nodegate.daemon().lines_with("in-cluster"), [""; 0]);
         }
 
         let token = cluster.api().token("kube-system", "kube-proxy");
@@ -67,7 +69,7 @@ fn names_may_be_left_out_and_what_is_not_chosen_does_not_count() {
 }
 
 #[test]
-fn a_file_that_gives_no_cluster_or_no_user_means_what_it_does_to_go() {
+fn a_missing_cluster_or_user_is_handled_as_in_client_go() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut peers, server) = (Peers::new(&cluster), &cluster.servers()[0]);
@@ -81,15 +83,15 @@ fn a_file_that_gives_no_cluster_or_no_user_means_what_it_does_to_go() {
             (named, "has no current-context"),
             (&format!("current-context: one\n{named}"), "refers to the cluster"),
         ] {
-            let [_, mut ours] = peers.serve(reason, |proxy| {
+            let [_, mut nodegate] = peers.serve(reason, |proxy| {
                 in_pod(proxy);
                 writing(text)(proxy);
             });
-            wait_until_known_as(&mut ours, SERVICE_ACCOUNT);
-            ours.daemon().wait_for_log(&format!(
-                "(in-cluster), since the kubeconfig {FOLDER}/kubeconfig.conf {reason}"
+            wait_until_authenticated_as(&mut nodegate, SERVICE_ACCOUNT);
+            nodegate.daemon().wait_for_log(&format!(
+                "(in-cluster), since the kubeconfig {CONFIG_DIR}/kubeconfig.conf {reason}"
             ));
-            drop(ours);
+            drop(nodegate);
             peers.refuse("not in a pod", ["no configuration has been provided", reason], |proxy| {
                 writing(text)(proxy.env_remove("KUBERNETES_SERVICE_HOST"));
             });
@@ -97,12 +99,14 @@ fn a_file_that_gives_no_cluster_or_no_user_means_what_it_does_to_go() {
 
         peers.serve("a token without ca.crt", |proxy| {
             in_pod(
-                proxy.set("clientConnection.kubeconfig", "").env("SSL_CERT_FILE", format!("{FOLDER}/ca.crt")),
+                proxy
+                    .set("clientConnection.kubeconfig", "")
+                    .env("SSL_CERT_FILE", format!("{CONFIG_DIR}/ca.crt")),
             );
             std::fs::remove_file(proxy.service_account().path().join("ca.crt")).unwrap();
         });
 
-        // This front supplies the identity, and turns away whoever brings one.
+        // This front proxy adds the token itself, and rejects any request that already has credentials.
         let host = cluster.add_host("front");
         let pair = cluster.authority().issue(&host, "/CN=front", &[&format!("IP:{}", host.ip(Family::V4))]);
         let rules = format!(
@@ -110,13 +114,13 @@ fn a_file_that_gives_no_cluster_or_no_user_means_what_it_does_to_go() {
              http-request set-header Authorization \"Bearer {}\"",
             cluster.api().token("kube-system", "kube-proxy")
         );
-        let _front = front(&cluster, &host, &pair, "", &rules);
-        let [_, mut ours] = peers.serve("--master, and neither is defined", |proxy| {
+        let _front = front_proxy(&cluster, &host, &pair, "", &rules);
+        let [_, mut nodegate] = peers.serve("--master, and neither is defined", |proxy| {
             proxy.flag(format!("--master=https://{}", host.ip(Family::V4)));
             writing(&format!("current-context: one\n{named}"))(
-                proxy.env("SSL_CERT_FILE", format!("{FOLDER}/ca.crt")),
+                proxy.env("SSL_CERT_FILE", format!("{CONFIG_DIR}/ca.crt")),
             );
         });
-        ours.daemon().wait_for_log("with no credentials, since it refers to the user");
+        nodegate.daemon().wait_for_log("with no credentials, since it refers to the user");
     });
 }

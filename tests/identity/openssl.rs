@@ -1,4 +1,4 @@
-//! Certificates of every kind, made by openssl.
+//! Builds test certificates with the `openssl` command.
 
 use testbed::{Host, KeyPair, scratch_file};
 
@@ -10,7 +10,7 @@ pub const FUTURE: &str = "-startdate 20900101000000Z -enddate 20910101000000Z";
 pub const CA: &str = "basicConstraints=critical,CA:TRUE";
 
 #[derive(Clone)]
-pub struct Recipe<'a> {
+pub struct CertificateBuilder<'a> {
     host: &'a Host,
     name: &'a str,
     key: &'a str,
@@ -18,13 +18,13 @@ pub struct Recipe<'a> {
     extensions: String,
 }
 
-impl<'a> Recipe<'a> {
-    /// For a P-256 key, a day, and no extensions, which makes it X.509 v1.
+impl<'a> CertificateBuilder<'a> {
+    /// A certificate with a P-256 key that is valid for a day. Without extensions it is X.509 v1.
     pub fn new(host: &'a Host, name: &'a str) -> Self {
         Self { host, name, key: P256, signing: Vec::new(), extensions: String::new() }
     }
 
-    /// What follows `openssl req -newkey`.
+    /// Sets the key type, as the arguments of `openssl req -newkey`.
     pub fn key(&self, key: &'a str) -> Self {
         Self { key, ..self.clone() }
     }
@@ -53,12 +53,12 @@ impl<'a> Recipe<'a> {
              default_days=1\npolicy=names\n[names]\ncommonName=supplied\n[added]\n{}",
             self.extensions
         ));
-        let folder = config.parent().expect("a scratch file has a folder of its own");
+        let directory = config.parent().expect("a scratch file has a directory of its own");
         let extensions = if self.extensions.is_empty() { "" } else { "-extensions added" };
         let script = format!(
             "cd {} && touch index && openssl req -config /dev/null -noenc -newkey {} -keyout key -subj /CN={} \
              -out request && openssl ca -batch -notext -config {} -in request {issuer} {extensions} {}",
-            folder.display(),
+            directory.display(),
             self.key,
             self.name,
             config.display(),
@@ -67,12 +67,12 @@ impl<'a> Recipe<'a> {
         let certificate = self.host.exec("sh", &["-c", &script]);
         KeyPair {
             certificate,
-            key: std::fs::read_to_string(folder.join("key")).expect("openssl wrote a key"),
+            key: std::fs::read_to_string(directory.join("key")).expect("openssl wrote a key"),
         }
     }
 }
 
-/// `pair`, with the certificate of its issuer after its own.
+/// Appends the issuer's certificate to `pair`'s, as a server sends its chain.
 pub fn chained(pair: KeyPair, issuer: &KeyPair) -> KeyPair {
     KeyPair { certificate: pair.certificate + &issuer.certificate, key: pair.key }
 }

@@ -18,11 +18,11 @@ impl<'a> Peers<'a> {
         Self {
             cluster,
             canary: Canary::new(cluster),
-            nodes: ["go", "ours"].map(|name| cluster.add_node(name)),
+            nodes: ["go", "nodegate"].map(|name| cluster.add_node(name)),
         }
     }
 
-    /// Both must start, and then follow a change. Returns kube-proxy and nodegate, still running.
+    /// Asserts that both proxies sync, and then apply a change. Returns kube-proxy and nodegate, still running.
     #[track_caller]
     pub fn serve(&mut self, case: &str, prepare: impl Fn(&mut Proxy)) -> [Proxy; 2] {
         let mut proxies = self.start(case, prepare);
@@ -34,7 +34,7 @@ impl<'a> Peers<'a> {
         proxies
     }
 
-    /// Each must give its reason, kube-proxy the first and nodegate the second, and nodegate must not be ready.
+    /// Asserts that kube-proxy logs the first reason and nodegate the second, and that nodegate does not sync.
     #[track_caller]
     pub fn refuse(&self, case: &str, reasons: [&str; 2], prepare: impl Fn(&mut Proxy)) -> [Proxy; 2] {
         let mut proxies = self.start(case, prepare);
@@ -48,26 +48,27 @@ impl<'a> Peers<'a> {
     fn start(&self, case: &str, prepare: impl Fn(&mut Proxy)) -> [Proxy; 2] {
         println!("case: {case}");
         let mut go = self.cluster.proxy(&self.nodes[0], Program::KubeProxy);
-        let mut ours = self.cluster.proxy(&self.nodes[1], Program::Nodegate(NODEGATE.into()));
-        // A discovered server would hide that the named one cannot be used.
-        ours.flag("--no-api-discovery").flag("-v=9");
-        for proxy in [&mut go, &mut ours] {
+        let mut nodegate = self.cluster.proxy(&self.nodes[1], Program::Nodegate(NODEGATE.into()));
+        // With discovery, nodegate could use another address and hide a failure of the configured one.
+        nodegate.flag("--no-api-discovery").flag("-v=9");
+        for proxy in [&mut go, &mut nodegate] {
             proxy.set("mode", "nftables").set("nftables.minSyncPeriod", "1ms");
             proxy.config_map().write("ca.crt", &self.cluster.authority().certificate());
             prepare(proxy);
             proxy.start();
         }
-        [go, ours]
+        [go, nodegate]
     }
 }
 
-/// A kubeconfig's entry for the pod's ServiceAccount.
-pub fn own_token() -> Value {
+/// A kubeconfig's user entry for the pod's ServiceAccount.
+pub fn pod_token() -> Value {
     json!({"tokenFile": TOKEN_FILE})
 }
 
-/// haproxy on port 443 of `host`, before the first server. It ends TLS with `pair`, and applies `rules`.
-pub fn front(cluster: &Cluster, host: &Host, pair: &KeyPair, options: &str, rules: &str) -> Daemon {
+/// Starts haproxy on port 443 of `host`, in front of the first API server. It terminates TLS with `pair`. `options`
+/// go on its `bind` line, and `rules` into its `listen` section.
+pub fn front_proxy(cluster: &Cluster, host: &Host, pair: &KeyPair, options: &str, rules: &str) -> Daemon {
     host.haproxy(&format!(
         "listen front
            mode http

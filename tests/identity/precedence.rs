@@ -9,8 +9,8 @@ use serde_json::json;
 use testbed::{Canary, Cluster, Family, Object, Proxy, kubeconfig, scratch_file, sealed, set_hosts};
 
 use crate::harness::{
-    FOLDER, NODEGATE, SERVICE_ACCOUNT, USER, assert_keeps_secret, certificate, first_server, new_proxy,
-    proxy_with_certificate, set_kubeconfig, wait_until_known_as,
+    CONFIG_DIR, NODEGATE, SERVICE_ACCOUNT, USER, assert_no_secret_logged, certificate, first_server,
+    new_proxy, proxy_with_certificate, set_kubeconfig, wait_until_authenticated_as,
 };
 
 #[test]
@@ -29,10 +29,10 @@ fn each_source_gives_its_own_identity_and_no_secret_is_logged() {
         };
         let works_as = |user, mut proxy: Proxy| {
             start(&mut proxy);
-            wait_until_known_as(&mut proxy, user);
+            wait_until_authenticated_as(&mut proxy, user);
             canary.wait_at(proxy.node());
             let mounted = proxy.service_account().read("token");
-            assert_keeps_secret(&mut proxy, &[&token, &mounted, &pair.key]);
+            assert_no_secret_logged(&mut proxy, &[&token, &mounted, &pair.key]);
             proxy.daemon().log()
         };
         let with = |name, changes, user| {
@@ -51,7 +51,7 @@ fn each_source_gives_its_own_identity_and_no_secret_is_logged() {
         works_as(USER, proxy_with_certificate(&cluster, "certificate", &pair));
 
         let mut by_flag = proxy_with_certificate(&cluster, "flag", &pair);
-        by_flag.without_config().flag(format!("--kubeconfig={FOLDER}/kubeconfig.conf"));
+        by_flag.without_config().flag(format!("--kubeconfig={CONFIG_DIR}/kubeconfig.conf"));
         works_as(USER, by_flag);
 
         let mut embedded = new_proxy(&cluster, "embedded");
@@ -99,15 +99,15 @@ fn each_source_gives_its_own_identity_and_no_secret_is_logged() {
         in_cluster.env("KUBERNETES_SERVICE_HOST", server.address().ip()).env("KUBERNETES_SERVICE_PORT", 6443);
         assert!(works_as(SERVICE_ACCOUNT, in_cluster).contains("neither a kubeconfig nor --master is given"));
 
-        // A pod's ServiceAccount is at hand, and still goes unused.
+        // With `--master` alone, the pod's ServiceAccount is not used although it is mounted.
         let mut bare = new_proxy(&cluster, "master-alone");
         bare.without_config()
             .flag(format!("--master={}", server.url()))
-            .env("SSL_CERT_FILE", format!("{FOLDER}/ca.crt"));
+            .env("SSL_CERT_FILE", format!("{CONFIG_DIR}/ca.crt"));
         start(&mut bare);
         bare.daemon().wait_for_log("system:anonymous may not");
 
-        // As in front of a server's old insecure port, or `kubectl proxy`.
+        // Plain HTTP, as with an old API server's insecure port or with `kubectl proxy`.
         let admin_flag = format!("--kubeconfig={}", cluster.admin_kubeconfig().display());
         let gateway = cluster.gateway().ip(Family::V4);
         let listen =
@@ -119,34 +119,36 @@ fn each_source_gives_its_own_identity_and_no_secret_is_logged() {
     });
 }
 
-/// What the proxy says as it exits, with usable kubeconfigs in every place that it must not look.
-fn complaint(flags: &[&str], environment: &[(&str, &str)]) -> String {
+/// Runs the proxy, which must exit with status 1, and returns its message. Valid kubeconfigs lie in every place
+/// that it must not read.
+fn exit_message(flags: &[&str], environment: &[(&str, &str)]) -> String {
     let usable = kubeconfig(json!({"server": "http://127.0.0.1:1"}), json!({}));
     for path in ["/run/home/.kube/config", "/var/lib/kubelet/kubeconfig", "/etc/kubernetes/kubelet.conf"] {
-        fs::create_dir_all(Path::new(path).parent().expect("each is in a folder")).expect("create a folder");
+        fs::create_dir_all(Path::new(path).parent().expect("each is in a directory"))
+            .expect("create a directory");
         fs::write(path, &usable).expect("write a kubeconfig");
     }
     let mut command = Command::new("timeout");
     command.args(["60", NODEGATE, "proxy", "--conntrack-max-per-core=0"]).args(flags).env_clear();
     command.envs([("HOME", "/run/home"), ("KUBECONFIG", "/run/home/.kube/config")]);
     let output = command.envs(environment.iter().copied()).output().expect("run nodegate");
-    let said = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert_eq!(output.status.code(), Some(1), "{said}");
-    said
+    let message = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    message
 }
 
 #[test]
 fn a_missing_or_mistaken_identity_is_an_error_and_no_other_kubeconfig_is_read() {
     sealed(|| {
-        // This covers the machine's own folder only inside the seal.
+        // Hides the machine's /etc. The mount exists only inside the sealed namespaces.
         rustix::mount::mount("tmpfs", "/etc", "tmpfs", rustix::mount::MountFlags::empty(), None).unwrap();
-        let said = complaint(&[], &[]);
-        assert!(said.contains("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT"), "{said}");
+        let output = exit_message(&[], &[]);
+        assert!(output.contains("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT"), "{output}");
         let pod = [("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "1")];
-        assert!(complaint(&[], &pod).contains("automountServiceAccountToken"));
+        assert!(exit_message(&[], &pod).contains("automountServiceAccountToken"));
 
         let empty = format!("--kubeconfig={}", scratch_file("").display());
-        assert!(complaint(&[&empty], &pod).contains("is empty"));
+        assert!(exit_message(&[&empty], &pod).contains("is empty"));
 
         let account = Path::new("/run/secrets/kubernetes.io/serviceaccount");
         fs::create_dir_all(account).unwrap();
@@ -165,10 +167,11 @@ fn a_missing_or_mistaken_identity_is_an_error_and_no_other_kubeconfig_is_read() 
             (account.to_owned(), "is a directory, not a file"),
             (account.join("absent"), "no such file"),
         ] {
-            let said = complaint(&[&format!("--kubeconfig={}", path.display())], &pod);
-            assert!(said.contains(expected) && said.contains(path.to_str().unwrap()), "{said}");
+            let output = exit_message(&[&format!("--kubeconfig={}", path.display())], &pod);
+            assert!(output.contains(expected) && output.contains(path.to_str().unwrap()), "{output}");
         }
-        let said = complaint(&[&format!("--kubeconfig={}", scratch_file(&no_authority).display())], &pod);
-        assert!(said.contains("gone.crt"), "{said}");
+        let output =
+            exit_message(&[&format!("--kubeconfig={}", scratch_file(&no_authority).display())], &pod);
+        assert!(output.contains("gone.crt"), "{output}");
     });
 }

@@ -1,4 +1,4 @@
-//! Credentials and authorities that change under a running proxy.
+//! Credentials and CA certificates that change under a running proxy.
 
 use std::fs;
 use std::process::Command;
@@ -7,15 +7,15 @@ use serde_json::json;
 use testbed::{Authority, Canary, Cluster, Proxy, eventually, scratch_file, sealed};
 
 use crate::harness::{
-    USER, assert_keeps_secret, certificate, first_server, new_proxy, proxy_with_certificate, set_certificate,
-    set_kubeconfig,
+    USER, assert_no_secret_logged, certificate, first_server, new_proxy, proxy_with_certificate,
+    set_certificate, set_kubeconfig,
 };
 
 /// A JWT whose claims are `{"exp":86400}`.
 const EXPIRED: &str = "eyJhbGciOiJub25lIn0.eyJleHAiOjg2NDAwfQ.c2lnbmF0dXJl";
 
-/// Leaves the first half of a file, as a writer does who works in place.
-fn cut_short(path: &std::path::Path) {
+/// Keeps the first half of a file, as if a program were still writing it in place.
+fn truncate(path: &std::path::Path) {
     let content = fs::read(path).expect("read a file");
     fs::write(path, &content[..content.len() / 2]).expect("write a file");
 }
@@ -27,8 +27,8 @@ fn rotated_tokens_are_picked_up_and_half_written_files_are_not() {
         let (mut canary, server, api) = (Canary::new(&cluster), &cluster.servers()[0], cluster.api());
         let (old, secret) = api.revocable_token("kube-system", "kube-proxy");
         let new = api.token("kube-system", "kube-proxy");
-        let [mut rotated, mut expired, mut inline, mut exec, mut torn] =
-            ["rotated", "expired", "inline", "exec", "torn"].map(|name| new_proxy(&cluster, name));
+        let [mut rotated, mut expired, mut inline, mut exec, mut truncated] =
+            ["rotated", "expired", "inline", "exec", "truncated"].map(|name| new_proxy(&cluster, name));
         rotated.service_account().write("token", &old);
         expired.service_account().write("token", &old);
         set_kubeconfig(&mut inline, first_server(&cluster), json!({"token": old}));
@@ -38,8 +38,9 @@ fn rotated_tokens_are_picked_up_and_half_written_files_are_not() {
             json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "cat", "args": [output]});
         set_kubeconfig(&mut exec, first_server(&cluster), json!({"exec": plugin}));
         let pair = certificate(&cluster, &format!("/CN={USER}"));
-        let mut torn_key = proxy_with_certificate(&cluster, "torn-key", &pair);
-        for proxy in [&mut rotated, &mut expired, &mut inline, &mut exec, &mut torn, &mut torn_key] {
+        let mut truncated_key = proxy_with_certificate(&cluster, "truncated-key", &pair);
+        for proxy in [&mut rotated, &mut expired, &mut inline, &mut exec, &mut truncated, &mut truncated_key]
+        {
             canary.wait_at(proxy.start().node());
         }
 
@@ -48,34 +49,34 @@ fn rotated_tokens_are_picked_up_and_half_written_files_are_not() {
         set_kubeconfig(&mut inline, first_server(&cluster), json!({"token": new}));
         fs::write(output, credential(&new)).unwrap();
         for file in ["token", "ca.crt"] {
-            cut_short(&torn.service_account().path().join(file));
+            truncate(&truncated.service_account().path().join(file));
         }
         for file in ["client.key", "kubeconfig.conf"] {
-            cut_short(&torn_key.config_map().path().join(file));
+            truncate(&truncated_key.config_map().path().join(file));
         }
         api.delete(&secret);
-        // Open watches would hide every fault, and a running server remembers a token that it has accepted.
+        // Restart the server, because open watches need no credentials and a running server caches accepted tokens.
         server.restart();
 
         let before = canary.port();
         canary.update(api);
-        for proxy in [&mut rotated, &mut inline, &mut exec, &mut torn, &mut torn_key] {
+        for proxy in [&mut rotated, &mut inline, &mut exec, &mut truncated, &mut truncated_key] {
             canary.wait_at(proxy.node());
-            assert_keeps_secret(proxy, &[&old, &new, &pair.key]);
+            assert_no_secret_logged(proxy, &[&old, &new, &pair.key]);
         }
-        torn.daemon().wait_for_log("ca.crt is not a whole PEM certificate");
-        torn_key.daemon().wait_for_log("client.key is not a usable key");
+        truncated.daemon().wait_for_log("ca.crt is not a whole PEM certificate");
+        truncated_key.daemon().wait_for_log("client.key is not a usable key");
 
         expired.daemon().wait_for_log("token on disk expired at 1970-01-02T00:00:00Z");
         assert_eq!(canary.port_at(expired.node()), Ok(before));
         assert_eq!(["/livez", "/healthz"].map(|route| expired.health(route)), [200; 2]);
         expired.service_account().write("token", &new);
         canary.wait_at(expired.node());
-        assert_keeps_secret(&mut expired, &[&old, &new, EXPIRED]);
+        assert_no_secret_logged(&mut expired, &[&old, &new, EXPIRED]);
     });
 }
 
-/// The local ends of the connections to API servers.
+/// The local addresses of the proxy's connections to API servers.
 fn connections(proxy: &Proxy) -> String {
     let output = proxy.node().run(|| Command::new("ss").args(["-Htn", "dport = :6443"]).output());
     let sockets = String::from_utf8_lossy(&output.expect("run ss").stdout).into_owned();
@@ -94,7 +95,7 @@ fn a_new_authority_and_a_new_client_certificate_need_no_restart() {
         canary.wait_at(by_token.start().node());
         canary.wait_at(by_certificate.start().node());
 
-        // The old certificate may expire long before the connection would end by itself.
+        // The proxy must reconnect by itself, since the old certificate may expire while the connection is open.
         let old_connection = connections(&by_certificate);
         set_certificate(&mut by_certificate, &certificate(&cluster, "/O=renewed/CN=system:kube-proxy"));
         eventually("the watches move to the renewed certificate", || {

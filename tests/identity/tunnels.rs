@@ -7,14 +7,14 @@ use std::thread;
 use serde_json::json;
 use testbed::{Canary, Cluster, Family, Host, Object, scratch_file, sealed, set_hosts};
 
-use crate::harness::{assert_keeps_secret, first_server, new_proxy, set_kubeconfig};
-use crate::peers::{Peers, own_token};
+use crate::harness::{assert_no_secret_logged, first_server, new_proxy, set_kubeconfig};
+use crate::peers::{Peers, pod_token};
 
 pub const PASSWORD: &str = "a-long-tunnel-password";
 /// `me:` and the password, in base64.
 const BASIC: &str = "bWU6YS1sb25nLXR1bm5lbC1wYXNzd29yZA==";
 
-/// Reads a client's greeting, and returns where it wants to go and the reply that says yes.
+/// Reads a client's proxy handshake, and returns the requested destination and the success reply.
 type Handshake = fn(&mut BufReader<&TcpStream>) -> io::Result<(SocketAddr, &'static [u8])>;
 
 #[test]
@@ -34,15 +34,15 @@ fn proxies_are_used_as_the_kubeconfig_or_else_the_environment_says() {
             ("lower-case", None, vec![("https_proxy", &socks)]),
         ] {
             let mut proxy = new_proxy(&cluster, name);
-            let no_direct_way = format!("ip saddr {} tcp dport 6443 reject", proxy.node().ip(Family::V4));
-            server.host().filter_input(&no_direct_way);
+            let block_direct = format!("ip saddr {} tcp dport 6443 reject", proxy.node().ip(Family::V4));
+            server.host().filter_input(&block_direct);
             let user = json!({"token": proxy.service_account().read("token")});
             set_kubeconfig(&mut proxy, first_server(&cluster).with(json!({"proxy-url": proxy_url})), user);
             for (variable, value) in environment {
                 proxy.env(variable, value);
             }
             canary.wait_at(proxy.start().node());
-            assert_keeps_secret(&mut proxy, &[PASSWORD, BASIC]);
+            assert_no_secret_logged(&mut proxy, &[PASSWORD, BASIC]);
         }
 
         for (name, exception) in [("network", "203.0.113.0/24"), ("everything", "*")] {
@@ -75,7 +75,7 @@ fn proxy_urls_and_exceptions_are_read_as_go_reads_them() {
             let variables: Vec<_> =
                 variables.iter().map(|(name, value)| (*name, value.to_string())).collect();
             move |proxy: &mut testbed::Proxy| {
-                set_kubeconfig(proxy, entry.clone(), own_token());
+                set_kubeconfig(proxy, entry.clone(), pod_token());
                 for (name, value) in &variables {
                     proxy.env(name, value);
                 }
@@ -123,8 +123,8 @@ fn proxy_urls_and_exceptions_are_read_as_go_reads_them() {
             ("IPv6 by SOCKS", at(&format!("[{ipv6}]")), format!("socks5h://{login}@{socks}")),
             ("a password that is not asked for", first_server(&cluster), format!("socks5://me@{open_socks}")),
         ] {
-            let [_, mut ours] = peers.serve(case, using(entry, &[("HTTPS_PROXY", &url)]));
-            assert_keeps_secret(&mut ours, &[PASSWORD, &login, BASIC]);
+            let [_, mut nodegate] = peers.serve(case, using(entry, &[("HTTPS_PROXY", &url)]));
+            assert_no_secret_logged(&mut nodegate, &[PASSWORD, &login, BASIC]);
         }
         let forwarding = format!("me:p@ss:%2F@{address}");
         peers.serve(
@@ -146,14 +146,14 @@ pub fn serve(host: &Host, handshake: Handshake) -> SocketAddr {
     let address = listener.local_addr().expect("the socket is bound");
     let accept = move || {
         for client in listener.incoming().flatten() {
-            thread::spawn(move || carry(&client, handshake));
+            thread::spawn(move || forward(&client, handshake));
         }
     };
     host.run(|| thread::spawn(accept));
     address
 }
 
-fn carry(mut client: &TcpStream, handshake: Handshake) -> io::Result<()> {
+fn forward(mut client: &TcpStream, handshake: Handshake) -> io::Result<()> {
     let mut reader = BufReader::new(client);
     let (destination, reply) = handshake(&mut reader)?;
     let server = TcpStream::connect(destination)?;
@@ -174,7 +174,7 @@ pub fn connect(client: &mut BufReader<&TcpStream>) -> io::Result<(SocketAddr, &'
     Ok((destination.filter(|_| is_authorised).ok_or(io::ErrorKind::InvalidData)?, b"HTTP/1.1 200 OK\r\n\r\n"))
 }
 
-/// RFC 1928, with the password of RFC 1929.
+/// SOCKS5 (RFC 1928) that requires a password (RFC 1929).
 fn socks5(client: &mut BufReader<&TcpStream>) -> io::Result<(SocketAddr, &'static [u8])> {
     choose_method(client, 2)?;
     take::<1>(client)?;
@@ -183,7 +183,7 @@ fn socks5(client: &mut BufReader<&TcpStream>) -> io::Result<(SocketAddr, &'stati
     read_destination(client)
 }
 
-/// One that knows no passwords.
+/// SOCKS5 that offers no authentication.
 fn open_socks5(client: &mut BufReader<&TcpStream>) -> io::Result<(SocketAddr, &'static [u8])> {
     choose_method(client, 0)?;
     read_destination(client)

@@ -1,4 +1,4 @@
-//! kubectl's conventions, which every operator's command shares.
+//! kubectl's conventions for choosing a cluster and a user, which all operator commands share.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -42,7 +42,7 @@ fn the_cluster_is_chosen_as_kubectl_would() {
                 {"name": "away", "user": {}},
             ],
         });
-        // Its path is relative to its own file, and its choices lose to the first file's.
+        // The CA's path is relative to this second file. Its current context and its user lose to the first file's.
         let cluster = |url: String| json!({"server": url, "certificate-authority": "ca.crt"});
         let url = world.cluster.servers()[0].url();
         let second = json!({
@@ -68,7 +68,7 @@ fn the_cluster_is_chosen_as_kubectl_would() {
             .finish(world.uninstall_command(&[]).env_remove("KUBECONFIG"), "")
             .expect(1, &["no kubeconfig at ~/.kube/config"]);
 
-        // Enough to start, and too little to finish.
+        // These permissions are enough to start an installation, but not to finish it.
         let rules = json!([
             {"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "create", "update", "bind"]},
             {"apiGroups": ["*"], "resources": ["configmaps", "serviceaccounts", "daemonsets", "clusterrolebindings"], "verbs": ["*"]},
@@ -79,7 +79,7 @@ fn the_cluster_is_chosen_as_kubectl_would() {
         );
         bind("some", json!({"kind": "User", "name": "ann"}));
         let before = world.snapshot();
-        testbed::eventually("the missing rights are named", || match world.install(V1, &["--as=ann"]) {
+        testbed::eventually("the missing permissions are named", || match world.install(V1, &["--as=ann"]) {
             ending if ending.text.contains("you may not patch nodes, delete pods in kube-system") => Ok(()),
             other => Err(other),
         });

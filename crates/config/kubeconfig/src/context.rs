@@ -122,6 +122,27 @@ mod tests {
         assert_eq!([cluster.unwrap().server, user.token], ["https://k", "hunter2"]);
     }
 
+    fn utf_16(text: &str) -> Vec<u8> {
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    }
+
+    #[test]
+    fn a_file_with_a_byte_order_mark_and_crlf_is_read() {
+        let text = format!("\u{feff}{TWO_CLUSTERS}\n").replace('\n', "\r\n");
+        for bytes in [utf_16(&text), text.into_bytes()] {
+            assert_eq!(choose(&bytes, "kubeconfig").unwrap().user.token, "hunter2");
+        }
+    }
+
+    #[test]
+    fn any_other_encoding_is_an_error_that_names_the_fix() {
+        let latin_1 = [TWO_CLUSTERS.as_bytes(), b"\npreferences: {note: caf\xe9}"].concat();
+        for bytes in [utf_16(TWO_CLUSTERS), latin_1] {
+            let message = choose(&bytes, "kubeconfig").err().unwrap().to_string();
+            assert!(message.contains("byte-order mark") && message.contains("as UTF-8"), "{message}");
+        }
+    }
+
     #[test]
     fn null_means_not_set() {
         let text = "current-context: null\ncontexts: null\nclusters: [{cluster: {server: a, extensions: null}}]\n\

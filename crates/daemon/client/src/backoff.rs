@@ -1,17 +1,17 @@
-//! Spacing of retries, and of the complaints about them.
+//! Delays between retries, and between repeats of a log message.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Delays that double up to a limit, each shortened at random so that nodes drift apart.
+/// Exponential backoff. Each delay is shortened at random, so that nodes do not retry together.
 pub struct Backoff {
     next: Duration,
     limit: Duration,
 }
 
 impl Backoff {
-    /// Starts at about `first`.
+    /// The first delay is at most `first`, and each doubles up to `limit`.
     pub fn new(first: Duration, limit: Duration) -> Self {
         Self { next: first, limit }
     }
@@ -30,12 +30,12 @@ pub fn between(shortest: Duration, longest: Duration) -> Duration {
     shortest + (longest - shortest).mul_f64(fastrand::f64())
 }
 
-/// Lets a message through when it is new, and again each minute while it stays the same.
+/// Suppresses a log message that repeats the previous one, except for once a minute.
 #[derive(Default)]
-pub struct Repeats(Option<(String, Instant)>);
+pub struct LogThrottle(Option<(String, Instant)>);
 
-impl Repeats {
-    pub fn is_due(&mut self, message: &str) -> bool {
+impl LogThrottle {
+    pub fn allows(&mut self, message: &str) -> bool {
         let is_repeat =
             self.0.as_ref().is_some_and(|(last, at)| last == message && at.elapsed().as_secs() < 60);
         if !is_repeat {

@@ -9,35 +9,37 @@ use std::time::Duration;
 use http::Method;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::access::Denials;
-use crate::transport::{Body, Health, Request, Target};
-use crate::{Connection, Failure, Identity, pool};
+use crate::denials::Denials;
+use crate::failure::within;
+use crate::identity::Credentials;
+use crate::transport::{Body, MAX_SHORT_BODY_LEN, Request};
+use crate::{Connection, Failure, Identity, wire};
 
-const POST_LIMIT: Duration = Duration::from_secs(15);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How a daemon uses the API servers.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// What sets this node apart, so that nodes spread over the servers.
+    /// The node's name. Its hash spreads nodes evenly over the servers.
     pub node_name: String,
-    /// Whether to look for servers beyond those that were named.
+    /// Whether to discover servers in addition to those that the settings name.
     pub discovers: bool,
-    /// Where discovered servers are remembered.
+    /// The directory in which discovered servers are saved.
     pub state_dir: PathBuf,
-    /// The ClusterRole that grants all that the daemon needs, to name when something is denied.
+    /// The ClusterRole that grants all that the daemon needs. The log recommends it when a request is denied.
     pub cluster_role: &'static str,
-    /// An address at which this process itself listens, which is never taken for a server.
+    /// An address that this process listens on. It is never used as a server.
     pub own_address: Option<SocketAddr>,
     /// Whether to ask for JSON instead of protobuf.
     pub asks_for_json: bool,
 }
 
-/// What requests are counted by.
+/// The labels of the request counter.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestCount {
-    /// The HTTP status, if there was an answer.
+    /// The HTTP status, if there was an response.
     pub code: Option<u16>,
     /// The server's `host:port`.
     pub host: String,
@@ -50,26 +52,29 @@ pub struct RequestCount {
 pub struct Statistics {
     /// The URL of the server in use, if the connection to it is open.
     pub server: Option<String>,
-    /// How often a failed server was left for another.
+    /// How often the client has failed over to another server.
     pub failovers: u64,
-    /// For how long changes may have been missed; zero while every watch is open on a server that is well.
+    /// For how long changes may have been missed. It is zero while every required watch is open on a healthy
+    /// server.
     pub data_age: Duration,
     /// The requests made so far.
     pub requests: BTreeMap<RequestCount, u64>,
 }
 
-/// A daemon's access to the API servers. Copies share one connection.
+/// A daemon's client for the API servers. Clones share one connection.
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub identity: Identity,
     pub options: Options,
+    /// The connection that requests use. The pool replaces it.
     pub current: watch::Sender<Option<Arc<Connection>>>,
+    /// The addresses of all known servers.
     pub addresses: watch::Sender<BTreeSet<SocketAddr>>,
-    /// Told when any watch finds that etcd was restored.
-    pub restores: watch::Sender<()>,
-    pub denials: Denials,
+    /// Signalled when any watch finds that etcd was restored from a backup.
+    pub etcd_restores: watch::Sender<()>,
+    pub denials: Arc<Denials>,
     pub counts: Mutex<Counts>,
 }
 
@@ -77,34 +82,32 @@ pub(crate) struct Shared {
 pub(crate) struct Counts {
     pub failovers: u64,
     requests: BTreeMap<RequestCount, u64>,
-    /// How many reasons there are to doubt the data, and since when there has been one.
-    doubts: Option<(usize, Instant)>,
+    /// How many [`StaleGuard`]s exist, and since when there has been at least one.
+    stale: Option<(usize, Instant)>,
 }
 
-/// While one of these lives, the data counts as ageing.
-pub(crate) struct Doubt(Client);
+/// Marks the watched data as possibly out of date. [`Statistics::data_age`] grows while any guard exists.
+pub(crate) struct StaleGuard(Client);
 
-impl Drop for Doubt {
+impl Drop for StaleGuard {
     fn drop(&mut self) {
-        let doubts = &mut self.0.0.counts.lock().doubts;
-        *doubts = doubts.filter(|(count, _)| *count > 1).map(|(count, since)| (count - 1, since));
+        let stale = &mut self.0.0.counts.lock().stale;
+        *stale = stale.filter(|(count, _)| *count > 1).map(|(count, since)| (count - 1, since));
     }
 }
 
 impl Client {
-    /// Starts keeping a connection to the best server, on the current Tokio runtime.
-    pub fn start(identity: Identity, options: Options) -> Self {
-        let client = Self(Arc::new(Shared {
+    /// A client with no connection. [`Client::start`] also starts the pool, which provides connections.
+    pub(crate) fn new(identity: Identity, options: Options) -> Self {
+        Self(Arc::new(Shared {
             identity,
             options,
-            current: watch::Sender::new(None),
+            current: watch::Sender::default(),
             addresses: watch::Sender::default(),
-            restores: watch::Sender::default(),
-            denials: Denials::default(),
+            etcd_restores: watch::Sender::default(),
+            denials: Arc::default(),
             counts: Mutex::default(),
-        }));
-        pool::start(&client);
-        client
+        }))
     }
 
     /// Waits for an open connection.
@@ -112,137 +115,114 @@ impl Client {
         let mut current = self.0.current.subscribe();
         loop {
             let connection = current.borrow_and_update().clone();
-            match connection.filter(|connection| !matches!(connection.health(), Health::Closed(_))) {
+            match connection.filter(|connection| connection.is_open()) {
                 Some(connection) => return connection,
                 None => drop(current.changed().await),
             }
         }
     }
 
-    /// Waits until another connection has taken the place of `connection`.
-    pub(crate) async fn replaced(&self, connection: &Arc<Connection>) {
-        let is_other =
-            |current: &Option<_>| current.as_ref().is_some_and(|current| !Arc::ptr_eq(current, connection));
-        drop(self.0.current.subscribe().wait_for(is_other).await);
+    /// Waits until the current connection meets `condition`.
+    pub(crate) async fn wait_for_connection(&self, condition: impl Fn(&Arc<Connection>) -> bool) {
+        drop(self.0.current.subscribe().wait_for(|current| current.as_ref().is_some_and(&condition)).await);
     }
 
-    /// Waits until a server other than `target` is in use.
-    pub(crate) async fn left(&self, target: &Target) {
-        let is_other = |current: &Option<Arc<Connection>>| {
-            current.as_ref().is_some_and(|current| !current.target.is_same_server(target))
-        };
-        drop(self.0.current.subscribe().wait_for(is_other).await);
-    }
-
-    /// Follows the addresses of all known API servers, and of any balancer before them.
+    /// The addresses of all known API servers and their load balancers, as they change.
     pub fn server_addresses(&self) -> watch::Receiver<BTreeSet<SocketAddr>> {
         self.0.addresses.subscribe()
     }
 
     /// The current figures.
     pub fn statistics(&self) -> Statistics {
-        let connection =
-            self.0.current.borrow().clone().filter(|it| !matches!(it.health(), Health::Closed(_)));
+        let connection = self.0.current.borrow().clone().filter(|it| it.is_open());
         let counts = self.0.counts.lock();
         Statistics {
             server: connection.map(|connection| connection.target.url.to_string()),
             failovers: counts.failovers,
-            data_age: counts.doubts.map_or(Duration::ZERO, |(_, since)| since.elapsed()),
+            data_age: counts.stale.map_or(Duration::ZERO, |(_, since)| since.elapsed()),
             requests: counts.requests.clone(),
         }
     }
 
-    pub(crate) fn doubt(&self) -> Doubt {
-        self.0.counts.lock().doubts.get_or_insert_with(|| (0, Instant::now())).0 += 1;
-        Doubt(self.clone())
+    pub(crate) fn stale_guard(&self) -> StaleGuard {
+        self.0.counts.lock().stale.get_or_insert_with(|| (0, Instant::now())).0 += 1;
+        StaleGuard(self.clone())
     }
 
-    /// Creates an object, once a server can be reached, and returns the answer.
+    /// Waits for a connection, creates an object, and returns the response.
     pub async fn post(&self, path: &str, object: &serde_json::Value) -> Result<serde_json::Value, Failure> {
-        let request = Request::send(Method::POST, path, "application/json", object);
-        let answer = self.fetch(&*self.connection().await, &request, POST_LIMIT).await?;
-        serde_json::from_slice(&answer).map_err(|error| Failure::Malformed(error.to_string()))
+        let request = Request::json(Method::POST, path, "application/json", object);
+        let response = self.fetch(&*self.connection().await, &request, WRITE_TIMEOUT).await?;
+        serde_json::from_slice(&response).map_err(Failure::malformed)
     }
 
-    /// Changes an object by a JSON Patch, once a server can be reached.
-    pub async fn patch(&self, path: &str, steps: &serde_json::Value) -> Result<(), Failure> {
-        let request = Request::send(Method::PATCH, path, "application/json-patch+json", steps);
-        self.fetch(&*self.connection().await, &request, POST_LIMIT).await.map(drop)
+    /// Waits for a connection, and applies a JSON Patch to an object.
+    pub async fn patch(&self, path: &str, operations: &serde_json::Value) -> Result<(), Failure> {
+        let request = Request::json(Method::PATCH, path, "application/json-patch+json", operations);
+        self.fetch(&*self.connection().await, &request, WRITE_TIMEOUT).await.map(drop)
     }
 
-    /// Makes a request whose answer is short.
+    /// Makes a request and reads its response, which should be short.
     pub(crate) async fn fetch(
         &self,
         connection: &Connection,
         request: &Request,
-        limit: Duration,
+        timeout: Duration,
     ) -> Result<Vec<u8>, Failure> {
-        within(limit, self.send(connection, request, limit).await?.start()).await
+        within(timeout, self.send(connection, request, timeout).await?.read_up_to(MAX_SHORT_BODY_LEN)).await
     }
 
-    /// Makes a request, and again at once if other credentials are at hand after a 401. `limit` is for
-    /// the server alone, since a credential plugin may take longer.
+    /// Makes a request. After a 401, repeats it at once if another token is available. `timeout` does not cover the
+    /// exec plugin, which may take longer.
     pub(crate) async fn send(
         &self,
         connection: &Connection,
         request: &Request,
-        limit: Duration,
+        timeout: Duration,
     ) -> Result<Body, Failure> {
-        let keyring = &self.0.identity.keyring;
-        let mut keys = keyring.keys().await?;
-        // The token that was read, a newer one, and the last that was accepted.
+        let store = &self.0.identity.credentials;
+        let mut credentials = store.get().await?;
+        // At most three tokens can differ: the one read first, a newer one, and the last accepted one.
         let mut attempts = 3;
         loop {
-            let outcome = within(limit, self.exchange(connection, request, &keys)).await;
-            let is_refused = outcome.as_ref().is_err_and(|failure| failure.code() == Some(401));
-            if is_refused || outcome.is_ok() {
-                keyring.note(&keys, !is_refused).await;
+            let result = within(timeout, self.send_once(connection, request, &credentials)).await;
+            let is_unauthorized = result.as_ref().is_err_and(|failure| failure.code() == Some(401));
+            if is_unauthorized || result.is_ok() {
+                store.record(&credentials, !is_unauthorized).await;
             }
-            if !is_refused {
-                return outcome;
+            if !is_unauthorized {
+                return result;
             }
-            let sent = std::mem::replace(&mut keys, keyring.keys().await?);
+            let sent = std::mem::replace(&mut credentials, store.get().await?);
             attempts -= 1;
-            if !keys.has_same_certificate(&connection.keys) {
+            if !credentials.has_same_certificate(&connection.credentials) {
                 connection.close("the client certificate was renewed");
-            } else if keys.token != sent.token && attempts > 0 {
+            } else if credentials.token != sent.token && attempts > 0 {
                 continue;
             }
-            return outcome;
+            return result;
         }
     }
 
-    async fn exchange(
+    async fn send_once(
         &self,
         connection: &Connection,
         request: &Request,
-        keys: &crate::identity::Keys,
+        credentials: &Credentials,
     ) -> Result<Body, Failure> {
         let accept = request.accept.or(self.0.options.asks_for_json.then_some("application/json, */*"));
-        let answer = connection.send(&Request { accept, ..request.clone() }, keys).await;
-        let code = answer.as_ref().ok().map(|answer| answer.status().as_u16());
-        let count = RequestCount {
-            code,
-            host: connection.target.url.authority(),
-            method: request.method.to_string(),
-        };
-        *self.0.counts.lock().requests.entry(count).or_default() += 1;
+        let response = connection.send(&Request { accept, ..request.clone() }, credentials).await;
+        let code = response.as_ref().ok().map(|response| response.status().as_u16());
+        let (host, method) = (connection.target.url.authority(), request.method.to_string());
+        *self.0.counts.lock().requests.entry(RequestCount { code, host, method }).or_default() += 1;
         tracing::debug!(server = %connection.target, path = request.path, code, "Request");
-        // With no answer at all, it is of no use for the next request either.
-        let (head, body) = answer.inspect_err(|failure| connection.close(&failure.to_string()))?.into_parts();
+        // A connection that gave no response at all would fail the next request too.
+        let (head, body) =
+            response.inspect_err(|failure| connection.close(&failure.to_string()))?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
-        let body = body.start().await.unwrap_or_default();
-        Err(Failure::from_answer(head.status.as_u16(), head.headers.get(http::header::RETRY_AFTER), &body))
+        let body = body.read_up_to(MAX_SHORT_BODY_LEN).await.unwrap_or_default();
+        Err(wire::refusal(head.status.as_u16(), &head.headers, &body))
     }
-}
-
-pub(crate) async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    timeout(limit, work)
-        .await
-        .unwrap_or_else(|_| Err(Failure::Transport(format!("no answer within {limit:?}"))))
 }

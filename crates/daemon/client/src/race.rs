@@ -1,15 +1,16 @@
-//! Tries servers or addresses in order of preference without waiting for the slow ones.
+//! Tries servers or addresses in order of preference, without waiting for slow ones, as in Happy Eyeballs (RFC
+//! 8305).
 
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-/// The head start that each attempt gets over the next.
+/// How long an attempt runs before the next one starts.
 const STAGGER: Duration = Duration::from_millis(250);
 
-/// Returns the first success, or every failure in the order of the attempts. An attempt starts when the one
-/// before it has failed or had its head start.
+/// Returns the first success, or else every failure in the order of the attempts. Each attempt starts when a
+/// running one fails, or after [`STAGGER`].
 pub async fn race<T, E>(attempts: Vec<impl Future<Output = Result<T, E>>>) -> Result<T, Vec<E>> {
     let mut waiting = attempts.into_iter().enumerate().peekable();
     let (mut running, mut failures) = (FuturesUnordered::new(), Vec::new());
@@ -34,18 +35,19 @@ mod tests {
 
     use super::*;
 
-    /// Each attempt ends after its milliseconds with its outcome. Returns the result and the time on a paused clock.
+    /// Races attempts that each end with the given result after the given milliseconds. Also returns the elapsed
+    /// time.
     async fn run(attempts: &[(u64, Result<char, char>)]) -> (Result<char, Vec<char>>, u128) {
         let start = Instant::now();
-        let attempt = async |(milliseconds, outcome): &(u64, _)| {
+        let attempt = async |(milliseconds, result): &(u64, _)| {
             sleep(Duration::from_millis(*milliseconds)).await;
-            *outcome
+            *result
         };
         (race(attempts.iter().map(attempt).collect()).await, start.elapsed().as_millis())
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_refusal_costs_nothing_and_silence_one_head_start() {
+    async fn the_next_attempt_starts_after_a_failure_or_the_stagger() {
         assert_eq!(run(&[(100, Ok('a')), (0, Ok('b'))]).await, (Ok('a'), 100));
         assert_eq!(run(&[(0, Err('a')), (10, Ok('b'))]).await, (Ok('b'), 10));
         assert_eq!(run(&[(9000, Err('a')), (10, Ok('b'))]).await, (Ok('b'), 260));

@@ -7,16 +7,18 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http::Method;
 use http::header::CONTENT_TYPE;
+use kubeconfig::ServerUrl;
 use serde_json::Value;
 use tokio::sync::Mutex;
+use tokio_tungstenite::tungstenite::Message;
 
-use crate::client::within;
-use crate::identity::Keys;
-use crate::transport::{Health, Request, Target, websocket};
-use crate::{Connection, Failure, Identity, ServerUrl};
+use crate::failure::within;
+use crate::identity::Credentials;
+use crate::transport::{Request, Target, websocket};
+use crate::{Connection, Failure, Identity, wire};
 
-/// The largest answer that is read. Lists come in pages far below it.
-const MAX_ANSWER_LEN: usize = 256 << 20;
+/// The largest response that is read. Lists come in pages that are far smaller.
+const MAX_RESPONSE_LEN: usize = 256 << 20;
 
 /// What to do with a path.
 #[derive(Clone, Copy, Debug)]
@@ -35,18 +37,25 @@ pub enum Call<'a> {
     Delete(&'a Value),
 }
 
-/// What came of a command in a container.
+/// The result of a command in a container.
 #[derive(Clone, Debug, Default)]
 pub struct Execution {
     /// Its standard output.
     pub output: Vec<u8>,
     /// Its standard error.
     pub errors: Vec<u8>,
-    /// Why it failed or could not start, in the runtime's words.
+    /// Why the command failed or could not start, in the container runtime's words.
     pub failure: Option<String>,
 }
 
-/// A connection that is opened when it is needed, and again when it has broken.
+/// The fields of the Status that ends a command.
+#[derive(Default, serde::Deserialize)]
+struct ExecStatus {
+    status: String,
+    message: Option<String>,
+}
+
+/// A client for one API server. It connects on first use, and again after the connection breaks.
 pub struct Session {
     identity: Identity,
     target: Target,
@@ -58,8 +67,7 @@ impl Session {
     pub fn new(identity: Identity) -> Result<Self, Failure> {
         let url = identity.servers().next().cloned();
         let url = url.ok_or_else(|| Failure::Transport("no API server is named".into()))?;
-        let target = Target { address: url.address(), url, is_seed: true };
-        Ok(Self { identity, target, connection: Mutex::default() })
+        Ok(Self { identity, target: Target::seed(url), connection: Mutex::default() })
     }
 
     /// The server's URL.
@@ -67,108 +75,107 @@ impl Session {
         &self.target.url
     }
 
-    /// Why the server may have answered 401, and what to do.
+    /// The likely cause of a 401, and its fix.
     pub fn explain_refusal(&self) -> String {
-        self.identity.keyring.explain_refusal()
+        self.identity.credentials.explain_unauthorized()
     }
 
-    /// Makes one request, and returns the answer's body. `limit` is for the server alone, since logging in
+    /// Makes one request, and returns the answer's body. `timeout` is for the server alone, since logging in
     /// may take longer.
-    pub async fn call(&self, path: &str, call: Call<'_>, limit: Duration) -> Result<Vec<u8>, Failure> {
+    pub async fn call(&self, path: &str, call: Call<'_>, timeout: Duration) -> Result<Vec<u8>, Failure> {
         let request = match call {
             Call::Get => Request { accept: Some("application/json, */*"), ..Request::get(path) },
-            Call::Create(body) => Request::send(Method::POST, path, "application/json", body),
-            Call::Replace(body) => Request::send(Method::PUT, path, "application/json", body),
-            Call::Apply(body) => Request::send(Method::PATCH, path, "application/apply-patch+yaml", body),
-            Call::Merge(body) => Request::send(Method::PATCH, path, "application/merge-patch+json", body),
-            Call::Delete(body) => Request::send(Method::DELETE, path, "application/json", body),
+            Call::Create(body) => Request::json(Method::POST, path, "application/json", body),
+            Call::Replace(body) => Request::json(Method::PUT, path, "application/json", body),
+            Call::Apply(body) => Request::json(Method::PATCH, path, "application/apply-patch+yaml", body),
+            Call::Merge(body) => Request::json(Method::PATCH, path, "application/merge-patch+json", body),
+            Call::Delete(body) => Request::json(Method::DELETE, path, "application/json", body),
         };
-        self.exchange(&request, limit).await
+        self.exchange(&request, timeout).await
     }
 
-    /// Makes one request, and returns the body of a successful answer. `limit` does not cover logging in, which
-    /// may wait for a person.
-    pub async fn send(&self, request: &http::Request<Bytes>, limit: Duration) -> Result<Vec<u8>, Failure> {
+    /// Makes one request, and returns the body of a successful response. `timeout` does not cover the exec plugin,
+    /// which may wait for a person to log in, nor connecting, which has its own timeouts.
+    pub async fn send(&self, request: &http::Request<Bytes>, timeout: Duration) -> Result<Vec<u8>, Failure> {
         let request = Request {
             method: request.method().clone(),
             path: request.uri().to_string(),
             body: request.headers().get(CONTENT_TYPE).map(|it| (it.clone(), request.body().clone())),
             accept: Some("application/json, */*"),
         };
-        self.exchange(&request, limit).await
+        self.exchange(&request, timeout).await
     }
 
-    async fn exchange(&self, request: &Request, limit: Duration) -> Result<Vec<u8>, Failure> {
-        let keys = self.identity.keyring.keys().await?;
-        let connection = self.connection(&keys).await?;
-        let outcome = within(limit, exchange(&connection, request, &keys)).await;
-        match &outcome {
+    async fn exchange(&self, request: &Request, timeout: Duration) -> Result<Vec<u8>, Failure> {
+        let credentials = self.identity.credentials.get().await?;
+        let connection = self.connection(&credentials).await?;
+        let response = async {
+            let (head, body) = connection.send(request, &credentials).await?.into_parts();
+            let bytes = body.read_up_to(MAX_RESPONSE_LEN).await?;
+            check_len(&bytes)?;
+            if head.status.is_success() {
+                Ok(bytes)
+            } else {
+                Err(wire::refusal(head.status.as_u16(), &head.headers, &bytes))
+            }
+        };
+        let result = within(timeout, response).await;
+        match &result {
             Err(Failure::Transport(reason)) => connection.close(reason),
-            Err(Failure::Refused { code: 401, .. }) => self.identity.keyring.note(&keys, false).await,
+            Err(Failure::Refused { code: 401, .. }) => {
+                self.identity.credentials.record(&credentials, false).await
+            }
             _ => {}
         }
-        outcome
+        result
     }
 
-    /// Runs the command that a `pods/exec` path names, with no input, to its end.
-    pub async fn execute(&self, path: &str, limit: Duration) -> Result<Execution, Failure> {
-        let keys = self.identity.keyring.keys().await?;
-        within(limit, async {
-            let mut socket =
-                websocket::open(&self.identity, &self.target, &keys, path, "v4.channel.k8s.io").await?;
+    /// Runs the command that a `pods/exec` path names, with no input, and waits for it to end.
+    pub async fn execute(&self, path: &str, timeout: Duration) -> Result<Execution, Failure> {
+        let credentials = self.identity.credentials.get().await?;
+        within(timeout, async {
+            let mut socket = websocket::open(&self.identity, &self.target, &credentials, path).await?;
             let mut execution = Execution::default();
             while let Some(message) = socket.next().await {
-                let message = message.map_err(|error| Failure::transport(&error))?;
-                let is_data = message.is_binary();
-                // The first byte names the stream.
-                match message.into_data().split_first().filter(|_| is_data) {
-                    Some((1, bytes)) => append(&mut execution.output, bytes)?,
-                    Some((2, bytes)) => append(&mut execution.errors, bytes)?,
-                    Some((3, status)) if !status.is_empty() => {
-                        let status: Value = serde_json::from_slice(status).unwrap_or_default();
-                        let message = status["message"].as_str().unwrap_or("it failed").to_owned();
-                        execution.failure = (status["status"] != "Success").then_some(message);
+                let Message::Binary(data) = message.map_err(Failure::transport)? else { continue };
+                // The first byte is the channel: standard output, standard error, or the final Status.
+                match &data[..] {
+                    [1, bytes @ ..] => execution.output.extend(bytes),
+                    [2, bytes @ ..] => execution.errors.extend(bytes),
+                    [3, status @ ..] if !status.is_empty() => {
+                        let ExecStatus { status, message } =
+                            serde_json::from_slice(status).unwrap_or_default();
+                        execution.failure =
+                            (status != "Success").then(|| message.unwrap_or("it failed".into()));
                         return Ok(execution);
                     }
                     _ => {}
                 }
+                check_len(&execution.output).and(check_len(&execution.errors))?;
             }
-            Err(Failure::Transport("the connection ended before the command did".into()))
+            Err(Failure::transport("the connection ended before the command did"))
         })
         .await
     }
 
-    async fn connection(&self, keys: &Keys) -> Result<Arc<Connection>, Failure> {
+    async fn connection(&self, credentials: &Credentials) -> Result<Arc<Connection>, Failure> {
         let mut current = self.connection.lock().await;
         let is_usable = |connection: &&Arc<Connection>| {
-            !matches!(connection.health(), Health::Closed(_))
-                && keys.has_same_certificate(&connection.keys)
-                && keys.trusts_all_of(&connection.keys)
+            connection.is_open()
+                && credentials.has_same_certificate(&connection.credentials)
+                && credentials.trusts_all_of(&connection.credentials)
         };
         if let Some(connection) = current.as_ref().filter(is_usable) {
             return Ok(Arc::clone(connection));
         }
-        let opened = Connection::open(&self.identity, &self.target, keys).await?;
+        let opened = Connection::open(&self.identity, &self.target, credentials).await?;
         Ok(Arc::clone(current.insert(Arc::new(opened))))
     }
 }
 
-async fn exchange(connection: &Connection, request: &Request, keys: &Keys) -> Result<Vec<u8>, Failure> {
-    let (head, mut body) = connection.send(request, keys).await?.into_parts();
-    let mut bytes = Vec::new();
-    while let Some(piece) = body.next().await? {
-        append(&mut bytes, &piece)?;
+fn check_len(bytes: &[u8]) -> Result<(), Failure> {
+    if bytes.len() > MAX_RESPONSE_LEN {
+        return Err(Failure::Malformed(format!("it is longer than {} MiB", MAX_RESPONSE_LEN >> 20)));
     }
-    if head.status.is_success() {
-        return Ok(bytes);
-    }
-    Err(Failure::from_answer(head.status.as_u16(), head.headers.get(http::header::RETRY_AFTER), &bytes))
-}
-
-fn append(bytes: &mut Vec<u8>, piece: &[u8]) -> Result<(), Failure> {
-    if bytes.len() + piece.len() > MAX_ANSWER_LEN {
-        return Err(Failure::Malformed(format!("it is longer than {} MiB", MAX_ANSWER_LEN >> 20)));
-    }
-    bytes.extend_from_slice(piece);
     Ok(())
 }

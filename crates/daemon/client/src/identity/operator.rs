@@ -1,31 +1,34 @@
-//! Who an operator is, by kubectl's conventions. No daemon comes this way.
+//! An operator's identity, by kubectl's conventions. No daemon uses this file.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use http::{HeaderMap, HeaderValue};
+use anyhow::{Context, Result, ensure};
+use kubeconfig::{PluginPolicy, User};
+use percent_encoding::percent_decode_str;
 
-use super::from_kubeconfig;
-use super::{Identity, IdentityError, Origin, SERVICE_ACCOUNT, in_cluster};
+use super::config::{RestConfig, SERVICE_ACCOUNT, impersonation};
+use super::{Identity, IdentityError, Origin, Selection};
 
 /// kubectl's flags for choosing a cluster and a user.
 #[derive(Clone, Debug, Default)]
 pub struct OperatorSources {
-    /// The one file to read, in place of `$KUBECONFIG` and `~/.kube/config`.
+    /// The only file to read, instead of `$KUBECONFIG` and `~/.kube/config`.
     pub kubeconfig: Option<PathBuf>,
-    /// The context to use, in place of the current one.
+    /// The context to use, instead of the current one.
     pub context: Option<String>,
-    /// A user to act as.
+    /// A user to impersonate.
     pub as_user: Option<String>,
-    /// Groups to act in.
+    /// Groups to impersonate.
     pub as_groups: Vec<String>,
 }
 
-/// The names that a person knows a cluster by.
+/// The kubeconfig context that was chosen.
 #[derive(Clone, Debug)]
 pub struct OperatorContext {
-    /// The kubeconfig's context and its cluster; absent inside a pod.
+    /// The names of the context and its cluster. `None` if the pod's ServiceAccount is used.
     pub names: Option<(String, String)>,
-    /// Where an object is looked for when no namespace is given.
+    /// The namespace to use when a command names none.
     pub namespace: String,
 }
 
@@ -37,73 +40,90 @@ impl Identity {
     }
 }
 
-fn resolve(sources: &OperatorSources) -> Result<(Identity, OperatorContext), String> {
-    let (mut profile, names, namespace) = match find_files(sources) {
-        Ok(paths) => {
-            let mut chosen = kubeconfig::read_merged(&paths, sources.context.as_deref())
-                .map_err(|error| format!("cannot use the kubeconfig: {error}"))?;
-            // kubectl renews this token in the file, so a person's copy is usually fresh.
-            if let Some(provider) = chosen.user.auth_provider.take_if(|it| !it.config.id_token.is_empty()) {
-                chosen.user.token = provider.config.id_token;
-            }
-            let profile = from_kubeconfig::profile(chosen.cluster.unwrap_or_default(), chosen.user)
-                .map_err(|cause| format!("the kubeconfig {cause}"))?;
-            (profile, Some((chosen.context_name, chosen.cluster_name)), chosen.namespace)
-        }
-        Err(absence) => {
-            let profile = in_cluster(false).ok().filter(|_| sources.context.is_none()).ok_or(absence)?;
+fn resolve(sources: &OperatorSources) -> Result<(Identity, OperatorContext)> {
+    let (mut config, mut context) = match find_files(sources) {
+        Ok(paths) => read(&paths, sources.context.as_deref()).context("cannot use the kubeconfig")?,
+        Err(error) => {
+            let config =
+                RestConfig::in_cluster(false).ok().filter(|_| sources.context.is_none()).ok_or(error)?;
             let namespace = std::fs::read_to_string(Path::new(SERVICE_ACCOUNT).join("namespace"));
-            (profile, None, namespace.unwrap_or_default().trim().to_owned())
+            (
+                config,
+                OperatorContext { names: None, namespace: namespace.unwrap_or_default().trim().to_owned() },
+            )
         }
     };
-    if let Some(plugin) = &mut profile.plugin {
-        plugin.is_attended = true;
+    ensure!(sources.as_user.is_some() || sources.as_groups.is_empty(), "--as-group needs --as");
+    if let Some(name) = sources.as_user.clone() {
+        let user = User { r#as: name, as_groups: sources.as_groups.clone(), ..User::default() };
+        config.impersonation =
+            impersonation(&user).context("--as or --as-group cannot be sent as a header; correct it")?;
     }
-    if let Some(headers) = impersonation(sources)? {
-        profile.impersonation = headers;
+    let has_static_credentials = config.has_static_credentials();
+    config.plugin.take_if(|_| has_static_credentials);
+    if let Some(plugin) = config.plugin.as_mut().map(Arc::make_mut) {
+        plugin.exec.command = PluginPolicy::from_kuberc()?.authorize(&plugin.exec.command)?;
+        plugin.is_operator = true;
     }
-    if profile.server.is_none() {
-        return Err(
-            "the kubeconfig's cluster has no `server`; set it, or choose another with --context".into()
-        );
+    let identity = Selection::new(config, Origin::Configured, "the operator's own credentials")
+        .open(None, Vec::new())?;
+    if context.namespace.is_empty() {
+        context.namespace = "default".to_owned();
     }
-    let seeds = Identity::put_first(profile.server.as_ref(), Origin::Configured, &profile, Vec::new())?;
-    let identity = Identity::new(profile, None, seeds, "the operator's own credentials".into())?;
-    let namespace = if namespace.is_empty() { "default".to_owned() } else { namespace };
-    Ok((identity, OperatorContext { names, namespace }))
+    Ok((identity, context))
 }
 
-/// The files to merge, or why there are none.
-fn find_files(sources: &OperatorSources) -> Result<Vec<PathBuf>, String> {
+/// The kubeconfig files to merge. It is an error if none exists.
+fn find_files(sources: &OperatorSources) -> Result<Vec<PathBuf>> {
     if let Some(path) = &sources.kubeconfig {
         return Ok(vec![path.clone()]);
     }
-    let (candidates, place): (Vec<_>, _) = match std::env::var_os("KUBECONFIG").filter(|it| !it.is_empty()) {
+    let (mut files, place): (Vec<_>, _) = match std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty())
+    {
         Some(list) => (std::env::split_paths(&list).collect(), format!("$KUBECONFIG ({})", list.display())),
-        None => {
-            let usual = std::env::home_dir().map(|home| home.join(".kube/config"));
-            (usual.into_iter().collect(), "~/.kube/config".to_owned())
-        }
+        None => (
+            Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config"))),
+            "~/.kube/config".into(),
+        ),
     };
-    // A file that cannot even be looked at is kept, so that its error is shown.
-    let files: Vec<_> = candidates.into_iter().filter(|path| path.try_exists().unwrap_or(true)).collect();
-    match files.is_empty() {
-        true => Err(format!("there is no kubeconfig at {place}; pass --kubeconfig, or set $KUBECONFIG")),
-        false => Ok(files),
-    }
+    // A file in an unreadable directory is kept, so that reading it reports the error.
+    files.retain(|path| path.try_exists().unwrap_or(true));
+    ensure!(!files.is_empty(), "there is no kubeconfig at {place}; pass --kubeconfig, or set $KUBECONFIG");
+    Ok(files)
 }
 
-fn impersonation(sources: &OperatorSources) -> Result<Option<HeaderMap>, String> {
-    let Some(user) = &sources.as_user else {
-        return if sources.as_groups.is_empty() { Ok(None) } else { Err("--as-group needs --as".into()) };
-    };
-    let groups = sources.as_groups.iter().map(|group| ("impersonate-group", group));
-    let mut headers = HeaderMap::new();
-    for (name, text) in std::iter::once(("impersonate-user", user)).chain(groups) {
-        let value = HeaderValue::from_bytes(text.as_bytes()).ok();
-        if value.is_none_or(|value| headers.try_append(name, value).is_err()) {
-            return Err(format!("{text:?} cannot be sent as a name; correct --as or --as-group"));
-        }
+/// Merges the files. Also accepts three settings that work with kubectl but that a daemon refuses.
+fn read(paths: &[PathBuf], context: Option<&str>) -> Result<(RestConfig, OperatorContext)> {
+    let mut chosen = kubeconfig::read_merged(paths, context)?;
+    // kubectl renews an OIDC token in the file, so the one there is usually valid.
+    if let Some(provider) = chosen.user.auth_provider.take_if(|provider| !provider.config.id_token.is_empty())
+    {
+        chosen.user.token = provider.config.id_token;
     }
-    Ok(Some(headers))
+    let mut config = RestConfig::from_kubeconfig(chosen.cluster.unwrap_or_default(), chosen.user)?;
+    let server = config
+        .server
+        .as_mut()
+        .context("its cluster has no `server`; set it, or choose another with --context")?;
+    // Go sends a URL's `user:password@` as basic authentication, and client-go then leaves out the token.
+    if let Some(user_info) = take_user_info(server) {
+        let (user, password) = user_info.split_once(':').unwrap_or((&user_info, ""));
+        config.basic_auth = Some(percent_decode_str(&format!("{user}:{password}")).collect());
+        (config.token, config.fallback_token) = (None, None);
+    }
+    // An empty CA file means the system's roots. The file still makes HTTPS the default scheme.
+    if config.authority.take_if(|source| source.read().is_ok_and(|pem| pem.is_empty())).is_some()
+        && !server.contains("://")
+    {
+        server.insert_str(0, "https://");
+    }
+    let names = Some((chosen.context_name, chosen.cluster_name));
+    Ok((config, OperatorContext { names, namespace: chosen.namespace }))
+}
+
+/// Removes `user:password@` from a URL, and returns it without the `@`.
+fn take_user_info(url: &mut String) -> Option<String> {
+    let user_info = url.parse::<http::Uri>().ok()?.authority()?.as_str().rsplit_once('@')?.0.to_owned();
+    *url = url.replacen(&format!("{user_info}@"), "", 1);
+    Some(user_info)
 }

@@ -1,11 +1,11 @@
-//! Keeps one connection to the best API server that is well.
+//! Keeps one connection to the best healthy API server.
 //!
-//! The next server is connected before the current one is dropped, so a false alarm costs nothing.
+//! The next server is connected before the current one is dropped, so a false alarm interrupts nothing.
 
-mod directory;
 mod probe;
 mod ranking;
 mod search;
+mod servers;
 mod state_file;
 
 use std::sync::Arc;
@@ -13,58 +13,65 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::backoff::{Backoff, Repeats, between};
-use crate::client::Doubt;
+use crate::backoff::{Backoff, LogThrottle, between};
+use crate::client::StaleGuard;
 use crate::race::race;
 use crate::transport::{Health, Target};
-use crate::{Client, Connection, Failure};
-use directory::Directory;
+use crate::{Client, Connection, Failure, Identity, Options};
 use probe::Prober;
 use ranking::{Candidate, Role};
+use servers::ServerList;
 
-/// An idle node makes one request in this time. With its watches' renewals that stays under one in 5 s.
+/// The time between readiness probes. With the renewals of its watches, an idle node then makes less than one
+/// request in 5 s.
 const PROBE_INTERVAL: Duration = Duration::from_millis(5500);
-/// How long a server is avoided that passed its probes and yet was of no use.
-const PENALTY: Duration = Duration::from_secs(120);
-/// Workers go back to their share of a server at a random moment in this span, never all at once.
-const REBALANCE_SPAN: (Duration, Duration) = (Duration::from_secs(60), Duration::from_secs(600));
-/// How long the relay's clients may stay on a server that is well, once a better one is in use.
-const DRAIN_LIMIT: Duration = Duration::from_secs(60);
-/// Connections that keep ending sooner than this are replaced more and more slowly.
-const SHORT_LIFE: Duration = Duration::from_secs(1);
+/// How long a server is avoided if it passed its probes but watches on it failed.
+const AVOID_PERIOD: Duration = Duration::from_secs(120);
+/// After a failover, a worker returns to its preferred server after a random delay in this range, so that workers
+/// do not all return at once.
+const REBALANCE_DELAY: (Duration, Duration) = (Duration::from_secs(60), Duration::from_secs(600));
+/// How long the relay's clients may stay on a healthy server after the pool has moved to a better one.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// If connections keep ending sooner than this, the pool backs off before it replaces them.
+const MIN_LIFETIME: Duration = Duration::from_secs(1);
 
-pub(crate) fn start(client: &Client) {
-    let directory = Directory::open(client);
-    let pool = Pool {
-        client: client.clone(),
-        directory,
-        prober: Arc::new(Prober::new(client)),
-        rebalance_at: later(),
-        avoided: None,
-        repeats: Repeats::default(),
-        doubt: None,
-    };
-    tokio::spawn(pool.run());
+impl Client {
+    /// Starts a client, and a task on the current Tokio runtime that keeps it connected to the best server.
+    pub fn start(identity: Identity, options: Options) -> Self {
+        let client = Self::new(identity, options);
+        let pool = Pool {
+            client: client.clone(),
+            servers: ServerList::open(&client),
+            prober: Arc::new(Prober::new(&client)),
+            rebalance_at: next_rebalance(),
+            avoided: None,
+            throttle: LogThrottle::default(),
+            stale: None,
+        };
+        tokio::spawn(pool.run());
+        client
+    }
 }
 
-fn later() -> Instant {
-    Instant::now() + between(REBALANCE_SPAN.0, REBALANCE_SPAN.1)
+fn next_rebalance() -> Instant {
+    Instant::now() + between(REBALANCE_DELAY.0, REBALANCE_DELAY.1)
 }
 
 struct Pool {
     client: Client,
-    directory: Directory,
+    servers: ServerList,
     prober: Arc<Prober>,
     rebalance_at: Instant,
+    /// A server on which watches failed, and until when it is tried last.
     avoided: Option<(Target, Instant)>,
-    repeats: Repeats,
-    /// Held from when a server fails until one is well.
-    doubt: Option<Doubt>,
+    throttle: LogThrottle,
+    /// Held from the failure of a server until a healthy one is in use.
+    stale: Option<StaleGuard>,
 }
 
-/// Why a connection's time is up.
-enum Turn {
-    /// This one is better, though nothing is wrong.
+/// Why the current connection should be replaced.
+enum SwitchReason {
+    /// This connection is to a preferred server, or has renewed credentials.
     Better(Box<Connection>),
     /// The server says that it is not ready.
     Unready(Failure),
@@ -76,143 +83,148 @@ impl Pool {
         let mut current = Arc::new(self.search(None).await);
         tracing::info!("Connected to the API server {}", current.target);
         let new_backoff = || Backoff::new(Duration::from_millis(20), Duration::from_secs(4));
-        let mut flaps = new_backoff();
+        let mut reconnect_backoff = new_backoff();
         loop {
-            self.directory.start_discovery();
+            self.servers.start_discovery();
             self.client.0.current.send_replace(Some(Arc::clone(&current)));
-            let adopted = Instant::now();
-            current = Arc::new(self.successor(&current).await);
-            // A server that passes its probe and breaks off every other request must not make us spin.
-            if adopted.elapsed() < SHORT_LIFE {
-                sleep(flaps.next()).await;
+            let started = Instant::now();
+            current = Arc::new(self.next_connection(&current).await);
+            // Without a backoff, a server that passes its probe but resets all other requests would cause a busy
+            // loop.
+            if started.elapsed() < MIN_LIFETIME {
+                sleep(reconnect_backoff.next()).await;
             } else {
-                flaps = new_backoff();
+                reconnect_backoff = new_backoff();
             }
         }
     }
 
-    /// Watches over `current` until there is a connection to use in its place.
-    async fn successor(&mut self, current: &Arc<Connection>) -> Connection {
+    /// Monitors `current`, and returns the connection that should replace it.
+    async fn next_connection(&mut self, current: &Arc<Connection>) -> Connection {
         loop {
-            if current.health() == Health::Good {
-                self.doubt = None;
+            if current.health.get() == Health::Good {
+                self.stale = None;
             }
-            let turn = tokio::select! {
-                health = current.health_when(|health| *health != Health::Good) => Turn::Unhealthy(health),
-                turn = self.routine(current) => turn,
+            let switch = tokio::select! {
+                health = current.health.wait_for(|health| *health != Health::Good) => SwitchReason::Unhealthy(health),
+                switch = self.monitor(current) => switch,
             };
-            let was_silent = matches!(turn, Turn::Unhealthy(Health::Silent));
-            let reason = match turn {
-                Turn::Better(next) => {
+            let was_unresponsive = matches!(switch, SwitchReason::Unhealthy(Health::Unresponsive));
+            let reason = match switch {
+                SwitchReason::Better(next) => {
                     tracing::info!("Moving from the API server {} to {}", current.target, next.target);
-                    tokio::spawn(retire(Arc::clone(&self.prober), Arc::clone(current)));
+                    tokio::spawn(drain(Arc::clone(&self.prober), Arc::clone(current)));
                     return *next;
                 }
-                Turn::Unready(failure) => format!("it is not ready: {failure}"),
-                Turn::Unhealthy(Health::Useless(reason)) => {
-                    self.avoided = Some((current.target.clone(), Instant::now() + PENALTY));
+                SwitchReason::Unready(failure) => format!("it is not ready: {failure}"),
+                SwitchReason::Unhealthy(Health::Failing(reason)) => {
+                    self.avoided = Some((current.target.clone(), Instant::now() + AVOID_PERIOD));
                     reason
                 }
-                Turn::Unhealthy(Health::Closed(reason) | Health::Unready(reason)) => reason,
-                Turn::Unhealthy(_) => "it does not answer pings".to_owned(),
+                SwitchReason::Unhealthy(Health::Closed(reason) | Health::Unready(reason)) => reason,
+                SwitchReason::Unhealthy(_) => "it does not answer pings".to_owned(),
             };
-            self.doubt.get_or_insert_with(|| self.client.doubt());
+            self.stale.get_or_insert_with(|| self.client.stale_guard());
             tracing::warn!("Looking for an API server in place of {}: {reason}", current.target);
             tokio::select! {
                 next = self.search(Some(current)) => {
                     current.close(&reason);
-                    self.note_arrival(current, &next);
+                    self.record_failover(current, &next);
                     return next;
                 }
-                _ = current.health_when(|health| *health == Health::Good), if was_silent => {
+                _ = current.health.wait_for(|health| *health == Health::Good), if was_unresponsive => {
                     tracing::info!("The API server {} answers again", current.target);
                 }
             }
         }
     }
 
-    fn note_arrival(&mut self, left: &Connection, next: &Connection) {
-        if next.target.is_same_server(&left.target) {
+    fn record_failover(&mut self, previous: &Connection, next: &Connection) {
+        if next.target.is_same_server(&previous.target) {
             return tracing::info!("Connected to the API server {} again", next.target);
         }
         tracing::info!("Failed over to the API server {}", next.target);
         self.client.0.counts.lock().failovers += 1;
-        self.rebalance_at = later();
+        self.rebalance_at = next_rebalance();
     }
 
-    /// Spends one request each interval: on the current server's readiness or, every other time at most,
-    /// on that of a better one.
-    async fn routine(&mut self, current: &Connection) -> Turn {
+    /// Sends one readiness probe each interval. It goes to the current server or, at most every other time, to a
+    /// preferred server that can be reached.
+    async fn monitor(&mut self, current: &Connection) -> SwitchReason {
         let mut next_probe = Instant::now() + PROBE_INTERVAL;
         let mut may_try_better = true;
-        let mut knows_members = !self.directory.members.borrow().servers.is_empty();
+        let mut has_discovered = !self.servers.discovered.borrow().servers.is_empty();
         loop {
             let is_probe_due = tokio::select! {
                 () = sleep_until(next_probe) => true,
-                Ok(()) = self.directory.members.changed() => false,
+                Ok(()) = self.servers.discovered.changed() => false,
             };
             if is_probe_due {
                 next_probe = Instant::now() + PROBE_INTERVAL;
             } else {
-                self.directory.publish_addresses();
-                // Nodes start at different times, so the first choice can be acted on at once.
-                let is_first_news = !std::mem::replace(&mut knows_members, true);
-                self.rebalance_at = if is_first_news { Instant::now() } else { later() };
-                if !is_first_news {
+                self.servers.publish_addresses();
+                // The first discovery needs no random delay before rebalancing, because nodes start at different
+                // times.
+                let is_first_discovery = !std::mem::replace(&mut has_discovered, true);
+                self.rebalance_at = if is_first_discovery { Instant::now() } else { next_rebalance() };
+                if !is_first_discovery {
                     continue;
                 }
             }
             if std::mem::replace(&mut may_try_better, true)
                 && let Some(better) = self.connect_to_better(current).await
             {
-                match self.prober.ask(&better).await {
-                    Ok(_) => return Turn::Better(Box::new(better)),
+                match self.prober.probe(&better).await {
+                    Ok(_) => return SwitchReason::Better(Box::new(better)),
                     Err(failure) => tracing::debug!("Not moving to {}: {failure}", better.target),
                 }
                 may_try_better = false;
             } else if is_probe_due {
-                match self.prober.ask(current).await {
-                    Ok(pause) => next_probe = next_probe.max(Instant::now() + pause),
-                    // Leave only for a server that does accept us: open watches outlive an expired token.
-                    Err(failure) if probe::is_rebuff(&failure) => match self.try_all(Some(current)).await {
-                        Ok(next) => return Turn::Better(Box::new(next)),
-                        Err(_) => self.prober.put_up_with_rebuffs(),
+                match self.prober.probe(current).await {
+                    Ok(delay) => next_probe = next_probe.max(Instant::now() + delay),
+                    // Open watches survive an expired token, so stay unless another server accepts the credentials.
+                    Err(failure) if probe::is_auth_error(&failure) => match self.try_all(Some(current)).await
+                    {
+                        Ok(next) => return SwitchReason::Better(Box::new(next)),
+                        Err(_) => self.prober.tolerate_auth_errors(),
                     },
-                    Err(failure) => return Turn::Unready(failure),
+                    Err(failure) => return SwitchReason::Unready(failure),
                 }
             }
         }
     }
 
-    /// Connects to a server that ranks above the current one, or to the same with a renewed certificate.
-    /// Nothing is asked of it yet, so one that cannot be reached costs no request.
+    /// Connects to a server that ranks above the current one, or to the same server if the client certificate was
+    /// renewed. No request is sent yet, so an unreachable server does not use up this interval's probe.
     async fn connect_to_better(&mut self, current: &Connection) -> Option<Connection> {
         let identity = &self.client.0.identity;
-        let keys = identity.keyring.keys().await.ok()?;
-        if !keys.has_same_certificate(&current.keys) {
-            return Connection::open(identity, &current.target, &keys).await.ok();
+        let credentials = identity.credentials.get().await.ok()?;
+        if !credentials.has_same_certificate(&current.credentials) {
+            return Connection::open(identity, &current.target, &credentials).await.ok();
         }
         let is_rebalancing = self.rebalance_at <= Instant::now();
         if is_rebalancing {
-            self.rebalance_at = later();
+            self.rebalance_at = next_rebalance();
         }
-        // A balancer that was down may have come back at another address.
+        // A load balancer that was down may have come back at another address, so resolve the seeds' names again.
         if !current.target.is_seed {
-            self.directory.resolve().await;
+            self.servers.resolve().await;
         }
-        let mut better = self.directory.candidates();
+        let mut better = self.servers.candidates();
         let own = better.iter().find(|candidate| candidate.target.is_same_server(&current.target));
-        let (own_role, own_draw) = own.map_or((Role::LastResort, u64::MAX), |candidate| candidate.rank);
-        // Leave a working server for a merely remote one only to even out the load, which can wait.
-        better.retain(|Candidate { rank: (role, draw), target }| {
+        let (own_role, own_hash) = own.map_or((Role::LastResort, u64::MAX), |candidate| candidate.rank);
+        // A local server or load balancer is preferred at once. Moving between remote servers only evens out the
+        // load, so that waits for `rebalance_at`.
+        better.retain(|Candidate { rank: (role, hash), target }| {
             let is_better = match role {
                 Role::Local | Role::Balancer => *role < own_role,
-                Role::Remote => is_rebalancing && (*role, *draw) < (own_role, own_draw),
+                Role::Remote => is_rebalancing && (*role, *hash) < (own_role, own_hash),
                 Role::LastResort | Role::Guess => false,
             };
             is_better && !self.is_avoided(target)
         });
-        let attempts = better.iter().map(|candidate| Connection::open(identity, &candidate.target, &keys));
+        let attempts =
+            better.iter().map(|candidate| Connection::open(identity, &candidate.target, &credentials));
         race(attempts.collect()).await.ok()
     }
 
@@ -223,21 +235,21 @@ impl Pool {
     }
 }
 
-/// Watches over a connection that is no longer the current one while anything relies on it, but not for
-/// ever: the relay's clients would never follow, and its probes double the load.
-async fn retire(prober: Arc<Prober>, connection: Arc<Connection>) {
+/// Keeps a replaced connection open while the relay's clients use it and its server is healthy. [`DRAIN_TIMEOUT`]
+/// ends that, because those clients would never move by themselves, and probing two servers doubles the load.
+async fn drain(prober: Arc<Prober>, connection: Arc<Connection>) {
     let probing = async {
         loop {
             sleep(PROBE_INTERVAL).await;
-            if Arc::strong_count(&connection) == 1 || prober.ask(&connection).await.is_err() {
+            if Arc::strong_count(&connection) == 1 || prober.probe(&connection).await.is_err() {
                 return;
             }
         }
     };
     tokio::select! {
         () = probing => {}
-        () = sleep(DRAIN_LIMIT) => {}
-        _ = connection.health_when(|health| *health != Health::Good) => {}
+        () = sleep(DRAIN_TIMEOUT) => {}
+        _ = connection.health.wait_for(|health| *health != Health::Good) => {}
     }
-    connection.close("its server was left");
+    connection.close("the client has moved to another server");
 }

@@ -1,4 +1,4 @@
-//! Asks a server whether it is ready, and judges the answer.
+//! Sends readiness probes, and decides from the response whether a server can be used.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -6,44 +6,49 @@ use std::time::Duration;
 use crate::transport::Request;
 use crate::{Client, Connection, Failure};
 
-/// A server that cannot reach etcd takes longer than this to say so.
-const PROBE_LIMIT: Duration = Duration::from_secs(3);
+/// A server that cannot reach etcd takes longer than this to respond, and so fails the probe by timing out.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Prober {
     client: Client,
-    /// Whether this cluster answers our probes. If so, a server that rebuffs one is still starting, or
-    /// lacks a key that the others have. If not, a rebuff is the only sign of life to be had.
-    expects_answers: AtomicBool,
+    /// Whether this identity is expected to have access to `/readyz`. If so, a 401 or 403 means that the server is
+    /// still starting, or lacks a token signing key that the others have. If not, a 401 or 403 is the best
+    /// available sign that the server is up.
+    expects_access: AtomicBool,
 }
 
 impl Prober {
     pub fn new(client: &Client) -> Self {
-        Self { client: client.clone(), expects_answers: client.0.identity.keyring.has_credentials().into() }
+        Self {
+            client: client.clone(),
+            expects_access: client.0.identity.credentials.has_credentials().into(),
+        }
     }
 
-    /// If the server is fit for use, returns the pause that it wants before the next request.
-    pub async fn ask(&self, connection: &Connection) -> Result<Duration, Failure> {
-        let Err(failure) = self.client.fetch(connection, &Request::get("/readyz"), PROBE_LIMIT).await else {
-            self.expects_answers.store(true, Ordering::Relaxed);
+    /// If the server can be used, returns its `Retry-After`, which is usually zero.
+    pub async fn probe(&self, connection: &Connection) -> Result<Duration, Failure> {
+        let Err(failure) = self.client.fetch(connection, &Request::get("/readyz"), PROBE_TIMEOUT).await
+        else {
+            self.expects_access.store(true, Ordering::Relaxed);
             return Ok(Duration::ZERO);
         };
         let is_alive = match failure.code() {
-            // Each server decides for itself whether it admits anonymous requests.
-            Some(401) if !self.client.0.identity.keyring.has_credentials() => true,
-            Some(401 | 403) => !self.expects_answers.load(Ordering::Relaxed),
+            // Anonymous access is set on each server, so one server's 401 says nothing about its health.
+            Some(401) if !self.client.0.identity.credentials.has_credentials() => true,
+            Some(401 | 403) => !self.expects_access.load(Ordering::Relaxed),
             Some(404 | 429) => true,
             _ => matches!(failure, Failure::Credentials(_)),
         };
         if is_alive { Ok(failure.retry_after()) } else { Err(failure) }
     }
 
-    /// Takes a rebuff for a sign of life, until some server answers a probe again.
-    pub fn put_up_with_rebuffs(&self) {
-        self.expects_answers.store(false, Ordering::Relaxed);
+    /// Treats 401 and 403 as healthy, until a probe succeeds again.
+    pub fn tolerate_auth_errors(&self) {
+        self.expects_access.store(false, Ordering::Relaxed);
     }
 }
 
-/// Whether the server would not tell us how it is.
-pub fn is_rebuff(failure: &Failure) -> bool {
+/// Whether the server refused the probe's credentials, and so did not report its readiness.
+pub fn is_auth_error(failure: &Failure) -> bool {
     matches!(failure.code(), Some(401 | 403))
 }

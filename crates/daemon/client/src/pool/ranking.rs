@@ -1,4 +1,4 @@
-//! Which API server a node should prefer. Pure.
+//! Ranks the API servers for one node. Nothing here does I/O.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,23 +9,27 @@ use serde::{Deserialize, Serialize};
 use crate::identity::Origin;
 use crate::transport::Target;
 
-/// No cluster has more, and a slice that lists more must not make a node try them all.
+/// More than any real cluster has. The limit keeps an oversized EndpointSlice from making a node try endless
+/// addresses.
 const MAX_SERVERS: usize = 32;
 const MAX_GUESSES: usize = 16;
-const USUAL_PORT: u16 = 6443;
+const DEFAULT_PORT: u16 = 6443;
+const LOOPBACK_V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const LOOPBACK_V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
 
 /// The API servers that discovery has found.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Members {
-    /// Those that the cluster lists.
+pub struct Discovered {
+    /// The servers that the cluster lists now.
     pub servers: BTreeSet<SocketAddr>,
-    /// Those that it once listed, latest first. A server that is down drops out of the list, and must not then
-    /// be mistaken for a load balancer.
+    /// The servers that it listed earlier, most recent first. A server that is down drops out of the list, and must
+    /// not then be mistaken for a load balancer.
     #[serde(default)]
     pub former: Vec<SocketAddr>,
 }
 
-impl Members {
+impl Discovered {
+    /// The state after the cluster lists `servers`. Servers that are no longer listed become former ones.
     pub fn updated(&self, servers: impl IntoIterator<Item = SocketAddr>) -> Self {
         let servers: BTreeSet<_> = servers.into_iter().take(MAX_SERVERS).collect();
         let former = self.all().filter(|address| !servers.contains(address)).take(MAX_SERVERS).collect();
@@ -41,7 +45,7 @@ impl Members {
     }
 }
 
-/// What a server is to this node. An earlier one is preferred.
+/// How a server relates to this node, in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// An API server on this machine.
@@ -59,53 +63,42 @@ pub enum Role {
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub target: Target,
-    /// Lower is better. The number orders one role's servers differently for each node.
+    /// Lower is better. The hash orders the servers of one role differently on each node.
     pub rank: (Role, u64),
 }
 
-/// All that a ranking depends on.
-pub struct Outlook<'a> {
+/// Everything that the ranking depends on.
+pub struct RankingInput<'a> {
     pub node_name: &'a str,
-    /// One for each address of each seed.
+    /// One entry for each address of each seed.
     pub seeds: &'a [(Target, Origin)],
-    pub members: &'a Members,
+    pub discovered: &'a Discovered,
     pub local_addresses: &'a [IpAddr],
-    /// Whether an address that nobody named can be verified.
+    /// Whether local addresses may be tried. That needs discovery to be allowed, so that a server found there is
+    /// verified.
     pub may_guess: bool,
 }
 
-impl Outlook<'_> {
-    /// Every way to reach a server, best first.
+impl RankingInput<'_> {
+    /// Every address at which a server may be reached, best first.
     pub fn rank(&self) -> Vec<Candidate> {
         let mut roles: Vec<_> =
             self.seeds.iter().map(|(target, origin)| (target.clone(), self.role(target, *origin))).collect();
-        for address in &self.members.servers {
+        for address in &self.discovered.servers {
             let target = Target::discovered(*address);
             if self.is_local(&target) {
-                // It may advertise the node's address and listen only on loopback.
-                let loopback = if address.is_ipv4() {
-                    IpAddr::from(Ipv4Addr::LOCALHOST)
-                } else {
-                    Ipv6Addr::LOCALHOST.into()
-                };
-                roles.extend([
-                    (target, Role::Local),
-                    (Target::discovered((loopback, address.port()).into()), Role::Local),
-                ]);
+                // A local server may advertise the node's address but listen only on loopback.
+                let loopback = if address.is_ipv4() { LOOPBACK_V4 } else { LOOPBACK_V6 };
+                roles.push((target, Role::Local));
+                roles.push((Target::discovered((loopback, address.port()).into()), Role::Local));
             } else {
                 roles.push((target, Role::Remote));
             }
         }
-        roles.extend(
-            self.members.former.iter().map(|address| (Target::discovered(*address), Role::LastResort)),
-        );
-        roles.extend(
-            self.guesses()
-                .into_iter()
-                .take(MAX_GUESSES)
-                .map(|address| (Target::discovered(address), Role::Guess)),
-        );
-        let candidate = |(target, role)| Candidate { rank: (role, self.draw(&target, role)), target };
+        let with_role = |role| move |address| (Target::discovered(address), role);
+        roles.extend(self.discovered.former.iter().copied().map(with_role(Role::LastResort)));
+        roles.extend(self.guesses().into_iter().take(MAX_GUESSES).map(with_role(Role::Guess)));
+        let candidate = |(target, role)| Candidate { rank: (role, self.hash(&target, role)), target };
         let mut candidates: Vec<_> = roles.into_iter().map(candidate).collect();
         candidates.sort_by_key(|candidate| candidate.rank);
         candidates
@@ -113,10 +106,11 @@ impl Outlook<'_> {
 
     fn role(&self, target: &Target, origin: Origin) -> Role {
         let listed = || self.seeds.iter().filter(|(_, origin)| *origin == Origin::Listed);
-        let lists_servers =
-            self.members.servers.is_empty() || listed().any(|(target, _)| self.members.knows(target));
+        // `--api-server` is assumed to name API servers, until discovery shows that it names none of them.
+        let flag_lists_servers =
+            self.discovered.servers.is_empty() || listed().any(|(target, _)| self.discovered.knows(target));
         match origin {
-            _ if self.members.knows(target) || origin == Origin::Listed && lists_servers => {
+            _ if self.discovered.knows(target) || origin == Origin::Listed && flag_lists_servers => {
                 if self.is_local(target) { Role::Local } else { Role::Remote }
             }
             Origin::InCluster if listed().next().is_some() => Role::LastResort,
@@ -125,25 +119,25 @@ impl Outlook<'_> {
     }
 
     fn is_local(&self, target: &Target) -> bool {
-        target
-            .address
-            .is_some_and(|address| address.ip().is_loopback() || self.local_addresses.contains(&address.ip()))
+        let ip = target.address.map(|address| address.ip());
+        ip.is_some_and(|ip| ip.is_loopback() || self.local_addresses.contains(&ip))
     }
 
-    /// Before anything is discovered, a control-plane node may still find its own server: on the configured port
-    /// or the usual one, whether the configuration says loopback and the server listens elsewhere, or the reverse.
+    /// The local addresses at which a control-plane node may find its own server before discovery has worked, on
+    /// the configured port or 6443. This helps when the settings name loopback and the server listens elsewhere, or
+    /// the reverse.
     fn guesses(&self) -> Vec<SocketAddr> {
         let named = self.seeds.iter().filter(|(_, origin)| *origin != Origin::InCluster);
-        let ports: BTreeSet<_> = named.flat_map(|(target, _)| [target.url.port(), USUAL_PORT]).collect();
+        let ports: BTreeSet<_> = named.flat_map(|(target, _)| [target.url.port(), DEFAULT_PORT]).collect();
         let on_ports =
             |address: &IpAddr| ports.iter().map(|port| SocketAddr::new(*address, *port)).collect::<Vec<_>>();
         let addresses =
-            self.local_addresses.iter().filter(|_| self.may_guess && self.members.servers.is_empty());
+            self.local_addresses.iter().filter(|_| self.may_guess && self.discovered.servers.is_empty());
         addresses.flat_map(on_ports).collect()
     }
 
     /// Rendezvous hashing: nodes spread evenly, and when a server fails only its own nodes move.
-    fn draw(&self, target: &Target, role: Role) -> u64 {
+    fn hash(&self, target: &Target, role: Role) -> u64 {
         if role == Role::Local {
             return 0;
         }
@@ -162,26 +156,26 @@ mod tests {
     const SERVERS: [&str; 3] = ["203.0.113.1:6443", "203.0.113.2:6443", "203.0.113.3:6443"];
     const BALANCER: &str = "203.0.113.100:443";
 
-    fn members(servers: &[&str]) -> Members {
-        Members::default().updated(servers.iter().map(|address| address.parse().unwrap()))
+    fn discovered(servers: &[&str]) -> Discovered {
+        Discovered::default().updated(servers.iter().map(|address| address.parse().unwrap()))
     }
 
     fn ranked(
         node_name: &str,
         seeds: &[(&str, Origin)],
-        members: &Members,
+        discovered: &Discovered,
         own_address: &str,
     ) -> Vec<(String, Role)> {
         let seed = |address: &str| Target { is_seed: true, ..Target::discovered(address.parse().unwrap()) };
         let seeds: Vec<_> = seeds.iter().map(|(address, origin)| (seed(address), *origin)).collect();
         let local_addresses = &[own_address.parse().unwrap()];
-        let outlook = Outlook { node_name, seeds: &seeds, members, local_addresses, may_guess: true };
-        outlook.rank().iter().map(|candidate| (candidate.target.url.authority(), candidate.rank.0)).collect()
+        let input = RankingInput { node_name, seeds: &seeds, discovered, local_addresses, may_guess: true };
+        input.rank().iter().map(|candidate| (candidate.target.url.authority(), candidate.rank.0)).collect()
     }
 
     #[test]
     fn a_control_plane_node_prefers_its_own_server_on_either_address() {
-        let order = ranked("b", &[(BALANCER, Origin::Configured)], &members(&SERVERS), "203.0.113.2");
+        let order = ranked("b", &[(BALANCER, Origin::Configured)], &discovered(&SERVERS), "203.0.113.2");
         let best: Vec<_> = order.iter().take(3).map(|(address, _)| address.as_str()).collect();
         assert_eq!(best, [SERVERS[1], "127.0.0.1:6443", BALANCER]);
     }
@@ -189,15 +183,15 @@ mod tests {
     #[test]
     fn a_worker_stays_on_a_balancer_however_it_was_named() {
         for origin in [Origin::Configured, Origin::Listed, Origin::InCluster] {
-            let order = ranked("w", &[(BALANCER, origin)], &members(&SERVERS), "203.0.113.50");
+            let order = ranked("w", &[(BALANCER, origin)], &discovered(&SERVERS), "203.0.113.50");
             assert_eq!((&order[0], order.len()), (&(BALANCER.to_owned(), Role::Balancer), 4));
         }
     }
 
     #[test]
     fn a_configured_server_that_dropped_out_is_no_balancer() {
-        let members = members(&SERVERS).updated(members(&SERVERS[1..]).servers);
-        let order = ranked("w", &[(SERVERS[0], Origin::Configured)], &members, "203.0.113.50");
+        let discovered = discovered(&SERVERS).updated(discovered(&SERVERS[1..]).servers);
+        let order = ranked("w", &[(SERVERS[0], Origin::Configured)], &discovered, "203.0.113.50");
         assert!(order.contains(&(SERVERS[0].to_owned(), Role::Remote)), "{order:?}");
     }
 
@@ -205,7 +199,7 @@ mod tests {
     fn the_cluster_ip_comes_after_real_addresses() {
         let seeds = [("198.51.100.1:443", Origin::InCluster), (SERVERS[0], Origin::Listed)];
         let roles: Vec<_> =
-            ranked("w", &seeds, &Members::default(), "203.0.113.50").iter().map(|it| it.1).collect();
+            ranked("w", &seeds, &Discovered::default(), "203.0.113.50").iter().map(|it| it.1).collect();
         assert_eq!(roles, [Role::Remote, Role::LastResort, Role::Guess]);
     }
 
@@ -216,7 +210,7 @@ mod tests {
             let mut order = ranked(
                 &format!("w{node}"),
                 &[(SERVERS[0], Origin::Configured)],
-                &members(&SERVERS),
+                &discovered(&SERVERS),
                 "203.0.113.50",
             );
             order.dedup();

@@ -1,73 +1,68 @@
-//! How a connection's server is doing, as seen by all who use the connection.
+//! The health of a connection's server, which all users of the connection share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::sync::watch;
 
+/// Each string is the reason, for the log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Health {
     #[default]
     Good,
-    /// A ping is overdue.
-    Silent,
-    /// It is not ready, and was taken for want of any that is.
+    /// The reply to an HTTP/2 ping is overdue.
+    Unresponsive,
+    /// The server fails its readiness probe, and is used only because no server passes.
     Unready(String),
-    /// It answers, but a watch cannot get what it needs from it.
-    Useless(String),
+    /// The server responds, but a watch on it keeps failing or has stalled.
+    Failing(String),
     Closed(String),
 }
 
-/// One connection's health. Copies share it.
+/// One connection's [`Health`]. Clones share it.
 #[derive(Clone, Default)]
-pub struct Vitals {
+pub struct SharedHealth {
     health: watch::Sender<Health>,
-    /// Set by each piece of an answer, because a ping's answer may queue behind a long list.
-    heard: Arc<AtomicBool>,
+    /// Set whenever data arrives. That shows the server to be alive while a ping's reply waits behind a long list.
+    has_activity: Arc<AtomicBool>,
 }
 
-impl Vitals {
+impl SharedHealth {
     pub fn get(&self) -> Health {
         self.health.borrow().clone()
     }
 
-    /// Closed is final, and a server that was found wanting is not excused by answering a ping.
+    /// `Closed` is final. `Unready` and `Failing` can only become `Closed`, so a ping's reply does not clear them.
     pub fn set(&self, new: Health) {
-        self.health.send_if_modified(|current| {
-            let changes = match current {
-                Health::Closed(_) => false,
-                Health::Unready(_) | Health::Useless(_) => matches!(new, Health::Closed(_)),
-                _ => *current != new,
-            };
-            if changes {
-                *current = new;
+        self.health.send_if_modified(|current| match (&*current, &new) {
+            (Health::Good | Health::Unresponsive, _)
+            | (Health::Unready(_) | Health::Failing(_), Health::Closed(_)) => {
+                std::mem::replace(current, new) != *current
             }
-            changes
+            _ => false,
         });
     }
 
-    pub async fn when(&self, is_awaited: impl FnMut(&Health) -> bool) -> Health {
-        // This cannot fail while we hold a sender.
-        self.health
-            .subscribe()
-            .wait_for(is_awaited)
-            .await
-            .map_or(Health::Closed(String::new()), |it| it.clone())
+    /// Waits until `condition` holds, and returns the health.
+    pub async fn wait_for(&self, condition: impl FnMut(&Health) -> bool) -> Health {
+        // The wait cannot fail, because `self` holds a sender.
+        self.health.subscribe().wait_for(condition).await.map(|health| health.clone()).unwrap_or_default()
     }
 
+    /// Waits until the connection is closed, and returns why.
     pub async fn closed(&self) -> String {
-        match self.when(|health| matches!(health, Health::Closed(_))).await {
+        match self.wait_for(|health| matches!(health, Health::Closed(_))).await {
             Health::Closed(reason) => reason,
             _ => String::new(),
         }
     }
 
-    pub fn note_heard(&self) {
-        self.heard.store(true, Ordering::Relaxed);
+    pub fn record_activity(&self) {
+        self.has_activity.store(true, Ordering::Relaxed);
     }
 
-    /// Whether anything was heard since the last call.
-    pub fn take_heard(&self) -> bool {
-        self.heard.swap(false, Ordering::Relaxed)
+    /// Whether any data has arrived since the last call.
+    pub fn take_activity(&self) -> bool {
+        self.has_activity.swap(false, Ordering::Relaxed)
     }
 }

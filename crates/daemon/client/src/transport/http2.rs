@@ -1,8 +1,9 @@
-//! Keeps an HTTP/2 link to one server open, and pings it.
+//! Keeps an HTTP/2 connection to one server open, and pings the server.
 //!
 //! An API server sends GOAWAY after every anonymous request and every 401, and at random if it has
-//! `--goaway-chance`. That is no failure: the link finishes its requests while a new one takes the next.
+//! `--goaway-chance`. That is not a failure: the old connection finishes its requests, and a new one takes the next.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -14,145 +15,144 @@ use tokio::time::{sleep, timeout};
 
 use super::Stream;
 use super::dial::Dialer;
-use super::health::{Health, Vitals};
+use super::health::{Health, SharedHealth};
 use crate::Failure;
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-/// After this long without an answer we look for another server, but keep the connection.
-const PING_PATIENCE: Duration = Duration::from_secs(1);
-/// After this many such periods we give it up.
-const PING_PERIODS: u32 = 30;
-/// How much of an answer may wait unread, which bounds the memory that a large list takes.
+/// After this long without a reply, the pool looks for another server. The connection stays open meanwhile.
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
+/// After this many ping timeouts in a row, the connection is closed.
+const MAX_PING_TIMEOUTS: u32 = 30;
+/// How much of a response may wait unread. This bounds the memory that a large list takes.
 const STREAM_WINDOW: u32 = 512 << 10;
-/// Requests that start together may each use up a link, so this is more than a daemon makes at once.
-const LINKS_PER_REQUEST: u32 = 10;
+/// How often one request is sent before GOAWAY counts as a failure. Each concurrent request may cause a GOAWAY, so
+/// this is more than the number of requests that a daemon makes at once.
+const MAX_ATTEMPTS: u32 = 10;
 
 type Driver = h2::client::Connection<Stream>;
-type Answer = http::Response<h2::RecvStream>;
+type Response = http::Response<h2::RecvStream>;
 
-/// The link that takes new requests.
-pub struct Links(watch::Sender<Arc<Link>>);
+/// Sends each request on the newest HTTP/2 connection.
+pub struct Sender(watch::Sender<Arc<Http2Connection>>);
 
-struct Link {
+struct Http2Connection {
     sender: SendRequest<Bytes>,
     was_used: AtomicBool,
-    /// Told when a request finds that it takes no more.
-    spent: Notify,
+    /// Notified when a request finds that the server has sent GOAWAY.
+    got_goaway: Notify,
 }
 
-impl Links {
-    pub async fn start(stream: Stream, dialer: Dialer, vitals: Vitals) -> Result<Self, Failure> {
-        let (link, driver) = Link::open(stream).await?;
-        let current = watch::Sender::new(link);
-        let links = Self(current.clone());
+impl Sender {
+    pub async fn start(stream: Stream, dialer: Dialer, health: SharedHealth) -> Result<Self, Failure> {
+        let (connection, driver) = Http2Connection::open(stream).await?;
+        let current = watch::Sender::new(connection);
+        let sender = Self(current.clone());
         tokio::spawn(async move {
             tokio::select! {
-                Err(failure) = keep_linked(driver, &current, &dialer, &vitals) => {
-                    vitals.set(Health::Closed(failure.to_string()));
-                }
-                _ = vitals.closed() => {}
+                Err(failure) = drive(driver, &current, &dialer, &health) => health.set(Health::Closed(failure.to_string())),
+                _ = health.closed() => {}
             }
         });
-        Ok(links)
+        Ok(sender)
     }
 
-    pub async fn send(&self, head: http::Request<()>, body: Option<Bytes>) -> Result<Answer, Failure> {
-        let (mut links, mut attempts) = (self.0.subscribe(), LINKS_PER_REQUEST);
+    pub async fn send(&self, request: http::Request<Bytes>) -> Result<Response, Failure> {
+        let (mut current, mut attempts) = (self.0.subscribe(), MAX_ATTEMPTS);
+        let is_graceful =
+            |error: &h2::Error| error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
         loop {
-            let link = Arc::clone(&links.borrow_and_update());
+            let connection = Arc::clone(&current.borrow_and_update());
             attempts -= 1;
-            match link.send(head.clone(), body.clone()).await {
-                // The server has not begun on the request, so even a POST can be made again.
-                Err(error)
-                    if error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR) && attempts > 0 =>
-                {
-                    link.spent.notify_one();
-                    drop(links.changed().await);
+            match connection.send(request.clone()).await {
+                // GOAWAY guarantees that the server has not processed the request, so even a POST can be repeated.
+                Err(error) if is_graceful(&error) && attempts > 0 => {
+                    connection.got_goaway.notify_one();
+                    drop(current.changed().await);
                 }
-                outcome => return outcome.map_err(|error| Failure::transport(&error)),
+                result => return result.map_err(Failure::transport),
             }
         }
     }
 }
 
-impl Link {
+impl Http2Connection {
     async fn open(stream: Stream) -> Result<(Arc<Self>, Driver), Failure> {
         let mut builder = h2::client::Builder::new();
-        builder
-            .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(8 * STREAM_WINDOW)
-            .enable_push(false);
-        let (sender, driver) = builder.handshake(stream).await.map_err(|error| Failure::transport(&error))?;
-        Ok((Arc::new(Self { sender, was_used: AtomicBool::new(false), spent: Notify::new() }), driver))
+        builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(8 * STREAM_WINDOW);
+        let (sender, driver) =
+            builder.enable_push(false).handshake(stream).await.map_err(Failure::transport)?;
+        Ok((Arc::new(Self { sender, was_used: AtomicBool::new(false), got_goaway: Notify::new() }), driver))
     }
 
-    async fn send(&self, head: http::Request<()>, body: Option<Bytes>) -> Result<Answer, h2::Error> {
+    async fn send(&self, request: http::Request<Bytes>) -> Result<Response, h2::Error> {
         self.was_used.store(true, Ordering::Relaxed);
-        let (answer, mut upload) = self.sender.clone().ready().await?.send_request(head, body.is_none())?;
-        if let Some(body) = body {
+        let body = request.body().clone();
+        let (response, mut upload) =
+            self.sender.clone().ready().await?.send_request(request.map(drop), body.is_empty())?;
+        if !body.is_empty() {
             upload.send_data(body, true)?;
         }
-        answer.await
+        response.await
     }
 }
 
-/// Replaces each link that the server ends in good order, until one fails.
-async fn keep_linked(
+/// Drives the current connection, and replaces it each time that the server ends it gracefully.
+async fn drive(
     mut driver: Driver,
-    current: &watch::Sender<Arc<Link>>,
+    current: &watch::Sender<Arc<Http2Connection>>,
     dialer: &Dialer,
-    vitals: &Vitals,
-) -> Result<std::convert::Infallible, Failure> {
+    health: &SharedHealth,
+) -> Result<Infallible, Failure> {
     loop {
-        let link = Arc::clone(&current.borrow());
+        let connection = Arc::clone(&current.borrow());
         let mut pings = driver.ping_pong();
         tokio::select! {
-            outcome = &mut driver => outcome.map_err(|error| Failure::transport(&error))?,
-            Some(silence) = async { keep_pinging(pings.as_mut()?, vitals).await } => return Err(silence),
-            () = link.spent.notified() => drop(tokio::spawn(finish(driver, vitals.clone()))),
+            result = &mut driver => result.map_err(Failure::transport)?,
+            Some(failure) = async { keep_pinging(pings.as_mut()?, health).await } => return Err(failure),
+            () = connection.got_goaway.notified() => drop(tokio::spawn(drain(driver, health.clone()))),
         }
-        if !link.was_used.load(Ordering::Relaxed) {
-            return Err(Failure::Transport("it closed the connection".into()));
+        if !connection.was_used.load(Ordering::Relaxed) {
+            return Err(Failure::transport("it closed the connection"));
         }
         let (stream, true) = dialer.open().await? else {
-            return Err(Failure::Transport("it no longer speaks HTTP/2".into()));
+            return Err(Failure::transport("it no longer speaks HTTP/2"));
         };
-        let (link, next) = Link::open(stream).await?;
-        current.send_replace(link);
+        let (connection, next) = Http2Connection::open(stream).await?;
+        current.send_replace(connection);
         driver = next;
     }
 }
 
-/// Lets the requests on a spent link run to their end. Each reports its own failure.
-async fn finish(driver: Driver, vitals: Vitals) {
+/// Lets the requests on a replaced connection finish. Each request reports its own failure.
+async fn drain(driver: Driver, health: SharedHealth) {
     tokio::select! {
         _ = driver => {}
-        _ = vitals.closed() => {}
+        _ = health.closed() => {}
     }
 }
 
-/// Returns why the server is given up, or nothing if the link has ended.
-async fn keep_pinging(pings: &mut h2::PingPong, vitals: &Vitals) -> Option<Failure> {
+/// Returns a failure once the server has ignored a ping for too long, or `None` if the connection ends first.
+async fn keep_pinging(pings: &mut h2::PingPong, health: &SharedHealth) -> Option<Failure> {
     loop {
         sleep(PING_INTERVAL).await;
-        vitals.take_heard();
-        let mut answer = std::pin::pin!(pings.ping(h2::Ping::opaque()));
-        let mut silent_periods = 0;
+        health.take_activity();
+        let mut reply = std::pin::pin!(pings.ping(h2::Ping::opaque()));
+        let mut timeouts = 0;
         loop {
-            match timeout(PING_PATIENCE, &mut answer).await {
+            match timeout(PING_TIMEOUT, &mut reply).await {
                 Ok(Ok(_)) => break,
                 Ok(Err(_)) => return None,
-                Err(_) if vitals.take_heard() => silent_periods = 0,
-                Err(_) => silent_periods += 1,
+                Err(_) if health.take_activity() => timeouts = 0,
+                Err(_) => timeouts += 1,
             }
-            if silent_periods == PING_PERIODS {
+            if timeouts == MAX_PING_TIMEOUTS {
                 return Some(Failure::Transport(format!(
                     "it answered no ping for {:?}",
-                    PING_PATIENCE * PING_PERIODS
+                    PING_TIMEOUT * timeouts
                 )));
             }
-            vitals.set(if silent_periods == 0 { Health::Good } else { Health::Silent });
+            health.set(if timeouts == 0 { Health::Good } else { Health::Unresponsive });
         }
-        vitals.set(Health::Good);
+        health.set(Health::Good);
     }
 }

@@ -1,37 +1,37 @@
-//! Which servers are reached through which proxy, by the rules of Go's clients.
+//! Decides which proxy, if any, a server is reached through. The rules are those of Go's HTTP client.
 
 use std::net::IpAddr;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderValue;
 use ipnet::IpNet;
+use kubeconfig::ServerUrl;
 use percent_encoding::percent_decode_str;
-
-use crate::ServerUrl;
 
 pub enum Proxies {
     None,
-    /// The kubeconfig's `proxy-url`, which has no exceptions.
+    /// The kubeconfig's `proxy-url`, to which `NO_PROXY` does not apply.
     Always(ProxyUrl),
     Environment {
         https: Option<ProxyUrl>,
         http: Option<ProxyUrl>,
-        exceptions: Vec<Exception>,
+        no_proxy: Vec<NoProxyEntry>,
     },
 }
 
 impl Proxies {
-    /// The kubeconfig's `proxy-url` for every server, or else what the environment says.
-    pub fn new(proxy_url: Option<&str>) -> Result<Self, String> {
+    /// Uses the kubeconfig's `proxy-url` if there is one, and otherwise the environment's proxy variables.
+    pub fn new(proxy_url: Option<&str>) -> anyhow::Result<Self> {
         let Some(text) = proxy_url else {
             return Ok(Self::from_environment(|name| std::env::var(name).ok()));
         };
         let scheme = text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
         let is_known = matches!(scheme.as_deref(), Some("http" | "https" | "socks5" | "socks5h"));
-        ProxyUrl::parse(text).filter(|_| is_known).map(Self::Always).ok_or_else(|| {
-            "the kubeconfig's proxy-url is not an http://, https:// or socks5:// URL; correct it".to_owned()
-        })
+        ProxyUrl::parse(text)
+            .filter(|_| is_known)
+            .map(Self::Always)
+            .context("the kubeconfig's proxy-url is not an http://, https:// or socks5:// URL; correct it")
     }
 
     fn from_environment(read: impl Fn(&str) -> Option<String>) -> Self {
@@ -49,20 +49,20 @@ impl Proxies {
             }
             proxy
         };
-        let exceptions =
-            variable("NO_PROXY").unwrap_or_default().split(',').filter_map(Exception::parse).collect();
-        Self::Environment { https: proxy("HTTPS_PROXY"), http: proxy("HTTP_PROXY"), exceptions }
+        let no_proxy =
+            variable("NO_PROXY").unwrap_or_default().split(',').filter_map(NoProxyEntry::parse).collect();
+        Self::Environment { https: proxy("HTTPS_PROXY"), http: proxy("HTTP_PROXY"), no_proxy }
     }
 
     pub fn for_server(&self, server: &ServerUrl) -> Option<&ProxyUrl> {
         match self {
             Self::None => None,
             Self::Always(proxy) => Some(proxy),
-            Self::Environment { https, http, exceptions } => {
+            Self::Environment { https, http, no_proxy } => {
                 let address = server.address().map(|address| address.ip().to_canonical());
                 let is_direct = server.host() == "localhost"
                     || address.is_some_and(|address| address.is_loopback())
-                    || exceptions.iter().any(|exception| exception.covers(server, address));
+                    || no_proxy.iter().any(|entry| entry.matches(server, address));
                 if server.is_tls() { https } else { http }.as_ref().filter(|_| !is_direct)
             }
         }
@@ -76,7 +76,7 @@ pub enum Protocol {
     Socks5,
 }
 
-/// No `Debug`, since it may hold a password.
+/// A proxy's URL. It has no `Debug`, because it may hold a password.
 #[derive(Clone)]
 pub struct ProxyUrl {
     pub protocol: Protocol,
@@ -92,25 +92,26 @@ impl ProxyUrl {
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim();
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
-        let (protocol, usual_port) = match scheme.to_ascii_lowercase().as_str() {
+        let (protocol, default_port) = match scheme.to_ascii_lowercase().as_str() {
             "https" => (Protocol::Https, 443),
             "socks5" | "socks5h" => (Protocol::Socks5, 1080),
             _ => (Protocol::Http, 80),
         };
         let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        // Part of a password would be taken for the host, and reach the log.
+        // The password has an unescaped `/`, `?` or `#`. Its start would be parsed as the host, and then logged.
         if path.contains('@') {
             return None;
         }
-        let (login, place) = authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
+        let (login, host_and_port) =
+            authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
         let login = login.map(|login| {
             let (user, password) = login.split_once(':').unwrap_or((login, ""));
             (percent_decode_str(user).collect(), percent_decode_str(password).collect())
         });
-        let (host, port) = split_port(place)?;
+        let (host, port) = split_port(host_and_port)?;
         // Go dials this machine when only a port is given.
         let host = if host.is_empty() { port.and(Some("localhost"))? } else { host };
-        Some(Self { protocol, host: host.to_owned(), port: port.unwrap_or(usual_port), login })
+        Some(Self { protocol, host: host.to_owned(), port: port.unwrap_or(default_port), login })
     }
 
     /// The value of `Proxy-Authorization`.
@@ -134,7 +135,7 @@ fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
 }
 
 /// An entry of `NO_PROXY`.
-pub struct Exception {
+pub struct NoProxyEntry {
     hosts: Hosts,
     port: Option<u16>,
 }
@@ -142,13 +143,13 @@ pub struct Exception {
 enum Hosts {
     All,
     Network(IpNet),
-    /// This name, and all below it.
+    /// This name and its subdomains.
     Domain(String),
-    /// The names that end so. It starts with a dot.
+    /// The names with this suffix, which starts with a dot.
     Subdomains(String),
 }
 
-impl Exception {
+impl NoProxyEntry {
     fn parse(entry: &str) -> Option<Self> {
         let entry = entry.trim().to_lowercase();
         if let Some(network) = api::parse_network(&entry) {
@@ -166,7 +167,7 @@ impl Exception {
         Some(Self { hosts, port })
     }
 
-    fn covers(&self, server: &ServerUrl, address: Option<IpAddr>) -> bool {
+    fn matches(&self, server: &ServerUrl, address: Option<IpAddr>) -> bool {
         let has_host = match (&self.hosts, address) {
             (Hosts::All, _) => true,
             (Hosts::Network(network), Some(address)) => network.contains(&address),
@@ -214,7 +215,7 @@ mod tests {
             let read = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
             Proxies::from_environment(read).for_server(&ServerUrl::parse(server, true).unwrap()).is_none()
         };
-        for (server, covering, others) in [
+        for (server, matching, others) in [
             (
                 "203.0.113.1:6443",
                 "*|other, 203.0.113.1|203.0.113.77/24|203.000.113.0/24|203.0.113.1:6443|::ffff:203.0.113.1",
@@ -231,7 +232,7 @@ mod tests {
                 ".a.api.example|*.a.api.example|pi.example|example:6443|*example|.",
             ),
         ] {
-            for no_proxy in covering.split('|') {
+            for no_proxy in matching.split('|') {
                 assert!(is_direct(no_proxy, server), "{no_proxy}");
             }
             for no_proxy in others.split('|') {

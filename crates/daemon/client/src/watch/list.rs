@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use api::Object;
 
-use crate::client::within;
+use crate::failure::within;
 use crate::transport::Request;
-use crate::wire::{Encoded, ListReader};
+use crate::wire::{Encoded, Reader};
 use crate::{Client, Connection, Failure};
 
 const PAGE_LEN: &str = "2000";
-/// The API server gives up on a request after a minute.
-pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(70);
+/// A little longer than the API server's own request timeout of one minute.
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// Which objects to follow.
 #[derive(Clone, Debug, Default)]
@@ -22,10 +22,10 @@ pub struct Query {
     pub labels: String,
     /// A field selector.
     pub fields: String,
-    /// If the daemon can do without these objects, what it then goes without.
+    /// If the daemon can run without these objects, the feature that it then lacks, for the log.
     pub optional_for: Option<&'static str>,
-    /// Whether the first list may come from the server's cache, which is much quicker but may lag. Set
-    /// this only when nothing was built from newer data.
+    /// Whether the first list may come from the server's cache, which is much faster but may lag. Set this only if
+    /// no existing state, such as kernel rules, was built from newer data.
     pub may_start_stale: bool,
 }
 
@@ -49,69 +49,71 @@ impl Query {
         Request::get(format!("{}{scope}/{}?{query}", K::API_PATH, K::PLURAL))
     }
 
-    pub(super) fn names_one(&self) -> bool {
+    pub(super) fn selects_one(&self) -> bool {
         self.fields.starts_with("metadata.name=")
     }
 }
 
-/// How new a list must be.
+/// How recent a list must be.
 #[derive(Clone, Debug)]
-pub(super) enum Freshness {
+pub(super) enum Consistency {
+    /// Any version, from the server's cache.
     Any,
+    /// This resource version or a later one.
     AtLeast(String),
-    /// As etcd has it, in pages.
+    /// A consistent read, in pages.
     Latest,
-    /// Likewise in one piece, for when pages expire faster than they are read.
+    /// A consistent read in one response, for when continue tokens expire before the last page is read.
     LatestUnpaged,
 }
 
 impl Client {
     /// Visits the objects that `query` selects, once, from the server's cache.
     pub async fn list<K: Object>(&self, query: &Query, visit: impl FnMut(K)) -> Result<(), Failure> {
-        self.list_at(&*self.connection().await, query, &Freshness::Any, visit).await.map(drop)
+        self.list_at(&*self.connection().await, query, &Consistency::Any, visit).await.map(drop)
     }
 
-    /// Whether the server is known not to have this kind of object. Its denial alone does not tell: a
-    /// release that lacks a kind also lacks it in its roles, and checks those first.
-    pub(super) async fn lacks<K: Object>(&self, connection: &Connection) -> bool {
+    /// Whether the server is known not to serve this kind. A 403 does not tell: a Kubernetes release without the
+    /// kind also has no RBAC rule for it, and authorization is checked first.
+    pub(super) async fn lacks_kind<K: Object>(&self, connection: &Connection) -> bool {
         let plural = K::PLURAL.as_bytes();
-        // The index of the group spells the name alike in JSON and in protobuf.
-        let index = self.fetch(connection, &Request::get(K::API_PATH), ANSWER_LIMIT).await;
+        // The group's discovery document holds the plural name as plain bytes, in both JSON and protobuf.
+        let index = self.fetch(connection, &Request::get(K::API_PATH), RESPONSE_TIMEOUT).await;
         index.is_ok_and(|index| !index.windows(plural.len()).any(|name| name == plural))
     }
 
-    /// Like [`list`](Self::list), but nothing that was written before the call is missed.
+    /// Like [`list`](Self::list), but includes everything that was written before the call.
     pub async fn list_latest<K: Object>(&self, query: &Query, visit: impl FnMut(K)) -> Result<(), Failure> {
-        self.list_at(&*self.connection().await, query, &Freshness::LatestUnpaged, visit).await.map(drop)
+        self.list_at(&*self.connection().await, query, &Consistency::LatestUnpaged, visit).await.map(drop)
     }
 
-    /// Returns the list's version.
+    /// Visits the objects on `connection`, and returns the list's resource version.
     pub(super) async fn list_at<K: Object>(
         &self,
         connection: &Connection,
         query: &Query,
-        freshness: &Freshness,
+        consistency: &Consistency,
         mut visit: impl FnMut(K),
     ) -> Result<String, Failure> {
-        let first = match freshness {
-            Freshness::Any => ("resourceVersion", "0"),
-            Freshness::AtLeast(version) => ("resourceVersion", version.as_str()),
-            Freshness::Latest => ("limit", PAGE_LEN),
-            Freshness::LatestUnpaged => ("limit", ""),
+        let first = match consistency {
+            Consistency::Any => ("resourceVersion", "0"),
+            Consistency::AtLeast(version) => ("resourceVersion", version.as_str()),
+            Consistency::Latest => ("limit", PAGE_LEN),
+            Consistency::LatestUnpaged => ("limit", ""),
         };
         let mut request = query.request::<K>(&[first]);
         loop {
-            let mut body = self.send(connection, &request, ANSWER_LIMIT).await?;
-            let mut reader = ListReader::new(body.encoding);
-            while let Some(piece) = within(ANSWER_LIMIT, body.next()).await? {
-                reader.push(&piece);
-                while let Some(item) = reader.next()? {
+            let mut body = self.send(connection, &request, RESPONSE_TIMEOUT).await?;
+            let mut reader = Reader::new(body.encoding);
+            while let Some(chunk) = within(RESPONSE_TIMEOUT, body.next()).await? {
+                reader.push(&chunk);
+                while let Some(item) = reader.next_item()? {
                     decode(&item).into_iter().for_each(&mut visit);
                 }
                 // Let pings and the other watches run while a long list is decoded.
                 tokio::task::yield_now().await;
             }
-            let page = reader.finish()?;
+            let page = reader.finish_list()?;
             if page.r#continue.is_empty() {
                 return Ok(page.resource_version);
             }
@@ -120,11 +122,11 @@ impl Client {
     }
 }
 
-/// An object that cannot be read harms only itself.
+/// Decodes an object. One that cannot be decoded is logged and skipped, so that it affects no other.
 pub(super) fn decode<K: Object>(object: &Encoded) -> Option<K> {
-    let complain = |error: &String| {
+    let warn = |error: &anyhow::Error| {
         let api::ObjectMeta { namespace, name, .. } = object.names().unwrap_or_default();
         tracing::warn!("Skipping {} {namespace}/{name} until it is corrected: {error}", K::PLURAL);
     };
-    object.decode().inspect_err(complain).ok()
+    object.decode().inspect_err(warn).ok()
 }

@@ -1,4 +1,4 @@
-//! Follows one kind of object across restarts, failovers and restores of the control plane.
+//! Follows one kind of object across restarts, failovers and etcd_restores of the control plane.
 //!
 //! | Step | Next, when it works | Next, when it fails |
 //! |---|---|---|
@@ -16,20 +16,21 @@ use api::Object;
 use tokio::sync::{OnceCell, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::backoff::{Backoff, Repeats, between};
-use crate::client::Doubt;
+use crate::backoff::{Backoff, LogThrottle, between};
+use crate::client::StaleGuard;
+use crate::denials::Denial;
 use crate::transport::Health;
-use crate::wire::{Frame, WatchReader};
+use crate::wire::{Reader, WatchEvent};
 use crate::{Client, Connection, Failure};
 pub use list::Query;
-use list::{ANSWER_LIMIT, Freshness, decode};
+use list::{Consistency, RESPONSE_TIMEOUT, decode};
 
-/// Bookmarks come each minute, so a server that sent them and then nothing for this long has stalled.
-const STALL_LIMIT: Duration = Duration::from_secs(150);
-/// After being away this long, etcd may have been restored and have passed our revision again.
-const LONG_ABSENCE: Duration = Duration::from_secs(60);
-/// After this many server errors in a row, another server is tried.
-const ERRORS_BEFORE_LEAVING: u32 = 4;
+/// A server that sends bookmarks sends one each minute, so after this long without data its watch has stalled.
+const STALL_TIMEOUT: Duration = Duration::from_secs(150);
+/// After a longer gap, list again: etcd may have been restored and have passed the last seen revision since.
+const MAX_WATCH_GAP: Duration = Duration::from_secs(60);
+/// After this many server errors in a row, the pool looks for another server.
+const MAX_SERVER_ERRORS: u32 = 4;
 
 /// What a watch reports, with each object reduced to a record `R`.
 #[derive(Debug)]
@@ -43,29 +44,36 @@ pub enum Event<R> {
 }
 
 enum Step {
-    List(Freshness),
+    List(Consistency),
+    /// Watch from this resource version.
     Watch(String),
 }
 
 impl Client {
-    /// Reports the objects that `query` selects, and each change to them, for ever. `reduce` keeps what
-    /// is wanted of one. A list is reported whole or not at all.
+    /// Reports the objects that `query` selects, and then each change to them. Never returns. `reduce` turns an
+    /// object into the record to keep, or `None` to ignore it. A list is reported whole or not at all.
     pub async fn watch<K: Object, R>(
         self,
         query: Query,
         reduce: impl Fn(&K) -> Option<R>,
         report: impl FnMut(Event<R>),
     ) {
-        let step = Step::List(if query.may_start_stale { Freshness::Any } else { Freshness::Latest });
-        let name = if query.names_one() {
-            format!("{} ({})", K::PLURAL, query.fields)
-        } else {
-            K::PLURAL.to_owned()
+        let step = Step::List(if query.may_start_stale { Consistency::Any } else { Consistency::Latest });
+        let selector = query.selects_one().then(|| format!(" ({})", query.fields));
+        let name = K::PLURAL.to_owned() + &selector.unwrap_or_default();
+        let mut watcher = Watcher {
+            etcd_restores: self.0.etcd_restores.subscribe(),
+            client: self,
+            query,
+            name,
+            reduce,
+            report,
+            step,
+            verified: Weak::new(),
+            last_success: Instant::now(),
+            stale: None,
+            kind: PhantomData,
         };
-        let (verified, left_at, kind) = (Weak::new(), Instant::now(), PhantomData);
-        let (restores, client, doubt) = (self.0.restores.subscribe(), self, None);
-        let mut watcher =
-            Watcher { client, query, name, reduce, report, step, verified, left_at, restores, doubt, kind };
         watcher.run().await;
     }
 }
@@ -73,128 +81,138 @@ impl Client {
 struct Watcher<K, Reduce, Report> {
     client: Client,
     query: Query,
+    /// What the log calls this watch.
     name: String,
     reduce: Reduce,
     report: Report,
     step: Step,
-    /// The connection whose server is known not to be behind our version.
+    /// The connection whose server is known to have reached this watch's resource version.
     verified: Weak<Connection>,
     /// When a list or watch last worked.
-    left_at: Instant,
-    restores: watch::Receiver<()>,
-    doubt: Option<Doubt>,
+    last_success: Instant,
+    etcd_restores: watch::Receiver<()>,
+    /// Held while a required watch is not open.
+    stale: Option<StaleGuard>,
     kind: PhantomData<fn(K)>,
 }
 
 impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher<K, Reduce, Report> {
     async fn run(&mut self) {
-        let longest_pause = Duration::from_secs(if self.query.optional_for.is_some() { 300 } else { 8 });
-        let new_backoff = || Backoff::new(Duration::from_millis(200), longest_pause);
-        let (mut backoff, mut server_errors, mut repeats) = (new_backoff(), 0, Repeats::default());
-        let is_unserved = OnceCell::new();
+        let max_delay = Duration::from_secs(if self.query.optional_for.is_some() { 300 } else { 8 });
+        let new_backoff = || Backoff::new(Duration::from_millis(200), max_delay);
+        let (mut backoff, mut server_errors, mut throttle) = (new_backoff(), 0, LogThrottle::default());
+        let is_kind_missing = OnceCell::new();
         loop {
-            self.start_doubting();
+            self.mark_stale();
             let (connection, started) = (self.client.connection().await, Instant::now());
-            if self.restores.borrow_and_update().has_changed() {
-                self.step = Step::List(Freshness::Latest);
+            if self.etcd_restores.borrow_and_update().has_changed() {
+                self.step = Step::List(Consistency::Latest);
             }
-            let (verb, outcome) = match &self.step {
-                Step::List(freshness) => ("list", self.list(&connection, freshness.clone()).await),
+            let (verb, result) = match &self.step {
+                Step::List(consistency) => ("list", self.list(&connection, consistency.clone()).await),
                 Step::Watch(_) if !Weak::ptr_eq(&self.verified, &Arc::downgrade(&connection)) => {
                     ("list", self.verify(&connection).await)
                 }
-                Step::Watch(_) => ("watch", self.follow(&connection).await),
+                Step::Watch(_) => ("watch", self.watch(&connection).await),
             };
-            self.start_doubting();
-            let has_lasted = verb == "watch" && self.left_at > started + Duration::from_secs(1);
-            if has_lasted {
+            self.mark_stale();
+            let was_stable = verb == "watch" && self.last_success > started + Duration::from_secs(1);
+            if was_stable {
                 (backoff, server_errors) = (new_backoff(), 0);
             }
-            let mut failure = match outcome {
-                Ok(()) if verb == "list" || has_lasted => continue,
+            let mut failure = match result {
+                Ok(()) if verb == "list" || was_stable => continue,
                 Ok(()) => None,
                 Err(failure) => Some(failure),
             };
+            // A cluster without an optional kind answers 403. Treat that as 404, since no RBAC binding would help.
             let client = &self.client;
             if let Some(Failure::Refused { code: code @ 403, .. }) = &mut failure
                 && self.query.optional_for.is_some()
-                && *is_unserved.get_or_init(|| client.lacks::<K>(&connection)).await
+                && *is_kind_missing.get_or_init(|| client.lacks_kind::<K>(&connection)).await
             {
                 *code = 404;
             }
             if let Some(failure) = &failure {
                 self.recover(failure);
-                self.complain(verb, failure, &connection, &mut repeats);
-                if is_server_fault(failure) {
-                    // Behind a balancer that ends TLS, the server may change while the connection stays.
+                self.log_failure(verb, failure, &connection, &mut throttle);
+                if is_server_error(failure) {
+                    // Behind a load balancer that terminates TLS, the server may change while the connection stays
+                    // open.
                     self.verified = Weak::new();
                 }
-                if is_server_fault(failure) && self.query.optional_for.is_none() {
+                if is_server_error(failure) && self.query.optional_for.is_none() {
                     server_errors += 1;
-                    if server_errors % ERRORS_BEFORE_LEAVING == 0 {
-                        connection
-                            .report_useless(format!("it keeps failing to {verb} {}: {failure}", self.name));
+                    if server_errors % MAX_SERVER_ERRORS == 0 {
+                        let reason = format!("it keeps failing to {verb} {}: {failure}", self.name);
+                        connection.health.set(Health::Failing(reason));
                     }
                 }
             }
-            // A pause that the server asked for holds until it is left, and is spread so that nodes return apart.
-            let asked = failure.as_ref().map_or(Duration::ZERO, Failure::retry_after);
-            let _ = timeout(between(asked, asked * 5 / 4), self.client.left(&connection.target)).await;
+            // Honour `Retry-After` unless the pool moves to another server. The jitter keeps nodes from retrying
+            // together.
+            let retry_after = failure.as_ref().map_or(Duration::ZERO, Failure::retry_after);
+            let moved = self.client.wait_for_connection(|new| !new.target.is_same_server(&connection.target));
+            let _ = timeout(between(retry_after, retry_after * 5 / 4), moved).await;
             tokio::select! {
-                () = sleep(backoff.next().saturating_sub(asked)) => {}
-                () = self.client.replaced(&connection) => {}
-                () = self.client.0.denials.lifted.notified() => {}
+                () = sleep(backoff.next().saturating_sub(retry_after)) => {}
+                () = self.client.wait_for_connection(|new| !Arc::ptr_eq(new, &connection)) => {}
+                () = self.client.0.denials.granted.notified() => {}
             }
         }
     }
 
-    fn start_doubting(&mut self) {
-        if self.doubt.is_none() && self.query.optional_for.is_none() {
-            self.doubt = Some(self.client.doubt());
+    fn mark_stale(&mut self) {
+        if self.stale.is_none() && self.query.optional_for.is_none() {
+            self.stale = Some(self.client.stale_guard());
         }
     }
 
-    async fn list(&mut self, connection: &Arc<Connection>, freshness: Freshness) -> Result<(), Failure> {
+    async fn list(&mut self, connection: &Arc<Connection>, consistency: Consistency) -> Result<(), Failure> {
         let (mut records, reduce) = (Vec::new(), &self.reduce);
         let listing = self
             .client
-            .list_at(connection, &self.query, &freshness, |object| records.extend(reduce(&object)));
+            .list_at(connection, &self.query, &consistency, |object| records.extend(reduce(&object)));
         let version = match listing.await {
-            Err(Failure::Refused { is_behind: true, .. }) if matches!(freshness, Freshness::AtLeast(_)) => {
-                self.step = Step::List(Freshness::Latest);
+            Err(Failure::Refused { is_behind: true, .. })
+                if matches!(consistency, Consistency::AtLeast(_)) =>
+            {
+                self.step = Step::List(Consistency::Latest);
                 return Ok(());
             }
-            outcome => outcome?,
+            result => result?,
         };
         tracing::debug!(count = records.len(), version, "Listed {}", self.name);
         (self.report)(Event::Listed(records));
-        (self.step, self.verified, self.left_at) =
+        (self.step, self.verified, self.last_success) =
             (Step::Watch(version), Arc::downgrade(connection), Instant::now());
         Ok(())
     }
 
-    /// A watch from a revision that etcd has not reached is accepted and stays silent, so ask for the current
-    /// one. That read goes to etcd's quorum: a server that merely lags gives the true figure too.
+    /// Detects an etcd restore. The server accepts a watch from a revision that etcd has not reached, and sends
+    /// nothing on it. So this compares the last seen revision with that of a consistent read, which is correct even
+    /// on a server whose cache lags.
     async fn verify(&mut self, connection: &Arc<Connection>) -> Result<(), Failure> {
         let one_object =
             Query { namespace: K::IS_NAMESPACED.then_some("default"), ..Query::named("kubernetes") };
-        let query = if self.query.names_one() { &self.query } else { &one_object };
-        let current = self.client.list_at::<K>(connection, query, &Freshness::LatestUnpaged, drop).await?;
+        let query = if self.query.selects_one() { &self.query } else { &one_object };
+        let current = self.client.list_at::<K>(connection, query, &Consistency::LatestUnpaged, drop).await?;
         let Step::Watch(seen) = &self.step else { return Ok(()) };
         if current.parse::<u64>().is_ok_and(|current| seen.parse().is_ok_and(|seen: u64| current < seen)) {
             tracing::warn!(
                 "The cluster's revision went back from {seen} to {current}, as after an etcd restore; listing everything again"
             );
-            // The revision may already have passed the version that another watch holds.
-            self.client.0.restores.send_replace(());
-        } else if self.left_at.elapsed() > LONG_ABSENCE {
-            self.step = Step::List(Freshness::Latest);
+            // Make every watch list again. Another watch may not notice the restore, if etcd has already passed its
+            // revision.
+            self.client.0.etcd_restores.send_replace(());
+        } else if self.last_success.elapsed() > MAX_WATCH_GAP {
+            self.step = Step::List(Consistency::Latest);
         }
         self.verified = Arc::downgrade(connection);
         Ok(())
     }
 
-    async fn follow(&mut self, connection: &Arc<Connection>) -> Result<(), Failure> {
+    async fn watch(&mut self, connection: &Arc<Connection>) -> Result<(), Failure> {
         let Step::Watch(version) = &self.step else { return Ok(()) };
         let lifetime = between(Duration::from_secs(300), Duration::from_secs(600));
         let seconds = lifetime.as_secs().to_string();
@@ -204,98 +222,102 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             ("resourceVersion", version),
             ("timeoutSeconds", &seconds),
         ]);
-        let (client, mut restores) = (self.client.clone(), self.restores.clone());
-        let mut body = client.send(connection, &request, ANSWER_LIMIT).await?;
-        client.note_access(&self.name);
-        self.doubt = None;
-        let (mut reader, mut patience) = (WatchReader::new(body.encoding), lifetime + ANSWER_LIMIT);
+        let (client, mut etcd_restores) = (self.client.clone(), self.etcd_restores.clone());
+        let mut body = client.send(connection, &request, RESPONSE_TIMEOUT).await?;
+        client.0.denials.remove(&self.name);
+        self.stale = None;
+        let (mut reader, mut idle_timeout) = (Reader::new(body.encoding), lifetime + RESPONSE_TIMEOUT);
         let read = async {
             loop {
-                let Ok(piece) = timeout(patience, body.next()).await else {
+                let Ok(chunk) = timeout(idle_timeout, body.next()).await else {
                     let stall =
-                        format!("its watch of {} sent nothing for {}s", self.name, patience.as_secs());
-                    connection.report_useless(stall.clone());
+                        format!("its watch of {} sent nothing for {}s", self.name, idle_timeout.as_secs());
+                    connection.health.set(Health::Failing(stall.clone()));
                     return Err(Failure::Transport(stall));
                 };
-                let Some(piece) = piece? else { return Ok(()) };
-                reader.push(&piece);
-                while let Some(frame) = reader.next()? {
-                    if matches!(frame, Frame::Bookmark(_)) {
-                        patience = STALL_LIMIT;
+                let Some(chunk) = chunk? else { return Ok(()) };
+                reader.push(&chunk);
+                while let Some(event) = reader.next_event()? {
+                    if matches!(event, WatchEvent::Bookmark(_)) {
+                        idle_timeout = STALL_TIMEOUT;
                     }
-                    self.apply(frame)?;
+                    self.apply(event)?;
                 }
             }
         };
-        let outcome = tokio::select! {
-            outcome = read => outcome,
-            () = client.replaced(connection) => Ok(()),
-            _ = restores.changed() => Ok(()),
+        let result = tokio::select! {
+            result = read => result,
+            () = client.wait_for_connection(|new| !Arc::ptr_eq(new, connection)) => Ok(()),
+            _ = etcd_restores.changed() => Ok(()),
         };
-        self.left_at = Instant::now();
-        outcome
+        self.last_success = Instant::now();
+        result
     }
 
-    fn apply(&mut self, frame: Frame) -> Result<(), Failure> {
-        let (Frame::Changed(object) | Frame::Deleted(object) | Frame::Bookmark(object)) = &frame;
+    fn apply(&mut self, event: WatchEvent) -> Result<(), Failure> {
+        let (WatchEvent::Changed(object) | WatchEvent::Deleted(object) | WatchEvent::Bookmark(object)) =
+            &event;
         let metadata = object.names()?;
         if !metadata.resource_version.is_empty() {
             self.step = Step::Watch(metadata.resource_version.clone());
         }
-        match frame {
-            Frame::Changed(object) => {
-                (self.report)(Event::Changed(
-                    metadata,
-                    decode(&object).and_then(|object| (self.reduce)(&object)),
-                ));
+        match event {
+            WatchEvent::Changed(object) => {
+                let record = decode(&object).and_then(|object| (self.reduce)(&object));
+                (self.report)(Event::Changed(metadata, record));
             }
-            Frame::Deleted(_) => (self.report)(Event::Changed(metadata, None)),
-            Frame::Bookmark(_) => {}
+            WatchEvent::Deleted(_) => (self.report)(Event::Changed(metadata, None)),
+            WatchEvent::Bookmark(_) => {}
         }
         Ok(())
     }
 
+    /// Chooses the next step after a failure.
     fn recover(&mut self, failure: &Failure) {
         let is_expired = failure.code() == Some(410);
         self.step = Step::List(match &self.step {
             Step::Watch(version) if is_expired || matches!(failure, Failure::Malformed(_)) => {
-                Freshness::AtLeast(version.clone())
+                Consistency::AtLeast(version.clone())
             }
-            Step::List(Freshness::Latest) if is_expired => Freshness::LatestUnpaged,
-            Step::List(_) if is_expired => Freshness::Latest,
+            Step::List(Consistency::Latest) if is_expired => Consistency::LatestUnpaged,
+            Step::List(_) if is_expired => Consistency::Latest,
             Step::List(_) if self.query.optional_for.is_some() => return (self.report)(Event::Unavailable),
             _ => return,
         });
     }
 
-    fn complain(&self, verb: &str, failure: &Failure, connection: &Connection, repeats: &mut Repeats) {
+    fn log_failure(
+        &self,
+        verb: &str,
+        failure: &Failure,
+        connection: &Connection,
+        throttle: &mut LogThrottle,
+    ) {
         let cause = match (failure.code(), self.query.optional_for) {
-            // A server that is starting denies everything until it has read the roles.
-            (Some(403), _) if matches!(connection.health(), Health::Unready(_)) => return,
+            // A starting server denies every request until it has loaded the RBAC roles.
+            (Some(403), _) if matches!(connection.health.get(), Health::Unready(_)) => return,
             (Some(403), optional_for) => {
-                return self.client.note_denial(
-                    &self.name,
-                    format!("{verb} {}", K::PLURAL),
-                    optional_for,
-                    failure,
-                );
+                let denial = Denial::new(format!("{verb} {}", K::PLURAL), optional_for, failure);
+                return self.client.0.denials.add(&self.name, denial, self.client.0.options.cluster_role);
             }
-            (Some(404), Some(loss)) => {
-                return tracing::debug!("This cluster has no {}, so going on without {loss}", K::PLURAL);
+            (Some(404), Some(feature)) => {
+                return tracing::debug!("This cluster has no {}, so going on without {feature}", K::PLURAL);
             }
             (Some(410), _) => return tracing::debug!("Listing {} again: {failure}", self.name),
             // The pool reports a lost server, once for all watches.
-            (None, _) if connection.health() != Health::Good => return,
-            (Some(401), _) => format!("{failure}: {}", self.client.0.identity.keyring.explain_refusal()),
+            (None, _) if connection.health.get() != Health::Good => return,
+            (Some(401), _) => {
+                format!("{failure}: {}", self.client.0.identity.credentials.explain_unauthorized())
+            }
             _ => failure.to_string(),
         };
-        if repeats.is_due(&cause) {
+        if throttle.allows(&cause) {
             tracing::warn!(server = %connection.target, "Cannot {verb} {}, will try again: {cause}", self.name);
         }
     }
 }
 
-/// Whether another server might do better.
-fn is_server_fault(failure: &Failure) -> bool {
+/// Whether the failure may be particular to this server, so that another could succeed.
+fn is_server_error(failure: &Failure) -> bool {
     !matches!(failure, Failure::Credentials(_) | Failure::Refused { code: ..500, .. })
 }

@@ -1,41 +1,43 @@
-//! The API server's framing of protobuf: envelopes, lists read item by item, and watch streams.
+//! Splits lists and watches in Kubernetes' protobuf encoding into objects, as their bytes arrive.
 
 use bytes::{Buf, Bytes, BytesMut};
 use prost::Message;
 
-use super::{Encoded, Frame, MAX_OBJECT_LEN, malformed};
+use super::object::{Encoded, Encoding, MAX_OBJECT_LEN, WatchEvent};
 use crate::Failure;
 
 const MAGIC: &[u8] = b"k8s\0";
+// The numbers of an envelope's object, and of a list's two fields.
+const OBJECT_FIELD: u64 = 2;
+const METADATA_FIELD: u64 = 1;
+const ITEM_FIELD: u64 = 2;
 
+/// Kubernetes' `runtime.Unknown`, which wraps every object and list, and follows [`MAGIC`].
 #[derive(Message)]
 struct Envelope {
     #[prost(bytes = "bytes", tag = "2")]
     object: Bytes,
 }
 
-fn open_envelope(mut body: Bytes) -> Result<Bytes, Failure> {
-    if !body.starts_with(MAGIC) {
-        return Err(malformed("it is not protobuf"));
-    }
-    body.advance(MAGIC.len());
-    Ok(Envelope::decode(body).map_err(malformed)?.object)
+fn open_envelope(body: Bytes) -> Result<Bytes, Failure> {
+    let payload = body.strip_prefix(MAGIC).ok_or_else(|| Failure::malformed("it is not protobuf"))?;
+    Ok(Envelope::decode(body.slice_ref(payload)).map_err(Failure::malformed)?.object)
 }
 
+/// Decodes a whole body that holds one object.
 pub fn decode<M: Message + Default>(body: &[u8]) -> Result<M, Failure> {
-    M::decode(open_envelope(Bytes::copy_from_slice(body))?).map_err(malformed)
+    M::decode(open_envelope(Bytes::copy_from_slice(body))?).map_err(Failure::malformed)
 }
 
-/// Reads a list as it arrives, holding one item at a time.
+/// The position in a list that is being read.
 #[derive(Default)]
-pub struct ListReader {
-    buffer: BytesMut,
-    place: Place,
+pub struct ListParser {
+    state: State,
     metadata: Option<api::ListMeta>,
 }
 
 #[derive(Default, PartialEq)]
-enum Place {
+enum State {
     #[default]
     Start,
     Envelope,
@@ -44,79 +46,76 @@ enum Place {
     End,
 }
 
-impl ListReader {
-    pub fn push(&mut self, chunk: &[u8]) {
-        self.buffer.extend_from_slice(chunk);
-    }
-
-    /// The next item, if all of it has arrived.
-    pub fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        let (list_in_envelope, metadata_in_list, item_in_list) = (2, 1, 2);
+impl ListParser {
+    /// Takes the next item from `buffer`, if all of it has arrived.
+    pub fn next(&mut self, buffer: &mut BytesMut) -> Result<Option<Bytes>, Failure> {
         loop {
-            match self.place {
-                Place::Start if self.buffer.len() < MAGIC.len() => return Ok(None),
-                Place::Start if self.buffer.split_to(MAGIC.len()) != MAGIC => {
-                    return Err(malformed("it is not protobuf"));
+            match self.state {
+                State::Start if buffer.len() < MAGIC.len() => return Ok(None),
+                State::Start if buffer.split_to(MAGIC.len()) != MAGIC => {
+                    return Err(Failure::malformed("it is not protobuf"));
                 }
-                Place::Start => self.place = Place::Envelope,
-                Place::List(0) => self.place = Place::End,
+                State::Start => self.state = State::Envelope,
+                State::List(0) => self.state = State::End,
                 _ => {}
             }
-            let Some(FieldStart { number, header_len, len }) = field_start(&self.buffer)? else {
+            let Some(FieldHeader { number, header_len, len }) = field_header(buffer)? else {
                 return Ok(None);
             };
-            if self.place == Place::Envelope && number == list_in_envelope {
-                self.buffer.advance(header_len);
-                self.place = Place::List(len);
+            if self.state == State::Envelope && number == OBJECT_FIELD {
+                buffer.advance(header_len);
+                self.state = State::List(len);
                 continue;
             }
-            let Some(value) = take_frame(&mut self.buffer, header_len, len)? else { return Ok(None) };
-            if let Place::List(remaining) = &mut self.place {
+            let Some(value) = take_frame(buffer, header_len, len)? else { return Ok(None) };
+            if let State::List(remaining) = &mut self.state {
                 *remaining = remaining
                     .checked_sub(header_len + len)
-                    .ok_or_else(|| malformed("an item overruns the list"))?;
-                if number == item_in_list {
+                    .ok_or_else(|| Failure::malformed("an item overruns the list"))?;
+                if number == ITEM_FIELD {
                     return Ok(Some(value));
-                } else if number == metadata_in_list {
-                    self.metadata = Some(api::ListMeta::decode(value).map_err(malformed)?);
+                } else if number == METADATA_FIELD {
+                    self.metadata = Some(api::ListMeta::decode(value).map_err(Failure::malformed)?);
                 }
             }
         }
     }
 
-    /// The list's metadata. A list that was cut short is an error, never a shorter list.
-    pub fn finish(self) -> Result<api::ListMeta, Failure> {
-        let metadata = self.metadata.filter(|it| self.place == Place::End && !it.resource_version.is_empty());
-        metadata.ok_or_else(|| malformed("the list is incomplete"))
+    /// The list's metadata, if the whole list has arrived.
+    pub fn finish(self) -> Option<api::ListMeta> {
+        self.metadata.filter(|_| self.state == State::End)
     }
 }
 
-struct FieldStart {
+struct FieldHeader {
     number: u64,
     header_len: usize,
     len: usize,
 }
 
-/// The start of a length-delimited field, which is the only kind in envelopes and lists.
-fn field_start(buffer: &[u8]) -> Result<Option<FieldStart>, Failure> {
+/// Parses the key and length of the field that starts `buffer`, if they have arrived. Envelopes and lists have only
+/// length-delimited fields.
+fn field_header(buffer: &[u8]) -> Result<Option<FieldHeader>, Failure> {
     let mut rest = buffer;
     let mut varint = || {
-        let is_cut_short = rest.len() < 10 && rest.iter().all(|byte| byte & 0x80 != 0);
-        (!is_cut_short).then(|| prost::decode_length_delimiter(&mut rest)).transpose().map_err(malformed)
+        let is_truncated = rest.len() < 10 && rest.iter().all(|byte| byte & 0x80 != 0);
+        (!is_truncated)
+            .then(|| prost::decode_length_delimiter(&mut rest))
+            .transpose()
+            .map_err(Failure::malformed)
     };
     let Some(key) = varint()? else { return Ok(None) };
     if key & 0x7 != 2 {
-        return Err(malformed("a list has a field of an unknown form"));
+        return Err(Failure::malformed("a list has a field of an unknown form"));
     }
     let Some(len) = varint()? else { return Ok(None) };
-    Ok(Some(FieldStart { number: key as u64 >> 3, header_len: buffer.len() - rest.len(), len }))
+    Ok(Some(FieldHeader { number: key as u64 >> 3, header_len: buffer.len() - rest.len(), len }))
 }
 
+/// Takes `len` bytes that follow a header, if all of them have arrived.
 fn take_frame(buffer: &mut BytesMut, header_len: usize, len: usize) -> Result<Option<Bytes>, Failure> {
     if len > MAX_OBJECT_LEN {
-        return Err(malformed(format!(
-            "it announces an object of {len} bytes, and the limit is {MAX_OBJECT_LEN}"
-        )));
+        return Err(Failure::Malformed(format!("an object has {len} bytes; the limit is {MAX_OBJECT_LEN}")));
     }
     if buffer.len() < header_len + len {
         return Ok(None);
@@ -126,44 +125,31 @@ fn take_frame(buffer: &mut BytesMut, header_len: usize, len: usize) -> Result<Op
 }
 
 #[derive(Message)]
-struct WatchEvent {
+struct RawEvent {
     #[prost(string, tag = "1")]
     kind: String,
     #[prost(message, required, tag = "2")]
-    object: Embedded,
+    object: RawExtension,
 }
 
 #[derive(Message)]
-struct Embedded {
+struct RawExtension {
     #[prost(bytes = "bytes", tag = "1")]
     envelope: Bytes,
 }
 
-/// Reads a watch as it arrives.
-#[derive(Default)]
-pub struct WatchReader {
-    buffer: BytesMut,
-}
-
-impl WatchReader {
-    pub fn push(&mut self, chunk: &[u8]) {
-        self.buffer.extend_from_slice(chunk);
-    }
-
-    /// The next event, if all of it has arrived.
-    pub fn next(&mut self) -> Result<Option<Frame>, Failure> {
-        let Some(len) = self.buffer.first_chunk().map(|len| u32::from_be_bytes(*len)) else {
-            return Ok(None);
-        };
-        let Some(frame) = take_frame(&mut self.buffer, 4, len as usize)? else { return Ok(None) };
-        let event = WatchEvent::decode(frame).map_err(malformed)?;
-        Frame::new(&event.kind, Encoded::Protobuf(open_envelope(event.object.envelope)?)).map(Some)
-    }
+/// Takes the next watch event from `buffer`, if all of it has arrived. Each event follows its length, in four bytes.
+pub fn next_event(buffer: &mut BytesMut) -> Result<Option<WatchEvent>, Failure> {
+    let Some(len) = buffer.first_chunk().map(|len| u32::from_be_bytes(*len)) else { return Ok(None) };
+    let Some(frame) = take_frame(buffer, 4, len as usize)? else { return Ok(None) };
+    let event = RawEvent::decode(frame).map_err(Failure::malformed)?;
+    WatchEvent::new(&event.kind, Encoded(Encoding::Protobuf, open_envelope(event.object.envelope)?)).map(Some)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Reader;
 
     fn field(number: u8, value: &[u8]) -> Vec<u8> {
         let mut bytes = vec![number << 3 | 2];
@@ -181,14 +167,14 @@ mod tests {
     }
 
     fn read_list(body: &[u8], chunk_len: usize) -> Result<(Vec<Vec<u8>>, String), Failure> {
-        let (mut reader, mut items) = (ListReader::default(), Vec::new());
+        let (mut reader, mut items) = (Reader::new(Encoding::Protobuf), Vec::new());
         for chunk in body.chunks(chunk_len) {
             reader.push(chunk);
-            while let Some(item) = reader.next()? {
-                items.push(item.to_vec());
+            while let Some(item) = reader.next_item()? {
+                items.push(item.1.to_vec());
             }
         }
-        Ok((items, reader.finish()?.resource_version))
+        Ok((items, reader.finish_list()?.resource_version))
     }
 
     #[test]
@@ -202,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn a_list_that_is_cut_short_is_never_taken_for_a_shorter_one() {
+    fn a_truncated_list_is_an_error() {
         let body = list_of(&[vec![1; 3], vec![2; 200]]);
         let trailer_len = 4;
         for len in 0..body.len() - trailer_len {
@@ -212,19 +198,19 @@ mod tests {
 
     #[test]
     fn an_oversized_object_is_refused_before_it_arrives() {
-        let mut reader = WatchReader::default();
+        let mut reader = Reader::new(Encoding::Protobuf);
         reader.push(&u32::MAX.to_be_bytes());
-        assert!(reader.next().unwrap_err().to_string().contains("the limit is"));
+        assert!(reader.next_event().unwrap_err().to_string().contains("the limit is"));
     }
 
     #[test]
     fn an_error_event_becomes_its_status() {
         let status = api::Status { code: 410, message: "too old".into(), ..api::Status::default() };
         let event = [field(1, b"ERROR"), field(2, &field(1, &enveloped(&status.encode_to_vec())))].concat();
-        let mut reader = WatchReader::default();
+        let mut reader = Reader::new(Encoding::Protobuf);
         reader.push(&(event.len() as u32).to_be_bytes());
-        assert_eq!(reader.next().unwrap(), None);
+        assert_eq!(reader.next_event().unwrap(), None);
         reader.push(&event);
-        assert_eq!(reader.next().unwrap_err().code(), Some(410));
+        assert_eq!(reader.next_event().unwrap_err().code(), Some(410));
     }
 }

@@ -1,30 +1,38 @@
-//! Verifies a server's certificate by Go's rules. webpki makes every check; this file decides what it is shown.
+//! Verifies a server's certificate chain by Go's rules.
 //!
-//! | Certificate | webpki alone | Go, and we |
+//! webpki does the checking. Where it is stricter than Go, it is given a copy of the certificate with a flag
+//! cleared, and signatures are still checked against the original bytes.
+//!
+//! | Case | webpki alone | Go, and this file |
 //! |---|---|---|
-//! | The server's is itself among the trusted ones | Looks for its issuer | Checks its dates, usage and name |
-//! | The server's has `CA:TRUE` | Refuses it | Ignores the flag |
-//! | Its extended key usage is "any" | Refuses it | Accepts it |
-//! | A trusted one has expired, or is no authority | Accepts what it signed | Refuses that |
+//! | The server's certificate is itself in the CA bundle | Looks for its issuer | Checks its dates, usage and name |
+//! | The server's certificate has `CA:TRUE` | Refuses it | Ignores the flag |
+//! | The extended key usage is "any" | Refuses it | Accepts it |
+//! | A policy extension is critical | Refuses it | Accepts it |
+//! | The name is a wildcard such as `*.example` | Ignores the name | Matches it |
+//! | A CA has an RSA key of 1024 to 2047 bits | Refuses what it signed | Accepts what it signed |
+//! | A trusted certificate has expired, or is no CA | Accepts what it signed | Refuses what it signed |
 
 use std::cell::Cell;
 
+use aws_lc_rs::signature::{self, UnparsedPublicKey};
 use rustls::pki_types::{
     AlgorithmIdentifier, CertificateDer, InvalidSignature, ServerName, SignatureVerificationAlgorithm,
-    UnixTime,
+    UnixTime, alg_id,
 };
 use webpki::{EndEntityCert, Error, ExtendedKeyUsageValidator, KeyPurposeIdIter, KeyUsage, VerifiedPath};
 
-const ANY_USAGE: &[usize] = &[2, 5, 29, 37, 0];
-/// The identifier of the basicConstraints extension, in DER.
-const BASIC_CONSTRAINTS: &[u8] = &[0x06, 0x03, 0x55, 0x1d, 0x13];
+use super::extensions::{has_wildcard_for, without_ca_flag, without_critical_policies};
+use super::provider::provider;
+
+const ANY_EXTENDED_KEY_USAGE: &[usize] = &[2, 5, 29, 37, 0];
 
 /// Why a server's certificate is refused.
-pub enum Fault {
-    /// It, or an intermediate that came with it, is at fault.
+pub enum ChainError {
+    /// The server's certificate, or an intermediate that it sent, is invalid.
     Presented(Error),
-    /// The trusted certificate that it leads to may not vouch for it.
-    Authority(Error),
+    /// The chain ends in a trusted certificate that is not valid as a CA.
+    Root(Error),
 }
 
 pub fn verify(
@@ -33,41 +41,38 @@ pub fn verify(
     trusted: &[CertificateDer<'_>],
     name: &ServerName<'_>,
     now: UnixTime,
-) -> Result<(), Fault> {
-    let shown = without_ca_flag(presented);
-    let leaf = EndEntityCert::try_from(&shown).map_err(Fault::Presented)?;
+) -> Result<(), ChainError> {
+    let originals: Vec<_> = std::iter::once(presented).chain(intermediates).collect();
+    let mut copies: Vec<_> =
+        originals.iter().map(|certificate| without_critical_policies(certificate)).collect();
+    copies[0] = without_ca_flag(&copies[0]);
+    let leaf = EndEntityCert::try_from(&copies[0]).map_err(ChainError::Presented)?;
     if trusted.contains(presented) {
-        check_alone(&shown, now).map_err(Fault::Presented)?;
+        check_without_issuer(&copies[0], now).map_err(ChainError::Presented)?;
     } else {
         let anchor = |certificate| Some((certificate, webpki::anchor_from_trusted_cert(certificate).ok()?));
-        let (authorities, anchors): (Vec<_>, Vec<_>) = trusted.iter().filter_map(anchor).unzip();
-        let unfit = Cell::new(None);
-        let check_anchor = |path: &VerifiedPath<'_>| {
-            let index = anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
-            check_authority(authorities[index.ok_or(Error::UnknownIssuer)?], now)
-                .inspect_err(|error| unfit.set(Some(error.clone())))
+        let (roots, anchors): (Vec<_>, Vec<_>) = trusted.iter().filter_map(anchor).unzip();
+        let root_error = Cell::new(None);
+        let check_path = |path: &VerifiedPath<'_>| {
+            let index = anchors.element_offset(path.anchor()).ok_or(Error::UnknownIssuer)?;
+            check_root(roots[index], now).inspect_err(|error| root_error.set(Some(error.clone())))
         };
-        let all = super::provider().signature_verification_algorithms.all.iter();
+        let all = provider().signature_verification_algorithms.all.iter();
         let algorithms: Vec<_> =
-            all.map(|inner| AsSigned { inner: *inner, shown: &shown, presented }).collect();
+            all.map(|&inner| OverOriginal { inner, copies: &copies, originals: &originals }).collect();
         let algorithms: Vec<_> =
             algorithms.iter().map(|it| it as &dyn SignatureVerificationAlgorithm).collect();
-        leaf.verify_for_usage(
-            &algorithms,
-            &anchors,
-            intermediates,
-            now,
-            ServerUsage,
-            None,
-            Some(&check_anchor),
-        )
-        .map_err(|error| unfit.take().map_or(Fault::Presented(error), Fault::Authority))?;
+        leaf.verify_for_usage(&algorithms, &anchors, &copies[1..], now, ServerUsage, None, Some(&check_path))
+            .map_err(|error| root_error.take().map_or(ChainError::Presented(error), ChainError::Root))?;
     }
-    leaf.verify_is_valid_for_subject_name(name).map_err(Fault::Presented)
+    match name {
+        ServerName::DnsName(host) if has_wildcard_for(presented, host.as_ref()) => Ok(()),
+        _ => leaf.verify_is_valid_for_subject_name(name).map_err(ChainError::Presented),
+    }
 }
 
-/// Checks the dates, the absence of `CA:TRUE` and the usage, as webpki does before it looks for an issuer.
-fn check_alone(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
+/// Runs the checks that webpki makes before it looks for an issuer: dates, key usage, and the absence of `CA:TRUE`.
+fn check_without_issuer(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
     match EndEntityCert::try_from(certificate)?.verify_for_usage(&[], &[], &[], now, ServerUsage, None, None)
     {
         Ok(_) | Err(Error::UnknownIssuer) => Ok(()),
@@ -75,49 +80,39 @@ fn check_alone(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Er
     }
 }
 
-fn check_authority(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
-    match check_alone(certificate, now) {
-        Err(Error::CaUsedAsEndEntity) => check_alone(&without_ca_flag(certificate), now),
-        // webpki reads these only as anchors. X.509 v1 has no flag to set.
+/// Checks that a trusted certificate is a CA, is in date, and may issue certificates for servers.
+fn check_root(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
+    let certificate = without_critical_policies(certificate);
+    match check_without_issuer(&certificate, now) {
+        Err(Error::CaUsedAsEndEntity) => check_without_issuer(&without_ca_flag(&certificate), now),
+        // webpki can parse these only as trust anchors, so nothing more is checked. X.509 v1 has no CA flag.
         Err(Error::UnsupportedCertVersion | Error::UnsupportedCriticalExtension) => Ok(()),
         Ok(()) => Err(Error::EndEntityUsedAsCa),
         Err(error) => Err(error),
     }
 }
 
-/// A copy in which one byte differs, so that `CA:TRUE` reads `CA:FALSE`. Should the same bytes occur earlier by
-/// design, the flag stays, and webpki refuses the certificate.
-fn without_ca_flag(certificate: &[u8]) -> CertificateDer<'static> {
-    let mut copy = certificate.to_vec();
-    let after_flag = (0..certificate.len()).find_map(|start| {
-        match certificate[start..].strip_prefix(BASIC_CONSTRAINTS)? {
-            // An optional `critical`, then an octet string around a sequence that starts with TRUE.
-            [1, 1, _, 4, _, 0x30, _, 1, 1, 0xff, rest @ ..] | [4, _, 0x30, _, 1, 1, 0xff, rest @ ..] => {
-                Some(certificate.len() - rest.len())
-            }
-            _ => None,
-        }
-    });
-    if let Some(index) = after_flag {
-        copy[index - 1] = 0;
-    }
-    copy.into()
-}
-
-/// Checks the signature of the copy that webpki was shown against the bytes that the server presented.
+/// A signature algorithm that is given part of a modified copy, and verifies the same part of the original.
 #[derive(Debug)]
-struct AsSigned<'a> {
+struct OverOriginal<'a> {
     inner: &'static dyn SignatureVerificationAlgorithm,
-    shown: &'a [u8],
-    presented: &'a [u8],
+    copies: &'a [CertificateDer<'a>],
+    originals: &'a [&'a CertificateDer<'a>],
 }
 
-impl SignatureVerificationAlgorithm for AsSigned<'_> {
+impl SignatureVerificationAlgorithm for OverOriginal<'_> {
     fn verify_signature(&self, key: &[u8], message: &[u8], signature: &[u8]) -> Result<(), InvalidSignature> {
-        // An intermediate's message lies outside the copy, and is taken as it is.
-        let start = message.as_ptr().addr().checked_sub(self.shown.as_ptr().addr());
-        let original = start.and_then(|start| self.presented.get(start..)?.get(..message.len()));
-        self.inner.verify_signature(key, original.unwrap_or(message), signature)
+        let signed = self.copies.iter().zip(self.originals).find_map(|(copy, original)| {
+            original.get(copy.element_offset(message.first()?)?..)?.get(..message.len())
+        });
+        let signed = signed.ok_or(InvalidSignature)?;
+        // AWS-LC accepts keys from 1024 bits, as Go does, only with these two RSA algorithms.
+        let rsa = match self.signature_alg_id() {
+            alg_id::RSA_PKCS1_SHA256 => &signature::RSA_PKCS1_1024_8192_SHA256_FOR_LEGACY_USE_ONLY,
+            alg_id::RSA_PKCS1_SHA512 => &signature::RSA_PKCS1_1024_8192_SHA512_FOR_LEGACY_USE_ONLY,
+            _ => return self.inner.verify_signature(key, signed, signature),
+        };
+        UnparsedPublicKey::new(rsa, key).verify(signed, signature).map_err(|_| InvalidSignature)
     }
 
     fn public_key_alg_id(&self) -> AlgorithmIdentifier {
@@ -129,17 +124,15 @@ impl SignatureVerificationAlgorithm for AsSigned<'_> {
     }
 }
 
+/// Accepts the extended key usages "server authentication" and "any".
 struct ServerUsage;
 
 impl ExtendedKeyUsageValidator for ServerUsage {
     fn validate(&self, usages: KeyPurposeIdIter<'_, '_>) -> Result<(), Error> {
+        let is_any = |usage: &Vec<usize>| usage == ANY_EXTENDED_KEY_USAGE;
         match KeyUsage::server_auth().validate(usages) {
-            Err(Error::RequiredEkuNotFoundContext(found))
-                if found.present.iter().any(|it| it == ANY_USAGE) =>
-            {
-                Ok(())
-            }
-            outcome => outcome,
+            Err(Error::RequiredEkuNotFoundContext(found)) if found.present.iter().any(is_any) => Ok(()),
+            result => result,
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Key exchange on P-521, which rustls leaves out. Under TLS 1.2, OpenSSL serves a P-521 certificate only to a
-//! client that offers it.
+//! Key exchange on the curve P-521, which rustls leaves out. Under TLS 1.2, OpenSSL serves a P-521 certificate only
+//! to a client that offers this curve.
 
 use aws_lc_rs::agreement::{self, ECDH_P521, EphemeralPrivateKey, PublicKey, UnparsedPublicKey};
 use aws_lc_rs::rand::SystemRandom;
 use rustls::crypto::{ActiveKeyExchange, GetRandomFailed, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved};
 
-/// The first byte of the only form of a point that TLS allows.
+/// The first byte of an uncompressed point, which is the only form that TLS allows.
 const UNCOMPRESSED: u8 = 4;
 
 #[derive(Debug)]

@@ -1,18 +1,18 @@
-//! Balancers that end TLS, and so decide the protocol and may answer for themselves.
+//! Front proxies that terminate TLS. They choose the HTTP version, and may send responses of their own.
 
 use testbed::{Canary, Cluster, Family, Proxy, sealed};
 
-use crate::harness::{front, front_url, point_at, worker};
+use crate::harness::{front_proxy, front_url, point_at, worker};
 
-const PAUSE_SECONDS: u64 = 2;
+const RETRY_AFTER_SECONDS: u64 = 2;
 
 #[test]
-fn a_front_may_speak_only_http_1_ask_for_pauses_or_hide_readiness() {
+fn a_front_proxy_may_speak_only_http_1_send_retry_after_or_deny_readyz() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut canary, host) = (Canary::new(&cluster), cluster.add_host("front"));
         let start_front = |protocols, rules: &str| {
-            front(&cluster, &host, &format!("IP:{}", host.ip(Family::V4)), protocols, rules)
+            front_proxy(&cluster, &host, &format!("IP:{}", host.ip(Family::V4)), protocols, rules)
         };
         let start_proxy = |name| -> Proxy {
             let mut proxy = worker(&cluster, name);
@@ -37,7 +37,7 @@ fn a_front_may_speak_only_http_1_ask_for_pauses_or_hide_readiness() {
             "stick-table type ip size 10 store http_req_cnt
              http-request return status 403 if {{ path /readyz }}
              http-request track-sc0 src if {{ path /api/v1/services }}
-             http-request return status 429 hdr Retry-After {PAUSE_SECONDS} if {{ sc_http_req_cnt(0) 1:2 }}"
+             http-request return status 429 hdr Retry-After {RETRY_AFTER_SECONDS} if {{ sc_http_req_cnt(0) 1:2 }}"
         );
         let throttling = start_front("h2", &rules);
         let proxy = start_proxy("throttled");
@@ -45,9 +45,9 @@ fn a_front_may_speak_only_http_1_ask_for_pauses_or_hide_readiness() {
         let requests = throttling.lines_with(" /api/v1/services ");
         let time = |line: &String| line.split(' ').next().unwrap().parse::<u64>().unwrap();
         for pair in requests[..3].windows(2) {
-            // haproxy's clock is coarse.
+            // The 5% margin allows for haproxy's coarse clock.
             assert!(
-                pair[0].contains(" 429 ") && time(&pair[1]) - time(&pair[0]) > PAUSE_SECONDS * 950,
+                pair[0].contains(" 429 ") && time(&pair[1]) - time(&pair[0]) > RETRY_AFTER_SECONDS * 950,
                 "{requests:#?}"
             );
         }

@@ -1,4 +1,4 @@
-//! What fronts make of requests and answers, and objects that are not UTF-8.
+//! Requests and responses that a front proxy changes, and objects with invalid UTF-8.
 
 use serde_json::json;
 use testbed::iam::{self, Agent, Aws, CREDENTIALS, metadata_address, running_at};
@@ -8,23 +8,23 @@ use testbed::{
 };
 
 use crate::harness::{NODEGATE, set_kubeconfig};
-use crate::peers::{Peers, front, own_token};
+use crate::peers::{Peers, front_proxy, pod_token};
 
 const AS_JSON: &str = "http-request set-header Accept application/json";
 
 fn pointing_at(url: &str) -> impl Fn(&mut Proxy) {
-    move |proxy| set_kubeconfig(proxy, json!({"server": url, "certificate-authority": "ca.crt"}), own_token())
+    move |proxy| set_kubeconfig(proxy, json!({"server": url, "certificate-authority": "ca.crt"}), pod_token())
 }
 
 #[test]
-fn a_front_may_answer_json_and_route_by_the_host_as_it_was_written() {
+fn a_front_proxy_may_answer_in_json_and_route_by_the_literal_host_header() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (mut peers, host, api) = (Peers::new(&cluster), cluster.add_host("front"), cluster.api());
         let pair = cluster.authority().issue(&host, "/CN=front", &["DNS:api.example"]);
         set_hosts(&format!("{} api.example\n", host.ip(Family::V4)));
 
-        // Its slice has `null` for its endpoints.
+        // In JSON, this Service's EndpointSlice has `"endpoints": null`.
         let idle = api.create(Service::new("idle").tcp("tcp", 80));
         api.create(EndpointSlice::new(&idle, Family::V4, 8080));
         let pod = peers.nodes[1].add_pod("web");
@@ -32,30 +32,31 @@ fn a_front_may_answer_json_and_route_by_the_host_as_it_was_written() {
         for protocol in ["h2", "http/1.1"] {
             let web = api.create(Service::new("web").tcp("tcp", 80));
             api.apply(EndpointSlice::new(&web, Family::V4, 8080).endpoints([pod.endpoint()]));
-            let _front = front(&cluster, &host, &pair, &format!("alpn {protocol}"), AS_JSON);
-            let [_, mut ours] = peers.serve(protocol, pointing_at("https://api.example"));
+            let _front = front_proxy(&cluster, &host, &pair, &format!("alpn {protocol}"), AS_JSON);
+            let [_, mut nodegate] = peers.serve(protocol, pointing_at("https://api.example"));
             let is_served = || peers.nodes[1].glance(Target::tcp(web.cluster_ip(Family::V4), 80)).is_ok();
             eventually_eq("a listed Service is served", true, is_served);
             api.delete(&web);
             eventually_eq("a deleted one is not", false, is_served);
             assert_eq!(
-                ["Skipping", "Cannot list", "Cannot watch"].map(|it| ours.daemon().lines_with(it).len()),
+                ["Skipping", "Cannot list", "Cannot watch"].map(|it| nodegate.daemon().lines_with(it).len()),
                 [0; 3]
             );
         }
 
-        // haproxy drops `:443` from an HTTP/2 request, so there the capitals show that nothing is rewritten.
+        // haproxy drops `:443` from an HTTP/2 request, so that case uses capitals to show that the host is sent as
+        // written.
         for (written, protocol) in
             [("api.example", "http/1.1"), ("api.example:443", "http/1.1"), ("API.example", "h2")]
         {
             let rule =
                 format!("http-request deny deny_status 421 unless {{ req.hdr(host) -m str {written} }}");
-            let _front = front(&cluster, &host, &pair, &format!("alpn {protocol}"), &rule);
+            let _front = front_proxy(&cluster, &host, &pair, &format!("alpn {protocol}"), &rule);
             peers.serve(written, pointing_at(&format!("https://{written}")));
         }
 
         let rule = "http-request deny deny_status 502 if { req.fhdr(accept) -m sub protobuf }";
-        let json_only = front(&cluster, &host, &pair, "alpn h2,http/1.1", rule);
+        let json_only = front_proxy(&cluster, &host, &pair, "alpn h2,http/1.1", rule);
         peers.refuse("protobuf is asked for", ["Failed to watch", "502"], pointing_at("https://api.example"));
         for field in ["clientConnection.contentType", "clientConnection.acceptContentTypes"] {
             peers.serve(field, |proxy| {
@@ -64,8 +65,13 @@ fn a_front_may_answer_json_and_route_by_the_host_as_it_was_written() {
         }
         drop(json_only);
 
-        let _front =
-            front(&cluster, &host, &pair, "alpn h2,http/1.1", "http-request reject if { fc_http_major 2 }");
+        let _front = front_proxy(
+            &cluster,
+            &host,
+            &pair,
+            "alpn h2,http/1.1",
+            "http-request reject if { fc_http_major 2 }",
+        );
         peers.serve("DISABLE_HTTP2", |proxy| {
             pointing_at("https://api.example")(proxy.env("DISABLE_HTTP2", "1"))
         });
@@ -101,7 +107,7 @@ fn objects_with_strings_that_are_not_utf_8_are_served() {
             api.put_invalid_utf_8(&path, "~~~~");
         }
 
-        let [_go, mut ours] = peers.serve("listed", |_| {});
+        let [_go, mut nodegate] = peers.serve("listed", |_| {});
         let watched = add_service("watched");
         // Changes arrive in order, so once this one is served the invalid bytes have been seen.
         let last = api.create(Service::new("last").tcp("tcp", 80));
@@ -111,12 +117,12 @@ fn objects_with_strings_that_are_not_utf_8_are_served() {
                 eventually("the Service answers", || node.glance(target));
             }
         }
-        assert_eq!(ours.daemon().lines_with("Skipping"), [""; 0]);
+        assert_eq!(nodegate.daemon().lines_with("Skipping"), [""; 0]);
     });
 }
 
 #[test]
-fn such_strings_hide_no_pod_from_the_iam_agent_and_grant_no_role() {
+fn invalid_utf_8_hides_no_pod_from_the_iam_agent_and_grants_no_role() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (api, aws, node) = (cluster.api(), Aws::start(&cluster), cluster.add_node("worker"));

@@ -1,64 +1,83 @@
-//! Decides whether a server is who it should be, and says why not.
+//! Verifies a server's certificate, and explains a refusal.
 
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
-use rustls::{CertificateError, DigitallySignedStruct, OtherError, SignatureScheme};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, OtherError, SignatureScheme};
 use webpki::Error;
 
-use super::chain::{self, Fault};
-use super::pem::{self, Bundle};
-use super::provider;
-use crate::identity::profile::Source;
+use super::chain::{self, ChainError};
+use super::pem::Bundle;
+use super::provider::{KEY_TYPES, provider};
+use crate::identity::source::Source;
 
 const MAX_NAMES_SHOWN: usize = 20;
-const KINDS_OF_KEY: &str = "RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519";
 
-#[derive(Debug)]
-pub enum Trust {
-    /// Every server is believed.
-    Anyone,
-    /// The machine's own roots.
-    Machine(Vec<CertificateDer<'static>>),
-    /// The cluster's own authorities, or its servers' very certificates.
-    Cluster { certificates: Vec<CertificateDer<'static>>, is_damaged: bool },
+/// The TLS settings of a client that verifies with `verifier` and presents `certificate`.
+pub fn client_config(
+    verifier: Arc<Verifier>,
+    certificate: Option<Arc<CertifiedKey>>,
+) -> Result<ClientConfig, rustls::Error> {
+    let builder = ClientConfig::builder_with_provider(provider().into())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier);
+    Ok(match certificate {
+        Some(certificate) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certificate))),
+        None => builder.with_no_client_auth(),
+    })
 }
 
-impl Trust {
-    pub fn nobody() -> Self {
-        Self::Cluster { certificates: Vec::new(), is_damaged: true }
-    }
+/// Which servers are trusted.
+#[derive(Debug)]
+pub enum Verifier {
+    /// Every server is.
+    Insecure,
+    /// Those with a certificate from one of the operating system's CAs.
+    SystemRoots(Vec<CertificateDer<'static>>),
+    /// Those with a certificate that is in the cluster's CA bundle, or is from a CA in that bundle.
+    ClusterCa(Bundle),
+}
 
-    pub fn machine() -> Result<Self, String> {
+/// Trusts no server.
+impl Default for Verifier {
+    fn default() -> Self {
+        Self::ClusterCa(Bundle::default())
+    }
+}
+
+impl Verifier {
+    pub fn system_roots() -> Result<Self> {
         let roots = rustls_native_certs::load_native_certs().certs;
-        match roots.iter().any(|root| public_key(root).is_ok()) {
-            true => Ok(Self::Machine(roots)),
-            false => Err(
-                "no certificate authority is named and this machine has none; name the cluster's in a kubeconfig"
-                    .to_owned(),
-            ),
-        }
+        ensure!(
+            roots.iter().any(|root| public_key(root).is_ok()),
+            "no certificate authority is named and this machine has none; name the cluster's in a kubeconfig"
+        );
+        Ok(Self::SystemRoots(roots))
     }
 
-    /// Reads what is to replace this. A bundle that was whole and no longer is counts as half-written.
-    pub fn reread(&self, source: &Source) -> Result<Self, String> {
-        let Bundle { certificates, is_damaged } = Bundle::read(source)?;
-        if is_damaged && matches!(self, Self::Cluster { is_damaged: false, .. }) {
-            return Err(pem::not_whole(source));
-        }
-        if !certificates.iter().any(|certificate| public_key(certificate).is_ok()) {
-            return Err(format!("{source} holds no usable certificate; it should be the cluster's ca.crt"));
-        }
-        Ok(Self::Cluster { certificates, is_damaged })
+    /// Reads the CA bundle that replaces this verifier. If the old bundle had no broken block and the new one has,
+    /// the file is probably being written, and that is an error.
+    pub fn reload(&self, source: &Source) -> Result<Self> {
+        let bundle = Bundle::read(source, matches!(self, Self::ClusterCa(old) if old.is_intact))?;
+        ensure!(
+            bundle.certificates.iter().any(|certificate| public_key(certificate).is_ok()),
+            "{source} holds no usable certificate; it should be the cluster's ca.crt"
+        );
+        Ok(Self::ClusterCa(bundle))
     }
 
-    /// The SHA-256 of each of the cluster's own certificates, in hexadecimal.
+    /// The SHA-256 of each certificate in the cluster's CA bundle, in hexadecimal.
     pub fn fingerprints(&self) -> Vec<String> {
-        let Self::Cluster { certificates, .. } = self else { return Vec::new() };
+        let Self::ClusterCa(bundle) = self else { return Vec::new() };
         let fingerprint =
             |der: &[u8]| digest(&SHA256, der).as_ref().iter().map(|it| format!("{it:02x}")).collect();
-        certificates.iter().map(|certificate| fingerprint(certificate)).collect()
+        bundle.certificates.iter().map(|certificate| fingerprint(certificate)).collect()
     }
 
     /// Whether every server that `other` accepts is accepted here too.
@@ -71,13 +90,15 @@ impl Trust {
 
     fn certificates(&self) -> Option<&[CertificateDer<'static>]> {
         match self {
-            Self::Anyone => None,
-            Self::Machine(certificates) | Self::Cluster { certificates, .. } => Some(certificates),
+            Self::Insecure => None,
+            Self::SystemRoots(certificates) | Self::ClusterCa(Bundle { certificates, .. }) => {
+                Some(certificates)
+            }
         }
     }
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         presented: &CertificateDer<'_>,
@@ -87,10 +108,10 @@ impl ServerCertVerifier for Trust {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if let Some(trusted) = self.certificates() {
-            chain::verify(presented, intermediates, trusted, name, now).map_err(|fault| match fault {
-                Fault::Presented(error) => refusal(format!("its certificate {}", explain(&error))),
-                Fault::Authority(error) => {
-                    refusal(format!("the trusted certificate that signed the server's {}", explain(&error)))
+            chain::verify(presented, intermediates, trusted, name, now).map_err(|error| match error {
+                ChainError::Presented(error) => refusal(format!("its certificate {}", explain(&error))),
+                ChainError::Root(error) => {
+                    refusal(format!("the CA certificate that signed its certificate {}", explain(&error)))
                 }
             })?;
         }
@@ -104,12 +125,12 @@ impl ServerCertVerifier for Trust {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         let key = public_key(certificate)?;
-        let key = webpki::RawPublicKeyEntity::try_from(&key).map_err(|_| unproven())?;
-        // In TLS 1.2 a scheme does not fix the curve.
+        let key = webpki::RawPublicKeyEntity::try_from(&key).map_err(|_| bad_signature())?;
+        // In TLS 1.2 a signature scheme does not name the curve, so each of the scheme's algorithms is tried.
         let schemes = provider().signature_verification_algorithms.mapping.iter();
         let mut algorithms = schemes.filter(|(scheme, _)| *scheme == signed.scheme).flat_map(|(_, all)| *all);
         let is_valid = algorithms.any(|it| key.verify_signature(*it, message, signed.signature()).is_ok());
-        is_valid.then(HandshakeSignatureValid::assertion).ok_or_else(unproven)
+        is_valid.then(HandshakeSignatureValid::assertion).ok_or_else(bad_signature)
     }
 
     fn verify_tls13_signature(
@@ -120,7 +141,7 @@ impl ServerCertVerifier for Trust {
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         let (key, algorithms) = (public_key(certificate)?, provider().signature_verification_algorithms);
         rustls::crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &algorithms)
-            .map_err(|_| unproven())
+            .map_err(|_| bad_signature())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -128,17 +149,18 @@ impl ServerCertVerifier for Trust {
     }
 }
 
-/// Reads it as an anchor, since a server that is not verified may present X.509 v1 or any extension.
+/// Parses the certificate as a trust anchor, because that parser accepts X.509 v1 and any extension. A server that
+/// is not verified may present either.
 fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
     let anchor = webpki::anchor_from_trusted_cert(certificate);
     anchor.map(|it| webpki::spki_for_anchor(&it)).map_err(|_| refusal("its certificate is not X.509".into()))
 }
 
-fn unproven() -> rustls::Error {
-    refusal(format!("it did not prove that it holds its certificate's key; that key must be {KINDS_OF_KEY}"))
+fn bad_signature() -> rustls::Error {
+    refusal(format!("it did not prove that it holds its certificate's key; that key must be {KEY_TYPES}"))
 }
 
-/// rustls's own errors print algorithms as lists of bytes, so ours travel as text.
+/// A refusal in plain words. rustls's own errors would print algorithm identifiers as lists of bytes.
 fn refusal(reason: String) -> rustls::Error {
     let reason: Box<dyn std::error::Error + Send + Sync> = reason.into();
     CertificateError::Other(OtherError(reason.into())).into()
@@ -171,7 +193,7 @@ fn explain(error: &Error) -> String {
         | Error::InvalidSignatureForPublicKey
         | Error::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => format!(
             "is not from an authority that we trust, so check certificate-authority; an authority's key must be \
-             {KINDS_OF_KEY}"
+             {KEY_TYPES}"
         ),
         Error::UnsupportedSignatureAlgorithmContext(_) => {
             "is signed in a way that is not accepted, such as SHA-1; have it signed with SHA-256, SHA-384 or SHA-512"
@@ -181,19 +203,19 @@ fn explain(error: &Error) -> String {
             "is not meant for servers; add serverAuth to its extended key usage".to_owned()
         }
         Error::EndEntityUsedAsCa => {
-            "is unfit, since a certificate without CA:TRUE is used to sign; have an authority sign".to_owned()
+            "is invalid, because a certificate without CA:TRUE is used to sign; have a CA sign".to_owned()
         }
         Error::NameConstraintViolation => {
-            "has a name that its authority may not vouch for; issue it within the name constraints".to_owned()
+            "has a name outside the name constraints of its CA; issue it within them".to_owned()
         }
         Error::PathLenConstraintViolated => {
-            "comes through more authorities than one of them allows; issue it from a higher one".to_owned()
+            "has a longer chain than the pathlen of a CA allows; issue it from a CA nearer the root".to_owned()
         }
         Error::UnsupportedCertVersion => "is X.509 v1, and so has no names; issue it with a subjectAltName".into(),
         Error::UnsupportedCriticalExtension => {
-            "has a critical extension that is not understood; issue it without".to_owned()
+            "or an intermediate has an unsupported critical extension, such as requireExplicitPolicy; issue it without".to_owned()
         }
-        // The other kinds hold no bytes.
+        // The remaining errors contain no raw bytes, so they can be shown as they are.
         other => format!("is malformed ({other}); issue it again"),
     }
 }

@@ -1,0 +1,53 @@
+//! A request to an API server, before a connection is chosen for it.
+
+use bytes::Bytes;
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderValue, Method};
+use kubeconfig::ServerUrl;
+
+use crate::identity::Credentials;
+use crate::{Failure, wire};
+
+const AGENT: &str = concat!("nodegate/", env!("CARGO_PKG_VERSION"));
+
+#[derive(Clone)]
+pub struct Request {
+    pub method: Method,
+    /// The path and the query.
+    pub path: String,
+    /// The body's media type and content.
+    pub body: Option<(HeaderValue, Bytes)>,
+    /// The `Accept` header. Without one, protobuf is requested.
+    pub accept: Option<&'static str>,
+}
+
+impl Request {
+    pub fn get(path: impl Into<String>) -> Self {
+        Self { method: Method::GET, path: path.into(), body: None, accept: None }
+    }
+
+    /// A request that sends JSON with the given media type, and accepts JSON.
+    pub fn json(method: Method, path: &str, media_type: &'static str, body: &serde_json::Value) -> Self {
+        let body = Some((HeaderValue::from_static(media_type), body.to_string().into()));
+        Self { method, path: path.to_owned(), body, accept: Some("application/json") }
+    }
+
+    /// The HTTP request, with an absolute URI. A token is only ever sent over TLS.
+    pub fn build(&self, url: &ServerUrl, credentials: &Credentials) -> Result<http::Request<Bytes>, Failure> {
+        let mut builder = http::Request::builder()
+            .method(&self.method)
+            .uri(format!("{}://{}{}{}", url.scheme(), url.host_header(), url.prefix(), self.path))
+            .header(USER_AGENT, AGENT)
+            .header(ACCEPT, self.accept.map_or_else(|| format!("{}, */*", wire::PROTOBUF), str::to_owned));
+        if let Some(token) = credentials.token.as_ref().filter(|_| url.is_tls()) {
+            builder = builder.header(AUTHORIZATION, token.header());
+        }
+        let request = match &self.body {
+            Some((media_type, content)) => builder.header(CONTENT_TYPE, media_type).body(content.clone()),
+            None => builder.body(Bytes::new()),
+        };
+        let mut request = request.map_err(Failure::transport)?;
+        request.headers_mut().extend(credentials.impersonation.clone());
+        Ok(request)
+    }
+}
