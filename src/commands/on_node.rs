@@ -37,7 +37,7 @@ pub enum Command {
 
 pub fn run(command: &Command) -> ExitCode {
     match command {
-        Command::NodeReport { report } => finish(survey(report.as_deref())),
+        Command::NodeReport { report } => finish(node_report(report.as_deref())),
         Command::HandBack { component, address, port } => finish(hand_back(*component, address, *port)),
         Command::Routes { frontends } => {
             finish(explain::on_node::routes(frontends).map_err(Into::into).and_then(|json| print(&json)))
@@ -45,10 +45,10 @@ pub fn run(command: &Command) -> ExitCode {
     }
 }
 
-fn survey(report: Option<&Path>) -> anyhow::Result<()> {
-    let survey = host::report::NodeReport::take().to_json();
-    let Some(path) = report else { return print(&survey) };
-    std::fs::write(path, survey).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+fn node_report(report: Option<&Path>) -> anyhow::Result<()> {
+    let json = host::report::NodeReport::take().to_json();
+    let Some(path) = report else { return print(&json) };
+    std::fs::write(path, json).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
 }
 
 fn hand_back(component: Component, address: &str, port: u16) -> anyhow::Result<()> {

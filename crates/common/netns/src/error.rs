@@ -1,4 +1,4 @@
-//! Failures, each with the step that it belongs to.
+//! The crate's error type.
 
 use std::io;
 

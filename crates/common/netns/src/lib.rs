@@ -27,7 +27,6 @@
 mod error;
 mod links;
 mod namespace;
-mod rtnetlink;
 mod unshare;
 
 pub use error::Error;

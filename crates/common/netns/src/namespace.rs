@@ -3,19 +3,20 @@
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command};
+use std::sync::Mutex;
 use std::{io, panic, thread};
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::error::{Context, Error};
-use crate::rtnetlink::Rtnetlink;
+
 use crate::unshare::unshare;
 
 /// An anonymous network namespace.
 #[derive(Debug)]
 pub struct Namespace {
     pub(crate) descriptor: OwnedFd,
-    pub(crate) rtnetlink: Rtnetlink,
+    pub(crate) rtnetlink: Mutex<netlink::Socket>,
 }
 
 impl Namespace {
@@ -25,7 +26,7 @@ impl Namespace {
         let namespace = on_own_thread(|| -> io::Result<Self> {
             unshare(UnshareFlags::NEWNET)?;
             let descriptor = File::open("/proc/thread-self/ns/net")?.into();
-            Ok(Self { descriptor, rtnetlink: Rtnetlink::open()? })
+            Ok(Self { descriptor, rtnetlink: netlink::Socket::route()?.into() })
         })
         .while_trying_to("create a network namespace")?;
         for links in ["all", "default"] {
@@ -63,7 +64,8 @@ impl Namespace {
     }
 }
 
-/// Namespaces belong to threads, so a short-lived one can change its own and never has to change back.
+/// Runs `work` on a new thread. Each thread has its own namespaces, so a short-lived one can switch and never has
+/// to switch back.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|payload| panic::resume_unwind(payload))
 }

@@ -12,8 +12,8 @@ use crate::error::{Context, Error};
 /// Moves the process into an empty network namespace and a mount namespace of its own, with the
 /// privileges to make more. An unprivileged process becomes root of a new user namespace first.
 ///
-/// Call it before any thread starts: the kernel gives no user namespace to a process that has several,
-/// and those already running would stay behind.
+/// Call this before any thread starts. The kernel gives no user namespace to a process with several threads, and
+/// running threads would stay in the old namespaces.
 pub fn enter_private() -> Result<(), Error> {
     match unshare(UnshareFlags::NEWNET) {
         Err(Errno::PERM) => become_root_of_empty_network().map_err(Error::Forbidden)?,

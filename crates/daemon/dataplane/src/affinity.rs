@@ -85,16 +85,16 @@ pub fn chain(
         let id @ EndpointId([high, low]) = EndpointId::new(service, affinity, *target);
         let key = vec![Field::Address(Side::Source), Field::Constant(high), Field::Constant(low)];
         let rule = |condition| {
-            let remember = Statement::Remember(key.clone(), id.clients(), timeout);
+            let update = Statement::UpdateSet(key.clone(), id.clients(), timeout);
             Rule::from([
                 condition,
-                remember,
+                update,
                 Statement::Protocol(sets::wire_protocol(protocol)),
                 Statement::Translate(*target),
             ])
         };
-        known.push(rule(Statement::In(key.clone(), id.clients())));
-        new.push(rule(Statement::OneIn(remaining)));
+        known.push(rule(Statement::Lookup(key.clone(), id.clients())));
+        new.push(rule(Statement::NumgenOneIn(remaining)));
     }
     known.append(&mut new);
     Chain { name, hook: None, rules: known }

@@ -68,7 +68,7 @@ impl<'a, K: Kernel> Batcher<'a, K> {
         if part.is_empty() {
             return Ok(());
         }
-        if self.batch.weight() + part.weight() > TARGET_SIZE {
+        if self.batch.size() + part.size() > TARGET_SIZE {
             self.flush()?;
         }
         if let Some(parts) = &mut self.parts {

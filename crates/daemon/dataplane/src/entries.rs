@@ -62,7 +62,7 @@ impl Entries {
             entries.elements.reserve(targets.len());
             let endpoints = pool.endpoints(address);
             for (slot, target) in (0..).zip(targets) {
-                entries.add(endpoints, key.number(slot), Value::Target(*target));
+                entries.add(endpoints, key.number(slot), Value::AddrPort(*target));
             }
             if let Some(wanted) = &forward.affinity {
                 let name = affinity::chain_name(address, protocol, port, is_local);
@@ -122,7 +122,7 @@ impl Entries {
 
     fn slots(&self, map: &'static Set) -> impl Iterator<Item = (usize, SocketAddr)> {
         self.elements.iter().filter(|(set, _)| set.name == map.name).filter_map(|(_, element)| {
-            let Value::Target(target) = element.value else { return None };
+            let Value::AddrPort(target) = element.value else { return None };
             Some((element.key.last_number()? as usize, target))
         })
     }
@@ -163,7 +163,7 @@ pub fn chain_steps(old: &[Chain], new: Vec<Chain>) -> Vec<Operation> {
     let mut steps: Vec<_> = gone.map(|chain| Operation::DeleteChain(chain.name.clone())).collect();
     for chain in new.into_iter().filter(|chain| !old.contains(chain)) {
         if old.iter().any(|old| old.name == chain.name && old.hook != chain.hook) {
-            steps.push(Operation::Unhook(chain.name.clone()));
+            steps.push(Operation::DeleteBaseChain(chain.name.clone()));
         }
         steps.push(Operation::WriteChain(chain));
     }
@@ -196,7 +196,7 @@ mod tests {
         let [old, new] = [0, 1].map(|priority| chain("input", priority, Statement::Accept));
         assert_eq!(
             chain_steps(&[old], vec![new.clone()]),
-            [Operation::Unhook("input".into()), Operation::WriteChain(new)]
+            [Operation::DeleteBaseChain("input".into()), Operation::WriteChain(new)]
         );
     }
 }

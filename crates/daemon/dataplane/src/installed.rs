@@ -150,7 +150,7 @@ fn pool(
     faults: &mut Vec<String>,
 ) -> BTreeSet<SocketAddr> {
     let slot = |element: &Element| match element.value {
-        Value::Target(target) => Some((element.key.last_number()? as usize, target)),
+        Value::AddrPort(target) => Some((element.key.last_number()? as usize, target)),
         _ => None,
     };
     let map = pool.endpoints(address);
@@ -224,7 +224,7 @@ fn has_structure_of(listed: &ListedChain, least: &Chain) -> bool {
         }
         _ => true,
     };
-    listed.is_hooked() == least.hook.is_some()
+    listed.is_base_chain() == least.hook.is_some()
         && !listed.drops_by_default
         && listed.rules.len() >= least.rules.len()
         && least.rules.iter().flat_map(|rule| &rule.0).all(has_same_jump)

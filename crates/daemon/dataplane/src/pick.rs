@@ -34,7 +34,7 @@ fn moduli(tier: usize) -> impl Iterator<Item = u32> {
 /// The chain `name`, which applies `dnat` to an endpoint of `pool` or drops the packet, and the chains that it
 /// jumps to.
 pub fn chains(name: &str, sets: &'static FrontendSets, pool: &'static Pool) -> Vec<Chain> {
-    let affinity = Rule::from([Statement::Dispatch(sets.frontend(), &pool.affinity)]);
+    let affinity = Rule::from([Statement::Vmap(sets.frontend(), &pool.affinity)]);
     if let [only] = pool.shards {
         let mut chains = tier_chains(name, sets, only);
         chains[0].rules.insert(0, affinity);
@@ -45,7 +45,7 @@ pub fn chains(name: &str, sets: &'static FrontendSets, pool: &'static Pool) -> V
     for (value, shard) in (0..).zip(pool.shards) {
         let name = format!("{name}-{value}");
         chains.extend(tier_chains(&name, sets, shard));
-        chains[0].rules.push([Statement::EndsIn { mask, value }, Statement::Goto(name)].into());
+        chains[0].rules.push([Statement::DaddrBits { mask, value }, Statement::Goto(name)].into());
     }
     chains
 }
@@ -56,15 +56,14 @@ fn tier_chains(name: &str, sets: &'static FrontendSets, endpoints: &'static Set)
         tier.checked_sub(1).map_or(name.to_owned(), |tier| format!("{name}-over-{}", TIERS[tier]))
     };
     let draw = |modulus| {
-        Rule::from([Statement::TranslateBy(
-            [sets.frontend(), vec![Field::Random(modulus)]].concat(),
-            endpoints,
-        )])
+        Rule::from([Statement::DnatMap([sets.frontend(), vec![Field::Numgen(modulus)]].concat(), endpoints)])
     };
     let chain = |tier: usize| {
         let mut rules = Vec::new();
         if let Some(larger) = sets.larger_than.get(tier) {
-            rules.push([Statement::In(sets.frontend(), larger), Statement::Jump(name_of(tier + 1))].into());
+            rules.push(
+                [Statement::Lookup(sets.frontend(), larger), Statement::Jump(name_of(tier + 1))].into(),
+            );
         }
         rules.extend(moduli(tier).map(draw));
         if tier == 0 {

@@ -57,7 +57,7 @@ impl Reconciler {
             match snapshot.as_mut().and_then(|snapshot| snapshot.chains.remove(&chain.name)) {
                 Some(listed) if listed.equals(family, &chain) => continue,
                 Some(listed) if !listed.has_hook(chain.hook) => {
-                    steps.push(Operation::Unhook(chain.name.clone()))
+                    steps.push(Operation::DeleteBaseChain(chain.name.clone()))
                 }
                 _ => {}
             }

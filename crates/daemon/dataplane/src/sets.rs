@@ -15,7 +15,7 @@ pub const fn table(family: Family) -> Table {
 }
 
 const DESTINATION: Field = Field::Address(Side::Destination);
-const SLOT: Field = Field::Random(1);
+const SLOT: Field = Field::Numgen(1);
 
 /// The sets for one kind of [`FrontendAddress`]. Each key starts with the frontend.
 pub struct FrontendSets {
@@ -69,10 +69,10 @@ macro_rules! frontend_sets {
             Set { name, key: KEY, kind: SetKind::Plain }
         }
         const fn slots(name: &'static str) -> Set {
-            Set { name, key: SLOT_KEY, kind: SetKind::Targets }
+            Set { name, key: SLOT_KEY, kind: SetKind::AddrPortMap }
         }
         const fn pool(shards: &'static [Set], affinity: &'static str) -> Pool {
-            Pool { shards, affinity: Set { name: affinity, key: KEY, kind: SetKind::Chains } }
+            Pool { shards, affinity: Set { name: affinity, key: KEY, kind: SetKind::VerdictMap } }
         }
         const ANY: &[Set] = &[$(slots(concat!($name, "-endpoints", $shard))),*];
         const LOCAL: &[Set] = &[slots(concat!($name, "-local-endpoints"))];
@@ -94,18 +94,18 @@ pub static ADDRESS: FrontendSets = frontend_sets!(
     "address",
     ["-0", "-1", "-2", "-3", "-4", "-5", "-6", "-7"],
     DESTINATION,
-    Field::Protocol,
-    Field::Port
+    Field::L4proto,
+    Field::Dport
 );
 /// The sets for NodePorts.
-pub(crate) static NODE_PORT: FrontendSets = frontend_sets!("nodeport", [""], Field::Protocol, Field::Port);
+pub(crate) static NODE_PORT: FrontendSets = frontend_sets!("nodeport", [""], Field::L4proto, Field::Dport);
 
 /// The addresses whose undefined ports are refused.
 pub static CLUSTER_IPS: Set = Set { name: "cluster-ips", key: &[DESTINATION], kind: SetKind::Plain };
 
 /// The frontends that have `loadBalancerSourceRanges`.
 pub(crate) static RESTRICTED: Set =
-    Set { name: "address-guarded", key: &[DESTINATION, Field::Protocol, Field::Port], kind: SetKind::Plain };
+    Set { name: "address-guarded", key: &[DESTINATION, Field::L4proto, Field::Dport], kind: SetKind::Plain };
 
 /// The source ranges of the [`RESTRICTED`] frontends, each as its first and last address. This is a hash set that
 /// is looked up once for each prefix length, because changing an interval set takes time in proportion to its size.
@@ -113,8 +113,8 @@ pub(crate) static ALLOWED_SOURCES: Set = Set {
     name: "address-allowed-sources",
     key: &[
         DESTINATION,
-        Field::Protocol,
-        Field::Port,
+        Field::L4proto,
+        Field::Dport,
         Field::SourceNetworkStart(0),
         Field::SourceNetworkEnd(0),
     ],
@@ -125,7 +125,7 @@ macro_rules! client_sets {
     ($($number:literal)*) => {[$(Set {
         name: concat!("affinity-clients-", $number),
         key: &[Field::Address(Side::Source), Field::Constant(0), Field::Constant(0)],
-        kind: SetKind::Recent,
+        kind: SetKind::Dynamic,
     }),*]};
 }
 
@@ -142,8 +142,8 @@ pub(crate) static SAME_BYTE: Set =
 /// The addresses and ports of recent TCP segments that conntrack found invalid.
 pub(crate) static INVALID_SEGMENTS: Set = Set {
     name: "invalid-segments",
-    key: &[Field::Address(Side::Source), DESTINATION, Field::SourcePort, Field::Port],
-    kind: SetKind::Recent,
+    key: &[Field::Address(Side::Source), DESTINATION, Field::Sport, Field::Dport],
+    kind: SetKind::Dynamic,
 };
 
 impl FrontendSets {

@@ -193,7 +193,7 @@ impl Dataplane {
                 steps.retain(|step| !matches!(step, Operation::WriteChain(_)));
             }
             let steps = Transaction::on(&sets::table(family), steps);
-            if part.weight() + steps.weight() > MAX_SIZE {
+            if part.size() + steps.size() > MAX_SIZE {
                 batcher.push(Some(&update.service), std::mem::take(&mut part))?;
             }
             part.append(steps);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use netfilter::nft::{
-    Chain, ChainKind, Field, FlowState, Hook, HookPoint, Operation, Side, Statement, Table, Transaction,
+    Chain, ChainKind, CtState, Field, Hook, HookPoint, Operation, Side, Statement, Table, Transaction,
 };
 use netfilter::{Errno, Family};
 
@@ -120,8 +120,8 @@ fn dry_runs(family: Family) -> Vec<(&'static str, Transaction)> {
         Transaction::on(&Table::new(family, "nodegate-probe"), steps.into_iter().chain(sets))
     };
     let translate = vec![
-        Statement::Remember(CLIENTS[0].key.into(), &CLIENTS[0], Duration::from_secs(1)),
-        Statement::TranslateBy([ADDRESS.frontend(), vec![Field::Random(1)]].concat(), &ADDRESS.any.shards[0]),
+        Statement::UpdateSet(CLIENTS[0].key.into(), &CLIENTS[0], Duration::from_secs(1)),
+        Statement::DnatMap([ADDRESS.frontend(), vec![Field::Numgen(1)]].concat(), &ADDRESS.any.shards[0]),
     ];
     vec![
         (
@@ -129,11 +129,11 @@ fn dry_runs(family: Family) -> Vec<(&'static str, Transaction)> {
                 "CONFIG_NF_TABLES and CONFIG_NF_TABLES_IPV4 (module nf_tables)",
                 "CONFIG_NF_TABLES_IPV6 (module nf_tables)",
             ),
-            dry_run("filter", Some((ChainKind::Filter, HookPoint::Input)), vec![Statement::Marked(1)]),
+            dry_run("filter", Some((ChainKind::Filter, HookPoint::Input)), vec![Statement::MetaMarkAny(1)]),
         ),
-        ("CONFIG_NFT_CT (module nft_ct)", dry_run("ct", None, vec![Statement::Flow(FlowState::New)])),
+        ("CONFIG_NFT_CT (module nft_ct)", dry_run("ct", None, vec![Statement::Ct(CtState::New)])),
         ("CONFIG_NF_CONNTRACK_MARK", dry_run("claim", None, vec![Claim::CLEAR])),
-        ("CONFIG_NFT_NUMGEN (module nft_numgen)", dry_run("numgen", None, vec![Statement::OneIn(2)])),
+        ("CONFIG_NFT_NUMGEN (module nft_numgen)", dry_run("numgen", None, vec![Statement::NumgenOneIn(2)])),
         (
             "CONFIG_NFT_NAT (modules nft_nat and nft_chain_nat)",
             dry_run("translate", Some((ChainKind::Nat, HookPoint::Output)), translate),

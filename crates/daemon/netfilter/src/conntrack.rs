@@ -1,12 +1,12 @@
-//! Deletes chosen flows from the connection tracking table, in memory that does not grow with it.
+//! Deletes chosen conntrack entries. The table is read as a stream, so memory does not grow with its size.
 
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
 
-use crate::socket::Socket;
-use crate::wire::{self, Attributes, Header, NESTED, Writer};
 use crate::{Error, Family, Protocol};
+use netlink::Socket;
+use netlink::wire::{self, Attributes, Header, NESTED, Writer};
 
 const GET: u16 = 1 << 8 | 1;
 const DELETE: u16 = 1 << 8 | 2;
@@ -26,17 +26,17 @@ const PROTOCOL_NUMBER: u16 = 1;
 const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
 
-/// Few enough that an error for every one still fits the default receive buffer.
+/// Deletions are sent in groups this small, so that an error for each still fits the default receive buffer.
 const DELETIONS_PER_SEND: usize = 128;
 
-/// A tracked flow.
+/// A conntrack entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     /// The transport protocol.
     pub protocol: Protocol,
     /// Where the client sent its first packet.
     pub destination: SocketAddr,
-    /// Where that packet went. It equals `destination` when nothing translated it.
+    /// Where that packet went after DNAT. It equals `destination` if there was no DNAT.
     pub server: SocketAddr,
 }
 
@@ -57,14 +57,14 @@ impl Flow {
     }
 }
 
-/// The flows to look at. The kernel applies this, so the rest cost next to nothing.
+/// Which entries to list. The kernel applies this filter, so other entries cost almost nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Scope {
-    /// Their IP version.
+    /// The IP version.
     pub family: Family,
-    /// Their transport protocol.
+    /// The transport protocol.
     pub protocol: Protocol,
-    /// Their original destination port, or any.
+    /// The original destination port, or `None` for any.
     pub port: Option<u16>,
 }
 
@@ -84,25 +84,26 @@ impl Scope {
         });
     }
 
-    fn holds(self, flow: &Flow) -> bool {
+    fn contains(self, flow: &Flow) -> bool {
         flow.protocol == self.protocol && self.port.is_none_or(|port| port == flow.destination.port())
     }
 }
 
 /// Deletes the flows in `scope` that `is_stale` picks, and returns how many.
 pub fn delete_flows(scope: Scope, mut is_stale: impl FnMut(&Flow) -> bool) -> Result<u64, Error> {
-    let open = || Socket::open().map_err(Error::during("open a netlink socket"));
+    let open = || Socket::netfilter().map_err(Error::during("open a netlink socket"));
     let mut listing = open()?;
     let mut deletions = Deletions { socket: open()?, queued: Writer::default(), count: 0, deleted: Ok(0) };
-    let header = Header { kind: GET, flags: wire::DUMP, family: scope.family.number(), ..Header::default() };
+    let nfgenmsg = [scope.family.number(), 0, 0, 0];
+    let header = Header::new(GET, wire::DUMP, &nfgenmsg);
     let visit = |message: &wire::Message<'_>| {
         let flow = Flow::decode(scope.family, message.attributes());
-        if flow.is_some_and(|flow| scope.holds(&flow) && is_stale(&flow)) {
+        if flow.is_some_and(|flow| scope.contains(&flow) && is_stale(&flow)) {
             deletions.push(scope.family, message.attributes());
         }
     };
     listing
-        .ask(header, |request| scope.encode(request), visit)
+        .request(header, |request| scope.encode(request), visit)
         .map_err(Error::during("list conntrack entries"))?;
     deletions.send();
     deletions.deleted.map_err(Error::during("delete conntrack entries"))
@@ -117,18 +118,15 @@ struct Deletions {
 
 impl Deletions {
     fn push(&mut self, family: Family, entry: Attributes<'_>) {
-        // A deletion that names no tuple empties the whole table.
+        // A deletion without a tuple would flush the whole table.
         let Some(tuple) = entry.raw(ORIGINAL) else { return };
-        self.queued.message(
-            Header { kind: DELETE, family: family.number(), ..Header::default() },
-            |request| {
-                request.raw(ORIGINAL | NESTED, tuple);
-                // The id spares a newer flow that has taken over the tuple.
-                for (kind, value) in entry.iter().filter(|(kind, _)| matches!(*kind, ID | ZONE)) {
-                    request.raw(kind, value);
-                }
-            },
-        );
+        self.queued.message(Header::new(DELETE, 0, &[family.number(), 0, 0, 0]), |request| {
+            request.raw(ORIGINAL | NESTED, tuple);
+            // With the id, the kernel does not delete a newer entry that has reused the tuple.
+            for (kind, value) in entry.iter().filter(|(kind, _)| matches!(*kind, ID | ZONE)) {
+                request.raw(kind, value);
+            }
+        });
         self.count += 1;
         if self.count == DELETIONS_PER_SEND {
             self.send();
@@ -150,5 +148,61 @@ impl Deletions {
             })?;
             total
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLIENT: &str = "198.18.0.1:4000";
+
+    /// The attributes of an IPv4 entry with these tuples, each a direction, a source and a destination.
+    fn entry(protocol: u8, tuples: &[(u16, &str, &str)]) -> Writer {
+        let mut entry = Writer::default();
+        for (direction, source, destination) in tuples {
+            let [source, destination]: [SocketAddr; 2] = [source, destination].map(|it| it.parse().unwrap());
+            entry.nested(direction | NESTED, |tuple| {
+                tuple.nested(TUPLE_ADDRESSES | NESTED, |it| {
+                    it.raw(1, &wire::address_bytes(source.ip()))
+                        .raw(2, &wire::address_bytes(destination.ip()));
+                });
+                tuple.nested(TUPLE_TRANSPORT | NESTED, |it| {
+                    it.raw(1, &[protocol]).raw(2, &source.port().to_be_bytes());
+                    it.raw(3, &destination.port().to_be_bytes());
+                });
+            });
+        }
+        entry
+    }
+
+    fn decode(protocol: u8, tuples: &[(u16, &str, &str)]) -> Option<Flow> {
+        Flow::decode(Family::Ipv4, Attributes(entry(protocol, tuples).bytes()))
+    }
+
+    const TRANSLATED: [(u16, &str, &str); 2] =
+        [(ORIGINAL, CLIENT, "198.19.0.10:53"), (REPLY, "198.18.0.2:5353", CLIENT)];
+
+    #[test]
+    fn the_server_is_the_source_of_the_reply_tuple() {
+        let (destination, server) = ("198.19.0.10:53".parse().unwrap(), "198.18.0.2:5353".parse().unwrap());
+        assert_eq!(decode(17, &TRANSLATED), Some(Flow { protocol: Protocol::Udp, destination, server }));
+    }
+
+    #[test]
+    fn an_entry_of_a_protocol_without_ports_is_skipped() {
+        assert_eq!(decode(1, &TRANSLATED), None);
+    }
+
+    #[test]
+    fn an_entry_without_a_reply_tuple_is_skipped() {
+        assert_eq!(decode(17, &TRANSLATED[..1]), None);
+    }
+
+    #[test]
+    fn a_scope_with_a_port_goes_by_the_original_destination() {
+        let flow = decode(17, &TRANSLATED).unwrap();
+        let contains = |port| Scope { family: Family::Ipv4, protocol: Protocol::Udp, port }.contains(&flow);
+        assert_eq!([None, Some(53), Some(5353)].map(contains), [true, true, false]);
     }
 }

@@ -32,7 +32,8 @@ impl Recorder {
         tracing::warn!("Service {service}: {note}");
         let (namespace, name) = service.parts();
         let regarding = json!({ "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid });
-        // Every node notices the same, and with the same name only the first Event is stored.
+        // Every node posts this Event. Deriving its name from its content makes the API server store only the
+        // first.
         let name = format!("{name}.{:016x}", dataplane::stable_hash(&format!("{uid} {note}")));
         self.queue.record(
             json!({ "namespace": namespace, "name": name }),

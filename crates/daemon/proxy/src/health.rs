@@ -1,4 +1,4 @@
-//! Whether the proxy is alive, ready and fit for a load balancer's traffic.
+//! The state behind `/livez`, `/healthz` and `/readyz`.
 
 use std::time::{Duration, Instant};
 
@@ -16,20 +16,20 @@ struct Facts {
     /// When the oldest change that is not in the kernel yet becomes overdue.
     deadline: Option<Instant>,
     node_is_eligible: bool,
-    /// What the first sync waits for.
+    /// The first lists that have not arrived yet.
     awaited: Vec<&'static str>,
-    /// Whether our rules in shared tables are needed and are not in place.
+    /// Whether the shared rules are needed and not in place.
     is_sharing_pending: bool,
 }
 
-/// Whether the answer is good, and its body.
-pub type Verdict = (bool, serde_json::Value);
+/// Whether a health route answers 200, and its body.
+pub type Answer = (bool, serde_json::Value);
 
 impl Health {
-    /// Notes that the kernel needs a change, which may take up to `allowance`.
-    pub fn note_pending(&self, allowance: Duration) {
+    /// Records that a sync is needed. The proxy stops being live if none succeeds within `timeout`.
+    pub fn note_pending(&self, timeout: Duration) {
         let deadline = &mut self.0.lock().deadline;
-        *deadline = deadline.or(Instant::now().checked_add(allowance));
+        *deadline = deadline.or(Instant::now().checked_add(timeout));
     }
 
     pub fn note_synced(&self) {
@@ -49,13 +49,13 @@ impl Health {
         self.0.lock().node_is_eligible = is_eligible;
     }
 
-    /// False only while changes cannot be applied. Starting and API outages are no reason for a restart.
+    /// False only while a sync is overdue. Start-up and API outages do not count, since a restart would not help.
     pub fn is_live(&self) -> bool {
         self.0.lock().deadline.is_none_or(|deadline| Instant::now() < deadline)
     }
 
     /// `/livez`, in kube-proxy's shape.
-    pub fn liveness(&self) -> Verdict {
+    pub fn livez(&self) -> Answer {
         let (is_live, now) = (self.is_live(), Timestamp::now());
         let last_sync =
             self.0.lock().last_sync.map_or("0001-01-01T00:00:00Z".to_owned(), |time| time.to_string());
@@ -70,8 +70,8 @@ impl Health {
     }
 
     /// `/healthz`: whether load balancers should use this node.
-    pub fn fitness(&self) -> Verdict {
-        let (is_live, mut body) = self.liveness();
+    pub fn healthz(&self) -> Answer {
+        let (is_live, mut body) = self.livez();
         let is_eligible = self.0.lock().node_is_eligible;
         if let Some(fields) = body.as_object_mut() {
             fields.shift_insert(2, "nodeEligible".to_owned(), is_eligible.into());
@@ -79,18 +79,23 @@ impl Health {
         (is_live && is_eligible, body)
     }
 
-    /// `/readyz`: whether the rules have been right at least once, and changes still get through.
-    pub fn readiness(&self) -> Verdict {
+    /// `/readyz`: whether a sync has succeeded, the shared rules are in place, and no change is overdue.
+    pub fn readyz(&self) -> Answer {
+        let waiting_for = self.waiting_for();
+        (waiting_for.is_empty(), json!({ "ready": waiting_for.is_empty(), "waitingFor": waiting_for }))
+    }
+
+    /// What keeps the proxy from being ready. Empty if it is ready.
+    pub fn waiting_for(&self) -> Vec<&'static str> {
         let is_live = self.is_live();
         let facts = self.0.lock();
-        let has_own_tables = is_live && facts.last_sync.is_some();
-        let is_ready = has_own_tables && !facts.is_sharing_pending;
-        let awaited = match has_own_tables {
-            _ if is_ready || !facts.awaited.is_empty() => &facts.awaited[..],
-            true => &["the shared tables"],
-            false => &["the kernel"],
-        };
-        (is_ready, json!({ "ready": is_ready, "waitingFor": awaited }))
+        if !facts.awaited.is_empty() {
+            facts.awaited.clone()
+        } else if !is_live || facts.last_sync.is_none() {
+            vec!["the kernel"]
+        } else {
+            Vec::from_iter(facts.is_sharing_pending.then_some("the shared tables"))
+        }
     }
 }
 
@@ -98,22 +103,22 @@ impl Health {
 mod tests {
     use super::*;
 
-    fn verdicts(health: &Health) -> [bool; 3] {
-        [health.liveness().0, health.fitness().0, health.readiness().0]
+    fn answers(health: &Health) -> [bool; 3] {
+        [health.livez().0, health.healthz().0, health.readyz().0]
     }
 
     #[test]
     fn only_an_overdue_change_fails_every_route() {
         let health = Health::default();
-        assert_eq!(verdicts(&health), [true, false, false]);
+        assert_eq!(answers(&health), [true, false, false]);
         health.set_node_eligible(true);
         health.note_synced();
-        assert_eq!(verdicts(&health), [true; 3]);
+        assert_eq!(answers(&health), [true; 3]);
         health.note_pending(Duration::ZERO);
         health.note_pending(Duration::MAX);
-        assert_eq!(verdicts(&health), [false; 3]);
+        assert_eq!(answers(&health), [false; 3]);
         health.note_synced();
         health.set_node_eligible(false);
-        assert_eq!(verdicts(&health), [true, false, true]);
+        assert_eq!(answers(&health), [true, false, true]);
     }
 }

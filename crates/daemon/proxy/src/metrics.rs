@@ -1,4 +1,4 @@
-//! Metrics under kube-proxy's names, labels and buckets, and our own under `nodegate_`.
+//! The proxy's metrics: kube-proxy's, with its names, labels and buckets, and nodegate's own under `nodegate_`.
 
 use std::time::Duration;
 
@@ -11,13 +11,14 @@ use prometheus::{
 
 use runtime::metrics::{register, register_info};
 
-use crate::engine::Unserved;
+/// The release of kube-proxy whose behaviour nodegate matches.
+pub const KUBE_PROXY_VERSION: &str = "v1.34.3";
+
+/// Counts of Service ports with a Local policy and no local endpoint, indexed by family (IPv4, IPv6) and then by
+/// traffic policy (internal, external).
+pub type Unserved = [[i64; 2]; 2];
 
 const FAMILY: &[&str] = &["ip_family"];
-
-fn label(family: Family) -> &'static str {
-    family.choose("IPv4", "IPv6")
-}
 
 pub struct Metrics {
     pub registry: Registry,
@@ -30,8 +31,8 @@ pub struct Metrics {
     no_local_endpoints: IntGaugeVec,
     sync_failures: Vec<IntCounterVec>,
     cleanup_failures: IntCounterVec,
-    sweep_duration: HistogramVec,
-    swept: IntCounterVec,
+    conntrack_duration: HistogramVec,
+    conntrack_deleted: IntCounterVec,
     longest_transaction: Gauge,
     pub services: Changes,
     pub endpoints: Changes,
@@ -60,43 +61,36 @@ impl Changes {
 impl Metrics {
     pub fn new(families: &[Family], mode: proxy_config::Mode) -> Self {
         let registry = &Registry::new();
-        let version = crate::KUBE_PROXY_VERSION;
+        let version = KUBE_PROXY_VERSION;
         let release = [
             ("git_version", version),
             ("major", "1"),
             ("minor", version.split('.').nth(1).unwrap_or_default()),
         ];
-        register_info(
-            registry,
-            "kubernetes_build_info",
-            "The release of kube-proxy that this stands in for",
-            &release,
-        );
+        let help = "The release of kube-proxy that this stands in for";
+        register_info(registry, "kubernetes_build_info", help, &release);
         let upstream = |name: &str, help: &str| Opts::new(format!("kubeproxy_{name}"), help);
         let rules = |name: &str, help: &str| upstream(&format!("sync_proxy_rules_{name}"), help);
         let histogram = |name: &str, help: &str, buckets: Vec<f64>| {
-            register(
-                registry,
-                HistogramVec::new(HistogramOpts::from(upstream(name, help)).buckets(buckets), FAMILY),
-            )
+            let opts = HistogramOpts::from(upstream(name, help)).buckets(buckets);
+            register(registry, HistogramVec::new(opts, FAMILY))
         };
         let duration = |name: &str, help| {
             histogram(name, help, (0..15).map(|power| 0.001 * f64::from(1 << power)).collect())
         };
         let counters = |opts, labels| register(registry, IntCounterVec::new(opts, labels));
-        let gauge = |name: &str, help| register(registry, IntGauge::new(name, help));
+        let counter = |opts| register(registry, IntCounter::with_opts(opts));
+        let gauge = |opts| register(registry, IntGauge::with_opts(opts));
+        let timestamp = |name, help| register(registry, GaugeVec::new(rules(name, help), FAMILY));
         let changes = |kind: &str| Changes {
-            pending: register(
-                registry,
-                IntGauge::with_opts(rules(&format!("{kind}_changes_pending"), "Changes not yet applied")),
-            ),
-            total: register(
-                registry,
-                IntCounter::with_opts(rules(&format!("{kind}_changes_total"), "Changes received")),
-            ),
+            pending: gauge(rules(&format!("{kind}_changes_pending"), "Changes not yet applied")),
+            total: counter(rules(&format!("{kind}_changes_total"), "Changes received")),
         };
+        let no_local_endpoints =
+            rules("no_local_endpoints_total", "Service ports with a Local policy and no local endpoint");
         let seconds = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30)).map(f64::from);
-        // Alerts on a mode's own failure counter should go on firing.
+        // Also export the failure counter of kube-proxy's iptables mode when that is configured, so that existing
+        // alerts keep working.
         let failures = ["nftables_sync", "iptables_restore"]
             .into_iter()
             .take(if mode == proxy_config::Mode::Nftables { 1 } else { 2 });
@@ -115,23 +109,11 @@ impl Metrics {
                 "Time from a change of a pod or Service until the rules had it",
                 [0.0, 0.25, 0.5].into_iter().chain(seconds).collect(),
             ),
-            last_sync: register(
-                registry,
-                GaugeVec::new(rules("last_timestamp_seconds", "When a sync last succeeded"), FAMILY),
-            ),
-            last_queued: register(
-                registry,
-                GaugeVec::new(rules("last_queued_timestamp_seconds", "When a sync was last needed"), FAMILY),
-            ),
+            last_sync: timestamp("last_timestamp_seconds", "When a sync last succeeded"),
+            last_queued: timestamp("last_queued_timestamp_seconds", "When a sync was last needed"),
             no_local_endpoints: register(
                 registry,
-                IntGaugeVec::new(
-                    rules(
-                        "no_local_endpoints_total",
-                        "Service ports with a Local policy and no local endpoint",
-                    ),
-                    &["ip_family", "traffic_policy"],
-                ),
+                IntGaugeVec::new(no_local_endpoints, &["ip_family", "traffic_policy"]),
             ),
             sync_failures: failures
                 .map(|name| counters(rules(&format!("{name}_failures_total"), "Syncs that failed"), FAMILY))
@@ -140,11 +122,11 @@ impl Metrics {
                 rules("nftables_cleanup_failures_total", "Removals of old rules that failed"),
                 FAMILY,
             ),
-            sweep_duration: duration(
+            conntrack_duration: duration(
                 "conntrack_reconciler_sync_duration_seconds",
                 "Time that removing stale UDP flows took",
             ),
-            swept: counters(
+            conntrack_deleted: counters(
                 upstream("conntrack_reconciler_deleted_entries_total", "Stale UDP flows removed"),
                 FAMILY,
             ),
@@ -156,27 +138,33 @@ impl Metrics {
             endpoints: changes("endpoint"),
             healthz: counters(upstream("proxy_healthz_total", "Answers of /healthz"), &["code"]),
             livez: counters(upstream("proxy_livez_total", "Answers of /livez"), &["code"]),
-            repairs: register(
-                registry,
-                IntCounter::new("nodegate_repairs_total", "Times that rules changed by others were repaired"),
-            ),
-            set_aside: gauge("nodegate_services_set_aside", "Services whose rules the kernel refuses"),
-            rival: gauge("nodegate_rival_proxy", "1 while another proxy seems to run on this node"),
-            config_pending: gauge(
+            repairs: counter(Opts::new(
+                "nodegate_repairs_total",
+                "Times that rules changed by others were repaired",
+            )),
+            set_aside: gauge(Opts::new(
+                "nodegate_services_set_aside",
+                "Services whose rules the kernel refuses",
+            )),
+            rival: gauge(Opts::new(
+                "nodegate_rival_proxy",
+                "1 while another proxy seems to run on this node",
+            )),
+            config_pending: gauge(Opts::new(
                 "nodegate_config_pending_restart",
                 "1 if the configuration file has changes that wait for a restart",
-            ),
-            config_invalid: gauge(
+            )),
+            config_invalid: gauge(Opts::new(
                 "nodegate_config_invalid",
                 "1 if the configuration file has become invalid",
-            ),
+            )),
             registry: registry.clone(),
         }
     }
 
     /// One sync covers both families, so each gets the same figures.
     fn labels(&self) -> impl Iterator<Item = [&'static str; 1]> {
-        self.families.iter().map(|family| [label(*family)])
+        self.families.iter().map(|family| [family.label()])
     }
 
     pub fn note_queued(&self) {
@@ -194,7 +182,7 @@ impl Metrics {
     ) {
         let now = Timestamp::now();
         for family in &self.families {
-            let labels = [label(*family)];
+            let labels = [family.label()];
             for histogram in [&self.durations[0], &self.durations[if is_full { 1 } else { 2 }]] {
                 histogram.with_label_values(&labels).observe(duration.as_secs_f64());
             }
@@ -206,7 +194,7 @@ impl Metrics {
         for (trigger, is_ipv6) in triggers {
             let family = if is_ipv6 { Family::Ipv6 } else { Family::Ipv4 };
             self.programming
-                .with_label_values(&[label(family)])
+                .with_label_values(&[family.label()])
                 .observe(now.duration_since(trigger).as_secs_f64());
         }
         self.longest_transaction.set(self.longest_transaction.get().max(longest_transaction.as_secs_f64()));
@@ -221,11 +209,11 @@ impl Metrics {
     }
 
     pub fn note_cleanup_failure(&self, family: Family) {
-        self.cleanup_failures.with_label_values(&[label(family)]).inc();
+        self.cleanup_failures.with_label_values(&[family.label()]).inc();
     }
 
-    pub fn note_sweep(&self, family: Family, deleted: u64, duration: Duration) {
-        self.swept.with_label_values(&[label(family)]).inc_by(deleted);
-        self.sweep_duration.with_label_values(&[label(family)]).observe(duration.as_secs_f64());
+    pub fn note_conntrack_cleanup(&self, family: Family, deleted: u64, duration: Duration) {
+        self.conntrack_deleted.with_label_values(&[family.label()]).inc_by(deleted);
+        self.conntrack_duration.with_label_values(&[family.label()]).observe(duration.as_secs_f64());
     }
 }

@@ -1,4 +1,4 @@
-//! This node's name, and what to say when it fits no Node.
+//! Finds this node's name, and warns if no Node matches it.
 
 use client::{Client, Query};
 use proxy_config::Config;
@@ -10,31 +10,29 @@ use crate::events::Recorder;
 pub fn resolve(config: &Config) -> Result<String, Error> {
     Some(config.hostname_override().unwrap_or_else(client::host_name))
         .filter(|name| !name.is_empty())
-        .ok_or_else(|| {
-            Error::Unsuitable("this machine has no host name; pass --hostname-override".to_owned())
-        })
+        .ok_or(Error::NoHostName)
 }
 
-/// What the API says of the Node with our name.
+/// The result of looking up the Node with this machine's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Sighting {
+pub enum NodeLookup {
     Missing,
     Found(Vec<std::net::IpAddr>),
 }
 
-/// Warns whenever the name turns out to match no Node, or one that is another machine. Either way no endpoint
-/// would count as local, which nothing else reveals.
-pub async fn watch_for_mistakes(
+/// Warns whenever the name matches no Node, or the Node of another machine. In both cases no endpoint would count
+/// as local, and nothing else would reveal that.
+pub async fn warn_of_mismatch(
     client: Client,
     name: String,
-    mut sightings: watch::Receiver<Option<Sighting>>,
+    mut lookups: watch::Receiver<Option<NodeLookup>>,
     events: Recorder,
 ) {
-    while sightings.changed().await.is_ok() {
+    while lookups.changed().await.is_ok() {
         let own = client::local_addresses();
-        let problem = match &*sightings.borrow_and_update() {
-            Some(Sighting::Missing) => format!("No Node is named {name}"),
-            Some(Sighting::Found(addresses))
+        let problem = match &*lookups.borrow_and_update() {
+            Some(NodeLookup::Missing) => format!("No Node is named {name}"),
+            Some(NodeLookup::Found(addresses))
                 if !addresses.is_empty() && !addresses.iter().any(|it| own.contains(it)) =>
             {
                 format!("The Node {name} has the addresses {addresses:?}, and none is this machine's")
@@ -50,7 +48,7 @@ pub async fn watch_for_mistakes(
                 node.status.addresses.into_iter().find(is_own).filter(|_| node.metadata.name != name);
             owners.extend(address.map(|address| (node.metadata.name, address.address)));
         };
-        let mend = match client.list(&Query::default(), note_owner).await.map(|()| owners.first()) {
+        let fix = match client.list(&Query::default(), note_owner).await.map(|()| owners.first()) {
             Ok(Some((owner, address))) => {
                 format!(
                     "The Node {owner} has this machine's address {address}, so pass --hostname-override={owner}"
@@ -60,7 +58,7 @@ pub async fn watch_for_mistakes(
                 .to_owned(),
         };
         let note = format!(
-            "{problem}, so local endpoints may go unrecognised. {mend}; in a pod, take it from spec.nodeName"
+            "{problem}, so local endpoints may go unrecognised. {fix}; in a pod, take it from spec.nodeName"
         );
         events.warn_of_node("NodeNameMismatch", &note);
     }

@@ -1,4 +1,4 @@
-//! The two things that the proxy can do instead of running.
+//! `--init-only` and `--cleanup`, which change the node and exit.
 
 use netfilter::Family;
 use netfilter::nft::{Connection, Operation, Transaction};
@@ -12,7 +12,8 @@ use host::features::Features;
 use host::shared;
 use host::sysctls;
 
-/// `--init-only`: does what takes more than `CAP_NET_ADMIN`, so that the proxy itself needs no more.
+/// `--init-only`: sets the sysctls, which needs a privileged container, so that the proxy itself needs only
+/// `CAP_NET_ADMIN`.
 pub fn init_only(config: &Config) -> Result<(), Error> {
     let mut connection = Connection::open()?;
     // This also loads the modules whose sysctls are about to be set.
@@ -26,9 +27,9 @@ pub fn init_only(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// `--cleanup`: removes our rules, and those that a stopped kube-proxy left.
+/// `--cleanup`: removes nodegate's rules, and those that a stopped kube-proxy left.
 pub fn cleanup(config: &Config) -> Result<(), Error> {
-    // After going back to kube-proxy, its rules are the ones in use, and it would not repair them.
+    // If kube-proxy runs again, its rules are in use, and it would not notice soon that they were removed.
     let has_successor = [Port::Health, Port::Metrics].into_iter().any(|port| port.is_taken(config));
     if has_successor {
         tracing::info!(
@@ -41,20 +42,21 @@ pub fn cleanup(config: &Config) -> Result<(), Error> {
     remove_our_rules(&mut Connection::open()?, !has_successor)
 }
 
-/// Goes on after a failure, and returns the first.
-pub(crate) fn remove_our_rules(connection: &mut Connection, with_kube_proxys: bool) -> Result<(), Error> {
+/// Removes nodegate's rules in both families, even if one fails. Returns the first error.
+pub(crate) fn remove_our_rules(connection: &mut Connection, including_kube_proxy: bool) -> Result<(), Error> {
     let had_guard = connection.has_chain(&sets::table(Family::Ipv4), layout::LOOPBACK_GUARD_CHAIN)?;
     if had_guard && !shared::loopback_is_guarded(connection) {
         sysctls::set_route_localnet(false);
     }
-    // Our tables go first: without the shared rules they would serve again what a successor does not.
+    // Delete nodegate's own tables first. Without the shared rules they would become active again, and serve stale
+    // routes.
     let mut remove = |family| -> Result<(), Error> {
         let table = sets::table(family);
         if connection.has_table(&table)? {
             connection.commit(&Transaction::on(&table, [Operation::DeleteTable]))?;
             tracing::info!("Removed the table {table}");
         }
-        Ok(shared::remove(connection, family, with_kube_proxys)?)
+        Ok(shared::remove(connection, family, including_kube_proxy)?)
     };
     Family::ALL.map(&mut remove).into_iter().collect()
 }

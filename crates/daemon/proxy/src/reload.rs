@@ -10,9 +10,9 @@ use tokio::sync::watch;
 
 use crate::metrics::Metrics;
 
-/// Reading the path again sees every way of changing it, a ConfigMap's swap of symlinks included.
+/// How often the file is read. Polling sees every kind of change, including a ConfigMap's swap of symlinks.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// The fields that say who and where the proxy is, and how it talks to the API.
+/// The fields that cannot change without a restart: the proxy's identity, its node name and its API encoding.
 const FIXED: [&str; 4] = [
     "clientConnection.kubeconfig",
     "clientConnection.contentType",
@@ -31,15 +31,15 @@ fn content(path: &Path) -> Option<Vec<u8>> {
 /// Validates each new version of the file, and reports it or, with `--reload-config`, publishes it.
 pub async fn follow(invocation: Invocation, current: watch::Sender<Arc<Config>>, metrics: Arc<Metrics>) {
     let Some(path) = invocation.config_file.as_deref().filter(|path| path.is_file()) else { return };
-    // The first round judges the file again, in case it changed just after it was loaded.
-    let (mut seen, mut judged) = (content(path), None);
+    // The first round validates the file again, in case it changed just after it was loaded.
+    let (mut seen, mut validated) = (content(path), None);
     loop {
         tokio::time::sleep(INTERVAL).await;
-        // Half of a file may be valid too, so wait until it stands still.
-        if std::mem::replace(&mut seen, content(path)) != seen || judged.as_ref() == Some(&seen) {
+        // A half-written file may be valid too, so wait until two reads in a row agree.
+        if std::mem::replace(&mut seen, content(path)) != seen || validated.as_ref() == Some(&seen) {
             continue;
         }
-        judged = Some(seen.clone());
+        validated = Some(seen.clone());
         let (is_invalid, is_pending) = match invocation.load() {
             Ok(loaded) => (false, consider(&invocation, loaded, &current, path)),
             Err(error) => {
@@ -52,7 +52,7 @@ pub async fn follow(invocation: Invocation, current: watch::Sender<Arc<Config>>,
     }
 }
 
-/// Returns whether the new version waits for a restart.
+/// Applies a valid new version, or logs why it is not applied. Returns whether it is pending a restart.
 fn consider(
     invocation: &Invocation,
     loaded: proxy_config::Loaded,

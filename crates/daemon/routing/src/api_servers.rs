@@ -1,8 +1,8 @@
 //! Frontends on an address through which the node reaches its API servers.
 //!
-//! A load balancer's controller may publish the control plane as a Service, so such a frontend is served. But a
-//! node that it cut off could never hear of a correction. So it leads only to API servers, and never refuses or
-//! drops the node's own connections.
+//! A load balancer's controller may publish the control plane as a Service, so such frontends are served. But if a
+//! wrong Service cut the node off from the API servers, the proxy would never see the correction. So these
+//! frontends forward only to API servers, and never reject or drop the node's own connections.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -24,31 +24,29 @@ impl ApiServers {
         }
         let on_port = |port| slice.endpoints.iter().map(move |it| SocketAddr::new(it.address, port));
         let listed: BTreeSet<_> = slice.ports.iter().flat_map(|port| on_port(port.number)).collect();
-        // The last server to stop empties the list, and the node must still reach it when it is back.
+        // Ignore an empty list: the last server to stop empties it, and the node must still reach that server when
+        // it is back.
         !listed.is_empty() && std::mem::replace(&mut self.0, listed) != self.0
     }
 
-    /// The frontends on a server's address, or on one that the proxy was given for them.
-    pub fn frontends<'a>(&'a self, surroundings: &'a NodeContext) -> impl Iterator<Item = Frontend> + 'a {
+    /// The frontends on an API server's own address, or on an address that the proxy uses to reach the servers.
+    pub fn frontends<'a>(&'a self, context: &'a NodeContext) -> impl Iterator<Item = Frontend> + 'a {
         let frontend =
             |it: &SocketAddr| Frontend::Port(FrontendAddress::Address(it.ip()), Protocol::Tcp, it.port());
-        self.0.union(&surroundings.api_servers).map(frontend)
+        self.0.union(&context.api_servers).map(frontend)
     }
 
     /// If `frontend` is one of [`Self::frontends`], the only endpoints that it may lead to.
-    pub fn allowed_behind(
-        &self,
-        frontend: Frontend,
-        surroundings: &NodeContext,
-    ) -> Option<&BTreeSet<SocketAddr>> {
+    pub fn allowed_behind(&self, frontend: Frontend, context: &NodeContext) -> Option<&BTreeSet<SocketAddr>> {
         static NONE: BTreeSet<SocketAddr> = BTreeSet::new();
         let Frontend::Port(FrontendAddress::Address(ip), Protocol::Tcp, port) = frontend else { return None };
         let address = SocketAddr::new(ip, port);
         if self.0.contains(&address) {
-            // A server's own address works untranslated, and failover relies on it reaching that very server.
+            // Never translate a server's own address: it works without DNAT, and failover relies on it reaching
+            // that very server.
             Some(&NONE)
         } else {
-            surroundings.api_servers.contains(&address).then_some(&self.0)
+            context.api_servers.contains(&address).then_some(&self.0)
         }
     }
 }

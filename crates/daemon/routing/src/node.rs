@@ -1,11 +1,28 @@
 //! What routing needs to know of this node.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+
+/// What routes depend on, besides Services and their endpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeContext {
+    /// This node's zone.
+    pub zone: Option<String>,
+    /// This node's primary addresses.
+    pub node_addresses: Vec<IpAddr>,
+    /// The addresses at which the proxy connects to API servers. A Service that has one of them as an externalIP or
+    /// load balancer address may forward it only to API servers.
+    pub api_servers: BTreeSet<SocketAddr>,
+    /// Whether the `PreferSameTrafficDistribution` gate is off.
+    pub ignores_node_hints: bool,
+    /// Whether the `AllowServiceExternalIPs` gate is off.
+    pub ignores_external_ips: bool,
+}
 
 /// The parts of a Node that matter to its proxy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,7 +33,7 @@ pub struct Node {
     pub pod_networks: Vec<IpNet>,
     /// Its zone, for hints.
     pub zone: Option<String>,
-    /// Whether it is about to be removed, so that load balancers should stop using it.
+    /// Whether the Node is being deleted or scaled down, so that load balancers should stop using it.
     pub is_leaving: bool,
 }
 

@@ -1,38 +1,14 @@
-//! Why a route is as it is, for those who ask. The proxy never does, so routes do not carry this.
+//! The reasons behind a route, for `explain`. The proxy does not need them, so they are computed on request.
 
 use std::net::SocketAddr;
 
 use crate::api_servers::ApiServers;
-use crate::claim::{self, Title};
+use crate::claim::{self, ClaimKind};
 use crate::select::Candidates;
 use crate::slice::Endpoint;
 use crate::{Basis, Frontend, FrontendAddress, NodeContext, Selection, Service, Slice};
 
-/// Why no proxy of ours carries a Service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exemption {
-    /// DNS alone answers for it.
-    ExternalName,
-    /// It has no ClusterIP, by request.
-    Headless,
-    /// It has this one of [`SKIPPED_LABELS`](crate::SKIPPED_LABELS).
-    Labelled(&'static str),
-}
-
-impl Exemption {
-    /// The one that applies to `service`, if any does.
-    pub fn of(api::Service { metadata, spec, .. }: &api::Service) -> Option<Self> {
-        if spec.r#type == "ExternalName" {
-            Some(Self::ExternalName)
-        } else if spec.cluster_ips.first().unwrap_or(&spec.cluster_ip) == "None" {
-            Some(Self::Headless)
-        } else {
-            crate::skipping_label(metadata).map(Self::Labelled)
-        }
-    }
-}
-
-/// What a frontend is to its Service.
+/// Which of its Service's addresses a frontend is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub enum Role {
@@ -45,28 +21,28 @@ pub enum Role {
 /// Why an endpoint of the right port and family gets no new connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Omission {
-    /// It is neither ready nor terminating.
+    /// The endpoint is neither ready nor terminating.
     NotReady,
-    /// It is terminating, and no longer serves.
+    /// The endpoint is terminating and no longer serving.
     Stopped,
-    /// It still serves while it terminates, but others are ready.
+    /// The endpoint is terminating and still serving, but other endpoints are ready.
     Terminating,
-    /// The policy is Local, and it is not on this node.
+    /// The traffic policy is Local, and the endpoint is on another node.
     OnAnotherNode,
-    /// Others are hinted for this node.
+    /// Other endpoints have a hint for this node.
     HintedForOtherNodes,
-    /// Others are hinted for this node's zone.
+    /// Other endpoints have a hint for this node's zone.
     HintedForOtherZones,
     /// [`MAX_ENDPOINTS`](crate::MAX_ENDPOINTS) others come before it.
     OverLimit,
-    /// The node reaches its API servers at this frontend, and it is none of them.
+    /// The node reaches its API servers at this frontend, and the endpoint is not an API server.
     NotAnApiServer,
 }
 
-/// What lies behind the route of one port.
+/// The reasons behind the route of one port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reasons {
-    /// What the frontend is.
+    /// Which of the Service's addresses the frontend is.
     pub role: Role,
     /// The name of the Service's port.
     pub port_name: Box<str>,
@@ -74,37 +50,37 @@ pub struct Reasons {
     pub is_policy_local: bool,
     /// Whether some ready endpoint has hints, and none are followed on this node.
     pub ignores_hints: bool,
-    /// What a Cluster policy leaves out. Sorted.
+    /// The endpoints that a Cluster policy leaves out, sorted.
     pub left_out: Vec<(SocketAddr, Omission)>,
-    /// What a Local policy leaves out. Sorted.
+    /// The endpoints that a Local policy leaves out, sorted.
     pub left_out_locally: Vec<(SocketAddr, Omission)>,
 }
 
 pub(crate) fn reasons(
     service: &Service,
     slices: &[Slice],
-    surroundings: &NodeContext,
+    context: &NodeContext,
     api_servers: &ApiServers,
     frontend: Frontend,
 ) -> Option<Reasons> {
-    let (_, title, port) = claim::requests(service).find(|(requested, ..)| *requested == frontend)?;
+    let (_, kind, port) = claim::requests(service).find(|(requested, ..)| *requested == frontend)?;
     let port = &service.ports[port?];
-    let role = match (title, frontend) {
-        (Title::Balancer, _) => Role::Balancer,
-        (Title::ExternalIp, _) => Role::ExternalIp,
-        (Title::Allocated, Frontend::Port(FrontendAddress::NodePort { .. }, ..)) => Role::NodePort,
-        (Title::Allocated, _) => Role::ClusterIp,
+    let role = match (kind, frontend) {
+        (ClaimKind::LoadBalancer, _) => Role::Balancer,
+        (ClaimKind::ExternalIp, _) => Role::ExternalIp,
+        (ClaimKind::Allocated, Frontend::Port(FrontendAddress::NodePort { .. }, ..)) => Role::NodePort,
+        (ClaimKind::Allocated, _) => Role::ClusterIp,
     };
     let candidates = Candidates::all(slices, port, frontend.is_ipv6());
-    let allowed = api_servers.allowed_behind(frontend, surroundings).filter(|_| title != Title::Allocated);
+    let allowed = api_servers.allowed_behind(frontend, context).filter(|_| kind != ClaimKind::Allocated);
     let (cluster, local) = match allowed.map(|allowed| candidates.among(allowed)) {
         Some(servers) => (servers.without_hints(), servers.local()),
-        None => (candidates.cluster(surroundings), candidates.local()),
+        None => (candidates.cluster(context), candidates.local()),
     };
     let left_out = |chosen: &Selection, is_local: bool| {
         let why = |target, endpoint| match allowed {
             Some(allowed) if !allowed.contains(target) => Omission::NotAnApiServer,
-            _ => omission(endpoint, chosen.basis, is_local, surroundings),
+            _ => omission(endpoint, chosen.basis, is_local, context),
         };
         let others = candidates.iter().filter(|(target, _)| chosen.targets.binary_search(target).is_err());
         others.map(|(target, endpoint)| (*target, why(target, endpoint))).collect()
@@ -126,7 +102,7 @@ pub(crate) fn reasons(
     })
 }
 
-fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, surroundings: &NodeContext) -> Omission {
+fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, context: &NodeContext) -> Omission {
     match basis {
         _ if !endpoint.ready && !endpoint.terminating => Omission::NotReady,
         _ if !endpoint.ready && !endpoint.serving => Omission::Stopped,
@@ -134,7 +110,7 @@ fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, surroundings: &No
         Basis::Terminating => Omission::OverLimit,
         _ if !endpoint.ready => Omission::Terminating,
         Basis::NodeHint if endpoint.is_for_this_node != Some(true) => Omission::HintedForOtherNodes,
-        Basis::ZoneHint if !endpoint.is_for_zone(surroundings) => Omission::HintedForOtherZones,
+        Basis::ZoneHint if !endpoint.is_for_zone(context) => Omission::HintedForOtherZones,
         _ => Omission::OverLimit,
     }
 }

@@ -1,41 +1,11 @@
-//! What routing decides.
+//! The types of routing's output: frontends, their routes, and notices.
 
 use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::{MAX_ENDPOINTS, Selection, ServiceName};
-
-/// The transport protocol of a Service's port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[allow(missing_docs)]
-pub enum Protocol {
-    Tcp,
-    Udp,
-    Sctp,
-}
-
-impl Protocol {
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        match text {
-            "TCP" | "" => Some(Self::Tcp),
-            "UDP" => Some(Self::Udp),
-            "SCTP" => Some(Self::Sctp),
-            _ => None,
-        }
-    }
-}
-
-impl Display for Protocol {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "TCP",
-            Self::Udp => "UDP",
-            Self::Sctp => "SCTP",
-        })
-    }
-}
+use crate::{MAX_ENDPOINTS, Protocol, Selection, ServiceName};
 
 /// The addresses on which a frontend listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -59,7 +29,7 @@ impl FrontendAddress {
     }
 }
 
-/// Something that clients connect to. Each has at most one [`Route`].
+/// An address and port that clients connect to. Each frontend has at most one [`Route`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Frontend {
     /// One port.
@@ -72,7 +42,7 @@ impl Frontend {
     /// Which family it belongs to.
     pub fn is_ipv6(self) -> bool {
         match self {
-            Self::Port(entrance, ..) => entrance.is_ipv6(),
+            Self::Port(address, ..) => address.is_ipv6(),
             Self::OtherPorts(address) => address.is_ipv6(),
         }
     }
@@ -92,14 +62,15 @@ impl Display for Frontend {
     }
 }
 
-/// What becomes of new connections to a frontend.
+/// What happens to new connections to a frontend.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     /// The Service that owns the frontend.
     pub service: ServiceName,
-    /// If present, connections from anywhere else are dropped. Sorted, and none holds another.
+    /// The `loadBalancerSourceRanges`: if present, connections from other sources are dropped. Sorted, and no range
+    /// contains another.
     pub allowed_sources: Option<Box<[IpNet]>>,
-    /// What happens to the rest.
+    /// What happens to connections from allowed sources.
     pub action: Action,
     /// For UDP, the endpoints on which an existing flow may stay, whatever the policies and hints. Sorted.
     pub serving: Box<[SocketAddr]>,
@@ -119,16 +90,16 @@ pub enum Action {
 pub struct Forward {
     /// Where connections go, unless `exposure` says otherwise.
     pub endpoints: Selection,
-    /// How their source is treated.
+    /// Whether connections are masqueraded, and whether external ones stay on this node.
     pub exposure: Exposure,
-    /// Whether a client keeps to one endpoint.
+    /// The session affinity, if it is on.
     pub affinity: Option<Affinity>,
 }
 
 /// How a frontend treats the source of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exposure {
-    /// A ClusterIP: the source is kept, unless it is known not to be a pod or all are masqueraded.
+    /// A ClusterIP. The source address is kept, unless it is known not to be a pod's or `masqueradeAll` is set.
     Internal,
     /// `externalTrafficPolicy: Cluster`: the source is always masqueraded.
     External,
@@ -140,9 +111,9 @@ pub enum Exposure {
 /// ClientIP session affinity.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Affinity {
-    /// The Service's port. Its frontends share what they remember; other ports do not.
+    /// The name of the Service's port. All frontends of one port share their affinity entries.
     pub port_name: Box<str>,
-    /// For how long after a client's last new connection.
+    /// How long an affinity entry lasts after the client's last new connection.
     pub timeout_seconds: u32,
 }
 
@@ -160,11 +131,12 @@ pub struct HealthCheck {
 /// Something that a Service asks for and does not get.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Notice {
-    /// Another Service has the better claim to this frontend.
+    /// This other Service has a stronger claim to the frontend.
     Taken(Frontend, ServiceName),
-    /// The node reaches its API servers at this frontend, and the Service would not lead it to them.
+    /// The node reaches its API servers at this frontend, and none of the Service's endpoints is an API server.
     CapturesApiServer(Frontend),
-    /// Likewise, but some of its endpoints are API servers. Only those are used.
+    /// The node reaches its API servers at this frontend, and only some endpoints are API servers. Only those are
+    /// used.
     NotAllApiServers(Frontend),
     /// The `AllowServiceExternalIPs` gate is off.
     ExternalIpsDisabled,
@@ -172,12 +144,13 @@ pub enum Notice {
     TooManyEndpoints,
     /// Its frontends times their endpoints exceed this limit, so some frontends are left out.
     TooLarge(usize),
-    /// They exceed this limit, so some frontends are served without session affinity.
+    /// Its frontends times their endpoints exceed this limit, so some frontends are served without session
+    /// affinity.
     TooLargeForAffinity(usize),
 }
 
 impl Notice {
-    /// A word for an Event's reason.
+    /// The `reason` of the Event that reports this notice.
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Taken(..) => "AddressConflict",

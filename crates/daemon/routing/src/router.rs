@@ -1,13 +1,15 @@
-//! Keeps the cluster's objects, and works out the routes of only what changed.
+//! Stores the cluster's Services and EndpointSlices, and recomputes the routes of only those that changed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
-use std::net::{IpAddr, SocketAddr};
 
 use crate::api_servers::ApiServers;
-use crate::claim::{self, Title, Wishes};
-use crate::{Frontend, HealthCheck, Notice, Reasons, Route, Service, ServiceName, Slice, SliceName};
+use crate::claim::{self, ClaimKind};
+use crate::desired::{self, DesiredRoutes};
+use crate::{
+    Frontend, HealthCheck, NodeContext, Notice, Reasons, Route, Service, ServiceName, Slice, SliceName,
+};
 
-/// The Services without which nothing else starts, so they are routed first.
+/// The Services that other pods need in order to start. They are routed first.
 const ESSENTIAL: [(&str, &str); 4] = [
     ("default", "kubernetes"),
     ("kube-system", "kube-dns"),
@@ -15,41 +17,27 @@ const ESSENTIAL: [(&str, &str); 4] = [
     ("kube-system", "kube-dns-upstream"),
 ];
 
-/// What routes depend on, besides Services and their endpoints.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeContext {
-    /// This node's zone.
-    pub zone: Option<String>,
-    /// This node's primary addresses.
-    pub node_addresses: Vec<IpAddr>,
-    /// Where the proxy connects to API servers. An externalIP or balancer address on one may lead only to them.
-    pub api_servers: BTreeSet<SocketAddr>,
-    /// Whether the `PreferSameTrafficDistribution` gate is off.
-    pub ignores_node_hints: bool,
-    /// Whether the `AllowServiceExternalIPs` gate is off.
-    pub ignores_external_ips: bool,
-}
-
-/// All that follows from changes to one Service, to be applied together.
+/// The result of changes to one Service, to be applied in one transaction.
 #[derive(Debug)]
 pub struct Update {
     /// The Service.
     pub service: ServiceName,
-    /// Each frontend that it asks for or gave up, with the route that it now has, which may be another Service's.
+    /// Each frontend that the Service claims or has stopped claiming, with its current route. That may be another
+    /// Service's route, or `None` if the frontend is gone.
     pub routes: Vec<(Frontend, Option<Route>)>,
     /// Its health-check ports.
     pub health_checks: Vec<HealthCheck>,
-    /// What it asks for and does not get.
+    /// What the Service asks for and does not get.
     pub notices: Vec<Notice>,
     /// How many of its ports drop connections because a Local policy finds no endpoint here: for IPv4 then
     /// IPv6, under the internal then the external policy.
     pub without_local_endpoints: [[u32; 2]; 2],
 }
 
-/// A Service's claim to a frontend. The least wins, so every node picks the same.
+/// A Service's claim to a frontend. The smallest wins, so every node picks the same Service.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Claim {
-    title: Title,
+    kind: ClaimKind,
     created: i64,
     service: ServiceName,
 }
@@ -64,69 +52,70 @@ struct Entry {
 /// The Services and endpoints of a cluster, as one node routes them.
 #[derive(Default)]
 pub struct Router {
-    surroundings: NodeContext,
+    context: NodeContext,
     api_servers: ApiServers,
     entries: HashMap<ServiceName, Box<Entry>>,
     slice_owners: HashMap<SliceName, ServiceName>,
-    /// Sorted, best first; nearly always of length one.
+    /// The claims to each frontend, winner first. There is nearly always only one.
     claims: HashMap<Frontend, Vec<Claim>>,
-    /// For each claimed frontend of the API servers, the best claimant that leads to them, if any does.
+    /// For each claimed frontend on an API server address, the strongest claimant whose endpoints include API
+    /// servers.
     api_owners: HashMap<Frontend, Option<ServiceName>>,
-    /// The Services to work out again, with the frontends that each has given up.
+    /// The Services whose routes must be recomputed, each with the frontends that it has stopped claiming.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
 }
 
 impl Router {
-    /// Adds, changes or, with `None`, removes a Service. Returns whether that is news.
+    /// Adds, changes or, with `None`, removes a Service. Returns whether anything changed.
     pub fn set_service(&mut self, name: ServiceName, service: Option<Service>) -> bool {
         if self.service(&name) == service.as_ref() {
             return false;
         }
         let new_claims = service.as_ref().map(|service| (claim::claims(service), service.created));
         let old = std::mem::replace(&mut self.entries.entry(name.clone()).or_default().service, service);
-        let given_up: Vec<_> = old.iter().flat_map(claim::claims).map(|(frontend, _)| frontend).collect();
-        for frontend in &given_up {
+        let removed: Vec<_> = old.iter().flat_map(claim::claims).map(|(frontend, _)| frontend).collect();
+        for frontend in &removed {
             self.edit_claims(*frontend, |claims| claims.retain(|claim| claim.service != name));
         }
         if let Some((claims, created)) = new_claims {
-            for (frontend, title) in claims {
+            for (frontend, kind) in claims {
                 self.edit_claims(frontend, |claims| {
                     claims.reserve_exact(1);
-                    claims.push(Claim { title, created, service: name.clone() });
+                    claims.push(Claim { kind, created, service: name.clone() });
                 });
             }
         }
-        let pending = self.touch(name);
-        pending.extend(given_up);
+        let pending = self.mark_changed(name);
+        pending.extend(removed);
         pending.sort_unstable();
         pending.dedup();
         true
     }
 
-    /// Adds, changes or, with `None`, removes a slice. Returns whether that is news.
+    /// Adds, changes or, with `None`, removes a slice. Returns whether anything changed.
     pub fn set_slice(&mut self, name: SliceName, slice: Option<Slice>) -> bool {
         let old = self.slice_owners.remove(&name).and_then(|owner| {
             let slices = &mut self.entries.get_mut(&owner)?.slices;
             Some(slices.remove(slices.binary_search_by(|known| known.name.cmp(&name)).ok()?))
         });
-        let is_news = old != slice;
+        let has_changed = old != slice;
         let owners = [&old, &slice].map(|slice| slice.as_ref().map(|slice| slice.service.clone()));
         if let Some(mut slice) = slice {
             if self.api_servers.follow(&slice) {
                 self.revisit_where(|service| service.external.is_some());
             }
             let entry = self.entries.entry(slice.service.clone());
-            // Share the name's text with the Service.
+            // Share one allocation of the name with the Service.
             slice.service = entry.key().clone();
             self.slice_owners.insert(slice.name.clone(), slice.service.clone());
             let slices = &mut entry.or_default().slices;
             slices.reserve_exact(1);
             slices.insert(slices.partition_point(|known| known.name < name), slice);
         }
-        for owner in owners.into_iter().flatten().filter(|_| is_news) {
-            self.touch(owner);
+        for owner in owners.into_iter().flatten().filter(|_| has_changed) {
+            self.mark_changed(owner);
         }
-        is_news
+        has_changed
     }
 
     /// Makes these the only Services. Returns how many changed.
@@ -148,10 +137,10 @@ impl Router {
         changes.map(|(name, slice)| usize::from(self.set_slice(name, slice))).sum()
     }
 
-    /// Changes what all routes depend on.
-    pub fn set_node_context(&mut self, surroundings: NodeContext) {
-        let old = std::mem::replace(&mut self.surroundings, surroundings);
-        let new = &self.surroundings;
+    /// Replaces the node context, and marks the Services that the change affects.
+    pub fn set_node_context(&mut self, context: NodeContext) {
+        let old = std::mem::replace(&mut self.context, context);
+        let new = &self.context;
         if (&old.zone, old.ignores_node_hints) != (&new.zone, new.ignores_node_hints) {
             self.revisit_all();
         } else if old != *new {
@@ -159,7 +148,7 @@ impl Router {
         }
     }
 
-    /// Has every Service come out of [`Self::updates`] again.
+    /// Marks every Service as changed, so that [`Self::updates`] yields all of them.
     pub fn revisit_all(&mut self) {
         self.revisit_where(|_| true);
     }
@@ -172,18 +161,18 @@ impl Router {
         }
     }
 
-    /// A Service that is carried.
+    /// The Service with this name, if the proxy handles it.
     pub fn service(&self, name: &ServiceName) -> Option<&Service> {
         self.entries.get(name)?.service.as_ref()
     }
 
-    /// What lies behind the route of a port that some Service claims.
+    /// Explains the route of a port that some Service claims.
     pub fn reasons(&self, frontend: Frontend) -> Option<Reasons> {
         let entry = self.entries.get(self.winner(frontend)?)?;
         crate::reasons::reasons(
             entry.service.as_ref()?,
             &entry.slices,
-            &self.surroundings,
+            &self.context,
             &self.api_servers,
             frontend,
         )
@@ -194,7 +183,7 @@ impl Router {
         !self.changed.is_empty()
     }
 
-    /// Takes all pending updates, the essential Services' first. Each is worked out when it is asked for.
+    /// Takes all pending updates, those of the [`ESSENTIAL`] Services first. Each is computed lazily.
     pub fn updates(&mut self) -> impl Iterator<Item = Update> {
         self.choose_api_owners();
         let mut changed = std::mem::take(&mut self.changed);
@@ -202,15 +191,16 @@ impl Router {
             ESSENTIAL.iter().filter(|_| changed.len() > 1).map(|(space, name)| ServiceName::new(space, name));
         let essential: Vec<_> = essential.collect();
         let first: Vec<_> = essential.iter().filter_map(|name| changed.remove_entry(name)).collect();
-        first.into_iter().chain(changed).map(|(name, given_up)| self.update(name, given_up))
+        first.into_iter().chain(changed).map(|(name, removed)| self.update(name, removed))
     }
 
-    fn update(&self, name: ServiceName, given_up: Vec<Frontend>) -> Update {
-        let Wishes { routes: mut own, mut notices, without_local_endpoints } = self.wishes(&name);
+    fn update(&self, name: ServiceName, removed: Vec<Frontend>) -> Update {
+        let DesiredRoutes { routes: mut own, mut notices, without_local_endpoints } =
+            self.desired_routes(&name);
         let entry = self.entries.get(&name).and_then(|entry| Some((entry.service.as_ref()?, &entry.slices)));
-        // What it claims but does not wish for was refused, and must go if it is there.
+        // Include the frontends that are claimed but got no route, so that an earlier route of theirs is removed.
         let claimed = entry.iter().flat_map(|(service, _)| claim::claims(service).into_keys());
-        let frontends: BTreeSet<_> = claimed.chain(given_up).collect();
+        let frontends: BTreeSet<_> = claimed.chain(removed).collect();
         let mut others = BTreeMap::new();
         let mut route = |frontend: Frontend| {
             let winner = self.winner(frontend)?;
@@ -220,12 +210,12 @@ impl Router {
             if own.contains_key(&frontend) {
                 notices.insert(Notice::Taken(frontend, winner.clone()));
             }
-            others.entry(winner).or_insert_with(|| self.wishes(winner)).routes.remove(&frontend)
+            others.entry(winner).or_insert_with(|| self.desired_routes(winner)).routes.remove(&frontend)
         };
         Update {
             routes: frontends.into_iter().map(|frontend| (frontend, route(frontend))).collect(),
             health_checks: entry
-                .map(|(service, slices)| claim::health_checks(service, slices))
+                .map(|(service, slices)| desired::health_checks(service, slices))
                 .unwrap_or_default(),
             notices: notices.into_iter().collect(),
             without_local_endpoints,
@@ -238,15 +228,18 @@ impl Router {
         api_owner.or_else(|| Some(&self.claims.get(&frontend)?.first()?.service))
     }
 
-    /// A claim that is refused must not keep the frontend from a Service that does lead to the API servers.
+    /// Picks the owner of each frontend on an API server address. The strongest claim does not simply win there:
+    /// one without API servers as endpoints gets no route, and must not displace a Service that has them.
     fn choose_api_owners(&mut self) {
         let mut old = std::mem::take(&mut self.api_owners);
-        for frontend in self.api_servers.frontends(&self.surroundings) {
+        for frontend in self.api_servers.frontends(&self.context) {
             let Some(claims) = self.claims.get(&frontend) else { continue };
             let (claimants, known) =
                 (|| claims.iter().map(|claim| &claim.service), old.remove(&frontend).flatten());
             let owner = match claimants().chain(&known).any(|name| self.changed.contains_key(name)) {
-                true => claimants().find(|name| self.wishes(name).routes.contains_key(&frontend)).cloned(),
+                true => {
+                    claimants().find(|name| self.desired_routes(name).routes.contains_key(&frontend)).cloned()
+                }
                 false => known.clone(),
             };
             for name in claimants().filter(|_| owner != known) {
@@ -256,12 +249,12 @@ impl Router {
         }
     }
 
-    fn wishes(&self, name: &ServiceName) -> Wishes {
+    fn desired_routes(&self, name: &ServiceName) -> DesiredRoutes {
         match self.entries.get(name).map(Box::as_ref) {
             Some(Entry { service: Some(service), slices }) => {
-                claim::wishes(service, slices, &self.surroundings, &self.api_servers)
+                desired::desired_routes(service, slices, &self.context, &self.api_servers)
             }
-            _ => Wishes::default(),
+            _ => DesiredRoutes::default(),
         }
     }
 
@@ -280,8 +273,8 @@ impl Router {
         }
     }
 
-    /// Notes that a Service changed, and forgets it if nothing of it is left.
-    fn touch(&mut self, name: ServiceName) -> &mut Vec<Frontend> {
+    /// Marks a Service as changed, and drops its entry if it has neither an object nor slices left.
+    fn mark_changed(&mut self, name: ServiceName) -> &mut Vec<Frontend> {
         if let hash_map::Entry::Occupied(entry) = self.entries.entry(name.clone())
             && entry.get().service.is_none()
             && entry.get().slices.is_empty()

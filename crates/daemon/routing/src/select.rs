@@ -13,9 +13,9 @@ pub const MAX_ENDPOINTS: usize = 16_384;
 /// Endpoints to spread new connections over.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection {
-    /// Each once. Routing gives them sorted.
+    /// The endpoints, without duplicates. Routing returns them sorted; the data plane reorders its copy by slot.
     pub targets: Box<[SocketAddr]>,
-    /// Why these.
+    /// Why these endpoints were chosen.
     pub basis: Basis,
 }
 
@@ -36,12 +36,12 @@ pub enum Basis {
 pub(crate) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint)>);
 
 impl<'a> Candidates<'a> {
-    /// Every one, whatever its conditions.
+    /// All endpoints, whatever their conditions.
     pub fn all(slices: &'a [Slice], port: &Port, is_ipv6: bool) -> Self {
         Self::new(slices, port, is_ipv6, |_| true)
     }
 
-    /// Those that are ready or serving. No selection has any other.
+    /// The endpoints that are ready or serving, which are the only ones that can be selected.
     pub fn usable(slices: &'a [Slice], port: &Port, is_ipv6: bool) -> Self {
         Self::new(slices, port, is_ipv6, |endpoint| endpoint.ready || endpoint.serving)
     }
@@ -56,13 +56,14 @@ impl<'a> Candidates<'a> {
                 all.extend(wanted.map(|it| (SocketAddr::new(it.address, target.number), it)));
             }
         }
-        // An endpoint is in two slices while it moves, or when its address is reused. The livelier copy counts.
+        // An endpoint is in two slices while it moves between them, or when its address is reused. Keep the
+        // healthier copy.
         all.sort_by_key(|(target, it)| (*target, !it.ready, !it.serving, it.terminating, !it.is_local));
         all.dedup_by_key(|(target, _)| *target);
         Self(all)
     }
 
-    /// Those that are among `targets`.
+    /// The candidates that are in `targets`.
     pub fn among(&self, targets: &BTreeSet<SocketAddr>) -> Self {
         Self(self.0.iter().filter(|(target, _)| targets.contains(target)).copied().collect())
     }
@@ -73,17 +74,17 @@ impl<'a> Candidates<'a> {
     }
 
     /// The endpoints for a Cluster policy.
-    pub fn cluster(&self, surroundings: &NodeContext) -> Selection {
+    pub fn cluster(&self, context: &NodeContext) -> Selection {
         let ready = || self.0.iter().map(|(_, endpoint)| *endpoint).filter(|endpoint| endpoint.ready);
         // Hints count only when every ready endpoint has them, since they are added one slice at a time.
         let is_for_node = |endpoint: &Endpoint| endpoint.is_for_this_node == Some(true);
-        if !surroundings.ignores_node_hints
+        if !context.ignores_node_hints
             && ready().all(|it| it.is_for_this_node.is_some())
             && ready().any(is_for_node)
         {
             return self.select(Basis::NodeHint, |endpoint| endpoint.ready && is_for_node(endpoint));
         }
-        let is_for_zone = |endpoint: &Endpoint| endpoint.is_for_zone(surroundings);
+        let is_for_zone = |endpoint: &Endpoint| endpoint.is_for_zone(context);
         if ready().all(|endpoint| !endpoint.for_zones.is_empty()) && ready().any(is_for_zone) {
             return self.select(Basis::ZoneHint, |endpoint| endpoint.ready && is_for_zone(endpoint));
         }

@@ -43,7 +43,7 @@ impl fmt::Display for ServiceName {
     }
 }
 
-/// A Service that this proxy carries.
+/// A Service that the proxy handles.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
     pub(crate) name: ServiceName,
@@ -70,8 +70,8 @@ pub(crate) struct Port {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct External {
     pub external_ips: Box<[IpAddr]>,
-    pub balancer_ips: Box<[IpAddr]>,
-    /// Present whenever the Service lists any range, even an unreadable one, so that it fails closed.
+    pub load_balancer_ips: Box<[IpAddr]>,
+    /// `Some` whenever the Service lists any range, even if none can be parsed, so that it fails closed.
     pub source_ranges: Option<Box<[IpNet]>>,
 }
 
@@ -92,12 +92,13 @@ impl Service {
         let external_is_local = spec.external_traffic_policy == "Local";
         let timeout =
             u32::try_from(spec.session_affinity_config.client_ip.timeout_seconds).ok().filter(|it| *it > 0);
-        // With ipMode Proxy the balancer must see the traffic, to end TLS or add a header.
+        // With `ipMode: Proxy`, traffic must pass through the load balancer, which may terminate TLS or add a
+        // header.
         let balancers = status.load_balancer.ingress.iter().filter(|ingress| ingress.ip_mode != "Proxy");
         let ranges = &spec.load_balancer_source_ranges;
         let external = External {
             external_ips: addresses(spec.external_ips.iter()),
-            balancer_ips: addresses(balancers.map(|ingress| &ingress.ip)),
+            load_balancer_ips: addresses(balancers.map(|ingress| &ingress.ip)),
             source_ranges: (!ranges.is_empty())
                 .then(|| ranges.iter().filter_map(|it| api::parse_network(it)).collect()),
         };
@@ -113,7 +114,7 @@ impl Service {
                 .then(|| timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS)),
             health_port: api::parse_port(spec.health_check_node_port)
                 .filter(|_| external_is_local && spec.r#type == "LoadBalancer"),
-            external: (external.external_ips.len() + external.balancer_ips.len() > 0)
+            external: (external.external_ips.len() + external.load_balancer_ips.len() > 0)
                 .then(|| Box::new(external)),
         })
     }

@@ -57,7 +57,8 @@ pub(crate) struct Endpoint {
 const _: () = assert!(size_of::<Endpoint>() <= 40);
 
 impl Slice {
-    /// Reduces `slice` for the node `node_name`; `None` if it holds names, has no Service or is another proxy's.
+    /// Reduces `slice` for the node `node_name`. `None` if its address type is FQDN, it has no Service, or it has
+    /// one of the [`SKIPPED_LABELS`](crate::SKIPPED_LABELS).
     pub fn new(slice: &api::EndpointSlice, node_name: &str) -> Option<Self> {
         let metadata = &slice.metadata;
         let service =
@@ -78,7 +79,7 @@ impl Slice {
         })
     }
 
-    /// When the pod or Service changed that led to this version, and whether the slice is for IPv6.
+    /// The time of the pod or Service change that caused this version, and whether the slice is for IPv6.
     pub fn trigger(&self) -> Option<(jiff::Timestamp, bool)> {
         self.trigger.map(|time| (time, self.is_ipv6))
     }
@@ -92,8 +93,8 @@ impl Port {
 }
 
 impl Endpoint {
-    pub fn is_for_zone(&self, surroundings: &NodeContext) -> bool {
-        self.for_zones.iter().any(|hint| Some(&**hint) == surroundings.zone.as_deref())
+    pub fn is_for_zone(&self, context: &NodeContext) -> bool {
+        self.for_zones.iter().any(|hint| Some(&**hint) == context.zone.as_deref())
     }
 
     fn new(endpoint: &api::Endpoint, node_name: &str) -> Option<Self> {

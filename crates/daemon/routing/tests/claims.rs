@@ -1,4 +1,5 @@
-//! Who gets a frontend, and the limits. Which endpoints it then has is checked with real packets.
+//! Which Service gets a contested frontend, and the size limits. The `services` suite checks the choice of
+//! endpoints.
 #![allow(clippy::unwrap_used)]
 
 use routing::{Action, Basis, MAX_ENDPOINTS, NodeContext, Notice, Router, Service, Slice, Update};
@@ -34,7 +35,7 @@ fn put_endpoints(router: &mut Router, service: &str, endpoints: &[Value]) {
     router.set_slice((&slice.metadata).into(), Slice::new(&slice, "here"));
 }
 
-/// Who owns the shared address after the pending updates, and who is told that it does not.
+/// The owner of the shared address after the pending updates, and the Services that get a notice.
 fn outcome(router: &mut Router) -> (Option<String>, Vec<String>) {
     let updates: Vec<_> = router.updates().collect();
     let routes = updates.iter().flat_map(|update| &update.routes);
@@ -170,7 +171,7 @@ fn an_enormous_service_keeps_its_cluster_ip_and_loses_addresses_past_the_limit()
 }
 
 #[test]
-fn past_its_limit_affinity_gives_way_and_traffic_goes_on() {
+fn past_its_limit_affinity_is_dropped_and_traffic_goes_on() {
     let addresses: Vec<_> = (1..=10).map(|number| format!("198.51.100.{number}")).collect();
     let update = only_update(
         json!({ "clusterIP": "198.19.0.1", "externalIPs": addresses, "sessionAffinity": "ClientIP" }),

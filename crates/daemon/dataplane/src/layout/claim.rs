@@ -37,20 +37,19 @@ impl Claim {
         }
     }
 
-    pub(super) const IS_UNCONFIRMED: Statement = Statement::ConnectionMark { value: 0xa000, mask: 0xe000 };
-    pub(super) const IS_CONFIRMED_OR_REFUSED: Statement =
-        Statement::ConnectionMark { value: 0x9000, mask: 0xb000 };
+    pub(super) const IS_UNCONFIRMED: Statement = Statement::CtMark { value: 0xa000, mask: 0xe000 };
+    pub(super) const IS_CONFIRMED_OR_REFUSED: Statement = Statement::CtMark { value: 0x9000, mask: 0xb000 };
     /// The statement that removes any claim.
-    pub const CLEAR: Statement = Statement::SetConnectionMark { value: 0, mask: BITS };
+    pub const CLEAR: Statement = Statement::CtMarkSet { value: 0, mask: BITS };
 
     /// The nftables match for this claim.
     pub fn test(self) -> Statement {
-        Statement::ConnectionMark { value: self.value(), mask: BITS }
+        Statement::CtMark { value: self.value(), mask: BITS }
     }
 
     /// The nftables statement that sets this claim.
     pub fn set(self) -> Statement {
-        Statement::SetConnectionMark { value: self.value(), mask: BITS }
+        Statement::CtMarkSet { value: self.value(), mask: BITS }
     }
 
     /// The iptables match for this claim.

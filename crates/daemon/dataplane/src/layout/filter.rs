@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{
-    self, Drop, Flow, In, IsLocal, Mark, NotFromLoopback, Remember, Return, TcpFlags, Within,
+    self, Ct, Drop, IiftypeNotLoopback, IsLocal, Lookup, MetaMarkSet, Return, TcpFlags, UpdateSet, Within,
 };
-use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
+use netfilter::nft::{Chain, ChainKind, CtState, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
 
 use super::build::{base_chain, chain, goto, loopback, of_family};
@@ -35,11 +35,11 @@ const RESET_TIMEOUT: Duration = Duration::from_secs(5);
 /// The chain that protects 127.0.0.0/8. With `route_localnet` on, the kernel would otherwise let hosts on the local
 /// network reach services that listen on loopback, or send packets with a loopback source.
 pub fn loopback_guard() -> Chain {
-    let from_outside = |side| [Within(side, loopback(Family::Ipv4)), NotFromLoopback, Drop].into();
+    let from_outside = |side| [Within(side, loopback(Family::Ipv4)), IiftypeNotLoopback, Drop].into();
     let rules = vec![
-        [Flow(FlowState::Known), Return].into(),
+        [Ct(CtState::EstablishedOrRelated), Return].into(),
         from_outside(Source),
-        [Flow(FlowState::Translated), Return].into(),
+        [Ct(CtState::Dnat), Return].into(),
         from_outside(Destination),
     ];
     base_chain(LOOPBACK_GUARD_CHAIN, ChainKind::Filter, HookPoint::Input, priority::AFTER_FILTER, rules)
@@ -50,17 +50,16 @@ impl Layout {
         // These run before the host's firewall, which might drop the packet and so turn a rejection into a timeout.
         let filter = |name, point, for_new| {
             let rules = vec![
-                [Flow(FlowState::New), goto(for_new)].into(),
-                [Flow(FlowState::Invalid), goto(INVALID_CHAIN)].into(),
+                [Ct(CtState::New), goto(for_new)].into(),
+                [Ct(CtState::Invalid), goto(INVALID_CHAIN)].into(),
             ];
             base_chain(name, ChainKind::Filter, point, priority::BEFORE_FILTER, rules)
         };
         // Mark hairpin connections here, because the rule in KUBE-FORWARD accepts by the masquerade mark.
         let hairpin = matches!(self.sharing, Sharing::Iptables { .. })
-            .then(|| Rule(is_hairpin(family).chain([Mark(self.masquerade_mark)]).collect()));
-        let claimed = self
-            .keeps_claims()
-            .then(|| [Flow(FlowState::Translated), Claim::Confirmed.test(), Return].into());
+            .then(|| Rule(is_hairpin(family).chain([MetaMarkSet(self.masquerade_mark)]).collect()));
+        let claimed =
+            self.keeps_claims().then(|| [Ct(CtState::Dnat), Claim::Confirmed.test(), Return].into());
         let mut chains = vec![
             filter("check-input", HookPoint::Input, REFUSE_HERE_CHAIN),
             filter("check-forward", HookPoint::Forward, FORWARDED_CHAIN),
@@ -77,7 +76,7 @@ impl Layout {
     }
 
     fn refusals(&self, family: Family) -> [Chain; 5] {
-        let mut first = vec![Rule::from([Flow(FlowState::Translated), goto(TRANSLATED_CHAIN)])];
+        let mut first = vec![Rule::from([Ct(CtState::Dnat), goto(TRANSLATED_CHAIN)])];
         let mut translated = Vec::new();
         if self.sharing != Sharing::Nothing {
             let [confirmed, unconfirmed] =
@@ -86,9 +85,9 @@ impl Layout {
             translated.extend([confirmed, unconfirmed]);
         }
         let exempt_addresses = self.exempt_addresses.iter().filter(|address| Family::of(**address) == family);
-        first.push([In(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());
+        first.push([Lookup(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());
 
-        let node_port = [In(NODE_PORT.frontend(), &NODE_PORT.refused), goto(REFUSAL_CHAIN)];
+        let node_port = [Lookup(NODE_PORT.frontend(), &NODE_PORT.refused), goto(REFUSAL_CHAIN)];
         let mut here = first.clone();
         here.extend(self.on_node_ports(family, &node_port));
         here.extend(self.on_localhost(family, &node_port));
@@ -97,7 +96,8 @@ impl Layout {
         elsewhere
             .extend(exempt_addresses.map(|address| [Within(Destination, (*address).into()), Return].into()));
         if self.refuses_other_ports {
-            elsewhere.push([In(vec![Field::Address(Destination)], &CLUSTER_IPS), goto(REFUSAL_CHAIN)].into());
+            elsewhere
+                .push([Lookup(vec![Field::Address(Destination)], &CLUSTER_IPS), goto(REFUSAL_CHAIN)].into());
         }
         elsewhere.push([goto(UNALLOCATED_CHAIN)].into());
         [
@@ -124,7 +124,7 @@ impl Layout {
         let rules = match (self.rejects_directly(), self.can_reject) {
             (false, _) => vec![[Claim::Refused.set()].into()],
             // Use a reset for TCP: the kernel rate-limits ICMP errors to each client, but not resets.
-            (true, true) => vec![[TCP, Statement::ResetTcp].into(), [Statement::Reject].into()],
+            (true, true) => vec![[TCP, Statement::RejectWithTcpReset].into(), [Statement::Reject].into()],
             (true, false) => vec![[Drop].into()],
         };
         chain(REFUSAL_CHAIN, rules)
@@ -139,15 +139,14 @@ impl Layout {
     /// reset that answers it is dropped.
     fn invalid(&self, family: Family) -> Chain {
         let (reset, acknowledgement) = (0x04, 0x10);
-        let reversed =
-            vec![Field::Address(Destination), Field::Address(Source), Field::Port, Field::SourcePort];
-        let mut rules = vec![Rule::from([In(ADDRESS.frontend(), &ADDRESS.served), Drop])];
-        let is_node_port = In(NODE_PORT.frontend(), &NODE_PORT.served);
+        let reversed = vec![Field::Address(Destination), Field::Address(Source), Field::Dport, Field::Sport];
+        let mut rules = vec![Rule::from([Lookup(ADDRESS.frontend(), &ADDRESS.served), Drop])];
+        let is_node_port = Lookup(NODE_PORT.frontend(), &NODE_PORT.served);
         rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), Drop]));
-        let remember = Remember(INVALID_SEGMENTS.key.into(), &INVALID_SEGMENTS, RESET_TIMEOUT);
-        rules.push([TCP, TcpFlags { value: 0, mask: reset }, remember].into());
+        let update = UpdateSet(INVALID_SEGMENTS.key.into(), &INVALID_SEGMENTS, RESET_TIMEOUT);
+        rules.push([TCP, TcpFlags { value: 0, mask: reset }, update].into());
         let is_bare_reset = TcpFlags { value: reset, mask: reset | acknowledgement };
-        rules.push([TCP, is_bare_reset, In(reversed, &INVALID_SEGMENTS), Drop].into());
+        rules.push([TCP, is_bare_reset, Lookup(reversed, &INVALID_SEGMENTS), Drop].into());
         chain(INVALID_CHAIN, rules)
     }
 }

@@ -2,8 +2,10 @@
 
 use netfilter::Family;
 use netfilter::nft::Side::{Destination, Source};
-use netfilter::nft::Statement::{self, Flow, In, Marked, Masquerade, NotToLoopback, Unmark};
-use netfilter::nft::{Chain, ChainKind, Field, FlowState, HookPoint, Rule};
+use netfilter::nft::Statement::{
+    self, Ct, Lookup, Masquerade, MetaMarkAny, MetaMarkClear, OiftypeNotLoopback,
+};
+use netfilter::nft::{Chain, ChainKind, CtState, Field, HookPoint, Rule};
 
 use super::build::base_chain;
 use super::{Claim, Layout, Sharing, priority};
@@ -15,14 +17,14 @@ pub fn is_hairpin(family: Family) -> impl Iterator<Item = Statement> {
     // Compare source and destination byte by byte. The last byte comes first, as it differs most often.
     let is_own_source = (0..family.address_len() as u8).rev().map(move |byte| {
         let bytes = [Source, Destination].map(|side| Field::HeaderByte(side.header_offset(family) + byte));
-        In(bytes.into(), &SAME_BYTE)
+        Lookup(bytes.into(), &SAME_BYTE)
     });
-    [Flow(FlowState::Translated), NotToLoopback].into_iter().chain(is_own_source)
+    [Ct(CtState::Dnat), OiftypeNotLoopback].into_iter().chain(is_own_source)
 }
 
 impl Layout {
     pub(super) fn masquerading(&self, family: Family) -> Vec<Chain> {
-        let unmark = [Marked(self.masquerade_mark), Unmark(self.masquerade_mark)];
+        let unmark = [MetaMarkAny(self.masquerade_mark), MetaMarkClear(self.masquerade_mark)];
         let rules = vec![
             Rule([&unmark[..], &[Masquerade]].concat()),
             Rule(is_hairpin(family).chain([Masquerade]).collect()),
@@ -35,7 +37,7 @@ impl Layout {
         };
         let (point, last) = (HookPoint::Postrouting, priority::AFTER_SOURCE_NAT + 1);
         let unclaim =
-            self.keeps_claims().then(|| [Flow(FlowState::New), Claim::Confirmed.test(), Claim::CLEAR].into());
+            self.keeps_claims().then(|| [Ct(CtState::New), Claim::Confirmed.test(), Claim::CLEAR].into());
         vec![
             base_chain(name, ChainKind::Nat, point, priority, rules),
             // If a CNI's rule masqueraded first, the mark is still set, and a tunnel's outer packet would inherit it.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netfilter::Family;
 use netfilter::nft::Side::Destination;
-use netfilter::nft::Statement::{self, Outside, Within};
+use netfilter::nft::Statement::{self, AddrNotIn, Within};
 use netfilter::nft::{Interface, Rule};
 
 use super::build::{all_addresses, loopback, of_family};
@@ -100,7 +100,7 @@ impl Layout {
     pub(super) fn on_node_ports(&self, family: Family, rest: &[Statement]) -> Vec<Rule> {
         let rule = |network: IpNet| {
             let within = (network.prefix_len() > 0).then_some(Within(Destination, network));
-            let conditions = within.into_iter().chain([Outside(Destination, loopback(family))]);
+            let conditions = within.into_iter().chain([AddrNotIn(Destination, loopback(family))]);
             Rule(conditions.chain(rest.iter().cloned()).collect())
         };
         of_family(&self.node_port_networks, family).map(rule).collect()

@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use netfilter::iptables::BackEnd;
 use netfilter::nft::Side::{Destination, Source};
-use netfilter::nft::Statement::{self, Accept, Drop, In, IsLocal, Mark, OneIn, Return, ToPort, Within};
+use netfilter::nft::Statement::{
+    self, Accept, Drop, IsLocal, Lookup, MetaMarkSet, NumgenOneIn, Return, ToPort, Within,
+};
 use netfilter::nft::{Chain, ChainKind, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
 
@@ -26,7 +28,7 @@ const CLAIM_CHAIN: &str = "claim";
 pub fn api_server_bypass(family: Family, servers: &[SocketAddr]) -> Chain {
     let rule = |server: &SocketAddr| {
         let (address, tcp) = (Within(Destination, server.ip().into()), Statement::Protocol(Protocol::Tcp));
-        [address, tcp, ToPort(server.port()), IsLocal(Source), OneIn(2), Accept].into()
+        [address, tcp, ToPort(server.port()), IsLocal(Source), NumgenOneIn(2), Accept].into()
     };
     chain(API_SERVERS_CHAIN, servers.iter().filter(|it| Family::of(it.ip()) == family).map(rule).collect())
 }
@@ -61,7 +63,7 @@ impl Layout {
         rules: Vec<Rule>,
         on_localhost: &[Statement],
     ) -> [Chain; 2] {
-        let is_node_port = In(NODE_PORT.frontend(), &NODE_PORT.served);
+        let is_node_port = Lookup(NODE_PORT.frontend(), &NODE_PORT.served);
         let localhost = self.on_localhost(family, &[&[is_node_port], on_localhost].concat());
         let output = rules.iter().cloned().chain(localhost).collect();
         [
@@ -86,18 +88,18 @@ impl Layout {
         };
         let when = |condition| Rule([&[condition], &claim[..]].concat());
         let on_node_ports = |set| {
-            let conditions = [In(NODE_PORT.frontend(), set), IsLocal(Destination)];
+            let conditions = [Lookup(NODE_PORT.frontend(), set), IsLocal(Destination)];
             self.on_node_ports(family, &[&conditions[..], &claim].concat())
         };
-        let mut rules = vec![when(In(ADDRESS.frontend(), &ADDRESS.served))];
+        let mut rules = vec![when(Lookup(ADDRESS.frontend(), &ADDRESS.served))];
         rules.extend(on_node_ports(&NODE_PORT.served));
-        rules.push(when(In(ADDRESS.frontend(), &RESTRICTED)));
+        rules.push(when(Lookup(ADDRESS.frontend(), &RESTRICTED)));
         // Claim the connections to refuse only if nodegate rejects them itself. Where iptables rejects them, other
         // programs' appended `nat` rules may translate them first, as with kube-proxy.
         if self.rejects_directly() {
-            rules.push(when(In(ADDRESS.frontend(), &ADDRESS.refused)));
+            rules.push(when(Lookup(ADDRESS.frontend(), &ADDRESS.refused)));
             rules.extend(on_node_ports(&NODE_PORT.refused));
-            rules.push(when(In(vec![Field::Address(Destination)], &CLUSTER_IPS)));
+            rules.push(when(Lookup(vec![Field::Address(Destination)], &CLUSTER_IPS)));
             rules.extend(of_family(&self.service_networks, family).map(|it| when(Within(Destination, it))));
         }
         let nat_base_chains = self.nat_base_chains(
@@ -111,10 +113,10 @@ impl Layout {
 
     fn services(&self, family: Family) -> Chain {
         let mut rules = vec![
-            [In(ADDRESS.frontend(), &RESTRICTED), jump("source-ranges")].into(),
-            [In(ADDRESS.frontend(), &ADDRESS.served), goto(ADDRESS.name)].into(),
+            [Lookup(ADDRESS.frontend(), &RESTRICTED), jump("source-ranges")].into(),
+            [Lookup(ADDRESS.frontend(), &ADDRESS.served), goto(ADDRESS.name)].into(),
         ];
-        let is_node_port = In(NODE_PORT.frontend(), &NODE_PORT.served);
+        let is_node_port = Lookup(NODE_PORT.frontend(), &NODE_PORT.served);
         rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), goto(NODE_PORT.name)]));
         if self.has_ipvs_leftovers {
             // Refuse here already, since IPVS would take these connections before a filter chain saw them.
@@ -131,7 +133,7 @@ impl Layout {
     fn frontends(&self, family: Family, sets: &'static FrontendSets) -> Vec<Chain> {
         let [policy, local, pick, pick_local] =
             ["policy", "local", "pick", "pick-local"].map(|role| format!("{}-{role}", sets.name));
-        let mark = Mark(self.masquerade_mark);
+        let mark = MetaMarkSet(self.masquerade_mark);
         let from_pods: Vec<Rule> = match &self.pods {
             PodTraffic::Networks(networks) => {
                 of_family(networks, family).map(|network| [Within(Source, network), Return].into()).collect()
@@ -140,8 +142,8 @@ impl Layout {
         };
 
         let mut marking = vec![
-            [In(sets.frontend(), &sets.external_local), goto(&local)].into(),
-            [In(sets.frontend(), &sets.external), mark.clone(), Return].into(),
+            [Lookup(sets.frontend(), &sets.external_local), goto(&local)].into(),
+            [Lookup(sets.frontend(), &sets.external), mark.clone(), Return].into(),
         ];
         if self.masquerades_all || !from_pods.is_empty() {
             marking.extend(from_pods.iter().filter(|_| !self.masquerades_all).cloned());
@@ -149,7 +151,7 @@ impl Layout {
         } else if self.has_ipvs_leftovers {
             // IPVS leaves the ClusterIPs on an interface, so the node picks them as source addresses. Masquerade
             // those.
-            marking.push([In(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
+            marking.push([Lookup(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
         let from_elsewhere = [[IsLocal(Source), mark, Return].into(), [goto(&pick_local)].into()];
@@ -171,7 +173,7 @@ fn source_ranges(family: Family) -> Chain {
     let allow = |len| {
         let key =
             [ADDRESS.frontend(), vec![Field::SourceNetworkStart(len), Field::SourceNetworkEnd(len)]].concat();
-        Rule::from([In(key, &ALLOWED_SOURCES), Return])
+        Rule::from([Lookup(key, &ALLOWED_SOURCES), Return])
     };
     chain("source-ranges", prefix_lens.into_iter().map(allow).chain([[Drop].into()]).collect())
 }

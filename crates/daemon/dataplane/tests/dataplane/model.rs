@@ -30,7 +30,7 @@ impl Model {
     pub fn contents(&self) -> Contents<'_> {
         let (mut targets, mut others) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
         for ((family, set, key), element) in &self.elements {
-            let Value::Target(target) = element.value else {
+            let Value::AddrPort(target) = element.value else {
                 others.push(element);
                 continue;
             };
@@ -67,7 +67,7 @@ impl Model {
                 let old = self.chains.insert((family, chain.name.clone()), chain.clone());
                 old.is_none_or(|old| old.hook == chain.hook && old != *chain)
             }
-            Operation::Unhook(name) | Operation::DeleteChain(name) => {
+            Operation::DeleteBaseChain(name) | Operation::DeleteChain(name) => {
                 self.chains.remove(&(family, name.clone())).is_some()
             }
             _ => false,

@@ -49,7 +49,7 @@ impl BackEnds {
             // No back end has rules, not even the kubelet's hint. Default to nft, and add legacy if its tables
             // exist, which they do only after some program has asked for them.
             new.push(BackEnd::Nft);
-            new.extend((!legacy::summaries(families[0])?.is_empty()).then_some(BackEnd::Legacy));
+            new.extend((!legacy::table_infos(families[0])?.is_empty()).then_some(BackEnd::Legacy));
         }
         self.chosen.extend(&new);
         Ok(!new.is_empty())

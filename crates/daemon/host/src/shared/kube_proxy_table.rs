@@ -51,8 +51,10 @@ pub fn ensure(connection: &mut Connection, family: Family) -> Result<bool, Error
     if belongs_to_kube_proxy(connection, family)? {
         // First hook kube-proxy's `services` chain at an earlier priority, so that a packet that races with the
         // replacement meets either the old rules or the new ones.
-        let mut hooks =
-            own_base_chains(connection, family)?.into_iter().map(Operation::Unhook).collect::<Vec<_>>();
+        let mut hooks = own_base_chains(connection, family)?
+            .into_iter()
+            .map(Operation::DeleteBaseChain)
+            .collect::<Vec<_>>();
         hooks.extend(base_chains(priority::BEFORE_CONFIRM).map(Operation::WriteChain));
         hooks.push(Operation::AddChain(SERVICES.to_owned(), None));
         connection.commit(&Transaction::on(&table, hooks))?;

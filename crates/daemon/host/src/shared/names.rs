@@ -13,7 +13,7 @@ pub const OUR_CLAIMS: &str = "NODEGATE-CLAIMS";
 pub const OUR_FORWARD: &str = "NODEGATE-FORWARD";
 pub const OUR_INPUT: &str = "NODEGATE-INPUT";
 /// The start of the comment on nodegate's rules. Rules that must be identical to kube-proxy's do not have it.
-pub const OUR_COMMENT: &str = "nodegate ";
+const OUR_COMMENT: &str = "nodegate ";
 
 /// The kubelet leaves one of these in the mangle table of the back end that the machine uses.
 pub const KUBELET_HINTS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];

@@ -1,16 +1,18 @@
-//! iptables' nft back end: ordinary nftables tables, whose rules call iptables' extensions.
+//! iptables-nft: ordinary nftables tables whose rules call iptables' extensions.
 
 use std::collections::HashSet;
 
 use rustix::io::Errno;
 
-use super::{BUILT_IN, Chain, Chains, Entry, Match, Origin, Outline, Rule, TableId, Target};
-use crate::nft::{self, Connection, FlowState, ListedRule, Operation, Statement, Table, Transaction};
+use super::chain::{Chain, Chains, Entry, Origin, RuleIds};
+use super::{BUILT_IN, Match, Rule, TableId, Target};
+use crate::nft::{self, Connection, CtState, ListedRule, Operation, Statement, Table, Transaction};
 use crate::{Error, Family};
 
-/// A transaction blocks every other user of nftables, and kube-proxy may have left 100,000 chains.
+/// How many chains one transaction deletes. A transaction blocks every other user of nftables, and kube-proxy may
+/// have left 100,000 chains.
 const CHAINS_PER_TRANSACTION: usize = 500;
-const MOST_HANDLES: usize = 16;
+const MAX_SINGLE_DELETIONS: usize = 16;
 
 fn table(id: TableId) -> Table {
     Table::new(id.family, id.name.text())
@@ -35,7 +37,10 @@ pub fn read_chain(connection: &mut Connection, id: TableId, name: &str) -> Resul
 
 pub fn is_in_use(connection: &mut Connection, id: TableId) -> Result<bool, Error> {
     for (name, chain) in connection.chains_without_rules(&table(id))? {
-        if !chain.is_hooked() || chain.drops_by_default || !connection.rules(&table(id), &name)?.is_empty() {
+        if !chain.is_base_chain()
+            || chain.drops_by_default
+            || !connection.rules(&table(id), &name)?.is_empty()
+        {
             return Ok(true);
         }
     }
@@ -54,22 +59,22 @@ pub fn delete_if_unused(connection: &mut Connection, id: TableId) -> Result<(), 
     }
 }
 
-/// Every release of iptables can read this.
+/// The form in which a match is written, which every release of iptables can read.
 fn as_extension(condition: &Match) -> Statement {
     Statement::XtMatch(condition.extension())
 }
 
-/// What iptables 1.8.9 and later make of it, as when a firewall saves and restores the table.
+/// The form that iptables 1.8.9 and later give a match, as when a firewall saves and restores the table.
 fn as_rewritten(condition: &Match) -> Statement {
     match condition {
-        Match::Marked(bits) => Statement::AllMarked(*bits, true),
-        Match::NotMarked(bits) => Statement::AllMarked(*bits, false),
+        Match::Marked(bits) => Statement::MetaMarkAll(*bits, true),
+        Match::NotMarked(bits) => Statement::MetaMarkAll(*bits, false),
         Match::TcpPort(port) => Statement::ToPort(*port),
         other => as_extension(other),
     }
 }
 
-/// In the order in which iptables writes a rule's parts.
+/// Converts a rule to nftables statements, in the order in which iptables writes them.
 fn translate(family: Family, rule: &Rule, form: fn(&Match) -> Statement) -> nft::Rule {
     let action = match &rule.target {
         Target::Return => Statement::Return,
@@ -78,7 +83,7 @@ fn translate(family: Family, rule: &Rule, form: fn(&Match) -> Statement) -> nft:
     };
     let matches = rule.matches.iter().map(form);
     let protocol = rule.protocol().map(Statement::Protocol);
-    nft::Rule(protocol.into_iter().chain(matches).chain([Statement::Count, action]).collect())
+    nft::Rule(protocol.into_iter().chain(matches).chain([Statement::Counter, action]).collect())
 }
 
 pub fn has_fingerprint(family: Family, rule: &Rule, fingerprint: u64) -> bool {
@@ -87,10 +92,10 @@ pub fn has_fingerprint(family: Family, rule: &Rule, fingerprint: u64) -> bool {
         .any(|form| translate(family, rule, form).fingerprint(family) == fingerprint)
 }
 
-/// Whether it is what `nft -f` makes of a jump that `nft list` printed: no comment, and nftables' own test of the state.
+/// Whether `fingerprint` is that of `jump` after `nft list` and `nft -f`, which drop the comment and turn the
+/// conntrack match into `ct state`.
 pub fn is_reloaded_jump(family: Family, jump: &Rule, fingerprint: u64) -> bool {
-    let form =
-        |it: &Match| if *it == Match::New { Statement::Flow(FlowState::New) } else { as_extension(it) };
+    let form = |it: &Match| if *it == Match::New { Statement::Ct(CtState::New) } else { as_extension(it) };
     let mut copy = jump.clone();
     copy.matches.retain(|it| !matches!(it, Match::Comment(_)));
     translate(family, &copy, form).fingerprint(family) == fingerprint
@@ -99,7 +104,7 @@ pub fn is_reloaded_jump(family: Family, jump: &Rule, fingerprint: u64) -> bool {
 pub fn write(
     connection: &mut Connection,
     id: TableId,
-    before: &Outline,
+    before: &RuleIds,
     after: &Chains,
 ) -> Result<(), Error> {
     let mut steps = vec![Operation::AddTable("")];
@@ -116,7 +121,8 @@ pub fn write(
     let table = table(id);
     connection.commit(&Transaction::on(&table, steps))?;
 
-    // Nothing that remains leads to these, but they may lead to each other, so all are emptied first.
+    // No remaining rule jumps to these chains, but they may jump to each other, so all are flushed before any is
+    // deleted.
     for operation in [Operation::FlushChain, Operation::DeleteChain] {
         for names in gone.chunks(CHAINS_PER_TRANSACTION) {
             connection
@@ -130,9 +136,9 @@ fn chain_steps(id: TableId, name: &str, before: Option<&Vec<Option<u64>>>, chain
     let kept: HashSet<_> = chain.rules.iter().filter_map(Entry::id).collect();
     let removed = before.into_iter().flatten().flatten().filter(|handle| !kept.contains(handle));
     let mut steps: Vec<_> = removed.map(|handle| Operation::DeleteRule(name.to_owned(), *handle)).collect();
-    // A handle that is gone fails the transaction, which shows that someone has rewritten the chain since it was
-    // read. But the kernel searches the chain for each.
-    if kept.is_empty() && steps.len() > MOST_HANDLES && !BUILT_IN.contains(&name) {
+    // Deleting by handle is safer than a flush: if someone has rewritten the chain since it was read, the
+    // transaction fails. But the kernel searches the chain for each handle, so a long chain is flushed instead.
+    if kept.is_empty() && steps.len() > MAX_SINGLE_DELETIONS && !BUILT_IN.contains(&name) {
         steps = vec![Operation::FlushChain(name.to_owned())];
     }
     let (mut insertions, mut next_handle) = (Vec::new(), None);

@@ -1,6 +1,7 @@
-//! The rules that we write in iptables' tables, and the kernel's structures for their matches and targets.
+//! The iptables rules that this crate can write, and the kernel's structures for their matches and targets.
 
-use crate::nft::Verdict;
+use crate::verdict::Verdict;
+use crate::xt::Extension;
 use crate::{Family, Protocol};
 
 /// Matches, and what to do if all of them hold.
@@ -11,14 +12,14 @@ pub struct Rule {
     pub target: Target,
 }
 
-/// A condition.
+/// An iptables match.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Match {
     /// `-m comment`, of at most 255 bytes.
     Comment(&'static str),
     /// `-m mark`: these bits of the packet mark are set.
     Marked(u32),
-    /// `-m mark !`: they are not.
+    /// `-m mark !`: these bits of the packet mark are not all set.
     NotMarked(u32),
     /// `-m connmark --mark VALUE/MASK`.
     #[allow(missing_docs)]
@@ -33,7 +34,7 @@ pub enum Match {
     TcpPort(u16),
 }
 
-/// An action.
+/// An iptables target.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
     /// `ACCEPT`.
@@ -55,32 +56,6 @@ pub enum Target {
     Reject,
     /// `-p tcp -j REJECT --reject-with tcp-reset`.
     ResetTcp,
-}
-
-/// A match or target as the kernel takes it, which is the same on both back ends. Each has the revision that
-/// iptables 1.8 writes, since its legacy programs can print no other.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Extension {
-    pub(crate) name: &'static str,
-    pub(crate) revision: u8,
-    pub(crate) settings: Vec<u8>,
-}
-
-impl Extension {
-    /// `len` is the size of its C structure, and `fields` what is not zero in it, by offset.
-    fn new(name: &'static str, revision: u8, len: usize, fields: &[(usize, &[u8])]) -> Self {
-        let mut settings = vec![0; len.next_multiple_of(8)];
-        for (offset, bytes) in fields {
-            settings[*offset..][..bytes.len()].copy_from_slice(bytes);
-        }
-        Self { name, revision, settings }
-    }
-
-    /// One whose structure is a run of 32-bit numbers.
-    fn of_numbers(name: &'static str, revision: u8, numbers: &[u32]) -> Self {
-        let bytes: Vec<_> = numbers.iter().flat_map(|number| number.to_ne_bytes()).collect();
-        Self::new(name, revision, bytes.len(), &[(0, &bytes)])
-    }
 }
 
 impl Match {
@@ -114,7 +89,7 @@ impl Match {
 }
 
 impl Target {
-    /// `None` for those that are a plain verdict.
+    /// The target's extension, or `None` for a standard target, which is a plain verdict.
     pub(super) fn extension(&self, family: Family) -> Option<Extension> {
         let fully_random = 0x10;
         Some(match self {
@@ -141,7 +116,7 @@ impl Rule {
         Self { matches: matches.into(), target }
     }
 
-    /// Its `-p`.
+    /// The protocol that the rule needs as its `-p`.
     pub(super) fn protocol(&self) -> Option<Protocol> {
         let has_ports = self.matches.iter().any(|it| matches!(it, Match::TcpPort(_)));
         (has_ports || self.target == Target::ResetTcp).then_some(Protocol::Tcp)

@@ -2,21 +2,21 @@
 
 use super::code::{self, chain, element, rule, set, table};
 use super::compile::compile;
-use super::element::{comment_note, encode_key};
+use super::element::{comment_udata, encode_key};
 use super::transaction::runs;
 use super::{Chain, Hook, Operation, Rule, Set, Statement, Table, Transaction};
-use crate::wire::{APPEND, CREATE, Header, NOT_RECURSIVE, Writer};
+use netlink::wire::{APPEND, CREATE, Header, NOT_RECURSIVE, Writer};
 
 const BEGIN: u16 = 0x10;
 const END: u16 = 0x11;
-/// Keeps a list of the largest elements under the 64 KiB that an attribute can hold.
+/// Few enough that a list of the largest elements fits in the 64 KiB that an attribute can hold.
 const ELEMENTS_PER_MESSAGE: usize = 128;
 
-/// What a message was written for, to say what failed.
+/// The operation that a message was written for, so that an error can name it.
 struct Origin<'a> {
     table: &'a Table,
     step: &'a Operation,
-    /// Which of the step's lines of text.
+    /// The index of the message's line in the operation's `nft` text.
     line: usize,
 }
 
@@ -27,7 +27,7 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Without `commit` the batch has no end, so the kernel checks it and then undoes it.
+    /// Without `commit` the batch has no end marker, so the kernel checks it and then rolls it back.
     pub fn encode(transaction: &'a Transaction, first_sequence: u32, commit: bool) -> Self {
         let mut batch = Self { writer: Writer::default(), first_sequence, origins: Vec::new() };
         batch.delimit(BEGIN);
@@ -50,7 +50,7 @@ impl<'a> Batch<'a> {
         self.origins.len() as u32 + 1
     }
 
-    /// The step that the message with this sequence number was written for.
+    /// The `nft` text of the operation behind the message with this sequence number.
     pub fn describe(&self, sequence: u32) -> String {
         let index = sequence.wrapping_sub(self.first_sequence).wrapping_sub(1);
         let line = self.origins.get(index as usize).and_then(|origin| {
@@ -62,17 +62,17 @@ impl<'a> Batch<'a> {
     }
 
     fn delimit(&mut self, kind: u16) {
-        let header =
-            Header { kind, sequence: self.first_sequence, resource: code::SUBSYSTEM, ..Header::default() };
-        self.writer.message(header, |_| {});
+        let nfgenmsg = [0, 0, 0, code::SUBSYSTEM as u8];
+        self.writer
+            .message(Header { kind, flags: 0, sequence: self.first_sequence, fixed: &nfgenmsg }, |_| {});
     }
 
     fn run(&mut self, table: &'a Table, run: &[&'a Operation]) {
         match run[0] {
             Operation::AddElement(set, _) => self.elements(table, set, run, element::NEW),
             Operation::DeleteElement(set, _) => self.elements(table, set, run, element::DELETE),
-            Operation::ForgetElement(set, _) => {
-                // Adding first makes the deletion certain to succeed.
+            Operation::DestroyElement(set, _) => {
+                // The element may have expired. Adding it first makes the deletion certain to succeed.
                 self.elements(table, set, run, element::NEW);
                 self.elements(table, set, run, element::DELETE);
             }
@@ -83,7 +83,8 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// What must happen to every chain of a run before the rest happens to any, since they may lead to each other.
+    /// The first pass over a run of chains. They may jump to each other, so all are created before any gets rules,
+    /// and all are flushed before any is deleted.
     fn prepare(&mut self, table: &'a Table, step: &'a Operation) {
         match step {
             Operation::WriteChain(written) => self.message(table, step, 0, chain::NEW, |it| {
@@ -105,23 +106,21 @@ impl<'a> Batch<'a> {
             }
             Operation::AddTable("") => self.message(table, step, 0, table::NEW, |_| {}),
             Operation::AddTable(comment) => self.message(table, step, 0, table::NEW, |it| {
-                it.raw(table::USER_DATA, &comment_note(comment));
+                it.raw(table::USER_DATA, &comment_udata(comment));
             }),
             Operation::DeleteRule(name, handle) => self.message(table, step, 0, rule::DELETE, |it| {
                 it.text(rule::CHAIN, name).raw(rule::HANDLE, &handle.to_be_bytes());
             }),
-            Operation::Unhook(name) | Operation::DeleteChain(name) => {
-                self.message(table, step, 0, chain::DELETE, |it| {
-                    it.text(chain::NAME, name);
-                });
+            Operation::DeleteBaseChain(name) | Operation::DeleteChain(name) => {
+                self.message(table, step, 0, chain::DELETE, |it| _ = it.text(chain::NAME, name));
             }
             Operation::AddSet(added) => {
                 let id = self.sequence_count();
                 self.message(table, step, 0, set::NEW, |it| added.encode(table.family, id, it));
             }
-            Operation::DeleteSet(name) => self.message(table, step, 0, set::DELETE, |it| {
-                it.text(set::NAME, name);
-            }),
+            Operation::DeleteSet(name) => {
+                self.message(table, step, 0, set::DELETE, |it| _ = it.text(set::NAME, name))
+            }
             Operation::WriteChain(Chain { name, rules, .. }) => {
                 self.flush(table, step, name);
                 for (line, written) in (1..).zip(rules) {
@@ -140,20 +139,16 @@ impl<'a> Batch<'a> {
             }),
             Operation::DeleteEmptyTable(chains) => {
                 for (line, name) in chains.iter().enumerate() {
-                    self.message(table, step, line, chain::DELETE, |it| {
-                        it.text(chain::NAME, name);
-                    });
+                    self.message(table, step, line, chain::DELETE, |it| _ = it.text(chain::NAME, name));
                 }
                 self.message(table, step, chains.len(), table::DELETE, |_| {});
             }
-            Operation::AddElement(..) | Operation::DeleteElement(..) | Operation::ForgetElement(..) => {}
+            Operation::AddElement(..) | Operation::DeleteElement(..) | Operation::DestroyElement(..) => {}
         }
     }
 
     fn flush(&mut self, table: &'a Table, step: &'a Operation, name: &str) {
-        self.message(table, step, 0, rule::DELETE, |it| {
-            it.text(rule::CHAIN, name);
-        });
+        self.message(table, step, 0, rule::DELETE, |it| _ = it.text(rule::CHAIN, name));
     }
 
     fn elements(&mut self, table: &'a Table, set: &Set, run: &[&'a Operation], kind: u16) {
@@ -183,7 +178,7 @@ impl<'a> Batch<'a> {
         };
         let sequence = self.first_sequence.wrapping_add(self.sequence_count());
         self.origins.push(Origin { table, step, line });
-        let header = Header { kind, flags, sequence, family: table.family_number(), resource: 0 };
+        let header = Header { kind, flags, sequence, fixed: &[table.family_number(), 0, 0, 0] };
         self.writer.message(header, |it| rest(it.text(code::TABLE, &table.name)));
     }
 }
@@ -191,10 +186,10 @@ impl<'a> Batch<'a> {
 fn encode_element(step: &Operation, kind: u16, list: &mut Writer) {
     match step {
         Operation::AddElement(_, added) => added.encode(list),
-        Operation::ForgetElement(_, key) if kind == element::NEW => encode_key(key, list, |it| {
+        Operation::DestroyElement(_, key) if kind == element::NEW => encode_key(key, list, |it| {
             it.raw(element::TIMEOUT, &60_000u64.to_be_bytes());
         }),
-        Operation::DeleteElement(_, key) | Operation::ForgetElement(_, key) => encode_key(key, list, |_| {}),
+        Operation::DeleteElement(_, key) | Operation::DestroyElement(_, key) => encode_key(key, list, |_| {}),
         _ => {}
     }
 }

@@ -1,19 +1,19 @@
-//! Compiles rules into the kernel's register machine.
+//! Compiles statements into the kernel's expressions, which work on registers.
 //!
 //! Each expression is written with every attribute that the kernel lists for it, so that a rule which
 //! is read back has the same [`fingerprint`].
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::code::{self, data};
-use super::rule::{ending_in, masks};
-use super::{Field, FlowState, Rule, Set, Side, Statement};
+use super::expression::{fingerprint, write_value, write_verdict};
+use super::field::{ending_in, masks};
+use super::{CtState, Field, Rule, Set, Side, Statement};
 use crate::Family;
-use crate::iptables::Extension;
-use crate::wire::{Attributes, Writer, address_bytes};
+use crate::xt::Extension;
+use netlink::wire::{Attributes, Writer, address_bytes};
 
 const VERDICT_REGISTER: u32 = 0;
 const FIRST_REGISTER: u32 = 1;
@@ -33,7 +33,8 @@ const META_PROTOCOL: u32 = 16;
 const CONNECTION_MARK: u32 = 3;
 const LOOPBACK_HARDWARE: u16 = 772;
 
-/// The register at a byte offset. Those on a 16-byte boundary have two numbers; the kernel lists the lower.
+/// The number of the register at a byte offset. A register on a 16-byte boundary has two numbers; this returns the
+/// lower, which is the one that the kernel lists.
 fn register(offset: usize) -> u32 {
     (if offset.is_multiple_of(16) { 1 + offset / 16 } else { 8 + offset / 4 }) as u32
 }
@@ -45,44 +46,13 @@ pub fn compile(family: Family, rule: &Rule, writer: &mut Writer) {
     }
 }
 
-/// Tells lists of expressions apart, whatever the order of their attributes and whether defaults are spelt out.
-pub fn fingerprint(expressions: Attributes<'_>) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    for expression in expressions.members() {
-        let name = expression.text(code::rule::EXPRESSION_NAME);
-        name.hash(&mut hasher);
-        if name == Some("counter") {
-            continue;
-        }
-        let arguments = expression.nested(code::rule::EXPRESSION_DATA).iter();
-        let mut arguments: Vec<_> = arguments.filter(|(_, value)| *value != [0; 4]).collect();
-        arguments.sort_unstable();
-        arguments.hash(&mut hasher);
+impl Rule {
+    /// The [`fingerprint`] that the kernel's listing of this rule has.
+    pub(crate) fn fingerprint(&self, family: Family) -> u64 {
+        let mut expressions = Writer::default();
+        compile(family, self, &mut expressions);
+        fingerprint(Attributes(expressions.bytes()))
     }
-    hasher.finish()
-}
-
-pub fn write_value(writer: &mut Writer, kind: u16, value: &[u8]) {
-    writer.nested(kind, |writer| {
-        writer.raw(data::VALUE, value);
-    });
-}
-
-pub fn write_verdict(writer: &mut Writer, kind: u16, verdict: i32, chain: Option<&str>) {
-    writer.nested(kind, |writer| {
-        writer.nested(data::VERDICT, |writer| {
-            writer.number(data::VERDICT_CODE, verdict.cast_unsigned());
-            if let Some(chain) = chain {
-                writer.text(data::VERDICT_CHAIN, chain);
-            }
-        });
-    });
-}
-
-/// A listed verdict, with the chain that it leads to.
-pub fn read_verdict(value: Attributes<'_>) -> Option<(i32, Option<&str>)> {
-    let verdict = value.nested(data::VERDICT);
-    Some((verdict.number(data::VERDICT_CODE)?.cast_signed(), verdict.text(data::VERDICT_CHAIN)))
 }
 
 struct Program<'a> {
@@ -96,13 +66,12 @@ impl Program<'_> {
         let family = self.family;
         match statement {
             Statement::Within(side, network) => self.network(*side, *network, EQUAL),
-            Statement::Outside(side, network) => self.network(*side, *network, NOT_EQUAL),
-            Statement::EndsIn { mask, value } => {
-                let [(mask, len), (value, _)] =
-                    [mask, value].map(|it| address_bytes(ending_in(self.family, *it)));
+            Statement::AddrNotIn(side, network) => self.network(*side, *network, NOT_EQUAL),
+            Statement::DaddrBits { mask, value } => {
+                let [mask, value] = [mask, value].map(|it| address_bytes(ending_in(self.family, *it)));
                 self.field(Field::Address(Side::Destination), FIRST_REGISTER);
-                self.bitwise(FIRST_REGISTER, &mask[..len], &[0; 16][..len]);
-                self.compare(EQUAL, &value[..len]);
+                self.bitwise(FIRST_REGISTER, &mask, &[0; 16][..mask.len()]);
+                self.compare(EQUAL, &value);
             }
             Statement::IsLocal(side) => {
                 let (address_type, local) = (3, 2u32);
@@ -117,18 +86,18 @@ impl Program<'_> {
                 self.meta_is(META_ETHER_TYPE, EQUAL, &family.choose([0x08, 0x00], [0x86, 0xdd]))
             }
             Statement::FromPort(port) => {
-                self.field(Field::SourcePort, FIRST_REGISTER);
+                self.field(Field::Sport, FIRST_REGISTER);
                 self.compare(EQUAL, &port.to_be_bytes());
             }
-            Statement::NotFromLoopback => {
+            Statement::IiftypeNotLoopback => {
                 self.meta_is(META_INPUT_TYPE, NOT_EQUAL, &LOOPBACK_HARDWARE.to_ne_bytes())
             }
-            Statement::NotToLoopback => {
+            Statement::OiftypeNotLoopback => {
                 self.meta_is(META_OUTPUT_TYPE, NOT_EQUAL, &LOOPBACK_HARDWARE.to_ne_bytes())
             }
             Statement::Protocol(protocol) => self.meta_is(META_PROTOCOL, EQUAL, &[*protocol as u8]),
             Statement::ToPort(port) => {
-                self.field(Field::Port, FIRST_REGISTER);
+                self.field(Field::Dport, FIRST_REGISTER);
                 self.compare(EQUAL, &port.to_be_bytes());
             }
             Statement::FailsReversePath => {
@@ -137,30 +106,30 @@ impl Program<'_> {
                 self.plain("fib", &[(1, FIRST_REGISTER), (2, output_interface), (3, flags)]);
                 self.compare(EQUAL, &[0; 4]);
             }
-            Statement::Flow(flow_state) => {
+            Statement::Ct(condition) => {
                 let (state, status) = (0, 2);
-                let (key, bits) = match flow_state {
-                    FlowState::Invalid => (state, 0x1),
-                    FlowState::Known => (state, 0x6),
-                    FlowState::New => (state, 0x8),
-                    FlowState::Translated => (status, 0x20),
+                let (key, bits) = match condition {
+                    CtState::Invalid => (state, 0x1),
+                    CtState::EstablishedOrRelated => (state, 0x6),
+                    CtState::New => (state, 0x8),
+                    CtState::Dnat => (status, 0x20),
                 };
                 self.plain("ct", &[(1, FIRST_REGISTER), (2, key)]);
                 self.any_bit(bits);
             }
-            Statement::OneIn(count) => {
-                self.field(Field::Random(*count), FIRST_REGISTER);
+            Statement::NumgenOneIn(count) => {
+                self.field(Field::Numgen(*count), FIRST_REGISTER);
                 self.compare(EQUAL, &[0; 4]);
             }
-            Statement::Marked(bits) => {
+            Statement::MetaMarkAny(bits) => {
                 self.meta(META_MARK, FIRST_REGISTER);
                 self.any_bit(*bits);
             }
-            Statement::Mark(bits) => self.change_mark(*bits, *bits),
-            Statement::Unmark(bits) => self.change_mark(*bits, 0),
-            Statement::In(key, set) => self.lookup(key, set, None),
-            Statement::Dispatch(key, map) => self.lookup(key, map, Some(VERDICT_REGISTER)),
-            Statement::Remember(key, set, timeout) => {
+            Statement::MetaMarkSet(bits) => self.change_mark(*bits, *bits),
+            Statement::MetaMarkClear(bits) => self.change_mark(*bits, 0),
+            Statement::Lookup(key, set) => self.lookup(key, set, None),
+            Statement::Vmap(key, map) => self.lookup(key, map, Some(VERDICT_REGISTER)),
+            Statement::UpdateSet(key, set, timeout) => {
                 self.key(key);
                 let (update, milliseconds) = (1, timeout.as_secs() * 1000);
                 self.expression("dynset", |it| {
@@ -168,15 +137,14 @@ impl Program<'_> {
                     it.raw(6, &milliseconds.to_be_bytes());
                 });
             }
-            Statement::TranslateBy(key, map) => {
+            Statement::DnatMap(key, map) => {
                 self.lookup(key, map, Some(FIRST_REGISTER));
-                self.translate(register(family.address_len()));
+                self.dnat(register(family.address_len()));
             }
             Statement::Translate(target) => {
-                let (address, len) = address_bytes(target.ip());
-                self.immediate(FIRST_REGISTER, &address[..len]);
+                self.immediate(FIRST_REGISTER, &address_bytes(target.ip()));
                 self.immediate(register(16), &target.port().to_be_bytes());
-                self.translate(register(16));
+                self.dnat(register(16));
             }
             Statement::Masquerade => {
                 let fully_random = 0x10;
@@ -186,28 +154,28 @@ impl Program<'_> {
                 let (with_icmp, port_unreachable) = (0, family.choose(3, 4));
                 it.number(1, with_icmp).raw(2, &[port_unreachable]);
             }),
-            Statement::ResetTcp => self.plain("reject", &[(1, 1)]),
+            Statement::RejectWithTcpReset => self.plain("reject", &[(1, 1)]),
             Statement::TcpFlags { value, mask } => {
                 self.payload(TRANSPORT_HEADER, 13, 1, FIRST_REGISTER);
                 self.bitwise(FIRST_REGISTER, &[*mask], &[0]);
                 self.compare(EQUAL, &[*value]);
             }
-            Statement::ConnectionMark { value, mask } => {
+            Statement::CtMark { value, mask } => {
                 self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
                 self.bitwise(FIRST_REGISTER, &mask.to_ne_bytes(), &[0; 4]);
                 self.compare(EQUAL, &value.to_ne_bytes());
             }
-            Statement::SetConnectionMark { value, mask } => {
+            Statement::CtMarkSet { value, mask } => {
                 self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
                 self.bitwise(FIRST_REGISTER, &(!mask).to_ne_bytes(), &value.to_ne_bytes());
                 self.plain("ct", &[(2, CONNECTION_MARK), (4, FIRST_REGISTER)]);
             }
-            Statement::AllMarked(bits, are_set) => {
+            Statement::MetaMarkAll(bits, are_set) => {
                 self.meta(META_MARK, FIRST_REGISTER);
                 self.bitwise(FIRST_REGISTER, &bits.to_ne_bytes(), &[0; 4]);
                 self.compare(if *are_set { EQUAL } else { NOT_EQUAL }, &bits.to_ne_bytes());
             }
-            Statement::Count => self.plain("counter", &[]),
+            Statement::Counter => self.plain("counter", &[]),
             Statement::XtMatch(extension) => self.extension("match", extension),
             Statement::XtTarget(extension) => self.extension("target", extension),
             Statement::Accept => self.verdict(data::ACCEPT, None),
@@ -239,10 +207,10 @@ impl Program<'_> {
                 let network = masks(family, prefix_len);
                 self.masked(Side::Source, network, Some(network.hostmask()), into);
             }
-            Field::Protocol => self.meta(META_PROTOCOL, into),
-            Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, into),
-            Field::SourcePort => self.payload(TRANSPORT_HEADER, 0, 2, into),
-            Field::Random(modulus) => self.plain("numgen", &[(1, into), (2, modulus), (3, random)]),
+            Field::L4proto => self.meta(META_PROTOCOL, into),
+            Field::Dport => self.payload(TRANSPORT_HEADER, 2, 2, into),
+            Field::Sport => self.payload(TRANSPORT_HEADER, 0, 2, into),
+            Field::Numgen(modulus) => self.plain("numgen", &[(1, into), (2, modulus), (3, random)]),
             Field::Constant(value) => self.plain("numgen", &[(1, into), (2, 1), (3, random), (4, value)]),
             Field::HeaderByte(offset) => self.payload(NETWORK_HEADER, offset, 1, into),
         }
@@ -254,16 +222,14 @@ impl Program<'_> {
         } else {
             self.masked(side, network, None, FIRST_REGISTER);
         }
-        let (address, len) = address_bytes(network.network());
-        self.compare(operator, &address[..len]);
+        self.compare(operator, &address_bytes(network.network()));
     }
 
     /// Loads an address with its host part replaced.
     fn masked(&mut self, side: Side, network: IpNet, host_part: Option<IpAddr>, into: u32) {
         self.field(Field::Address(side), into);
-        let (mask, len) = address_bytes(network.netmask());
-        let flip = host_part.map_or([0; 16], |host_part| address_bytes(host_part).0);
-        self.bitwise(into, &mask[..len], &flip[..len]);
+        let host_part = host_part.unwrap_or(ending_in(self.family, 0));
+        self.bitwise(into, &address_bytes(network.netmask()), &address_bytes(host_part));
     }
 
     fn change_mark(&mut self, clear: u32, set: u32) {
@@ -312,7 +278,7 @@ impl Program<'_> {
         });
     }
 
-    fn translate(&mut self, port: u32) {
+    fn dnat(&mut self, port: u32) {
         let (destination, address_and_port_given) = (1, 0x3);
         let (family, address) = (self.family.number().into(), FIRST_REGISTER);
         let ranges = [(3, address), (4, address), (5, port), (6, port)];
@@ -336,7 +302,7 @@ impl Program<'_> {
         self.expression("immediate", |it| write_verdict(it.number(1, VERDICT_REGISTER), 2, verdict, chain));
     }
 
-    /// An expression whose arguments are all numbers.
+    /// Writes an expression whose arguments are all numbers.
     fn plain(&mut self, name: &str, arguments: &[(u16, u32)]) {
         self.expression(name, |it| {
             for (kind, value) in arguments {

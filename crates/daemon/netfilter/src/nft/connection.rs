@@ -1,5 +1,6 @@
 //! Commits transactions and lists what the kernel holds.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -7,41 +8,54 @@ use rustix::io::Errno;
 
 use super::batch::Batch;
 use super::code::{self, chain, element, generation, rule, set, table};
-use super::element::{decode_list, read_comment};
-use super::set::Shape;
+use super::element::decode_list;
+use super::set::SetSpec;
 use super::snapshot::ListedTable;
 use super::{
-    Author, Element, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot, StoredElements,
+    Element, HookPoint, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot, StoredElements,
     Table, Transaction,
 };
-use crate::Error;
-use crate::socket::Socket;
-use crate::wire::{Attributes, DUMP, Header, Writer};
+use crate::{Error, Family};
+use netlink::Socket;
+use netlink::wire::{Attributes, DUMP, Header, Message, Writer};
+
+/// The netlink port id of a [`Connection`], which identifies its changes in events.
+#[derive(Clone, Copy, Debug)]
+pub struct PortId(pub(super) u32);
+
+/// A base chain in any table.
+pub(crate) struct BaseChain {
+    /// The `NFPROTO_*` number of the table's family.
+    pub family: u8,
+    pub table: String,
+    pub name: String,
+    pub listed: ListedChain,
+}
 
 /// A connection to nftables. Keep it open: closing one that has committed waits for the kernel's clean-up.
 pub struct Connection {
-    pub(super) socket: Socket,
+    socket: Socket,
     /// How many transactions this connection and its siblings have committed.
     commits: Arc<AtomicU32>,
 }
 
 impl Connection {
-    /// Connects. Whether nftables exists and may be used shows on first use.
+    /// Opens the socket. A missing nftables or a lack of privilege is only reported by the first request.
     pub fn open() -> Result<Self, Error> {
         Ok(Self {
-            socket: Socket::open().map_err(Error::during("open a netfilter netlink socket"))?,
+            socket: Socket::netfilter().map_err(Error::during("open a netfilter netlink socket"))?,
             commits: Arc::default(),
         })
     }
 
-    /// Another connection, whose commits this one does not count as [foreign](Self::foreign_generation).
+    /// Opens a sibling connection, whose commits [`Self::foreign_generation`] does not count either.
     pub fn open_sibling(&self) -> Result<Self, Error> {
         Ok(Self { commits: Arc::clone(&self.commits), ..Self::open()? })
     }
 
-    /// How a [`Monitor`](super::Monitor) recognises this connection's changes.
-    pub fn author(&self) -> Author {
-        Author(self.socket.port())
+    /// The id by which a [`Monitor`](super::Monitor) ignores this connection's changes.
+    pub fn author(&self) -> PortId {
+        PortId(self.socket.port())
     }
 
     /// Applies all of `transaction`, or none of it.
@@ -66,7 +80,7 @@ impl Connection {
         self.socket.send(batch.bytes()).map_err(Error::during("send an nftables transaction"))?;
         let (mut acknowledged, mut refusal) = (false, None);
         let drained = self.socket.drain(|reply| match reply.error() {
-            // Later errors mostly follow from the first.
+            // Report the first error, since later ones are usually its consequences.
             Some(errno) => refusal = refusal.or(Some((reply.sequence, errno))),
             None => acknowledged = true,
         });
@@ -77,13 +91,13 @@ impl Connection {
         confirmed.map_err(Error::during("confirm an nftables transaction"))
     }
 
-    /// A number that changes whenever anyone else commits to any table.
+    /// The ruleset's generation, less the commits of this connection and its siblings. It changes whenever anyone
+    /// else commits to any table.
     pub fn foreign_generation(&mut self) -> Result<u32, Error> {
         let mut current = 0;
-        let header = Header { kind: generation::GET, ..Header::default() };
-        self.socket
-            .ask(header, |_| {}, |reply| current = reply.attributes().number(generation::ID).unwrap_or(0))
-            .map_err(Error::during("read the nftables generation"))?;
+        let read = |reply: &Message<'_>| current = reply.attributes().number(generation::ID).unwrap_or(0);
+        let outcome = self.socket.request(Header::new(generation::GET, 0, &[0; 4]), |_| {}, read);
+        outcome.map_err(Error::during("read the nftables generation"))?;
         Ok(current.wrapping_sub(self.commits.load(Ordering::Relaxed)))
     }
 
@@ -100,19 +114,17 @@ impl Connection {
     /// One chain, without its rules.
     pub fn chain(&mut self, table: &Table, name: &str) -> Result<Option<ListedChain>, Error> {
         let mut found = None;
-        let select = |request: &mut Writer| {
-            request.text(chain::NAME, name);
-        };
-        self.ask(table, chain::GET, 0, select, |listed| {
+        self.get(table, (chain::GET, 0), Some((chain::NAME, name)), |listed| {
             found = ListedChain::decode(listed).map(|(_, chain)| chain)
         })?;
         Ok(found)
     }
 
     /// The chains and rules of any table; none if it does not exist.
-    pub fn chains(&mut self, table: &Table) -> Result<Listing, Error> {
+    pub(crate) fn chains(&mut self, table: &Table) -> Result<Listing, Error> {
         let mut chains = self.chains_without_rules(table)?;
-        // Chain by chain, since the kernel starts each part of a listing by walking past all the earlier rules.
+        // List each chain separately: the kernel starts each part of a dump by walking past all earlier rules, so
+        // one large dump takes quadratic time.
         for (name, chain) in &mut chains {
             chain.rules = self.rules(table, name)?;
         }
@@ -120,11 +132,12 @@ impl Connection {
     }
 
     /// The chains of any table, with no rules.
-    pub fn chains_without_rules(&mut self, table: &Table) -> Result<Listing, Error> {
+    pub(crate) fn chains_without_rules(&mut self, table: &Table) -> Result<Listing, Error> {
         let mut chains = Listing::new();
-        // The kernel lists the chains of the whole family, which may be many.
+        // The kernel dumps the chains of the whole family, which may be many, so skip that if the table does not
+        // exist.
         if self.has_table(table)? {
-            self.ask(table, chain::GET, DUMP, |_| {}, |listed| chains.extend(ListedChain::decode(listed)))?;
+            self.get(table, (chain::GET, DUMP), None, |listed| chains.extend(ListedChain::decode(listed)))?;
         }
         Ok(chains)
     }
@@ -132,10 +145,8 @@ impl Connection {
     /// The rules of one chain; none if it does not exist.
     pub fn rules(&mut self, table: &Table, chain: &str) -> Result<Vec<ListedRule>, Error> {
         let mut rules = Vec::new();
-        let select = |request: &mut Writer| {
-            request.text(rule::CHAIN, chain);
-        };
-        self.ask(table, rule::GET, DUMP, select, |listed| rules.extend(ListedRule::decode(listed)))?;
+        let select = Some((rule::CHAIN, chain));
+        self.get(table, (rule::GET, DUMP), select, |listed| rules.extend(ListedRule::decode(listed)))?;
         Ok(rules)
     }
 
@@ -159,27 +170,20 @@ impl Connection {
         name: &str,
         mut visit: impl FnMut(Element),
     ) -> Result<(), Error> {
-        let select = |request: &mut Writer| {
-            request.text(set::NAME, name);
-        };
-        self.ask(table, element::GET, DUMP, select, |listed| decode_list(listed).for_each(&mut visit))
+        let select = Some((set::NAME, name));
+        self.get(table, (element::GET, DUMP), select, |listed| decode_list(listed).for_each(&mut visit))
     }
 
-    /// All of a table, if it exists, with the elements of those of `sets` that packets do not fill.
+    /// Reads a table, if it exists, with the elements of `sets`. The elements of dynamic sets are left out.
     pub fn snapshot(&mut self, table: &Table, sets: &[&'static Set]) -> Result<Option<Snapshot>, Error> {
         let Some(listed) = self.table(table)? else { return Ok(None) };
         let mut snapshot = Snapshot::new(table.family, listed, self.chains(table)?);
-        self.ask(
-            table,
-            set::GET,
-            DUMP,
-            |_| {},
-            |listed| {
-                let Some(name) = listed.text(set::NAME) else { return };
-                snapshot.shapes.insert(name.to_owned(), Shape::decode(listed));
-            },
-        )?;
-        for set in sets.iter().filter(|set| set.kind != SetKind::Recent) {
+        self.get(table, (set::GET, DUMP), None, |listed| {
+            snapshot
+                .set_specs
+                .extend(listed.text(set::NAME).map(|it| (it.to_owned(), SetSpec::decode(listed))));
+        })?;
+        for set in sets.iter().filter(|set| set.kind != SetKind::Dynamic) {
             let mut stored = StoredElements::default();
             self.elements(table, set, |element| stored.push(&element))?;
             stored.sort();
@@ -190,44 +194,93 @@ impl Connection {
 
     fn table(&mut self, table: &Table) -> Result<Option<ListedTable>, Error> {
         let mut found = None;
-        self.ask(
-            table,
-            table::GET,
-            0,
-            |_| {},
-            |listed| {
-                let comment = listed.raw(table::USER_DATA).and_then(read_comment).map(str::to_owned);
-                found = Some(ListedTable { comment, flags: listed.number(table::FLAGS).unwrap_or(0) });
-            },
-        )?;
+        self.get(table, (table::GET, 0), None, |listed| found = Some(ListedTable::decode(listed)))?;
         Ok(found)
     }
 
-    /// Visits the objects of one table. What does not exist has none.
-    fn ask(
+    /// Every base chain that sees this family's packets at `point`, in tables that are neither dormant nor `skipped`.
+    pub(crate) fn base_chains(
+        &mut self,
+        family: Family,
+        point: HookPoint,
+        skipped: &[&str],
+    ) -> Result<Vec<BaseChain>, Error> {
+        let mut chains = Vec::new();
+        for family in [family.number(), code::INET] {
+            let table_of = |listed: Attributes<'_>| listed.text(code::TABLE).unwrap_or_default().to_owned();
+            let mut skipped: HashSet<_> = skipped.iter().map(ToString::to_string).collect();
+            self.dump(family, table::GET, None, |listed| {
+                skipped.extend(ListedTable::decode(listed).is_dormant.then(|| table_of(listed)));
+            })?;
+            self.dump(family, chain::GET, None, |listed| {
+                let table = table_of(listed);
+                if listed.nested(chain::HOOK).number(chain::HOOK_NUMBER) == Some(point as u32)
+                    && !skipped.contains(&table)
+                    && let Some((name, listed)) = ListedChain::decode(listed)
+                {
+                    chains.push(BaseChain { family, table, name, listed });
+                }
+            })?;
+        }
+        Ok(chains)
+    }
+
+    /// Visits the chain name and the expressions of every rule in the table that holds `base`.
+    pub(crate) fn rules_beside(
+        &mut self,
+        base: &BaseChain,
+        mut visit: impl FnMut(&str, Attributes<'_>),
+    ) -> Result<(), Error> {
+        self.dump(base.family, rule::GET, Some(&base.table), |listed| {
+            visit(listed.text(rule::CHAIN).unwrap_or_default(), listed.nested(rule::EXPRESSIONS));
+        })
+    }
+
+    /// Visits the objects of one kind in one table, or in all tables of the family.
+    fn dump(
+        &mut self,
+        family: u8,
+        kind: u16,
+        table: Option<&str>,
+        visit: impl FnMut(Attributes<'_>),
+    ) -> Result<(), Error> {
+        self.request(family, table, (kind, DUMP), None, visit)
+            .map_err(Error::during("list the host's nftables"))
+    }
+
+    /// Visits objects of `table`. `select` is a further attribute of the request, such as a chain's name.
+    fn get(
         &mut self,
         table: &Table,
-        kind: u16,
-        flags: u16,
-        select: impl FnOnce(&mut Writer),
-        mut visit: impl FnMut(Attributes<'_>),
+        message: (u16, u16),
+        select: Option<(u16, &str)>,
+        visit: impl FnMut(Attributes<'_>),
     ) -> Result<(), Error> {
-        let header = Header { kind, flags, family: table.family_number(), ..Header::default() };
-        let outcome = self.socket.ask(
-            header,
-            |request| select(request.text(code::TABLE, &table.name)),
-            |reply| {
-                // Some dumps cover every table, whichever is asked for.
-                if reply.family() == header.family
-                    && reply.attributes().text(code::TABLE) == Some(&table.name)
-                {
-                    visit(reply.attributes());
-                }
-            },
-        );
-        match outcome {
-            Ok(()) | Err(Errno::NOENT) => Ok(()),
-            Err(errno) => Err(Error { action: format!("list nftables table {table}"), errno }),
+        self.request(table.family_number(), Some(&table.name), message, select, visit)
+            .map_err(Error::during(format_args!("list nftables table {table}")))
+    }
+
+    /// Sends a `GET` request. If the table or object does not exist, that is no error, and nothing is visited.
+    fn request(
+        &mut self,
+        family: u8,
+        table: Option<&str>,
+        (kind, flags): (u16, u16),
+        select: Option<(u16, &str)>,
+        mut visit: impl FnMut(Attributes<'_>),
+    ) -> Result<(), Errno> {
+        let attributes = table.map(|name| (code::TABLE, name)).into_iter().chain(select);
+        let write = |request: &mut Writer| attributes.for_each(|(kind, text)| _ = request.text(kind, text));
+        let read = |reply: &Message<'_>| {
+            // Some dumps cover every table, whichever one is asked for.
+            if reply.family() == family && (table.is_none() || reply.attributes().text(code::TABLE) == table)
+            {
+                visit(reply.attributes());
+            }
+        };
+        match self.socket.request(Header::new(kind, flags, &[family, 0, 0, 0]), write, read) {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => outcome,
         }
     }
 }

@@ -5,20 +5,21 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::code::{self, data, element};
-use super::compile::{read_verdict, write_value, write_verdict};
-use super::set::note;
+use super::expression::{read_verdict, write_value, write_verdict};
+use super::set::udata;
 use super::{Field, Set};
-use crate::wire::{self, Attributes, Writer};
+use crate::verdict::Verdict;
 use crate::{Family, Protocol};
+use netlink::wire::{self, Attributes, Writer};
 
 /// The size of the kernel's registers, and so of any key.
 const MAX_KEY_LEN: usize = 64;
-/// What `nft` allows, and so can read back.
+/// The longest comment that `nft` accepts, and so can load again from its own listing.
 const MAX_COMMENT_LEN: usize = 128;
-const COMMENT_NOTE: u8 = 0;
+const UDATA_COMMENT: u8 = 0;
 const CATCH_ALL: u32 = 0x2;
 
-/// A key, built field by field. Keys sort by their fields, but numbers not by their value.
+/// The key of an element, built field by field. Keys sort by their bytes, so numbers do not sort by value.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     bytes: [u8; MAX_KEY_LEN],
@@ -38,8 +39,7 @@ impl Key {
 
     /// Appends an address.
     pub fn address(self, address: IpAddr) -> Self {
-        let (bytes, len) = wire::address_bytes(address);
-        self.append(&bytes[..len])
+        self.append(&wire::address_bytes(address))
     }
 
     /// Appends a transport protocol.
@@ -52,7 +52,7 @@ impl Key {
         self.append(&port.to_be_bytes())
     }
 
-    /// Appends the value of a [`Field::Random`] or [`Field::Constant`].
+    /// Appends the value of a [`Field::Numgen`] or [`Field::Constant`].
     pub fn number(self, number: u32) -> Self {
         self.append(&number.to_ne_bytes())
     }
@@ -90,9 +90,9 @@ impl Key {
     pub(super) fn text(&self, family: Family, set: &Set) -> String {
         let mut reader = self.read();
         let mut text = |field: &Field| match field {
-            Field::Protocol => reader.protocol().map(|it| it.to_string()),
-            Field::Port | Field::SourcePort => reader.port().map(|it| it.to_string()),
-            Field::Random(_) | Field::Constant(_) => reader.number().map(|it| it.to_string()),
+            Field::L4proto => reader.protocol().map(|it| it.to_string()),
+            Field::Dport | Field::Sport => reader.port().map(|it| it.to_string()),
+            Field::Numgen(_) | Field::Constant(_) => reader.number().map(|it| it.to_string()),
             Field::HeaderByte(_) => reader.word().map(|[byte, ..]| byte.to_string()),
             _ => reader.address(family).map(|it| it.to_string()),
         };
@@ -142,10 +142,10 @@ impl KeyReader<'_> {
 /// What a map gives for a key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Value {
-    /// Nothing, as in a set; or something that this crate never writes.
+    /// No value, as in a set. Also stands for a listed value of a type that this crate never writes.
     None,
     /// An address and port.
-    Target(SocketAddr),
+    AddrPort(SocketAddr),
     /// A chain to jump to.
     Jump(String),
 }
@@ -164,12 +164,12 @@ impl Value {
 /// A member of a set or map.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Element {
-    /// What a packet is matched by. It is empty for a catch-all, which matches every packet.
+    /// The key. It is empty for a catch-all element (`*`), which matches every packet.
     pub key: Key,
-    /// What the map gives for it.
+    /// The value, in a map.
     pub value: Value,
     comment: Option<Arc<str>>,
-    /// The seconds that it had left when it was listed, or 0 if it does not expire.
+    /// The seconds until the element expires, as of when it was listed. 0 if it does not expire.
     seconds_left: u32,
 }
 
@@ -179,7 +179,7 @@ impl Element {
         Self { key, value, comment: None, seconds_left: 0 }
     }
 
-    /// Adds a comment for those who list the set, shortened and made plain where `nft` needs that.
+    /// Adds a comment. It is truncated, and characters that `nft` could not load again become `?`.
     pub fn with_comment(mut self, comment: &Arc<str>) -> Self {
         let is_plain = |character: char| matches!(character, ' '..='~') && !matches!(character, '"' | '\\');
         self.comment = Some(if comment.len() <= MAX_COMMENT_LEN && comment.chars().all(is_plain) {
@@ -200,17 +200,17 @@ impl Element {
         let comment = self.comment().map(|comment| format!(" comment \"{comment}\"")).unwrap_or_default();
         let value = match &self.value {
             Value::None => String::new(),
-            Value::Target(target) => format!(" : {} . {}", target.ip(), target.port()),
+            Value::AddrPort(target) => format!(" : {} . {}", target.ip(), target.port()),
             Value::Jump(chain) => format!(" : jump {chain}"),
         };
         format!("{}{comment}{value}", self.key.text(family, set))
     }
 
-    /// At least the bytes that `encode` writes.
+    /// An upper bound on the number of bytes that `encode` writes.
     pub(super) fn encoded_len(&self) -> usize {
         let value_len = match &self.value {
             Value::None => 0,
-            Value::Target(target) => 12 + Family::of(target.ip()).address_len(),
+            Value::AddrPort(target) => 12 + Family::of(target.ip()).address_len(),
             Value::Jump(chain) => 24 + chain.len(),
         };
         let timeout_len = if self.seconds_left > 0 { 12 } else { 0 };
@@ -224,7 +224,7 @@ impl Element {
         encode_key(&self.key, writer, |writer| {
             match &self.value {
                 Value::None => {}
-                Value::Target(target) => {
+                Value::AddrPort(target) => {
                     write_value(writer, element::DATA, Value::target_key(*target).bytes())
                 }
                 Value::Jump(chain) => write_verdict(writer, element::DATA, data::JUMP, Some(chain)),
@@ -233,7 +233,7 @@ impl Element {
                 writer.raw(element::TIMEOUT, &(u64::from(self.seconds_left) * 1000).to_be_bytes());
             }
             if let Some(comment) = self.comment() {
-                writer.raw(element::USER_DATA, &comment_note(comment));
+                writer.raw(element::USER_DATA, &comment_udata(comment));
             }
         });
     }
@@ -250,13 +250,13 @@ pub(super) fn encode_key(key: &Key, writer: &mut Writer, rest: impl FnOnce(&mut 
     });
 }
 
-pub(super) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Element> {
+pub(crate) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Element> {
     message.nested(element::LIST).members().filter_map(|member| {
         let key = Key::from_bytes(member.nested(element::KEY).raw(data::VALUE).unwrap_or_default())?;
         let value = member.nested(element::DATA);
         let value = match (read_verdict(value), value.raw(data::VALUE).and_then(Value::read_target)) {
-            (Some((data::JUMP, Some(chain))), _) => Value::Jump(chain.to_owned()),
-            (_, Some(target)) => Value::Target(target),
+            (Some(Verdict::Jump(chain)), _) => Value::Jump(chain.into()),
+            (_, Some(target)) => Value::AddrPort(target),
             _ => Value::None,
         };
         let comment = member.raw(element::USER_DATA).and_then(read_comment).map(Arc::from);
@@ -266,17 +266,18 @@ pub(super) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Eleme
     })
 }
 
-pub(super) fn comment_note(comment: &str) -> Vec<u8> {
-    note(COMMENT_NOTE, &[comment.as_bytes(), &[0]].concat())
+pub(super) fn comment_udata(comment: &str) -> Vec<u8> {
+    udata(UDATA_COMMENT, &[comment.as_bytes(), &[0]].concat())
 }
 
-pub(super) fn read_comment(mut notes: &[u8]) -> Option<&str> {
+/// Finds the comment among the entries of an object's user data.
+pub(crate) fn read_comment(mut entries: &[u8]) -> Option<&str> {
     loop {
-        let (&[kind, len], rest) = notes.split_first_chunk()?;
+        let (&[kind, len], rest) = entries.split_first_chunk()?;
         let (value, rest) = rest.split_at_checked(len.into())?;
-        if kind == COMMENT_NOTE {
+        if kind == UDATA_COMMENT {
             return std::str::from_utf8(value.strip_suffix(&[0])?).ok();
         }
-        notes = rest;
+        entries = rest;
     }
 }

@@ -1,4 +1,4 @@
-//! Hears of the changes that others make to nftables.
+//! Receives events about other processes' changes to nftables, like `nft monitor`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,21 +7,18 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, sockopt};
 use socket2::{SockFilter, SockRef};
 
-use super::code::{self, generation, rule};
-use super::{BRIDGE, Connection, Table};
-use crate::socket::{Socket, errno};
-use crate::wire::Message;
+use super::code::{self, BRIDGE, generation, rule};
+use super::{Connection, PortId, Table};
 use crate::{Error, Family};
+use netlink::wire::Message;
+use netlink::{Socket, errno};
 
 const NFTABLES_GROUP: u32 = 7;
-/// Room for a burst from a firewall or a CNI. The kernel uses it only while events wait.
+/// The size of the receive buffer, which must hold a burst from a firewall or a CNI. It takes memory only while
+/// events are queued.
 const QUEUE_LEN: usize = 2 << 20;
 
-/// A connection, as the author of changes.
-#[derive(Clone, Copy, Debug)]
-pub struct Author(pub(super) u32);
-
-/// What a [`Monitor`] heard.
+/// What a [`Monitor`] reports.
 #[derive(Debug)]
 pub enum Change {
     /// Someone committed a transaction.
@@ -30,9 +27,9 @@ pub enum Change {
         tables: HashSet<Table>,
         /// The names of the bridge tables that it touched.
         bridge_tables: HashSet<String>,
-        /// The chains in the former whose rules it changed.
+        /// The chains in `tables` whose rules it changed.
         chains: HashSet<String>,
-        /// The name and id of the process, the latter as the host sees it.
+        /// The process's name and its id in the host's PID namespace.
         process: String,
     },
     /// Events came faster than they were read, so anything may have changed.
@@ -45,10 +42,10 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Subscribes to the changes of everyone but `ignored`.
-    pub fn open(ignored: &[Author]) -> Result<Self, Error> {
+    /// Subscribes to all changes except those made through the `ignored` connections.
+    pub fn open(ignored: &[PortId]) -> Result<Self, Error> {
         let open = || {
-            let socket = Socket::open()?;
+            let socket = Socket::netfilter()?;
             SockRef::from(socket.inner()).attach_filter(&filter_out(ignored)).map_err(errno)?;
             sockopt::set_socket_recv_buffer_size_force(socket.inner(), QUEUE_LEN)
                 .or_else(|_| sockopt::set_socket_recv_buffer_size(socket.inner(), QUEUE_LEN))?;
@@ -58,7 +55,7 @@ impl Monitor {
         open().map_err(Error::during("subscribe to nftables events"))
     }
 
-    /// A way for another thread to suspend it.
+    /// Returns a handle with which another thread can suspend this monitor.
     pub fn mute(&self) -> Mute {
         Mute(Arc::clone(self.socket.inner()))
     }
@@ -83,34 +80,31 @@ impl Monitor {
     }
 }
 
-/// Suspends a [`Monitor`]. While anyone listens, the kernel builds an event for each element before a filter can
-/// discard it, and that takes longer than adding the element.
+/// Suspends a [`Monitor`] during a large load. While anyone is subscribed, the kernel builds an event for each
+/// added element before a socket filter can discard it, which takes longer than adding the element.
 pub struct Mute(Arc<netlink_sys::Socket>);
 
 impl Mute {
-    /// Does `work` with the monitor suspended. Also returns whether anyone else committed meanwhile, unheard.
+    /// Runs `work` with the monitor suspended. Also returns whether another process committed meanwhile, since the
+    /// monitor has missed that.
     pub fn during<T>(
         &self,
         connection: &mut Connection,
         work: impl FnOnce(&mut Connection) -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         let before = connection.foreign_generation()?;
-        self.0
-            .drop_membership(NFTABLES_GROUP)
-            .map_err(errno)
-            .map_err(Error::during("suspend nftables events"))?;
+        let suspended = self.0.drop_membership(NFTABLES_GROUP).map_err(errno);
+        suspended.map_err(Error::during("suspend nftables events"))?;
         let outcome = work(connection);
-        self.0
-            .add_membership(NFTABLES_GROUP)
-            .map_err(errno)
-            .map_err(Error::during("resume nftables events"))?;
+        let resumed = self.0.add_membership(NFTABLES_GROUP).map_err(errno);
+        resumed.map_err(Error::during("resume nftables events"))?;
         Ok((outcome?, connection.foreign_generation()? != before))
     }
 }
 
 /// A transaction whose events are arriving. The last one names the process.
 #[derive(Default)]
-pub(super) struct Pending {
+pub(crate) struct Pending {
     tables: HashSet<Table>,
     bridge_tables: HashSet<String>,
     chains: HashSet<String>,
@@ -137,13 +131,14 @@ impl Pending {
     }
 }
 
-/// A socket filter that discards these authors' events in the kernel, so they neither wake us nor fill the queue.
-fn filter_out(authors: &[Author]) -> Vec<SockFilter> {
+/// A classic BPF program that discards these connections' events in the kernel, so that they neither wake the
+/// monitor nor fill its queue.
+fn filter_out(authors: &[PortId]) -> Vec<SockFilter> {
     let (load_word, jump_if_equal, finish) = (0x20, 0x15, 0x06);
     let author_offset = 12;
     let mut program = vec![SockFilter::new(load_word, 0, 0, author_offset)];
-    for Author(port) in authors {
-        // The filter loads in network order what the header holds in the machine's.
+    for PortId(port) in authors {
+        // BPF loads a word in network byte order, but the netlink header holds the port id in host order.
         program
             .extend([SockFilter::new(jump_if_equal, 0, 1, port.to_be()), SockFilter::new(finish, 0, 0, 0)]);
     }

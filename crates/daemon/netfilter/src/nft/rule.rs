@@ -1,103 +1,16 @@
-//! Rules, and their text.
+//! Rules, their statements, and the `nft` text of both.
 
-use std::fmt::{self, Display, Formatter};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
 use super::Set;
-use super::compile::{compile, fingerprint};
-use crate::iptables::Extension;
-use crate::wire::{Attributes, Writer};
+use super::field::{Field, Side, ending_in, key_text};
+use crate::xt::Extension;
 use crate::{Family, Protocol};
 
-/// One end of a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Side {
-    Source,
-    Destination,
-}
-
-impl Side {
-    /// Where the address starts in the IP header.
-    pub fn header_offset(self, family: Family) -> u8 {
-        match self {
-            Self::Source => family.choose(12, 8),
-            Self::Destination => family.choose(16, 24),
-        }
-    }
-}
-
-impl Display for Side {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Source { "saddr" } else { "daddr" })
-    }
-}
-
-/// One part of the key with which a packet is looked up in a set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
-    /// An address of the packet.
-    Address(Side),
-    /// The first address of the source's network with this prefix length.
-    SourceNetworkStart(u8),
-    /// The last address of the source's network with this prefix length.
-    SourceNetworkEnd(u8),
-    /// The transport protocol.
-    Protocol,
-    /// The destination port.
-    Port,
-    /// The source port.
-    SourcePort,
-    /// A random number below this one.
-    Random(u32),
-    /// This number. A key cannot hold a literal, so it is written as a random choice among one.
-    Constant(u32),
-    /// The byte at this offset in the IP header.
-    HeaderByte(u8),
-}
-
-impl Field {
-    /// The bytes that it takes in a key, where each field is padded to a multiple of four.
-    pub(super) fn padded_len(self, family: Family) -> usize {
-        match self {
-            Self::Address(_) | Self::SourceNetworkStart(_) | Self::SourceNetworkEnd(_) => {
-                family.address_len()
-            }
-            _ => 4,
-        }
-    }
-}
-
-/// A network with this prefix length, for its masks.
-pub(super) fn masks(family: Family, prefix_len: u8) -> IpNet {
-    let zero = family.choose([0u8; 4].into(), [0u8; 16].into());
-    IpNet::new(zero, prefix_len).unwrap_or_else(|_| IpNet::from(zero))
-}
-
-/// The address whose bytes are all zero but for the last.
-pub(super) fn ending_in(family: Family, byte: u8) -> IpAddr {
-    family.choose(Ipv4Addr::from_bits(byte.into()).into(), Ipv6Addr::from_bits(byte.into()).into())
-}
-
-pub(super) fn key_text(family: Family, key: &[Field]) -> String {
-    let text = |field: &Field| match *field {
-        Field::Address(side) => format!("{family} {side}"),
-        Field::SourceNetworkStart(len) => format!("{family} saddr & {}", masks(family, len).netmask()),
-        Field::SourceNetworkEnd(len) => format!("{family} saddr | {}", masks(family, len).hostmask()),
-        Field::Protocol => "meta l4proto".to_owned(),
-        Field::Port => "th dport".to_owned(),
-        Field::SourcePort => "th sport".to_owned(),
-        Field::Random(modulus) => format!("numgen random mod {modulus}"),
-        Field::Constant(value) => format!("numgen random mod 1 offset {value}"),
-        Field::HeaderByte(offset) => format!("@nh,{},8", u32::from(offset) * 8),
-    };
-    key.iter().map(text).collect::<Vec<_>>().join(" . ")
-}
-
-/// Network interfaces, by name.
+/// An interface name or name prefix, as `iifname` and `oifname` match it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     name: String,
@@ -105,22 +18,17 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// The interface with this name or, with `is_prefix`, all whose name starts so. `None` if no
-    /// interface can be called that, or `nft` would print it as something else.
+    /// The interface with this name or, with `is_prefix`, every interface whose name starts with it. `None` if the
+    /// name is not a valid interface name, or if `nft` would print it as something else.
     pub fn new(name: &str, is_prefix: bool) -> Option<Self> {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"\"\\*/:".contains(&byte);
         ((1..=15).contains(&name.len()) && name.bytes().all(is_plain))
             .then(|| Self { name: name.to_owned(), is_prefix: is_prefix && name.len() < 15 })
     }
 
-    /// Whether the interface with this name is one of them.
+    /// Whether an interface with this name matches.
     pub fn matches(&self, name: &str) -> bool {
         if self.is_prefix { name.starts_with(&self.name) } else { name == self.name }
-    }
-
-    /// Its name, unless it stands for several.
-    pub fn exact_name(&self) -> Option<&str> {
-        (!self.is_prefix).then_some(&self.name)
     }
 
     fn text(&self) -> String {
@@ -136,107 +44,107 @@ impl Interface {
     }
 }
 
-/// What connection tracking knows of a packet.
+/// A match on what conntrack knows of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlowState {
-    /// Its flow has had no reply yet.
+pub enum CtState {
+    /// `ct state new`: the connection has had no reply yet.
     New,
-    /// It belongs to a flow that has had a reply, or is an error about one.
-    Known,
-    /// It fits no flow.
+    /// `ct state established,related`: the connection has had a reply, or the packet is an error about one.
+    EstablishedOrRelated,
+    /// `ct state invalid`: the packet fits no connection.
     Invalid,
-    /// Its flow's destination was translated.
-    Translated,
+    /// `ct status dnat`: the connection's destination was translated.
+    Dnat,
 }
 
-/// A condition, which ends the rule when it fails, or an action.
+/// A match, which ends the rule if it fails, or an action. Each variant's comment gives its syntax in nft(8).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Statement {
-    /// A bridged frame holds a packet of the table's IP family.
+    /// `meta protocol ip`: a bridged frame holds a packet of the table's IP family.
     OfFamily,
-    /// The address is within the network.
+    /// `ip saddr NETWORK` or `ip daddr NETWORK`.
     Within(Side, IpNet),
-    /// The address is outside the network.
-    Outside(Side, IpNet),
-    /// Some bits of the destination address's last byte have a value.
-    EndsIn {
+    /// `ip saddr != NETWORK` or `ip daddr != NETWORK`.
+    AddrNotIn(Side, IpNet),
+    /// `ip daddr & MASK == VALUE`, on the last byte of the address.
+    DaddrBits {
         /// Which bits.
         mask: u8,
         /// Their value.
         value: u8,
     },
-    /// The address is one of this machine's.
+    /// `fib saddr type local` or `fib daddr type local`: the address is one of this machine's.
     IsLocal(Side),
-    /// The packet came in through the interface.
+    /// `iifname NAME`.
     From(Interface),
-    /// The packet came in through another interface.
+    /// `iifname != NAME`.
     NotFrom(Interface),
-    /// The packet leaves through another interface.
+    /// `oifname != NAME`.
     NotTo(Interface),
-    /// The packet came in through an interface other than loopback.
-    NotFromLoopback,
-    /// The packet leaves through an interface other than loopback.
-    NotToLoopback,
-    /// The transport protocol is this one.
+    /// `meta iiftype != loopback`.
+    IiftypeNotLoopback,
+    /// `meta oiftype != loopback`.
+    OiftypeNotLoopback,
+    /// `meta l4proto PROTOCOL`.
     Protocol(Protocol),
-    /// The destination port is this one. It must follow a [`Protocol`](Self::Protocol).
+    /// `th dport PORT`. It must follow a `meta l4proto`.
     ToPort(u16),
-    /// Likewise the source port.
+    /// `th sport PORT`. It must follow a `meta l4proto`.
     FromPort(u16),
-    /// Some of the TCP flags have a value. It must follow a [`Protocol`](Self::Protocol).
+    /// `tcp flags & MASK == VALUE`. It must follow a `meta l4proto tcp`.
     #[allow(missing_docs)]
     TcpFlags { value: u8, mask: u8 },
-    /// A reply would not leave through the interface that the packet came in by.
+    /// `fib saddr . iif oif missing`: the packet fails the reverse path check.
     FailsReversePath,
-    /// The packet's flow is in this state.
-    Flow(FlowState),
-    /// True at random, once in this many times.
-    OneIn(u32),
-    /// One of these bits is set in the packet mark.
-    Marked(u32),
-    /// These bits of the packet mark are all set or, with `false`, are not.
-    AllMarked(u32, bool),
-    /// Some bits of the connection mark have a value.
+    /// `ct state` or `ct status`.
+    Ct(CtState),
+    /// `numgen random mod N == 0`: matches one packet in N.
+    NumgenOneIn(u32),
+    /// `meta mark & BITS != 0`.
+    MetaMarkAny(u32),
+    /// `meta mark & BITS == BITS` or, with `false`, `!= BITS`.
+    MetaMarkAll(u32, bool),
+    /// `ct mark & MASK == VALUE`.
     #[allow(missing_docs)]
-    ConnectionMark { value: u32, mask: u32 },
-    /// Gives some bits of the connection mark a value.
+    CtMark { value: u32, mask: u32 },
+    /// `ct mark set ct mark & ~MASK | VALUE`.
     #[allow(missing_docs)]
-    SetConnectionMark { value: u32, mask: u32 },
-    /// The key is in the set.
-    In(Vec<Field>, &'static Set),
-    /// Sets these bits of the packet mark.
-    Mark(u32),
-    /// Clears these bits of the packet mark.
-    Unmark(u32),
-    /// Keeps the key in the set for this long from now. Fails when the set is full.
-    Remember(Vec<Field>, &'static Set, Duration),
-    /// Jumps to the chain that the map gives for the key, if any.
-    Dispatch(Vec<Field>, &'static Set),
-    /// Translates the destination to what the map gives for the key, if anything.
-    TranslateBy(Vec<Field>, &'static Set),
-    /// Translates the destination.
+    CtMarkSet { value: u32, mask: u32 },
+    /// `KEY @SET`.
+    Lookup(Vec<Field>, &'static Set),
+    /// `meta mark set meta mark | BITS`.
+    MetaMarkSet(u32),
+    /// `meta mark set meta mark & ~BITS`.
+    MetaMarkClear(u32),
+    /// `update @SET { KEY timeout DURATION }`. It ends the rule if the set is full.
+    UpdateSet(Vec<Field>, &'static Set, Duration),
+    /// `KEY vmap @MAP`. It ends the rule if the key is not in the map.
+    Vmap(Vec<Field>, &'static Set),
+    /// `dnat to KEY map @MAP`. It ends the rule if the key is not in the map.
+    DnatMap(Vec<Field>, &'static Set),
+    /// `dnat to ADDRESS:PORT`.
     Translate(SocketAddr),
-    /// Translates the source to this machine's address and a random port.
+    /// `masquerade fully-random`.
     Masquerade,
-    /// Answers that the port is unreachable.
+    /// `reject`, with ICMP port-unreachable.
     Reject,
-    /// Answers with a TCP reset. It must follow a [`Protocol`](Self::Protocol).
-    ResetTcp,
-    /// Counts the packet.
-    Count,
-    /// One of iptables' matches.
+    /// `reject with tcp reset`. It must follow a `meta l4proto tcp`.
+    RejectWithTcpReset,
+    /// `counter`.
+    Counter,
+    /// `xt match`: an iptables match extension.
     XtMatch(Extension),
-    /// One of iptables' targets.
+    /// `xt target`: an iptables target extension.
     XtTarget(Extension),
-    /// Ends the hooked chain. Those of later priorities still run.
+    /// `accept`. Base chains with a later priority still see the packet.
     Accept,
-    /// Discards the packet.
+    /// `drop`.
     Drop,
-    /// Leaves the chain.
+    /// `return`.
     Return,
-    /// Runs the chain, and goes on here if that decides nothing.
+    /// `jump CHAIN`.
     Jump(String),
-    /// Goes on in the chain.
+    /// `goto CHAIN`.
     Goto(String),
 }
 
@@ -245,8 +153,8 @@ impl Statement {
         let key = |key| key_text(family, key);
         match self {
             Self::Within(side, network) => format!("{family} {side} {network}"),
-            Self::Outside(side, network) => format!("{family} {side} != {network}"),
-            Self::EndsIn { mask, value } => {
+            Self::AddrNotIn(side, network) => format!("{family} {side} != {network}"),
+            Self::DaddrBits { mask, value } => {
                 format!("{family} daddr & {} == {}", ending_in(family, *mask), ending_in(family, *value))
             }
             Self::IsLocal(side) => format!("fib {side} type local"),
@@ -255,39 +163,39 @@ impl Statement {
             Self::NotFrom(interface) => format!("iifname != {}", interface.text()),
             Self::NotTo(interface) => format!("oifname != {}", interface.text()),
             Self::FromPort(port) => format!("th sport {port}"),
-            Self::NotFromLoopback => "meta iiftype != loopback".to_owned(),
-            Self::NotToLoopback => "meta oiftype != loopback".to_owned(),
+            Self::IiftypeNotLoopback => "meta iiftype != loopback".to_owned(),
+            Self::OiftypeNotLoopback => "meta oiftype != loopback".to_owned(),
             Self::Protocol(protocol) => format!("meta l4proto {protocol}"),
             Self::ToPort(port) => format!("th dport {port}"),
             Self::FailsReversePath => "fib saddr . iif oif missing".to_owned(),
-            Self::Flow(FlowState::New) => "ct state new".to_owned(),
-            Self::Flow(FlowState::Known) => "ct state established,related".to_owned(),
-            Self::Flow(FlowState::Invalid) => "ct state invalid".to_owned(),
-            Self::Flow(FlowState::Translated) => "ct status dnat".to_owned(),
-            Self::OneIn(count) => format!("numgen random mod {count} == 0"),
-            Self::Marked(bits) => format!("meta mark & {bits:#x} != 0"),
-            Self::In(fields, set) => format!("{} @{}", key(fields), set.name),
-            Self::Mark(bits) => format!("meta mark set meta mark | {bits:#x}"),
-            Self::Unmark(bits) => format!("meta mark set meta mark & {:#x}", !bits),
-            Self::Remember(fields, set, timeout) => {
+            Self::Ct(CtState::New) => "ct state new".to_owned(),
+            Self::Ct(CtState::EstablishedOrRelated) => "ct state established,related".to_owned(),
+            Self::Ct(CtState::Invalid) => "ct state invalid".to_owned(),
+            Self::Ct(CtState::Dnat) => "ct status dnat".to_owned(),
+            Self::NumgenOneIn(count) => format!("numgen random mod {count} == 0"),
+            Self::MetaMarkAny(bits) => format!("meta mark & {bits:#x} != 0"),
+            Self::Lookup(fields, set) => format!("{} @{}", key(fields), set.name),
+            Self::MetaMarkSet(bits) => format!("meta mark set meta mark | {bits:#x}"),
+            Self::MetaMarkClear(bits) => format!("meta mark set meta mark & {:#x}", !bits),
+            Self::UpdateSet(fields, set, timeout) => {
                 format!("update @{} {{ {} timeout {}s }}", set.name, key(fields), timeout.as_secs())
             }
-            Self::Dispatch(fields, map) => format!("{} vmap @{}", key(fields), map.name),
-            Self::TranslateBy(fields, map) => format!("dnat {family} to {} map @{}", key(fields), map.name),
+            Self::Vmap(fields, map) => format!("{} vmap @{}", key(fields), map.name),
+            Self::DnatMap(fields, map) => format!("dnat {family} to {} map @{}", key(fields), map.name),
             Self::Translate(target) => format!("dnat to {target}"),
             Self::Masquerade => "masquerade fully-random".to_owned(),
             Self::Reject => "reject".to_owned(),
-            Self::ResetTcp => "reject with tcp reset".to_owned(),
+            Self::RejectWithTcpReset => "reject with tcp reset".to_owned(),
             Self::TcpFlags { value, mask } => format!("tcp flags & {mask:#x} == {value:#x}"),
-            Self::ConnectionMark { value, mask } => format!("ct mark & {mask:#x} == {value:#x}"),
-            Self::SetConnectionMark { value: 0, mask } => format!("ct mark set ct mark & {:#x}", !mask),
-            Self::SetConnectionMark { value, mask } => {
+            Self::CtMark { value, mask } => format!("ct mark & {mask:#x} == {value:#x}"),
+            Self::CtMarkSet { value: 0, mask } => format!("ct mark set ct mark & {:#x}", !mask),
+            Self::CtMarkSet { value, mask } => {
                 format!("ct mark set ct mark & {:#x} | {value:#x}", !mask)
             }
-            Self::AllMarked(bits, are_set) => {
+            Self::MetaMarkAll(bits, are_set) => {
                 format!("meta mark & {bits:#x} {} {bits:#x}", if *are_set { "==" } else { "!=" })
             }
-            Self::Count => "counter".to_owned(),
+            Self::Counter => "counter".to_owned(),
             Self::XtMatch(extension) => format!("xt match \"{}\"", extension.name),
             Self::XtTarget(extension) => format!("xt target \"{}\"", extension.name),
             Self::Accept => "accept".to_owned(),
@@ -299,20 +207,13 @@ impl Statement {
     }
 }
 
-/// Statements that run in order until a condition fails.
+/// A rule: statements that run in order until a match fails.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule(pub Vec<Statement>);
 
 impl Rule {
-    /// The same as that of a listed rule that does just this.
-    pub(crate) fn fingerprint(&self, family: Family) -> u64 {
-        let mut expressions = Writer::default();
-        compile(family, self, &mut expressions);
-        fingerprint(Attributes(expressions.bytes()))
-    }
-
     /// The rule as `nft` reads it.
-    pub fn text(&self, family: Family) -> String {
+    pub(super) fn text(&self, family: Family) -> String {
         self.0.iter().map(|statement| statement.text(family)).collect::<Vec<_>>().join(" ")
     }
 }

@@ -1,13 +1,16 @@
-//! What the kernel holds in a table, in a form that is small and quick to compare with what it should.
+//! The listed contents of a table, stored compactly and in a form that is quick to compare with the wanted
+//! contents.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::code::{self, chain, rule};
-use super::compile::{fingerprint, read_verdict};
-use super::set::Shape;
+use super::code::{self, chain, rule, table};
+use super::element::read_comment;
+use super::expression::{Expression, fingerprint};
+use super::set::SetSpec;
 use super::{Chain, Element, Hook, Key, Set, Value};
 use crate::Family;
-use crate::wire::Attributes;
+use crate::verdict::Verdict;
+use netlink::wire::{Attributes, c_string};
 
 /// The chains of a table, by name.
 pub type Listing = BTreeMap<String, ListedChain>;
@@ -17,14 +20,14 @@ pub type Listing = BTreeMap<String, ListedChain>;
 pub struct ListedChain {
     /// The type, hook number and priority.
     hook: Option<(String, u32, i32)>,
-    /// Whether it drops the packets that no rule decides on.
+    /// Whether its policy is `drop`.
     pub drops_by_default: bool,
     /// Its rules, in order.
     pub rules: Vec<ListedRule>,
 }
 
 impl ListedChain {
-    pub(super) fn decode(listed: Attributes<'_>) -> Option<(String, Self)> {
+    pub(crate) fn decode(listed: Attributes<'_>) -> Option<(String, Self)> {
         let hook = listed.nested(chain::HOOK);
         let hook = hook.number(chain::HOOK_NUMBER).zip(hook.number(chain::HOOK_PRIORITY)).map(
             |(point, priority)| {
@@ -35,18 +38,23 @@ impl ListedChain {
         Some((listed.text(chain::NAME)?.to_owned(), Self { hook, drops_by_default, rules: Vec::new() }))
     }
 
-    /// Whether packets enter it from a hook.
-    pub fn is_hooked(&self) -> bool {
+    /// Whether it is a base chain, which packets enter from a hook.
+    pub fn is_base_chain(&self) -> bool {
         self.hook.is_some()
     }
 
-    /// Whether it is hooked just so.
+    /// Whether it is a base chain of type `nat`.
+    pub(crate) fn is_nat(&self) -> bool {
+        self.hook.as_ref().is_some_and(|(kind, ..)| kind == "nat")
+    }
+
+    /// Whether it has exactly this type, hook and priority or, for `None`, is no base chain.
     pub fn has_hook(&self, wanted: Option<Hook>) -> bool {
         let listed = self.hook.as_ref().map(|(kind, point, priority)| (kind.as_str(), *point, *priority));
         listed == wanted.map(|hook| (hook.kind.name(), hook.point as u32, hook.priority))
     }
 
-    /// Whether it does exactly what `wanted` does.
+    /// Whether it has the same hook, policy and rules as `wanted`.
     pub fn equals(&self, family: Family, wanted: &Chain) -> bool {
         let wanted_rules = wanted.rules.iter().map(|rule| rule.fingerprint(family));
         self.has_hook(wanted.hook)
@@ -55,36 +63,12 @@ impl ListedChain {
     }
 }
 
-/// What a listed rule does with a packet that it matches.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Accepts it.
-    Accept,
-    /// Drops or rejects it.
-    Discard,
-    /// Leaves the chain.
-    Return,
-    /// Jumps to this chain.
-    Jump(Box<str>),
-    /// Goes on in this chain.
-    Goto(Box<str>),
-    /// Anything else, such as marking or translating.
-    Other,
-}
-
-impl Verdict {
-    /// The chain that it leads to.
-    pub fn chain(&self) -> Option<&str> {
-        if let Self::Jump(chain) | Self::Goto(chain) = self { Some(chain) } else { None }
-    }
-}
-
 /// A rule as the kernel lists it.
 #[derive(Clone, Debug)]
 pub struct ListedRule {
-    /// The number by which it can be deleted.
+    /// The handle, by which the rule can be deleted.
     pub handle: u64,
-    /// What it does.
+    /// The rule's verdict.
     pub verdict: Verdict,
     /// The text of iptables' `comment` match.
     pub(crate) comment: Option<Box<str>>,
@@ -92,28 +76,13 @@ pub struct ListedRule {
 }
 
 impl ListedRule {
-    pub(super) fn decode(listed: Attributes<'_>) -> Option<Self> {
+    pub(crate) fn decode(listed: Attributes<'_>) -> Option<Self> {
         let expressions = listed.nested(rule::EXPRESSIONS);
-        let (immediate_value, extension_name, extension_settings) = (2, 1, 3);
         let (mut verdict, mut comment) = (Verdict::Other, None);
-        for expression in expressions.members() {
-            let arguments = expression.nested(rule::EXPRESSION_DATA);
-            match (expression.text(rule::EXPRESSION_NAME), arguments.text(extension_name)) {
-                (Some("immediate"), _) => {
-                    verdict = match read_verdict(arguments.nested(immediate_value)) {
-                        Some((code::data::ACCEPT, _)) => Verdict::Accept,
-                        Some((code::data::DROP, _)) => Verdict::Discard,
-                        Some((code::data::RETURN, _)) => Verdict::Return,
-                        Some((code::data::JUMP, Some(chain))) => Verdict::Jump(chain.into()),
-                        Some((code::data::GOTO, Some(chain))) => Verdict::Goto(chain.into()),
-                        _ => verdict,
-                    };
-                }
-                (Some("reject"), _) | (Some("target"), Some("REJECT")) => verdict = Verdict::Discard,
-                (Some("match"), Some("comment")) => {
-                    comment = arguments.text(extension_settings).map(Into::into)
-                }
-                _ => {}
+        for expression in Expression::all(expressions) {
+            verdict = expression.verdict().unwrap_or(verdict);
+            if let ("match", ("comment", text)) = (expression.name, expression.extension()) {
+                comment = Some(c_string(text).into());
             }
         }
         let handle = u64::from_be_bytes(listed.array(rule::HANDLE)?);
@@ -123,22 +92,32 @@ impl ListedRule {
 
 pub(super) struct ListedTable {
     pub comment: Option<String>,
-    pub flags: u32,
+    pub is_dormant: bool,
 }
 
-/// One table. A caller takes out what it recognises; what remains does not belong.
+impl ListedTable {
+    pub fn decode(listed: Attributes<'_>) -> Self {
+        Self {
+            comment: listed.raw(table::USER_DATA).and_then(read_comment).map(str::to_owned),
+            is_dormant: listed.number(table::FLAGS).is_some_and(|flags| flags & table::FLAG_DORMANT != 0),
+        }
+    }
+}
+
+/// The contents of one table. A caller takes out the chains and elements that it wants to keep, and deletes the
+/// rest.
 pub struct Snapshot {
     family: Family,
     table: ListedTable,
     /// Its chains.
     pub chains: Listing,
-    pub(super) shapes: BTreeMap<String, Shape>,
+    pub(super) set_specs: BTreeMap<String, SetSpec>,
     pub(super) elements: HashMap<&'static str, StoredElements>,
 }
 
 impl Snapshot {
     pub(super) fn new(family: Family, table: ListedTable, chains: Listing) -> Self {
-        Self { family, table, chains, shapes: BTreeMap::new(), elements: HashMap::new() }
+        Self { family, table, chains, set_specs: BTreeMap::new(), elements: HashMap::new() }
     }
 
     /// The table's comment.
@@ -146,27 +125,27 @@ impl Snapshot {
         self.table.comment.as_deref()
     }
 
-    /// Whether the table is switched off, so that no packet enters it.
+    /// Whether the table has the `dormant` flag, so that no packet enters it.
     pub fn is_dormant(&self) -> bool {
-        self.table.flags & 0x1 != 0
+        self.table.is_dormant
     }
 
-    /// Whether the set of that name has this definition; `None` if there is none.
+    /// Whether the table's set of that name has the same definition as `set`. `None` if there is no such set.
     pub fn defines(&self, set: &Set) -> Option<bool> {
-        self.shapes.get(&*set.kernel_name()).map(|shape| *shape == set.shape(self.family))
+        self.set_specs.get(&*set.kernel_name()).map(|spec| *spec == set.spec(self.family))
     }
 
-    /// Whether the set is missing, but is there under the name that `nft` would give it.
+    /// Whether `set` is missing but a copy that `nft -f` made of it exists. See [`Set::kernel_name`].
     pub fn has_only_a_copy_of(&self, set: &Set) -> bool {
-        self.defines(set).is_none() && self.shapes.get(set.name) == Some(&set.shape(self.family))
+        self.defines(set).is_none() && self.set_specs.get(set.name) == Some(&set.spec(self.family))
     }
 
     /// The names of its sets, apart from those that are part of a rule.
     pub fn set_names(&self) -> impl Iterator<Item = &str> {
-        self.shapes.iter().filter(|(_, shape)| !shape.is_anonymous()).map(|(name, _)| name.as_str())
+        self.set_specs.iter().filter(|(_, spec)| !spec.is_anonymous()).map(|(name, _)| name.as_str())
     }
 
-    /// The elements of one of the sets that were asked for.
+    /// The elements of a set that was passed to [`Connection::snapshot`](super::Connection::snapshot).
     pub fn elements(&mut self, set: &'static Set) -> &mut StoredElements {
         self.elements.entry(set.name).or_default()
     }
@@ -182,10 +161,10 @@ pub struct StoredElements {
 }
 
 impl StoredElements {
-    pub(super) fn push(&mut self, element: &Element) {
+    pub(crate) fn push(&mut self, element: &Element) {
         let (target, chain) = match &element.value {
             Value::None => (Key::default(), ""),
-            Value::Target(target) => (Value::target_key(*target), ""),
+            Value::AddrPort(target) => (Value::target_key(*target), ""),
             Value::Jump(chain) => (Key::default(), chain.as_str()),
         };
         self.index.push((self.packed.len() as u32, false));
@@ -197,10 +176,10 @@ impl StoredElements {
         }
     }
 
-    pub(super) fn sort(&mut self) {
+    pub(crate) fn sort(&mut self) {
         let key = |(start, _): &(u32, bool)| parts(&self.packed, *start)[0];
         self.index.sort_unstable_by(|one, other| key(one).cmp(key(other)));
-        // A dump repeats elements when the kernel resizes the set under it.
+        // A dump repeats elements if the kernel resizes the set meanwhile.
         self.index.dedup_by(|one, other| key(one) == key(other));
     }
 
@@ -232,7 +211,7 @@ fn parts(packed: &[u8], start: u32) -> [&[u8]; 4] {
 fn unpack(packed: &[u8], start: u32) -> Element {
     let [key, target, chain, comment] = parts(packed, start);
     let value = match Value::read_target(target) {
-        Some(target) => Value::Target(target),
+        Some(target) => Value::AddrPort(target),
         None if chain.is_empty() => Value::None,
         None => Value::Jump(String::from_utf8_lossy(chain).into_owned()),
     };

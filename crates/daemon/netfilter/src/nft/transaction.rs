@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Element, Key, Rule, Set, Table};
 
-/// A place on a packet's path through the kernel.
+/// A netfilter hook: a place on a packet's path through the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum HookPoint {
@@ -15,12 +15,12 @@ pub enum HookPoint {
     Postrouting = 4,
 }
 
-/// Which packets a hooked chain sees.
+/// The `type` of a base chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChainKind {
-    /// Every packet.
+    /// `filter`: sees every packet.
     Filter,
-    /// The first packet of each flow, unless an earlier chain has translated it.
+    /// `nat`: sees the first packet of each connection, unless an earlier chain has translated it.
     Nat,
 }
 
@@ -30,12 +30,12 @@ impl ChainKind {
     }
 }
 
-/// Where a chain receives packets. Those that it does not decide on are accepted.
+/// The `type`, `hook` and `priority` of a base chain. Its policy is always `accept`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hook {
-    /// Which packets.
+    /// The chain's type.
     pub kind: ChainKind,
-    /// Where.
+    /// The hook.
     pub point: HookPoint,
     /// Lower runs earlier.
     pub priority: i32,
@@ -46,13 +46,14 @@ pub struct Hook {
 pub struct Chain {
     /// Its name in the table.
     pub name: String,
-    /// Absent when only other chains lead to it.
+    /// `None` for a regular chain, which packets reach only by `jump` or `goto`.
     pub hook: Option<Hook>,
     /// Its rules, in order.
     pub rules: Vec<Rule>,
 }
 
-/// One step of a [`Transaction`]. Steps run in the order of these variants.
+/// One step of a [`Transaction`], equivalent to one or more `nft` commands. Steps run in the order of these
+/// variants.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Operation {
     /// Deletes the table, if it exists, and all that is in it.
@@ -61,17 +62,19 @@ pub enum Operation {
     AddTable(&'static str),
     /// Deletes an element, which must exist.
     DeleteElement(&'static Set, Key),
-    /// Deletes an element of a [`SetKind::Recent`](super::SetKind::Recent) set, which may have expired.
-    ForgetElement(&'static Set, Key),
+    /// Deletes an element of a [`SetKind::Dynamic`](super::SetKind::Dynamic) set if it has not expired yet, like
+    /// `destroy element`.
+    DestroyElement(&'static Set, Key),
     /// Deletes the rule with this handle from the chain.
     DeleteRule(String, u64),
     /// Deletes all the rules of a chain.
     FlushChain(String),
-    /// Deletes a hooked chain, so that it can be written with another hook.
-    Unhook(String),
+    /// Deletes a base chain early in the transaction, so that the same transaction can recreate it with another
+    /// hook.
+    DeleteBaseChain(String),
     /// Creates a set, if it does not exist.
     AddSet(&'static Set),
-    /// Creates a chain if it does not exist. One that does keeps its rules and its policy.
+    /// Creates a chain if it does not exist. An existing chain keeps its rules and its policy.
     AddChain(String, Option<Hook>),
     /// Creates a chain, or replaces the rules of one that has the same hook.
     WriteChain(Chain),
@@ -82,22 +85,22 @@ pub enum Operation {
     AddElement(&'static Set, Element),
     /// Deletes a set, to which no remaining rule may refer.
     DeleteSet(String),
-    /// Deletes a chain, to which nothing that remains may lead.
+    /// Flushes and deletes a chain. No remaining rule or element may jump to it.
     DeleteChain(String),
     /// Deletes these chains and the table, or fails with `EBUSY` if anything else is in it.
     DeleteEmptyTable(Vec<String>),
 }
 
 impl Operation {
-    /// The place among the steps. It also brings the elements of one set together, to share a message.
+    /// The sort key of the step. Including the set's name groups its elements, so that they can share a message.
     fn order(&self) -> (u8, &'static str) {
         match self {
             Self::DeleteTable => (0, ""),
             Self::AddTable(_) => (1, ""),
             Self::DeleteElement(set, _) => (2, set.name),
-            Self::ForgetElement(set, _) => (3, set.name),
+            Self::DestroyElement(set, _) => (3, set.name),
             Self::DeleteRule(..) | Self::FlushChain(_) => (4, ""),
-            Self::Unhook(_) => (5, ""),
+            Self::DeleteBaseChain(_) => (5, ""),
             Self::AddSet(_) | Self::AddChain(..) => (6, ""),
             Self::WriteChain(_) => (7, ""),
             Self::InsertRule { .. } => (8, ""),
@@ -107,12 +110,12 @@ impl Operation {
         }
     }
 
-    /// About how many bytes it takes to send, which is also a measure of its time in the kernel.
-    pub fn weight(&self) -> usize {
+    /// Roughly how many bytes the step takes to send, which is also a measure of its time in the kernel.
+    fn size(&self) -> usize {
         match self {
             Self::AddElement(_, element) => element.encoded_len(),
             Self::DeleteElement(_, key) => 12 + key.bytes().len(),
-            Self::ForgetElement(_, key) => 36 + 2 * key.bytes().len(),
+            Self::DestroyElement(_, key) => 36 + 2 * key.bytes().len(),
             Self::WriteChain(chain) => {
                 200 + chain.rules.iter().map(|rule| 150 + 150 * rule.0.len()).sum::<usize>()
             }
@@ -120,7 +123,8 @@ impl Operation {
         }
     }
 
-    /// Chains may lead to each other, so all are created before any is filled, and emptied before any is deleted.
+    /// The text of the first pass over a run of chains. They may jump to each other, so all are created before any
+    /// gets rules, and all are flushed before any is deleted.
     fn preparation(&self, table: &Table) -> Option<String> {
         match self {
             Self::WriteChain(Chain { name, hook, .. }) => {
@@ -142,9 +146,11 @@ impl Operation {
             Self::AddTable("") => vec![format!("add table {table}")],
             Self::AddTable(comment) => vec![format!("add table {table} {{ comment \"{comment}\"; }}")],
             Self::DeleteElement(set, key) => vec![delete(set, key)],
-            Self::ForgetElement(set, key) => vec![add(set, key.text(family, set)), delete(set, key)],
+            Self::DestroyElement(set, key) => vec![add(set, key.text(family, set)), delete(set, key)],
             Self::DeleteRule(chain, handle) => vec![format!("delete rule {table} {chain} handle {handle}")],
-            Self::Unhook(chain) | Self::DeleteChain(chain) => vec![format!("delete chain {table} {chain}")],
+            Self::DeleteBaseChain(chain) | Self::DeleteChain(chain) => {
+                vec![format!("delete chain {table} {chain}")]
+            }
             Self::AddSet(set) => {
                 vec![format!("add {} {table} {} {{ {} }}", set.keyword(), set.name, set.definition(family))]
             }
@@ -180,12 +186,12 @@ fn declaration(table: &Table, chain: &str, hook: Option<Hook>, policy: &str) -> 
 
 /// Changes that the kernel makes all at once or not at all.
 ///
-/// The order in which they are pushed does not matter: what is replaced goes before what replaces it,
-/// and what is referred to exists before the reference.
+/// Steps may be pushed in any order. They are sorted so that an old object is deleted before its replacement is
+/// added, and an object is created before anything refers to it.
 #[derive(Clone, Debug, Default)]
 pub struct Transaction {
     tables: Vec<(Table, Vec<Operation>)>,
-    weight: usize,
+    size: usize,
 }
 
 impl Transaction {
@@ -198,7 +204,7 @@ impl Transaction {
 
     /// Adds a step.
     pub fn push(&mut self, table: &Table, operation: Operation) {
-        self.weight += operation.weight();
+        self.size += operation.size();
         match self.tables.iter_mut().find(|(known, _)| known == table) {
             Some((_, operations)) => operations.push(operation),
             None => self.tables.push((table.clone(), vec![operation])),
@@ -213,7 +219,7 @@ impl Transaction {
                 None => self.tables.push((table, operations)),
             }
         }
-        self.weight += other.weight;
+        self.size += other.size;
     }
 
     /// The number of steps.
@@ -226,16 +232,16 @@ impl Transaction {
         self.tables.is_empty()
     }
 
-    /// The sum of its steps' [`Operation::weight`].
-    pub fn weight(&self) -> usize {
-        self.weight
+    /// Roughly how many bytes the transaction takes to send.
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     /// Each table with its steps, in the order in which they run.
     pub fn steps(&self) -> impl Iterator<Item = (&Table, Vec<&Operation>)> {
         self.tables.iter().map(|(table, operations)| {
             let mut steps: Vec<_> = operations.iter().collect();
-            // A map may lead to a chain, so sets go first.
+            // A verdict map may refer to a chain, so delete sets before chains.
             steps.sort_by_key(|step| (step.order(), matches!(step, Operation::DeleteChain(_))));
             (table, steps)
         })

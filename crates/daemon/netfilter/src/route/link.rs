@@ -1,4 +1,4 @@
-//! Links and their addresses, here or in a namespace that a link leads to.
+//! Links and their addresses, in this network namespace or in one that a link leads to.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -7,43 +7,43 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Routing;
-use crate::wire::{DUMP, Message, Writer, read_address};
 use crate::{Error, Family};
+use netlink::wire::{DUMP, Header, Message, Writer, read_address};
 
 const GET_LINK: u16 = 18;
 const GET_ADDRESS: u16 = 22;
 const ETHERNET: u16 = 1;
 const GLOBAL_SCOPE: u8 = 0;
 
-/// The number by which this namespace knows another. It is used again once that is gone.
+/// The id (nsid) that this network namespace has for another. The kernel reuses it once that namespace is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NamespaceId(u32);
 
 /// A network interface.
 #[derive(Clone, Debug)]
 pub struct Link {
-    /// Unique in its namespace at any one time.
+    /// The interface index, which is unique in its namespace at any one time.
     pub index: u32,
     /// Its name.
     pub name: String,
-    /// Such as `veth` or `bridge`. Hardware and loopback have none.
+    /// The link type, such as `veth` or `bridge`. Hardware and loopback have none.
     pub kind: Option<String>,
     /// Whether it carries Ethernet frames.
     pub is_ethernet: bool,
     /// The index of the bridge or bond that it is a port of.
     pub master: Option<u32>,
-    /// The namespace and index of its other end, or of the link that it rests on, if that is in another namespace.
+    /// The namespace and index of the veth peer or parent link, if that is in another namespace.
     pub peer: Option<(NamespaceId, u32)>,
 }
 
 impl Link {
-    pub(super) fn decode(message: &Message<'_>) -> Option<Self> {
+    pub(crate) fn decode(message: &Message<'_>) -> Option<Self> {
         let (name, peer, master, info, info_kind, peer_namespace) = (3, 5, 10, 18, 1, 37);
         let (fixed, attributes) = message.split::<16>()?;
         let namespace = attributes.native(peer_namespace).filter(|id| id.cast_signed() >= 0);
         Some(Self {
             index: u32::from_ne_bytes(*fixed[4..].first_chunk()?),
-            name: crate::forward::c_text(attributes.raw(name)?),
+            name: netlink::wire::c_string(attributes.raw(name)?),
             kind: attributes.nested(info).text(info_kind).map(str::to_owned),
             is_ethernet: u16::from_ne_bytes([fixed[2], fixed[3]]) == ETHERNET,
             master: attributes.native(master),
@@ -59,14 +59,14 @@ pub struct Address {
     pub link: u32,
     /// The address itself.
     pub ip: IpAddr,
-    /// Whether it is valid beyond the link.
+    /// Whether the address has global scope.
     pub is_global: bool,
     /// When it was added, in hundredths of a second since the machine started. It wraps after 497 days.
     pub added: u32,
 }
 
 impl Address {
-    pub(super) fn decode(message: &Message<'_>) -> Option<Self> {
+    pub(crate) fn decode(message: &Message<'_>) -> Option<Self> {
         let (address, local, times) = (1, 2, 6);
         let (fixed, attributes) = message.split::<8>()?;
         Some(Self {
@@ -77,11 +77,12 @@ impl Address {
         })
     }
 
-    /// How long ago it was added. The kernel's count starts a little after the clock, which adds under a second.
+    /// How long ago the address was added. This may be up to a second too high, because the kernel's tick count
+    /// starts a little after the monotonic clock.
     pub fn age(&self) -> Duration {
         let now = clock_gettime(ClockId::Monotonic);
         let hundredths = (now.tv_sec * 100 + now.tv_nsec / 10_000_000) as u32;
-        // A stamp that is a moment ahead of the clock is not 497 days old.
+        // A timestamp that is slightly ahead of the clock must not wrap around to an age of 497 days.
         let slack = 100;
         let age = hundredths.wrapping_add(slack).wrapping_sub(self.added).saturating_sub(slack);
         Duration::from_millis(10 * u64::from(age))
@@ -94,7 +95,7 @@ impl Routing {
         Ok(self.list_links(Some(index), None)?.pop())
     }
 
-    /// The links of this namespace, or of another. One that is gone has none.
+    /// The links of this namespace, or of another. Empty if that namespace is gone.
     pub fn links(&mut self, namespace: Option<NamespaceId>) -> Result<Vec<Link>, Error> {
         self.list_links(None, namespace)
     }
@@ -109,25 +110,25 @@ impl Routing {
             }
         };
         let (flags, mut links) = (if index.is_some() { 0 } else { DUMP }, Vec::new());
-        match self.ask((GET_LINK, flags), fixed.as_flattened(), select, |it| links.extend(Link::decode(it))) {
+        let header = Header::new(GET_LINK, flags, fixed.as_flattened());
+        match self.socket.request(header, select, |it| links.extend(Link::decode(it))) {
             Ok(()) | Err(Errno::NODEV) => Ok(links),
             Err(Errno::INVAL) if namespace.is_some() => Ok(links),
             Err(errno) => Err(Error { action: "list network interfaces".to_owned(), errno }),
         }
     }
 
-    /// The addresses in another namespace. One that is gone has none.
+    /// The addresses in another namespace. Empty if that namespace is gone.
     pub fn addresses(&mut self, NamespaceId(id): NamespaceId, family: Family) -> Result<Vec<Address>, Error> {
         let (target, mut addresses) = (10, Vec::new());
         let select = |request: &mut Writer| _ = request.raw(target, &id.to_ne_bytes());
         // A kernel without IPv6 answers with the addresses of every family.
         let read =
             |it: &Message<'_>| addresses.extend(Address::decode(it).filter(|it| Family::of(it.ip) == family));
-        match self.ask((GET_ADDRESS, DUMP), &[family.number(), 0, 0, 0, 0, 0, 0, 0], select, read) {
+        let ifaddrmsg = [family.number(), 0, 0, 0, 0, 0, 0, 0];
+        match self.socket.request(Header::new(GET_ADDRESS, DUMP, &ifaddrmsg), select, read) {
             Ok(()) | Err(Errno::INVAL) => Ok(addresses),
-            Err(errno) => {
-                Err(Error { action: "list the addresses in another network namespace".to_owned(), errno })
-            }
+            Err(errno) => Err(Error::during("list the addresses in another network namespace")(errno)),
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Hears that links, routes or rules have changed.
+//! Receives events about changes to links, routes and routing rules.
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use crate::Error;
-use crate::socket::{Socket, errno};
+use netlink::{Socket, errno};
 
 /// A kind of change.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +15,7 @@ pub enum Topic {
     Rules,
 }
 
-/// A subscription. The kernel queues an event before the change that it tells of returns to its author.
+/// A subscription to rtnetlink events. The kernel queues an event before the request that caused it returns.
 pub struct Monitor(Socket);
 
 impl Monitor {
@@ -27,28 +27,31 @@ impl Monitor {
             Topic::Rules => &[8, 19],
         };
         let open = || {
-            let socket = Socket::open_for(netlink_sys::protocols::NETLINK_ROUTE)?;
-            topics
-                .iter()
-                .flat_map(groups)
-                .try_for_each(|it| socket.inner().add_membership(*it))
-                .map_err(errno)?;
+            let socket = Socket::route()?;
+            for group in topics.iter().flat_map(groups) {
+                socket.inner().add_membership(*group).map_err(errno)?;
+            }
             Ok(Self(socket))
         };
         open().map_err(Error::during("subscribe to routing events"))
     }
 
     /// Whether anything may have changed since the last call. It does not wait.
+    pub fn has_events(&mut self) -> bool {
+        let mut has_events = false;
+        self.0.drain(|_| has_events = true).is_err() || has_events
+    }
+
+    #[doc(hidden)] // TEMPORARY: now has_events
     pub fn has_news(&mut self) -> bool {
-        let mut has_news = false;
-        self.0.drain(|_| has_news = true).is_err() || has_news
+        self.has_events()
     }
 
     /// Waits until something may have changed.
     pub fn wait(&mut self) -> Result<(), Error> {
         match self.0.receive(RecvFlags::empty()).map(drop) {
             Ok(()) | Err(Errno::NOBUFS | Errno::MSGSIZE) => {
-                self.has_news();
+                self.has_events();
                 Ok(())
             }
             Err(errno) => Err(Error::during("read routing events")(errno)),

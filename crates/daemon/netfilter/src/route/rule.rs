@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use rustix::io::Errno;
 
 use super::Routing;
-use crate::wire::{CREATE, DUMP, EXCLUSIVE, Message, Writer, address_bytes, read_address};
 use crate::{Error, Family, Protocol};
+use netlink::wire::{CREATE, DUMP, EXCLUSIVE, Header, Message, Writer, address_bytes, read_address};
 
 const NEW: u16 = 32;
 const DELETE: u16 = 33;
@@ -24,38 +24,38 @@ const PORTS: u16 = 24;
 const GOTO: u8 = 2;
 const NOP: u8 = 3;
 const PROHIBIT: u8 = 8;
-/// systemd-networkd removes every rule that it did not write, unless it has this origin.
+/// `RTPROT_KERNEL`. systemd-networkd removes every rule that it did not write, unless it has this protocol.
 const KERNEL: u8 = 2;
 
 /// What a rule does with a packet that it matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Goes on at the first rule with this priority. While there is none, the rule is ignored.
+    /// `goto`: continue at the first rule with this priority. While there is none, the rule is ignored.
     Goto(u32),
-    /// Nothing.
+    /// `nop`: do nothing.
     Nop,
-    /// Refuses it.
+    /// `prohibit`: reject the packet.
     Prohibit,
 }
 
-/// A rule whose origin is given as `kernel`. Displays as the arguments of `ip rule add`.
+/// A routing rule with `protocol kernel`. It displays as the arguments of `ip rule add`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     /// Lower runs earlier.
     pub priority: u32,
     /// The packet's destination.
     pub destination: IpAddr,
-    /// The TCP port that it must be bound for.
+    /// The TCP destination port to match, if any.
     pub port: Option<u16>,
-    /// The interface that it must come by. `lo` stands for this machine's own packets.
+    /// The input interface to match, if any. `lo` matches this machine's own packets.
     pub input: Option<String>,
-    /// What is done then.
+    /// What to do with a matching packet.
     pub action: Action,
 }
 
 impl Rule {
-    /// Nothing for a rule of any other form.
-    pub(super) fn decode(message: &Message<'_>) -> Option<Self> {
+    /// Returns `None` for a rule that this type cannot represent.
+    pub(crate) fn decode(message: &Message<'_>) -> Option<Self> {
         let (fixed, attributes) = message.split::<12>()?;
         let destination = read_address(attributes.raw(DESTINATION)?)?;
         let action = match fixed[7] {
@@ -78,9 +78,8 @@ impl Rule {
     }
 
     fn encode(&self, request: &mut Writer) {
-        let (address, len) = address_bytes(self.destination);
         request
-            .raw(DESTINATION, &address[..len])
+            .raw(DESTINATION, &address_bytes(self.destination))
             .raw(PRIORITY, &self.priority.to_ne_bytes())
             .raw(ORIGIN, &[KERNEL]);
         if let Some(port) = self.port {
@@ -113,7 +112,8 @@ impl Routing {
     /// The rules of both families that have the form of a [`Rule`], each family's in order.
     pub fn rules(&mut self) -> Result<Vec<Rule>, Error> {
         let mut rules = Vec::new();
-        let outcome = self.ask((GET, DUMP), &[0; 12], |_| {}, |listed| rules.extend(Rule::decode(listed)));
+        let read = |listed: &Message<'_>| rules.extend(Rule::decode(listed));
+        let outcome = self.socket.request(Header::new(GET, DUMP, &[0; 12]), |_| {}, read);
         outcome.map(|()| rules).map_err(Error::during("list the routing rules"))
     }
 
@@ -133,7 +133,7 @@ impl Routing {
         }
     }
 
-    fn change_rule(&mut self, request: (u16, u16), rule: &Rule) -> Result<(), Errno> {
+    fn change_rule(&mut self, (kind, flags): (u16, u16), rule: &Rule) -> Result<(), Errno> {
         let (family, mut fixed) = (Family::of(rule.destination), [0; 12]);
         (fixed[0], fixed[1]) = (family.number(), 8 * family.address_len() as u8);
         fixed[7] = match rule.action {
@@ -141,6 +141,6 @@ impl Routing {
             Action::Nop => NOP,
             Action::Prohibit => PROHIBIT,
         };
-        self.ask(request, &fixed, |request| rule.encode(request), |_| {})
+        self.socket.request(Header::new(kind, flags, &fixed), |request| rule.encode(request), |_| {})
     }
 }

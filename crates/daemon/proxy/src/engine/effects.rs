@@ -1,53 +1,63 @@
-//! What a sync brings about besides rules: clean-up, health-check ports and Events.
+//! The side effects of a sync: conntrack clean-up, health-check ports, Events and metrics.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
+use host::shared::Settings;
+use proxy_config::Config;
 use routing::{Frontend, HealthCheck, Notice, Router, ServiceName, Update};
 
+use crate::cleaner::{Cleaner, Work};
 use crate::events::Recorder;
-use crate::janitor::{Janitor, Work};
+use crate::metrics::Unserved;
 use crate::web::HealthPorts;
 
-/// One Service can have a conflict on every port. The first few say enough.
+/// The most notices reported for one Service. It could have a conflict on every port, and the first few say enough.
 const MAX_NOTICES: usize = 3;
 
-/// Gathers effects as updates pass, and releases them once the kernel has the rules.
+/// Collects the side effects of each update, and carries them out once the kernel has the rules.
 pub struct Effects {
-    janitor: Janitor,
+    cleaner: Arc<Cleaner>,
     health_ports: HealthPorts,
     events: Recorder,
+    /// The UDP frontends that may have stale conntrack entries.
     stale: HashSet<Frontend>,
+    /// The health-check ports of the Services that changed.
     checks: HashMap<ServiceName, Vec<HealthCheck>>,
-    /// What each Service has been told, or is about to be.
+    /// Each Service's current notices, kept so that each is reported only once.
     notices: HashMap<ServiceName, Vec<Notice>>,
-    untold: Vec<(ServiceName, Notice)>,
-    /// For each Service that has any, how many internal and external frontends of IPv4 and IPv6 lack local endpoints.
+    unreported: Vec<(ServiceName, Notice)>,
+    /// The counts of each Service that has any port without a local endpoint under a Local policy.
     unserved: HashMap<ServiceName, Unserved>,
+    /// The sum of `unserved`.
     pub unserved_total: Unserved,
+    /// For each pending slice change, when its cause happened and whether it is for IPv6.
+    pub triggers: Vec<(jiff::Timestamp, bool)>,
+    /// What [`Self::new_shared_settings`] last returned.
+    shared_settings: Option<Settings>,
 }
 
-/// Counts of Service ports with a Local policy and no local endpoint: by family, then internal and external.
-pub type Unserved = [[i64; 2]; 2];
-
 impl Effects {
-    pub fn new(janitor: Janitor, health_ports: HealthPorts, events: Recorder) -> Self {
+    pub fn new(cleaner: Arc<Cleaner>, health_ports: HealthPorts, events: Recorder) -> Self {
         Self {
-            janitor,
+            cleaner,
             health_ports,
             events,
             stale: HashSet::new(),
             checks: HashMap::new(),
             notices: HashMap::new(),
-            untold: Vec::new(),
+            unreported: Vec::new(),
             unserved: HashMap::new(),
             unserved_total: Unserved::default(),
+            triggers: Vec::new(),
+            shared_settings: None,
         }
     }
 
     pub fn note(&mut self, update: &Update) {
         let service = &update.service;
         for (frontend, route) in &update.routes {
-            if self.janitor.note_route(*frontend, route.as_ref()) {
+            if self.cleaner.note_route(*frontend, route.as_ref()) {
                 self.stale.insert(*frontend);
             }
         }
@@ -57,10 +67,11 @@ impl Effects {
         {
             self.checks.insert(service.clone(), update.health_checks.clone());
         }
-        let (told, notices) =
+        let (reported, notices) =
             (self.notices.remove(service).unwrap_or_default(), update.notices.iter().take(MAX_NOTICES));
-        self.untold
-            .extend(notices.clone().filter(|it| !told.contains(it)).map(|it| (service.clone(), it.clone())));
+        self.unreported.extend(
+            notices.clone().filter(|it| !reported.contains(it)).map(|it| (service.clone(), it.clone())),
+        );
         if !update.notices.is_empty() {
             self.notices.insert(service.clone(), notices.cloned().collect());
         }
@@ -68,46 +79,41 @@ impl Effects {
     }
 
     fn count_unserved(&mut self, update: &Update) {
-        let (old, new) =
-            (self.unserved.remove(&update.service).unwrap_or_default(), update.without_local_endpoints);
-        let new = new.map(|family| family.map(i64::from));
-        for (total, change) in self
-            .unserved_total
-            .as_flattened_mut()
-            .iter_mut()
-            .zip(new.as_flattened().iter().zip(old.as_flattened()))
-        {
-            *total += change.0 - change.1;
+        let old = self.unserved.remove(&update.service).unwrap_or_default();
+        let new = update.without_local_endpoints.map(|family| family.map(i64::from));
+        for (index, total) in self.unserved_total.as_flattened_mut().iter_mut().enumerate() {
+            *total += new.as_flattened()[index] - old.as_flattened()[index];
         }
         if new != Unserved::default() {
             self.unserved.insert(update.service.clone(), new);
         }
     }
 
-    /// After a reconciliation or a change of layout, any flow may be stale.
-    pub fn doubt_all_flows(&mut self, vanished: Vec<Frontend>) {
-        self.stale.extend(self.janitor.frontends().into_iter().chain(vanished));
+    /// Has the flows of every UDP frontend and of `removed_udp` checked. After a full sync or a new layout, any may
+    /// be stale.
+    pub fn recheck_all_flows(&mut self, removed_udp: Vec<Frontend>) {
+        self.stale.extend(self.cleaner.frontends().into_iter().chain(removed_udp));
     }
 
-    /// Returns whether the health-check ports changed.
+    /// Carries out the collected effects. Returns whether the set of health-check ports changed.
     pub fn release(&mut self, router: &Router, work: Work) -> bool {
-        self.janitor.request(Work { frontends: std::mem::take(&mut self.stale), ..work });
-        for (service, notice) in std::mem::take(&mut self.untold) {
+        self.cleaner.request(Work { frontends: std::mem::take(&mut self.stale), ..work });
+        for (service, notice) in std::mem::take(&mut self.unreported) {
             self.warn(router, &service, notice.reason(), &notice.to_string());
         }
         self.health_ports.update(std::mem::take(&mut self.checks))
     }
 
-    pub fn health_ports(&self) -> [BTreeSet<u16>; 2] {
-        self.health_ports.numbers()
+    /// The settings for the shared rules, if they have changed since the last call.
+    pub fn new_shared_settings(&mut self, config: &Config, can_reject: bool) -> Option<Settings> {
+        let health_ports = Some(self.health_ports.numbers());
+        let new = Some(Settings { health_ports, ..Settings::new(config, can_reject) });
+        if std::mem::replace(&mut self.shared_settings, new.clone()) == new { None } else { new }
     }
 
+    /// Logs a warning about a Service, and posts it as an Event.
     pub fn warn(&self, router: &Router, service: &ServiceName, reason: &str, note: &str) {
-        self.events.warn_of_service(
-            service,
-            router.service(service).map_or("", routing::Service::uid),
-            reason,
-            note,
-        );
+        let uid = router.service(service).map_or("", routing::Service::uid);
+        self.events.warn_of_service(service, uid, reason, note);
     }
 }

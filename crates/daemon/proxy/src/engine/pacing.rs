@@ -1,77 +1,82 @@
-//! Keeps a stream of changes from starving other users of nftables.
+//! Keeps a stream of changes from starving other readers of nftables.
 //!
-//! Every commit, to any table, makes `nft` and iptables-nft start their reading again. So while changes keep coming,
-//! the next one waits for any process that seems to be reading. A change after a quiet second never waits.
+//! Every commit, to any table, makes `nft` and iptables-nft restart their reading. So while changes keep coming,
+//! the next commit waits for any process that seems to be reading. A change after a second without commits never
+//! waits.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use netfilter::peers::Peer;
 
-/// kube-proxy's usual `minSyncPeriod`, and so the quiet that its neighbours can count on.
+/// kube-proxy's usual `minSyncPeriod`, and so the time without commits that other programs are used to.
 const QUIET: Duration = Duration::from_secs(1);
-/// The quiet that one socket gets each time that it needs some. After the last it must wait for [`REST`].
-const TURNS: [Duration; 4] = [QUIET, QUIET, Duration::from_secs(2), Duration::from_secs(4)];
-const REST: Duration = Duration::from_secs(10);
-/// How often to look whether the readers have finished.
+/// The lengths of the successive quiet periods that one socket gets. After the last, it gets no more for
+/// [`COOLDOWN`].
+const QUIET_PERIODS: [Duration; 4] = [QUIET, QUIET, Duration::from_secs(2), Duration::from_secs(4)];
+const COOLDOWN: Duration = Duration::from_secs(10);
+/// How often to check whether the readers have finished.
 pub const RECHECK: Duration = Duration::from_millis(10);
 
-/// What we know of another process's socket.
+/// The state of another process's netfilter socket.
 #[derive(Clone, Copy)]
-struct History {
-    /// How many of [`TURNS`] it has had.
-    turns: usize,
-    last_turn: Instant,
-    /// The end of the quiet that it is having now.
+struct Reader {
+    /// How many of [`QUIET_PERIODS`] it has had.
+    periods_used: usize,
+    last_period: Instant,
+    /// The end of its current quiet period, if it is in one.
     until: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Pacer {
     last_commit: Option<Instant>,
-    sockets: HashMap<u64, History>,
+    sockets: HashMap<u64, Reader>,
 }
 
 impl Pacer {
-    /// The sockets that are open before any change belong to daemons.
+    /// The sockets in `peers` are open before any change, so they are assumed to belong to daemons.
     pub fn new(now: Instant, peers: &[Peer]) -> Self {
-        let daemon = History { turns: 1, last_turn: now, until: None };
+        let daemon = Reader { periods_used: 1, last_period: now, until: None };
         Self { last_commit: None, sockets: peers.iter().map(|peer| (peer.inode, daemon)).collect() }
     }
 
     pub fn note_commit(&mut self, now: Instant) {
         self.last_commit = Some(now);
-        self.sockets.values_mut().for_each(|history| history.until = None);
+        self.sockets.values_mut().for_each(|reader| reader.until = None);
     }
 
-    /// Whether a change should wait, and be asked about again after [`RECHECK`].
+    /// Whether a commit should wait. If so, ask again after [`RECHECK`].
     ///
-    /// A new socket is taken for a command that reads. One that is still open after a quiet second belongs to a
-    /// daemon, and counts only when it is seen in the middle of a listing.
+    /// A new socket is assumed to be a command that is reading. One that is still open after its first quiet period
+    /// belongs to a daemon, and gets another only when it is seen in the middle of a dump.
     pub fn must_wait(&mut self, now: Instant, peers: impl FnOnce() -> Vec<Peer>) -> bool {
         let Some(last_commit) = self.last_commit else { return false };
-        let is_due = |history: &History| history.until.is_some_and(|until| now < until);
+        let is_waiting_for = |reader: &Reader| reader.until.is_some_and(|until| now < until);
         let is_churning = now < last_commit + QUIET;
-        if !is_churning && !self.sockets.values().any(is_due) {
+        if !is_churning && !self.sockets.values().any(is_waiting_for) {
             return false;
         }
         let peers = peers();
         self.sockets.retain(|inode, _| peers.iter().any(|peer| peer.inode == *inode));
         for peer in peers.iter().filter(|_| is_churning) {
-            let new = History { turns: 0, last_turn: now, until: None };
-            let history = self.sockets.entry(peer.inode).or_insert(new);
-            if history.last_turn + REST < now {
-                history.turns = history.turns.min(1);
+            let new = Reader { periods_used: 0, last_period: now, until: None };
+            let reader = self.sockets.entry(peer.inode).or_insert(new);
+            if reader.last_period + COOLDOWN < now {
+                reader.periods_used = reader.periods_used.min(1);
             }
-            if let Some(turn) = TURNS.get(history.turns)
-                && history.until.is_none()
-                && (history.turns == 0 || peer.is_listing)
+            if let Some(period) = QUIET_PERIODS.get(reader.periods_used)
+                && reader.until.is_none()
+                && (reader.periods_used == 0 || peer.is_listing)
             {
-                *history =
-                    History { turns: history.turns + 1, last_turn: now, until: Some(last_commit + *turn) };
+                *reader = Reader {
+                    periods_used: reader.periods_used + 1,
+                    last_period: now,
+                    until: Some(last_commit + *period),
+                };
             }
         }
-        self.sockets.values().any(is_due)
+        self.sockets.values().any(is_waiting_for)
     }
 }
 

@@ -1,4 +1,5 @@
-//! What the engine knows: the cluster as the watches report it, the configuration, and the layout that follows.
+//! The engine's inputs: the cluster as the watches report it, the configuration, and the layout that follows from
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -9,48 +10,64 @@ use ipnet::IpNet;
 use proxy_config::{Config, Mode};
 use routing::{Node, Router, Service, Slice};
 
-use crate::takeover::Conditions;
+use crate::input::HostState;
 use dataplane::from_config;
 use dataplane::{Layout, Sharing};
 use host::sysctls;
 
-/// The lists without which nothing is written: an empty one would remove rules that are right.
-const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, NETWORKS];
+/// Nothing is written until all of these have been listed. Treating a missing list as empty would remove correct
+/// rules.
+const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, SERVICE_CIDRS];
 const NODE: &str = "the Node";
 const SERVICES: &str = "Services";
 const SLICES: &str = "EndpointSlices";
-const NETWORKS: &str = "ServiceCIDRs";
+const SERVICE_CIDRS: &str = "ServiceCIDRs";
 
 pub struct View {
     pub router: Router,
     pub config: Arc<Config>,
-    /// As last seen. A deleted Node keeps its addresses while its pods drain.
+    /// The Node as last seen. It is kept after the Node is deleted, since its pods may still be draining.
     node: Node,
     networks: BTreeMap<String, Vec<IpNet>>,
     pub api_servers: BTreeSet<SocketAddr>,
-    /// Without a connection to an API server, our own rules may be what is in the way. A ServiceCIDR can cover a name
-    /// server, a forward proxy, or an address that a server has moved to.
+    /// Whether the client is connected to an API server. If not, nodegate's own rules may be the cause, so the
+    /// layout is relaxed: a ServiceCIDR may cover a name server, an HTTP proxy, or an address that a server has
+    /// moved to.
     pub is_connected: bool,
-    pub conditions: Conditions,
+    pub host_state: HostState,
+    /// The kinds of object whose first list has not arrived yet.
     pub awaited: Vec<&'static str>,
+    /// The layout that follows from the other fields, as of the last [`Self::refresh`].
+    pub layout: Layout,
+    /// Whether the layout has changed since the last successful sync.
+    pub is_layout_pending: bool,
 }
 
 impl View {
-    pub fn new(config: Arc<Config>, conditions: Conditions) -> Self {
-        Self {
+    pub fn new(config: Arc<Config>, host_state: HostState, can_reject: bool) -> Self {
+        let mut view = Self {
             router: Router::default(),
             config,
             node: Node::default(),
             networks: BTreeMap::new(),
             api_servers: BTreeSet::new(),
             is_connected: true,
-            conditions,
+            host_state,
             awaited: REQUIRED.into(),
-        }
+            layout: Layout { can_reject, ..Layout::default() },
+            is_layout_pending: true,
+        };
+        view.refresh();
+        view
+    }
+
+    /// Whether a partial sync has anything to write.
+    pub fn has_changes(&self) -> bool {
+        self.is_layout_pending || self.router.has_updates()
     }
 
     /// Returns how many Services changed.
-    pub fn take_services(&mut self, event: Event<Service>) -> usize {
+    pub fn update_services(&mut self, event: Event<Service>) -> usize {
         self.awaited.retain(|list| *list != SERVICES);
         match event {
             Event::Listed(services) => self.router.replace_services(services),
@@ -60,7 +77,7 @@ impl View {
     }
 
     /// Returns how many slices changed.
-    pub fn take_slices(&mut self, event: Event<Slice>) -> usize {
+    pub fn update_slices(&mut self, event: Event<Slice>) -> usize {
         self.awaited.retain(|list| *list != SLICES);
         match event {
             Event::Listed(slices) => self.router.replace_slices(slices),
@@ -69,7 +86,7 @@ impl View {
         }
     }
 
-    pub fn take_node(&mut self, node: Option<Node>) {
+    pub fn update_node(&mut self, node: Option<Node>) {
         self.awaited.retain(|list| *list != NODE);
         let Some(node) = node else { return };
         if (&node.addresses, &node.pod_networks) != (&self.node.addresses, &self.node.pod_networks) {
@@ -82,8 +99,8 @@ impl View {
         self.node = node;
     }
 
-    pub fn take_networks(&mut self, event: Event<(String, Vec<IpNet>)>) {
-        self.awaited.retain(|list| *list != NETWORKS);
+    pub fn update_service_cidrs(&mut self, event: Event<(String, Vec<IpNet>)>) {
+        self.awaited.retain(|list| *list != SERVICE_CIDRS);
         match event {
             Event::Listed(all) => self.networks = all.into_iter().collect(),
             Event::Changed(_, Some((name, networks))) => drop(self.networks.insert(name, networks)),
@@ -97,27 +114,28 @@ impl View {
         from_config::node_addresses(&self.config, &self.node)
     }
 
-    /// Tells the router of changes to anything but Services and slices.
-    pub fn update_surroundings(&mut self) {
-        self.router.set_node_context(from_config::node_context(
-            &self.config,
-            &self.node,
-            self.api_servers.clone(),
-        ));
+    /// Recomputes the router's node context and the layout, after a change to anything but Services and slices.
+    pub fn refresh(&mut self) {
+        let context = from_config::node_context(&self.config, &self.node, self.api_servers.clone());
+        self.router.set_node_context(context);
+        let layout = self.current_layout();
+        self.is_layout_pending |= layout != self.layout;
+        self.layout = layout;
     }
 
-    pub fn layout(&self, can_reject: bool) -> Layout {
-        let Conditions { has_ipvs_leftovers, shared_mode } = self.conditions;
+    fn current_layout(&self) -> Layout {
+        let HostState { has_ipvs_leftovers, shared_mode } = self.host_state;
         let mut layout = Layout {
             guards_loopback: self.config.localhost_node_ports() || sysctls::routes_localnet(),
             service_networks: IpNet::aggregate(&self.networks.values().flatten().copied().collect()),
             has_ipvs_leftovers,
-            can_reject,
+            can_reject: self.layout.can_reject,
             ..from_config::layout(&self.config, &self.node)
         };
         match &mut layout.sharing {
             Sharing::Iptables { is_written, .. } => *is_written = shared_mode.is_some(),
-            // In nftables mode nothing is served until the shared rules confirm it, so a change to it waits for them.
+            // In nftables mode nothing is served until the shared rules confirm it, so do not switch to that mode
+            // until they exist.
             sharing if shared_mode != Some(Mode::Nftables) => *sharing = Sharing::Nothing,
             _ => {}
         }

@@ -1,31 +1,38 @@
-//! The takeover thread.
+//! The takeover thread's loop, which does the I/O.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use netfilter::Error;
-use netfilter::iptables::{BackEnd, legacy};
-use netfilter::nft::{ChainKind, Hook, HookPoint};
-use proxy_config::Mode;
-
-use super::rival::Rival;
-use super::{Conditions, Edit, Parts, Signal, ipvs};
-use crate::engine::Input;
-use crate::web::Port;
 use dataplane::layout::priority;
 use dataplane::sets;
-use host::shared::{self, BackEnds, Repair, RuleLocation};
+use host::shared::{self, BackEnds, Repair, Settings};
+use netfilter::iptables::{BackEnd, legacy};
+use netfilter::nft::{ChainKind, Connection, Hook, HookPoint};
+use netfilter::{Error, Family};
+use proxy_config::Mode;
 
-/// iptables-legacy and IPVS send no events, so they are looked at: this often, or that often where we have rules.
+use super::ipvs;
+use super::rival::Rival;
+use super::signals::{Edit, Signal, Takeover};
+use super::state::{Event, State};
+use crate::events::Recorder;
+use crate::health::Health;
+use crate::input::{HostState, Input};
+use crate::metrics::Metrics;
+use crate::thread;
+use crate::web::Port;
+
+/// How often iptables-legacy and IPVS are polled, since they send no events.
 const POLL: Duration = Duration::from_secs(1);
+/// The same, while nodegate has rules in iptables-legacy.
 const LEGACY_POLL: Duration = Duration::from_millis(250);
-/// An edit that leaves a legacy table's size as it was is found by reading the table this often.
+/// How often the legacy tables are read in full, to find edits that did not change their size.
 const LEGACY_REREAD: Duration = Duration::from_secs(30);
-/// The least pause between two comparisons, and the first before a retry.
+/// The minimum pause between two comparisons, and the delay before the first retry.
 const COMPARISON_GAP: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
-/// Fewer failures in a row are most likely races with another writer.
+/// A failure is reported after this many in a row. Fewer are most likely races with another writer.
 const LASTING_FAILURES: u32 = 3;
 
 /// Why the shared rules are to be compared with what they should be.
@@ -35,66 +42,87 @@ enum Cause {
     LegacyChange,
 }
 
-pub struct Worker {
+/// What the takeover thread works with.
+pub struct Parts {
+    pub connection: Connection,
+    pub families: Vec<Family>,
+    pub settings: Settings,
+    pub engine: mpsc::Sender<Input>,
+    pub events: Recorder,
+    pub health: Arc<Health>,
+    pub metrics: Arc<Metrics>,
+}
+
+struct Worker {
     parts: Parts,
-    back_ends: BackEnds,
-    has_rival: Arc<AtomicBool>,
+    state: State,
     rival: Rival,
+    /// Mirrors [`State::BesideRival`] for other threads.
+    has_rival: Arc<AtomicBool>,
+    /// The status ports on which another process listens.
     taken_ports: Vec<Port>,
+    back_ends: BackEnds,
     /// What the engine was last told.
-    conditions: Conditions,
-    tables_are_complete: bool,
-    /// When to replace whatever kube-proxy has left.
-    take_over_at: Option<Instant>,
-    comparison: Option<Cause>,
-    next_comparison: Instant,
+    host_state: HostState,
+    comparison: Comparison,
+}
+
+/// The schedule for comparing the shared rules with what they should be.
+struct Comparison {
+    /// Why one is needed, if it is.
+    cause: Option<Cause>,
+    not_before: Instant,
+    /// How many comparisons or takeovers have failed in a row.
     failures: u32,
-    legacy_sizes: Vec<legacy::Summary>,
+    /// The sizes of the legacy tables at the last comparison.
+    legacy_sizes: Vec<legacy::TableInfo>,
     next_legacy_read: Instant,
-    /// Of a rival's rules in iptables-legacy, when they were last read.
-    rivals_fingerprint: Option<u64>,
+}
+
+/// Starts the thread. Before that, writes the shared rules if kube-proxy has none, since the engine's layout depends
+/// on whether they can be written.
+pub fn start(parts: Parts) -> std::io::Result<(Takeover, HostState)> {
+    let ((signals, inbox), now) = (mpsc::channel(), Instant::now());
+    let takeover = Takeover { signals, has_rival: Arc::default() };
+    let mut worker = Worker {
+        parts,
+        state: State::WaitingForTables,
+        rival: Rival::default(),
+        has_rival: Arc::clone(&takeover.has_rival),
+        taken_ports: Vec::new(),
+        back_ends: BackEnds::default(),
+        host_state: HostState { has_ipvs_leftovers: ipvs::has_leftovers(), shared_mode: None },
+        comparison: Comparison {
+            cause: None,
+            not_before: now,
+            failures: 0,
+            legacy_sizes: Vec::new(),
+            next_legacy_read: now + LEGACY_REREAD,
+        },
+    };
+    let host_state = worker.prepare();
+    thread::spawn("takeover", move || worker.run(&inbox))?;
+    Ok((takeover, host_state))
 }
 
 impl Worker {
-    pub fn new(parts: Parts, has_rival: Arc<AtomicBool>) -> Self {
-        Self {
-            parts,
-            back_ends: BackEnds::default(),
-            has_rival,
-            rival: Rival::default(),
-            taken_ports: Vec::new(),
-            conditions: Conditions { has_ipvs_leftovers: ipvs::has_leftovers(), shared_mode: None },
-            tables_are_complete: false,
-            take_over_at: None,
-            comparison: None,
-            next_comparison: Instant::now(),
-            failures: 0,
-            legacy_sizes: Vec::new(),
-            next_legacy_read: Instant::now() + LEGACY_REREAD,
-            rivals_fingerprint: None,
-        }
-    }
-
-    /// Runs before our tables are written. kube-proxy's rules must serve until those are complete.
-    pub fn prepare(&mut self) -> Conditions {
+    fn prepare(&mut self) -> HostState {
         self.parts.health.set_sharing_pending(true);
-        let outcome = match self.tables_ran_ahead() {
+        let outcome = match self.has_first_release_hooks() {
             true => self.take_over(),
-            false => self.find_kube_proxy_rules().and_then(|stores| match stores.is_empty() {
-                true => self.repair().map(drop),
-                false => Ok(()),
-            }),
+            false => self.repair().map(drop),
         };
-        // It is tried again, and reported, once the tables are complete.
-        self.conditions.shared_mode = outcome.is_ok().then_some(self.parts.settings.mode);
-        if self.conditions.has_ipvs_leftovers {
+        // A failure is retried, and reported, once nodegate's tables are complete.
+        self.host_state.shared_mode = outcome.is_ok().then_some(self.parts.settings.mode);
+        if self.host_state.has_ipvs_leftovers {
             self.warn_of_ipvs();
         }
-        self.conditions
+        self.host_state
     }
 
-    /// The first tables of format 1 ran ahead of leftovers in iptables-legacy, which must go before those move.
-    fn tables_ran_ahead(&mut self) -> bool {
+    /// Whether the first release left its DNAT chain hooked before iptables, which it did to override kube-proxy's
+    /// leftovers in iptables-legacy. Those must be removed before the engine moves the chain behind them.
+    fn has_first_release_hooks(&mut self) -> bool {
         let priority = priority::BEFORE_DESTINATION_NAT;
         let ahead = Some(Hook { kind: ChainKind::Nat, point: HookPoint::Prerouting, priority });
         self.parts.families.iter().any(|family| {
@@ -103,19 +131,13 @@ impl Worker {
         })
     }
 
-    pub fn run(&mut self, inbox: &mpsc::Receiver<Signal>) {
+    fn run(&mut self, inbox: &mpsc::Receiver<Signal>) {
         let mut next_poll = Instant::now() + POLL;
         loop {
-            let comparison = self.comparison.as_ref().map(|_| self.next_comparison);
-            let due = [self.take_over_at, self.rival.deadline(), comparison]
-                .into_iter()
-                .flatten()
-                .fold(next_poll, Instant::min);
-            match inbox.recv_timeout(due.saturating_duration_since(Instant::now())) {
-                Ok(first) => std::iter::once(first).chain(inbox.try_iter()).for_each(|it| self.hear(it)),
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-            }
+            let comparison = self.comparison.cause.as_ref().map(|_| self.comparison.not_before);
+            let times = [Some(next_poll), self.state.takeover_time(), self.rival.deadline, comparison];
+            let Some(signals) = thread::receive_all(inbox, times.into_iter().flatten().min()) else { return };
+            signals.for_each(|signal| self.handle(signal));
             if next_poll <= Instant::now() {
                 self.poll();
                 let has_legacy_rules = self.back_ends.contains(BackEnd::Legacy);
@@ -125,134 +147,143 @@ impl Worker {
         }
     }
 
-    fn hear(&mut self, signal: Signal) {
+    /// Advances the state, and starts or stops tracking a rival to match.
+    fn step(&mut self, event: Event) {
+        let now = Instant::now();
+        self.state = self.state.step(event, now);
+        let has_rival = self.has_rival();
+        match (self.has_rival.swap(has_rival, Ordering::Relaxed), has_rival) {
+            (false, true) => {
+                self.rival.note_arrival(now, !self.taken_ports.is_empty());
+                self.rival.legacy_fingerprint = self.read_rival_fingerprint();
+            }
+            (true, false) => self.rival.note_departure(now),
+            _ => {}
+        }
+        self.parts.metrics.rival.set(has_rival.into());
+    }
+
+    fn handle(&mut self, signal: Signal) {
         match signal {
             Signal::Settings(settings) => {
                 let old = std::mem::replace(&mut self.parts.settings, settings);
-                let is_first = !std::mem::replace(&mut self.tables_are_complete, true);
-                if is_first
-                    && !self.taken_ports.is_empty()
-                    && self.find_kube_proxy_rules().is_ok_and(|it| !it.is_empty())
-                {
+                if self.state != State::WaitingForTables {
+                    if old.mode != self.parts.settings.mode {
+                        self.step(Event::ModeChanged);
+                    }
+                } else if !self.taken_ports.is_empty() && self.has_kube_proxy_rules().unwrap_or(false) {
                     self.note_rival("it holds our ports");
-                } else if is_first || old.mode != self.parts.settings.mode && !self.has_rival() {
-                    self.take_over_at = Some(Instant::now());
+                } else {
+                    self.step(Event::TablesComplete);
                 }
-                self.comparison.get_or_insert(Cause::Settings);
+                self.comparison.cause.get_or_insert(Cause::Settings);
             }
-            Signal::Port(port, is_taken) => {
+            Signal::PortTaken(port, is_taken) => {
                 self.taken_ports.retain(|taken| *taken != port);
                 self.taken_ports.extend(is_taken.then_some(port));
-                if self.has_rival() && self.taken_ports.is_empty() {
-                    self.take_over_at = Some(Instant::now());
+                if self.taken_ports.is_empty() {
+                    self.step(Event::RivalStopped);
                 }
             }
-            Signal::Change if self.has_rival() => {
-                // What it wrote since the last look at iptables-legacy must not pass for following this change.
-                if !self.rival.owes_a_change() {
+            Signal::RouteChanged if self.has_rival() => {
+                // Read iptables-legacy now, so that an earlier write there is not mistaken for following this change.
+                if !self.rival.is_behind {
                     self.rival_has_written();
                 }
                 self.rival.note_change(Instant::now(), !self.taken_ports.is_empty())
             }
-            Signal::Change => {}
+            Signal::RouteChanged => {}
             Signal::Edit(edit) => {
                 if edit.looks_like_kube_proxy && self.has_rival() {
                     self.rival.note_write(Instant::now());
                 }
-                self.comparison = Some(Cause::Edit(edit));
+                self.comparison.cause = Some(Cause::Edit(edit));
             }
         }
     }
 
     fn poll(&mut self) {
         let has_ipvs_leftovers = ipvs::has_leftovers();
-        match (self.conditions.has_ipvs_leftovers, has_ipvs_leftovers) {
+        match (self.host_state.has_ipvs_leftovers, has_ipvs_leftovers) {
             (false, true) => self.warn_of_ipvs(),
             (true, false) => tracing::info!("kube-proxy's leftovers are gone"),
             _ => {}
         }
-        self.tell_engine(Conditions { has_ipvs_leftovers, ..self.conditions });
+        self.tell_engine(HostState { has_ipvs_leftovers, ..self.host_state });
 
         let sizes = self.legacy_sizes();
-        let is_reread_due = !sizes.is_empty() && self.next_legacy_read <= Instant::now();
-        // A policy changes no size, and an iptables table that we have not chosen may come into use.
-        let is_shared_now = self.choose_back_ends().unwrap_or(false);
-        if sizes != self.legacy_sizes || is_reread_due || is_shared_now {
-            self.next_legacy_read = Instant::now() + LEGACY_REREAD;
-            self.comparison.get_or_insert(if is_shared_now { Cause::Settings } else { Cause::LegacyChange });
+        let is_reread_due = !sizes.is_empty() && self.comparison.next_legacy_read <= Instant::now();
+        let has_new_back_end = self.choose_back_ends().unwrap_or(false);
+        if sizes != self.comparison.legacy_sizes || is_reread_due || has_new_back_end {
+            self.comparison.next_legacy_read = Instant::now() + LEGACY_REREAD;
+            self.comparison.cause.get_or_insert(if has_new_back_end {
+                Cause::Settings
+            } else {
+                Cause::LegacyChange
+            });
         }
     }
 
-    fn legacy_sizes(&self) -> Vec<legacy::Summary> {
-        self.parts.families.iter().flat_map(|family| legacy::summaries(*family).unwrap_or_default()).collect()
+    fn legacy_sizes(&self) -> Vec<legacy::TableInfo> {
+        self.parts
+            .families
+            .iter()
+            .flat_map(|family| legacy::table_infos(*family).unwrap_or_default())
+            .collect()
     }
 
-    /// Does what is due.
+    /// Runs the takeover or the comparison that is due, if any.
     fn work(&mut self) {
         let start = Instant::now();
-        if self.rival.deadline().is_some_and(|deadline| deadline <= start) && !self.rival_has_written() {
-            self.set_rival(false);
-            self.take_over_at = Some(start);
+        if self.rival.deadline.is_some_and(|deadline| deadline <= start) && !self.rival_has_written() {
+            self.step(Event::RivalStopped);
         }
-        let is_takeover = self.take_over_at.take_if(|due| *due <= start).is_some();
-        let Some(cause) = self
-            .comparison
-            .take_if(|_| self.next_comparison <= start)
-            .or(is_takeover.then_some(Cause::Settings))
-        else {
-            return;
-        };
-        // Before the reading, so that no change can fall between the two.
-        self.legacy_sizes = self.legacy_sizes();
+        let is_takeover = self.state.takeover_time().is_some_and(|due| due <= Instant::now());
+        let due = self.comparison.cause.take_if(|_| self.comparison.not_before <= start);
+        let Some(cause) = due.or(is_takeover.then_some(Cause::Settings)) else { return };
+        // Record the sizes before reading the rules, so that a change in between is found by the next poll.
+        self.comparison.legacy_sizes = self.legacy_sizes();
         let outcome = if is_takeover { self.take_over() } else { self.compare(&cause) };
-        // Reading a CNI's large table again and again must not take much of a core.
-        let mut pause = (start.elapsed() * 4).clamp(COMPARISON_GAP, Duration::from_secs(1));
-        match outcome {
-            Ok(()) => {
-                self.failures = 0;
-                self.tell_engine(Conditions {
-                    shared_mode: Some(self.parts.settings.mode),
-                    ..self.conditions
-                });
-                self.parts.health.set_sharing_pending(!self.tables_are_complete);
-            }
-            Err(error) => {
-                pause = (COMPARISON_GAP * (1 << self.failures.min(8))).min(LONGEST_RETRY);
-                self.take_over_at = self.take_over_at.or(is_takeover.then(|| Instant::now() + pause));
-                self.comparison.get_or_insert(cause);
-                self.note_failure(&error);
-            }
+        let pause = match outcome {
+            // Pause in proportion to the work, so that rereading a CNI's large table cannot use much of a core.
+            Ok(()) => (start.elapsed() * 4).clamp(COMPARISON_GAP, Duration::from_secs(1)),
+            Err(_) => (COMPARISON_GAP * (1 << self.comparison.failures.min(8))).min(LONGEST_RETRY),
+        };
+        let next = Instant::now() + pause;
+        self.comparison.not_before = next;
+        if is_takeover {
+            self.step(if outcome.is_ok() { Event::TakeoverSucceeded } else { Event::TakeoverFailed(next) });
         }
-        self.next_comparison = Instant::now() + pause;
+        if let Err(error) = outcome {
+            self.comparison.cause.get_or_insert(cause);
+            return self.note_failure(&error);
+        }
+        self.comparison.failures = 0;
+        self.tell_engine(HostState { shared_mode: Some(self.parts.settings.mode), ..self.host_state });
+        self.parts.health.set_sharing_pending(self.state == State::WaitingForTables);
     }
 
+    /// Repairs the shared rules or, if kube-proxy has written its own, treats it as a rival.
     fn compare(&mut self, cause: &Cause) -> Result<(), Error> {
         let process = match cause {
             Cause::Edit(Edit { process: Some(process), .. }) => process,
             _ => "something",
         };
-        let has_kube_proxy = !self.find_kube_proxy_rules()?.is_empty();
-        let repair = if has_kube_proxy { Repair::KubeProxyActive } else { self.repair()? };
-        match repair {
-            // Our own takeover is still to come.
-            Repair::KubeProxyActive if !self.tables_are_complete || self.take_over_at.is_some() => {
-                return Ok(());
+        let repair = self.repair()?;
+        if repair == Repair::KubeProxyActive {
+            match self.state {
+                // The takeover that is still to come will replace kube-proxy's rules.
+                State::WaitingForTables | State::TakingOver(_) => return Ok(()),
+                State::BesideRival => _ = self.rival_has_written(),
+                State::Maintaining => self.note_rival(&format!("{process} wrote its rules")),
             }
-            Repair::KubeProxyActive => {
-                if self.has_rival() {
-                    self.rival_has_written();
-                } else {
-                    self.note_rival(&format!("{process} wrote its rules"));
-                }
-                let Parts { connection, families, .. } = &mut self.parts;
-                return families
-                    .iter()
-                    .try_for_each(|family| shared::yield_to_kube_proxy(connection, *family));
-            }
-            Repair::Translation => drop(self.parts.engine.send(Input::SharedRulesChanged)),
-            Repair::Filtering | Repair::Unneeded => {}
+            let Parts { connection, families, .. } = &mut self.parts;
+            return families.iter().try_for_each(|family| shared::yield_to_kube_proxy(connection, *family));
         }
-        self.set_rival(false);
+        if repair == Repair::Translation {
+            let _ = self.parts.engine.send(Input::SharedRulesChanged);
+        }
+        self.step(Event::NoRivalRules);
         if repair != Repair::Unneeded && !matches!(cause, Cause::Settings) {
             tracing::warn!(
                 "Repaired our rules in shared tables: {process} changed them, or what comes before them"
@@ -264,7 +295,11 @@ impl Worker {
         Ok(())
     }
 
+    /// Restores the shared rules, unless kube-proxy has rules in any family.
     fn repair(&mut self) -> Result<Repair, Error> {
+        if self.has_kube_proxy_rules()? {
+            return Ok(Repair::KubeProxyActive);
+        }
         self.choose_back_ends()?;
         let Parts { connection, families, settings, .. } = &mut self.parts;
         families.iter().try_fold(Repair::Unneeded, |worst, family| {
@@ -273,7 +308,6 @@ impl Worker {
     }
 
     fn take_over(&mut self) -> Result<(), Error> {
-        self.set_rival(false);
         self.choose_back_ends()?;
         let Parts { connection, families, settings, engine, metrics, .. } = &mut self.parts;
         for family in families {
@@ -285,7 +319,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Returns whether it chose a further one.
+    /// Updates the iptables back ends that hold shared rules. Returns whether it added one.
     fn choose_back_ends(&mut self) -> Result<bool, Error> {
         let Parts { connection, families, settings, .. } = &mut self.parts;
         let had_legacy = self.back_ends.contains(BackEnd::Legacy);
@@ -303,33 +337,23 @@ impl Worker {
         Ok(has_chosen)
     }
 
-    fn find_kube_proxy_rules(&mut self) -> Result<Vec<RuleLocation>, Error> {
-        shared::find_kube_proxy_rules(&mut self.parts.connection, &self.parts.families)
+    fn has_kube_proxy_rules(&mut self) -> Result<bool, Error> {
+        Ok(!shared::find_kube_proxy_rules(&mut self.parts.connection, &self.parts.families)?.is_empty())
     }
 
     fn has_rival(&self) -> bool {
-        self.has_rival.load(Ordering::Relaxed)
+        self.state == State::BesideRival
     }
 
-    fn set_rival(&mut self, has_rival: bool) {
-        match (self.has_rival.swap(has_rival, Ordering::Relaxed), has_rival) {
-            (false, true) => self.rival.note_arrival(Instant::now(), !self.taken_ports.is_empty()),
-            (true, false) => self.rival.note_departure(Instant::now()),
-            _ => return,
-        }
-        self.parts.metrics.rival.set(has_rival.into());
-        self.rivals_fingerprint = has_rival.then(|| self.read_rivals_fingerprint()).flatten();
-    }
-
-    fn read_rivals_fingerprint(&mut self) -> Option<u64> {
+    fn read_rival_fingerprint(&mut self) -> Option<u64> {
         shared::kube_proxy_legacy_fingerprint(&mut self.parts.connection, &self.parts.families).ok()
     }
 
     /// Notes, and returns, whether a rival has changed its rules in iptables-legacy since the last call.
     fn rival_has_written(&mut self) -> bool {
-        let Some(before) = self.rivals_fingerprint else { return false };
-        self.rivals_fingerprint = self.read_rivals_fingerprint().or(Some(before));
-        let has_written = self.rivals_fingerprint != Some(before);
+        let Some(before) = self.rival.legacy_fingerprint else { return false };
+        self.rival.legacy_fingerprint = self.read_rival_fingerprint().or(Some(before));
+        let has_written = self.rival.legacy_fingerprint != Some(before);
         if has_written {
             self.rival.note_write(Instant::now());
         }
@@ -342,15 +366,15 @@ impl Worker {
              instance by deleting its DaemonSet, and nodegate takes over"
         );
         self.parts.events.warn_of_node("RivalProxy", &note);
-        self.set_rival(true);
+        self.step(Event::RivalSeen);
     }
 
     fn note_failure(&mut self, error: &Error) {
-        self.failures += 1;
-        if self.failures != LASTING_FAILURES {
+        self.comparison.failures += 1;
+        if self.comparison.failures != LASTING_FAILURES {
             return tracing::debug!("Will try the shared rules again: {error}");
         }
-        self.tell_engine(Conditions { shared_mode: None, ..self.conditions });
+        self.tell_engine(HostState { shared_mode: None, ..self.host_state });
         let is_needed = self.back_ends.are_in_use || self.parts.settings.mode == Mode::Nftables;
         self.parts.health.set_sharing_pending(is_needed);
         if !is_needed {
@@ -370,9 +394,9 @@ impl Worker {
         self.parts.events.warn_of_node("LeftoverRules", &note);
     }
 
-    fn tell_engine(&mut self, conditions: Conditions) {
-        if std::mem::replace(&mut self.conditions, conditions) != conditions {
-            let _ = self.parts.engine.send(Input::Conditions(conditions));
+    fn tell_engine(&mut self, host_state: HostState) {
+        if std::mem::replace(&mut self.host_state, host_state) != host_state {
+            let _ = self.parts.engine.send(Input::HostState(host_state));
         }
     }
 }

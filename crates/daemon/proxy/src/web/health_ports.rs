@@ -10,9 +10,9 @@ use routing::{HealthCheck, ServiceName};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::engine::Published;
 use crate::events::Recorder;
 use crate::health::Health;
+use crate::input::NodeSettings;
 use dataplane::Layout;
 use dataplane::layout::all_addresses;
 use runtime::server::{self, Connections, Response};
@@ -23,21 +23,26 @@ const RECHECK: Duration = Duration::from_secs(5);
 type Checks = HashMap<ServiceName, Vec<HealthCheck>>;
 type Listener = (ServiceName, SocketAddr);
 
-/// The ports to keep open. Only a change of ports wakes the task; counts are read when a request comes.
+/// The health-check ports to keep open. Only a change of ports wakes the task that opens them; the endpoint counts
+/// are read for each request.
 #[derive(Clone)]
 pub struct HealthPorts(watch::Sender<Checks>);
 
 impl HealthPorts {
-    pub fn start(published: watch::Receiver<Published>, health: Arc<Health>, events: Recorder) -> Self {
+    pub fn start(
+        node_settings: watch::Receiver<NodeSettings>,
+        health: Arc<Health>,
+        events: Recorder,
+    ) -> Self {
         let ports = Self(watch::Sender::default());
-        let keeper = Keeper {
+        let listeners = Listeners {
             checks: ports.0.subscribe(),
-            published,
+            node_settings,
             health,
             events,
             connections: Connections::default(),
         };
-        tokio::spawn(keeper.run());
+        tokio::spawn(listeners.run());
         ports
     }
 
@@ -71,15 +76,16 @@ impl HealthPorts {
     }
 }
 
-struct Keeper {
+/// The task that opens and closes the ports.
+struct Listeners {
     checks: watch::Receiver<Checks>,
-    published: watch::Receiver<Published>,
+    node_settings: watch::Receiver<NodeSettings>,
     health: Arc<Health>,
     events: Recorder,
     connections: Connections,
 }
 
-impl Keeper {
+impl Listeners {
     async fn run(mut self) {
         let mut open: HashMap<Listener, JoinHandle<()>> = HashMap::new();
         let mut failing = HashSet::new();
@@ -88,7 +94,7 @@ impl Keeper {
             let unwanted: Vec<_> = open.extract_if(|listener, _| !wanted.contains(listener)).collect();
             for (_, task) in unwanted {
                 task.abort();
-                // Another Service may want the port next.
+                // Wait until the port is closed, since another Service may want it next.
                 let _ = task.await;
             }
             failing.retain(|listener| wanted.contains(listener));
@@ -111,7 +117,7 @@ impl Keeper {
             let has_checks = !self.checks.borrow().is_empty();
             tokio::select! {
                 Ok(()) = self.checks.changed() => {}
-                Ok(()) = self.published.changed() => {}
+                Ok(()) = self.node_settings.changed() => {}
                 () = tokio::time::sleep(RECHECK), if has_checks => {}
                 else => return,
             }
@@ -122,7 +128,7 @@ impl Keeper {
         if self.checks.borrow().is_empty() {
             return HashSet::new();
         }
-        let addresses = addresses(&self.published.borrow().layout);
+        let addresses = addresses(&self.node_settings.borrow().layout);
         let mut wanted = HashSet::new();
         for (service, checks) in self.checks.borrow().iter() {
             for check in checks {
@@ -147,7 +153,8 @@ impl Keeper {
     }
 }
 
-/// Where to listen: on a wildcard if NodePorts answer everywhere in that family, else on each address that they do.
+/// The addresses to listen on: the wildcard in a family where NodePorts answer on every address, and otherwise each
+/// address on which they answer.
 fn addresses(layout: &Layout) -> Vec<IpAddr> {
     let wildcards =
         Family::ALL.map(all_addresses).into_iter().filter(|all| layout.node_port_networks.contains(all));

@@ -1,7 +1,9 @@
 //! The proxy's HTTP ports.
 
 mod health_ports;
+mod port;
 mod routes;
 
 pub use health_ports::HealthPorts;
-pub use routes::{Port, Routes};
+pub use port::{ListenError, Port};
+pub use routes::Routes;

@@ -1,7 +1,5 @@
-//! The health port and the metrics port.
+//! The routes of the health port and the metrics port.
 
-use std::io::ErrorKind;
-use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,59 +8,19 @@ use proxy_config::Config;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::Error;
-use crate::engine::Published;
-use crate::health::{Health, Verdict};
+use super::port::{ListenError, Port};
+use crate::health::{Answer, Health};
+use crate::input::NodeSettings;
 use crate::metrics::Metrics;
-use crate::takeover::Takeover;
+use crate::takeover::{Signal, Takeover};
 use runtime::server::{self, Connections, Response, TEXT, respond};
 
 const BIND_RETRY: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Port {
-    Health,
-    Metrics,
-}
-
-impl Port {
-    fn address(self, config: &Config) -> SocketAddr {
-        if self == Self::Health { config.health_address() } else { config.metrics_address() }
-    }
-
-    /// As in Go, either wildcard means both families.
-    fn listen(self, config: &Config) -> std::io::Result<TcpListener> {
-        let address = self.address(config);
-        match address
-            .ip()
-            .is_unspecified()
-            .then(|| server::listen((Ipv6Addr::UNSPECIFIED, address.port()).into(), true))
-        {
-            Some(Ok(listener)) => Ok(listener),
-            Some(Err(error)) if error.kind() == ErrorKind::AddrInUse => Err(error),
-            _ => server::listen(address, false),
-        }
-    }
-
-    /// Whether another process listens there.
-    pub fn is_taken(self, config: &Config) -> bool {
-        std::net::TcpListener::bind(self.address(config))
-            .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
-    }
-
-    fn complaint(self, config: &Config, error: &std::io::Error) -> String {
-        let field = if self == Self::Health { "healthzBindAddress" } else { "metricsBindAddress" };
-        let is_taken = error.kind() == ErrorKind::AddrInUse;
-        let mend =
-            if is_taken { "stop the other proxy that is probably running here, or change" } else { "check" };
-        format!("cannot listen on {}: {error}; {mend} {field}", self.address(config))
-    }
-}
-
 #[derive(Clone)]
 pub struct Routes {
     pub config: watch::Receiver<Arc<Config>>,
-    pub published: watch::Receiver<Published>,
+    pub node_settings: watch::Receiver<NodeSettings>,
     pub client: client::Client,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -71,28 +29,25 @@ pub struct Routes {
 
 impl Routes {
     /// Serves a port from now on, and follows changes of its address.
-    pub fn start(&self, port: Port) -> Result<(), Error> {
+    pub fn start(&self, port: Port) -> Result<(), ListenError> {
         let config = Arc::clone(&self.config.borrow());
-        let first = port.listen(&config);
-        if let Err(error) = &first {
-            if config.bind_address_hard_fail() {
-                return Err(Error::Unsuitable(port.complaint(&config, error)));
-            }
-            self.takeover.note_port(port, error.kind() == ErrorKind::AddrInUse);
-        }
+        let first = match port.listen(&config) {
+            Err(error) if config.bind_address_hard_fail() => return Err(error),
+            first => first.inspect_err(|error| self.takeover.send(Signal::PortTaken(port, error.is_taken()))),
+        };
         tokio::spawn(self.clone().keep_serving(port, first));
         Ok(())
     }
 
-    async fn keep_serving(self, port: Port, mut attempt: std::io::Result<TcpListener>) {
-        let (mut changes, mut last_complaint) = (self.config.clone(), None);
+    async fn keep_serving(self, port: Port, mut attempt: Result<TcpListener, ListenError>) {
+        let (mut changes, mut last_error) = (self.config.clone(), None);
         loop {
             let config = Arc::clone(&changes.borrow());
             match attempt {
                 Ok(listener) => {
-                    if last_complaint.take().is_some() {
+                    if last_error.take().is_some() {
                         tracing::info!("Listening on {} now", port.address(&config));
-                        self.takeover.note_port(port, false);
+                        self.takeover.send(Signal::PortTaken(port, false));
                     }
                     let routes = self.clone();
                     tokio::select! {
@@ -101,9 +56,9 @@ impl Routes {
                     }
                 }
                 Err(error) => {
-                    let complaint = port.complaint(&config, &error);
-                    if last_complaint.replace(complaint.clone()).as_ref() != Some(&complaint) {
-                        tracing::error!("Will keep trying, but {complaint}");
+                    let message = error.to_string();
+                    if last_error.replace(message.clone()).as_ref() != Some(&message) {
+                        tracing::error!("Will keep trying, but {message}");
                     }
                     tokio::time::sleep(BIND_RETRY).await;
                 }
@@ -112,11 +67,11 @@ impl Routes {
         }
     }
 
-    /// For `doctor`, which cannot reach the metrics on loopback. It names nothing in the cluster.
+    /// The body of `/state`, for `doctor`, which cannot reach the metrics port on loopback. The route has no
+    /// authentication, so it names no object in the cluster.
     fn state(&self) -> serde_json::Value {
-        let (is_ready, readiness) = self.health.readiness();
         serde_json::json!({
-            "pending": if is_ready { serde_json::json!([]) } else { readiness["waitingFor"].clone() },
+            "pending": self.health.waiting_for(),
             "dataAgeSeconds": self.client.statistics().data_age.as_secs_f64(),
             "servicesSetAside": self.metrics.set_aside.get(),
             "rivalProxy": self.metrics.rival.get() != 0,
@@ -124,21 +79,21 @@ impl Routes {
     }
 
     fn answer(&self, port: Port, path: &str) -> Response {
-        let verdict = |(is_good, body): Verdict| server::verdict(is_good, body.to_string());
+        let json = |(is_good, body): Answer| server::verdict(is_good, body.to_string());
         let counted = |counter: &prometheus::IntCounterVec, response: Response| {
             counter.with_label_values(&[response.status().as_str()]).inc();
             response
         };
         match (port, path) {
-            (Port::Health, "/healthz") => counted(&self.metrics.healthz, verdict(self.health.fitness())),
-            (Port::Health, "/livez") => counted(&self.metrics.livez, verdict(self.health.liveness())),
-            (Port::Health, "/readyz") => verdict(self.health.readiness()),
+            (Port::Health, "/healthz") => counted(&self.metrics.healthz, json(self.health.healthz())),
+            (Port::Health, "/livez") => counted(&self.metrics.livez, json(self.health.livez())),
+            (Port::Health, "/readyz") => json(self.health.readyz()),
             (Port::Health, "/state") => respond(StatusCode::OK, "application/json", self.state().to_string()),
             (Port::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
             (Port::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "nftables"),
             (Port::Metrics, "/metrics") => runtime::metrics::scrape(&self.metrics.registry, &self.client),
             (Port::Metrics, "/configz") => {
-                let configz = self.config.borrow().configz(&self.published.borrow().node_addresses);
+                let configz = self.config.borrow().configz(&self.node_settings.borrow().node_addresses);
                 respond(StatusCode::OK, "application/json", configz.to_string())
             }
             _ => server::not_found(),

@@ -6,21 +6,24 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{BUILT_IN, Summary};
+use netlink::wire::c_string;
+
 use crate::Family;
-use crate::forward::c_text;
-use crate::iptables::{Chain, Chains, Entry, Extension, Origin, Rule, Target};
-use crate::nft::Verdict;
+use crate::iptables::chain::{Chain, Chains, Entry, Origin};
+use crate::iptables::rule::{Rule, Target};
+use crate::iptables::table::BUILT_IN;
+use crate::verdict::Verdict;
+use crate::xt::Extension;
 
 /// A match or target starts with its size, its name and a revision.
-const PART_HEADER_LEN: usize = 32;
+const EXTENSION_HEADER_LEN: usize = 32;
 pub const INTERFACE_LEN: usize = 16;
 const ERROR: &str = "ERROR";
 const DROP: i32 = -1;
 const ACCEPT: i32 = -2;
 const RETURN: i32 = -5;
 
-/// Where the fields of an entry are.
+/// The byte offsets of the fields of an `ipt_entry` or `ip6t_entry`.
 pub struct Offsets {
     /// After the addresses and their masks: two interface names, their masks, and the protocol.
     pub interfaces: usize,
@@ -39,14 +42,27 @@ pub fn offsets(family: Family) -> Offsets {
     )
 }
 
+/// `struct ipt_getinfo`: a table's size, and the offsets of its built-in chains.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TableInfo {
+    /// A bit for each hook that has a chain.
+    pub(crate) hooks: u32,
+    /// By hook, the offset of the chain's first entry.
+    pub(super) starts: [u32; 5],
+    /// By hook, the offset of its last, which holds the policy.
+    pub(super) policies: [u32; 5],
+    pub(super) entries: u32,
+    pub(super) size: u32,
+}
+
 pub struct Blob {
     pub family: Family,
-    pub summary: Summary,
+    pub info: TableInfo,
     pub bytes: Vec<u8>,
 }
 
 /// A match or a target.
-pub struct Part<'a> {
+pub struct RawExtension<'a> {
     pub name: String,
     pub settings: &'a [u8],
 }
@@ -59,7 +75,7 @@ pub struct RawEntry<'a> {
 }
 
 pub struct RawChain<'a> {
-    /// The entry that names it, unless it is built in.
+    /// The `ERROR` entry that holds the chain's name. Built-in chains have none.
     label: Option<&'a [u8]>,
     pub rules: Vec<RawEntry<'a>>,
     /// The policy, or the closing `RETURN`.
@@ -73,11 +89,11 @@ impl<'a> RawEntry<'a> {
         short(self.bytes, offsets(self.family).lengths)
     }
 
-    pub fn target(&self) -> Option<Part<'a>> {
+    pub fn target(&self) -> Option<RawExtension<'a>> {
         Some(part(self.bytes.get(self.target_offset()?..)?)?.0)
     }
 
-    pub fn matches(&self) -> impl Iterator<Item = Part<'a>> {
+    pub fn matches(&self) -> impl Iterator<Item = RawExtension<'a>> {
         let range = offsets(self.family).matches..self.target_offset().unwrap_or(0);
         let mut rest = self.bytes.get(range).unwrap_or_default();
         std::iter::from_fn(move || {
@@ -93,7 +109,7 @@ impl<'a> RawEntry<'a> {
         Some(i32::from_ne_bytes(*target.settings.first_chunk()?))
     }
 
-    /// Covers all but the kernel's own fields and the number in a standard target.
+    /// A hash of the entry, without the kernel's own fields (such as counters) and the number in a standard target.
     fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.bytes[..offsets(self.family).flags + 2].hash(&mut hasher);
@@ -105,13 +121,11 @@ impl<'a> RawEntry<'a> {
 }
 
 impl Blob {
-    /// `None` if it is malformed.
+    /// Splits the table into chains. `None` if it is malformed.
     pub fn parse(&self) -> Option<RawChains<'_>> {
         let (layout, mut offset) = (offsets(self.family), 0);
-        let mut names: HashMap<_, _> = self
-            .hooks()
-            .map(|hook| (self.summary.starts[hook] as usize, BUILT_IN[hook].to_owned()))
-            .collect();
+        let mut names: HashMap<_, _> =
+            self.hooks().map(|hook| (self.info.starts[hook] as usize, BUILT_IN[hook].to_owned())).collect();
         let (mut entries, mut labels) = (Vec::new(), HashMap::new());
         for index in 0.. {
             if offset == self.bytes.len() {
@@ -121,10 +135,11 @@ impl Blob {
             let bytes = self.bytes.get(offset..offset + len)?;
             let entry = RawEntry { family: self.family, index, bytes, verdict: Verdict::Other };
             match entry.target()? {
-                Part { name, settings } if name == ERROR => {
-                    names.insert(offset + len, c_text(settings));
-                    // Two names that are not UTF-8 may read alike, and their chains must not become one.
-                    if labels.insert(c_text(settings), bytes).is_some() && offset + len < self.bytes.len() {
+                RawExtension { name, settings } if name == ERROR => {
+                    names.insert(offset + len, c_string(settings));
+                    // Two names that are not UTF-8 may decode to the same string. Refuse the table instead of
+                    // merging those chains.
+                    if labels.insert(c_string(settings), bytes).is_some() && offset + len < self.bytes.len() {
                         return None;
                     }
                 }
@@ -136,11 +151,11 @@ impl Blob {
         for (offset, mut entry) in entries {
             current = names.get(&offset).or(current);
             entry.verdict = match entry.code() {
-                None if entry.target()?.name == "REJECT" => Verdict::Discard,
+                None => Verdict::of_target(&entry.target()?.name),
                 Some(DROP) => Verdict::Discard,
                 Some(ACCEPT) => Verdict::Accept,
                 Some(RETURN) => Verdict::Return,
-                None | Some(..0) => Verdict::Other,
+                Some(..0) => Verdict::Other,
                 // A rule without a target.
                 Some(next) if next as usize == offset + entry.bytes.len() => Verdict::Other,
                 Some(start) if entry.bytes[layout.flags] & layout.goto_flag != 0 => {
@@ -157,10 +172,11 @@ impl Blob {
     }
 
     fn hooks(&self) -> impl Iterator<Item = usize> {
-        (0..BUILT_IN.len()).filter(|hook| self.summary.hooks & 1 << hook != 0)
+        (0..BUILT_IN.len()).filter(|hook| self.info.hooks & 1 << hook != 0)
     }
 
-    /// The table that holds `chains`, with each entry's index in `old`. `None` if a rule leads to no chain.
+    /// Builds the table that holds `chains`, and returns it with each entry's index in `old`. Existing entries are
+    /// copied byte for byte. `None` if a rule jumps to a chain that does not exist.
     pub fn assemble(
         old: &Self,
         parsed: &RawChains<'_>,
@@ -170,7 +186,7 @@ impl Blob {
         let listed: HashMap<_, _> =
             parsed.values().flat_map(|chain| &chain.rules).map(|entry| (entry.index as u64, entry)).collect();
         let mut writer = Writer::default();
-        let mut summary = Summary { hooks: old.summary.hooks, ..Summary::default() };
+        let mut info = TableInfo { hooks: old.info.hooks, ..TableInfo::default() };
         let mut starts = HashMap::new();
         let built_in = old.hooks().map(|hook| (BUILT_IN[hook], Some(hook)));
         let others = chains.keys().filter(|name| old.hooks().all(|hook| BUILT_IN[hook] != *name));
@@ -193,8 +209,8 @@ impl Blob {
                 writer.jumps.extend(is_standard.then_some((origin, entry.verdict.chain())));
             }
             if let Some(hook) = hook {
-                summary.starts[hook] = starts[name] as u32;
-                summary.policies[hook] = writer.bytes.len() as u32;
+                info.starts[hook] = starts[name] as u32;
+                info.policies[hook] = writer.bytes.len() as u32;
             }
             match parsed.get(name) {
                 Some(RawChain { last, .. }) => writer.push(last.bytes, Some(last.index)),
@@ -207,8 +223,8 @@ impl Blob {
             // A standard target ends the entry: its number, and four bytes of padding.
             writer.bytes[end - 8..end - 4].copy_from_slice(&u32::try_from(destination).ok()?.to_ne_bytes());
         }
-        (summary.entries, summary.size) = (writer.origins.len() as u32, writer.bytes.len() as u32);
-        Some((Self { family, summary, bytes: writer.bytes }, writer.origins))
+        (info.entries, info.size) = (writer.origins.len() as u32, writer.bytes.len() as u32);
+        Some((Self { family, info, bytes: writer.bytes }, writer.origins))
     }
 }
 
@@ -216,7 +232,8 @@ impl Blob {
 struct Writer<'a> {
     bytes: Vec<u8>,
     origins: Vec<Option<usize>>,
-    /// The end of each entry that holds an offset, with the chain that it leads to, if it does not just go on.
+    /// The entries whose standard target holds an offset that must be filled in: where the entry ends, and the
+    /// chain that it jumps to, or `None` if it continues with the next entry.
     jumps: Vec<(usize, Option<&'a str>)>,
 }
 
@@ -232,7 +249,7 @@ impl Writer<'_> {
 pub fn listing(parsed: &RawChains<'_>) -> Chains {
     let entry = |raw: &RawEntry<'_>| Entry {
         verdict: raw.verdict.clone(),
-        comment: raw.matches().find(|it| it.name == "comment").map(|it| c_text(it.settings).into()),
+        comment: raw.matches().find(|it| it.name == "comment").map(|it| c_string(it.settings).into()),
         origin: Origin::Listed { id: raw.index as u64, fingerprint: raw.fingerprint() },
     };
     let chain = |raw: &RawChain<'_>| Chain {
@@ -246,7 +263,7 @@ pub fn fingerprint(family: Family, rule: &Rule) -> u64 {
     RawEntry { family, index: 0, bytes: &encode(family, rule), verdict: Verdict::Other }.fingerprint()
 }
 
-/// The offset of a jump is left to be filled in.
+/// Encodes a rule. A jump's offset is filled in later, by [`Blob::assemble`].
 fn encode(family: Family, rule: &Rule) -> Vec<u8> {
     let code = if rule.target == Target::Accept { ACCEPT } else { RETURN };
     let standard = || Extension { name: "", revision: 0, settings: [code.to_ne_bytes(), [0; 4]].concat() };
@@ -273,9 +290,9 @@ fn entry(family: Family, matches: &[Extension], target: &Extension) -> Vec<u8> {
     let mut bytes = vec![0; layout.matches];
     let mut append = |Extension { name, revision, settings }: &Extension| {
         let start = bytes.len();
-        bytes.extend(((PART_HEADER_LEN + settings.len()) as u16).to_ne_bytes());
+        bytes.extend(((EXTENSION_HEADER_LEN + settings.len()) as u16).to_ne_bytes());
         bytes.extend(name.as_bytes());
-        bytes.resize(start + PART_HEADER_LEN - 1, 0);
+        bytes.resize(start + EXTENSION_HEADER_LEN - 1, 0);
         bytes.push(*revision);
         bytes.extend(settings);
         [start as u16, bytes.len() as u16]
@@ -289,12 +306,91 @@ fn entry(family: Family, matches: &[Extension], target: &Extension) -> Vec<u8> {
 }
 
 /// The match or target at the start, and what follows it.
-fn part(bytes: &[u8]) -> Option<(Part<'_>, &[u8])> {
+fn part(bytes: &[u8]) -> Option<(RawExtension<'_>, &[u8])> {
     let (part, rest) = bytes.split_at_checked(short(bytes, 0)?)?;
-    let (header, settings) = part.split_at_checked(PART_HEADER_LEN)?;
-    Some((Part { name: c_text(&header[2..PART_HEADER_LEN - 1]), settings }, rest))
+    let (header, settings) = part.split_at_checked(EXTENSION_HEADER_LEN)?;
+    Some((RawExtension { name: c_string(&header[2..EXTENSION_HEADER_LEN - 1]), settings }, rest))
 }
 
 pub fn short(bytes: &[u8], offset: usize) -> Option<usize> {
     Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?).into())
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::iptables::Match;
+
+    /// A table with only an empty `FORWARD` chain, whose policy is `ACCEPT`.
+    fn empty(family: Family) -> Blob {
+        let bytes = [encode(family, &Rule::new([], Target::Accept)), label(family, ERROR)].concat();
+        Blob { family, info: TableInfo { hooks: 1 << 2, ..TableInfo::default() }, bytes }
+    }
+
+    fn edit(blob: &Blob, change: impl FnOnce(&mut Chains)) -> Option<(Blob, Vec<Option<usize>>)> {
+        let parsed = blob.parse().unwrap();
+        let mut chains = listing(&parsed);
+        change(&mut chains);
+        Blob::assemble(blob, &parsed, &chains)
+    }
+
+    fn prepend(chains: &mut Chains, chain: &str, rule: Rule) {
+        chains.entry(chain.to_owned()).or_default().rules.insert(0, rule.into());
+    }
+
+    fn reject() -> Rule {
+        Rule::new([Match::Comment("why"), Match::TcpPort(80)], Target::Reject)
+    }
+
+    /// `FORWARD` jumps to the chain `other`, which holds [`reject`].
+    pub fn sample(family: Family) -> Blob {
+        let fill = |chains: &mut Chains| {
+            prepend(chains, "FORWARD", Rule::new([], Target::Jump("other")));
+            prepend(chains, "other", reject());
+        };
+        edit(&empty(family), fill).unwrap().0
+    }
+
+    #[test]
+    fn entries_have_the_sizes_of_the_kernels_structures() {
+        // `ipt_standard` and `ipt_error`; `ip6t_standard` and `ip6t_error`.
+        assert_eq!(Family::ALL.map(|family| empty(family).bytes.len()), [152 + 176, 208 + 232]);
+    }
+
+    #[test]
+    fn written_rules_are_read_back() {
+        for family in Family::ALL {
+            let chains = listing(&sample(family).parse().unwrap());
+            assert_eq!(chains["FORWARD"].rules[0].verdict, Verdict::Jump("other".into()));
+            let rule = &chains["other"].rules[0];
+            assert_eq!((&rule.verdict, rule.comment.as_deref()), (&Verdict::Discard, Some("why")));
+            assert_eq!(rule.fingerprint(), Some(fingerprint(family, &reject())));
+        }
+    }
+
+    #[test]
+    fn an_unchanged_table_is_assembled_byte_for_byte() {
+        let blob = sample(Family::Ipv6);
+        let (again, _) = edit(&blob, |_| {}).unwrap();
+        assert_eq!((again.info, again.bytes), (blob.info, blob.bytes));
+    }
+
+    #[test]
+    fn jumps_and_counters_follow_the_entries_that_an_insertion_moves() {
+        let (blob, origins) = edit(&sample(Family::Ipv4), |it| prepend(it, "FORWARD", reject())).unwrap();
+        assert_eq!(listing(&blob.parse().unwrap())["FORWARD"].rules[1].verdict.chain(), Some("other"));
+        assert_eq!(origins, [None, Some(0), Some(1), None, Some(3), Some(4), None]);
+    }
+
+    #[test]
+    fn a_jump_to_a_removed_chain_is_refused() {
+        assert!(edit(&sample(Family::Ipv4), |chains| _ = chains.remove("other")).is_none());
+    }
+
+    #[test]
+    fn a_truncated_table_is_malformed() {
+        let mut blob = sample(Family::Ipv4);
+        blob.bytes.pop();
+        assert!(blob.parse().is_none());
+    }
 }

@@ -7,10 +7,10 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::Blob;
-use crate::iptables::TableId;
-use crate::socket::errno;
+use super::blob::{Blob, TableInfo};
+use crate::iptables::table::TableId;
 use crate::{Error, Family};
+use netlink::errno;
 
 /// Each option's buffer starts with the table's name.
 const NAME_LEN: usize = 32;
@@ -21,26 +21,13 @@ const READ_RETRIES: usize = 8;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Request {
     /// `struct ipt_getinfo`.
-    GetSummary,
+    GetInfo,
     /// `struct ipt_get_entries`: the size, padding and the entries.
     GetEntries,
-    /// `struct ipt_replace`: a summary, where to put the old counters, and the entries.
+    /// `struct ipt_replace`: the table's info, where to put the old counters, and the entries.
     Replace,
     /// `struct xt_counters_info`: their number, padding and the counters.
     AddCounters,
-}
-
-/// The size of a table, and where its built-in chains lie.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Summary {
-    /// A bit for each hook that has a chain.
-    pub(super) hooks: u32,
-    /// By hook, the offset of the chain's first entry.
-    pub(super) starts: [u32; 5],
-    /// By hook, the offset of its last, which holds the policy.
-    pub(super) policies: [u32; 5],
-    pub(super) entries: u32,
-    pub(super) size: u32,
 }
 
 /// The names of the tables in the calling thread's network namespace, one on each line.
@@ -59,7 +46,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Any use of it creates the table.
+    /// Opens a socket for the table. Any request on it makes the kernel create the table.
     pub fn open(id: TableId) -> Result<Self, Error> {
         let domain = id.family.choose(AddressFamily::INET, AddressFamily::INET6);
         let inner = rustix::net::socket_with(domain, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
@@ -71,11 +58,11 @@ impl Socket {
         exists.then(|| Self::open(id)).transpose()
     }
 
-    pub fn summary(&self) -> Result<Summary, Error> {
+    pub fn info(&self) -> Result<TableInfo, Error> {
         let mut buffer = self.buffer(&[0; 13]);
-        self.call(Request::GetSummary, &mut buffer)?;
+        self.call(Request::GetInfo, &mut buffer)?;
         let number = |index: usize| u32::from_ne_bytes(buffer[NAME_LEN..].as_chunks().0[index]);
-        Ok(Summary {
+        Ok(TableInfo {
             hooks: number(0),
             starts: std::array::from_fn(|hook| number(1 + hook)),
             policies: std::array::from_fn(|hook| number(6 + hook)),
@@ -92,21 +79,21 @@ impl Socket {
 
     /// Fails with `EAGAIN` if the table changes meanwhile.
     fn read_once(&self) -> Result<Blob, Error> {
-        let summary = self.summary()?;
-        let mut bytes = self.buffer(&[summary.size, 0]);
+        let info = self.info()?;
+        let mut bytes = self.buffer(&[info.size, 0]);
         let header_len = bytes.len();
-        bytes.resize(header_len + summary.size as usize, 0);
+        bytes.resize(header_len + info.size as usize, 0);
         self.call(Request::GetEntries, &mut bytes)?;
         bytes.drain(..header_len);
-        if self.summary()? != summary {
+        if self.info()? != info {
             return Err(Error { action: format!("read {}", self.id), errno: Errno::AGAIN });
         }
-        Ok(Blob { family: self.id.family, summary, bytes })
+        Ok(Blob { family: self.id.family, info, bytes })
     }
 
     /// `origins` gives each new entry's index in the old table, so that it keeps its counters.
-    pub fn replace(&self, old: &Summary, new: &Blob, origins: &[Option<usize>]) -> Result<(), Error> {
-        let Summary { hooks, starts, policies, entries, size } = new.summary;
+    pub fn replace(&self, old: &TableInfo, new: &Blob, origins: &[Option<usize>]) -> Result<(), Error> {
+        let TableInfo { hooks, starts, policies, entries, size } = new.info;
         let mut old_counters = vec![[0u8; COUNTERS_LEN]; old.entries as usize];
         let mut request =
             self.buffer(&[&[hooks, entries, size][..], &starts, &policies, &[old.entries]].concat());
@@ -117,7 +104,7 @@ impl Socket {
         let mut request = self.buffer(&[entries, 0]);
         let counters = |origin: &Option<usize>| origin.and_then(|index| old_counters.get(index).copied());
         request.extend(origins.iter().flat_map(|origin| counters(origin).unwrap_or_default()));
-        // The rules are in place. This fails only if someone has replaced them again.
+        // The rules are in place by now. Restoring the counters fails only if someone has replaced the table again.
         let _ = self.call(Request::AddCounters, &mut request);
         Ok(())
     }
@@ -134,8 +121,8 @@ impl Socket {
         let (socket, level) =
             (self.inner.as_raw_fd(), self.id.family.choose(libc::IPPROTO_IP, libc::IPPROTO_IPV6));
         let (pointer, mut len) = (buffer.as_mut_ptr().cast(), buffer.len() as libc::socklen_t);
-        let option = if matches!(request, Request::GetSummary | Request::Replace) { 64 } else { 65 };
-        let is_read = matches!(request, Request::GetSummary | Request::GetEntries);
+        let option = if matches!(request, Request::GetInfo | Request::Replace) { 64 } else { 65 };
+        let is_read = matches!(request, Request::GetInfo | Request::GetEntries);
         // SAFETY: the socket is open, and the kernel reads and writes at most `len` bytes, all within `buffer`.
         // For `Replace` it also writes to the address in the request, where `replace` keeps room for as many
         // counters as the request announces; the kernel refuses a request that announces another number.

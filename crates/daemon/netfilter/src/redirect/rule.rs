@@ -1,27 +1,20 @@
-//! Other programs' rules that send incoming traffic for one address to a port of their choice.
-//!
-//! Only a rule that stands in a prerouting chain itself is found, and of its conditions only the address and the
-//! interface are read.
+//! A redirecting rule, as read from either back end.
 
 use std::net::IpAddr;
 
-use crate::iptables::legacy;
-use crate::nft::Connection;
-use crate::{Error, Family};
-
-/// One such rule.
+/// A `DNAT` or `REDIRECT` rule for one destination address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Redirection {
-    /// The address whose traffic it takes.
+    /// The destination that the rule matches.
     pub destination: IpAddr,
-    /// The port that it sends it to.
+    /// The port that the rule redirects to.
     pub port: u16,
     pub(crate) input: Option<InputMatch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct InputMatch {
-    /// What the name starts with. A whole name includes the zero byte that ends it.
+    /// The prefix of the input interface's name. For an exact name it includes the terminating NUL.
     pub start: Vec<u8>,
     pub is_negated: bool,
 }
@@ -36,14 +29,9 @@ impl Redirection {
     }
 }
 
-/// Those in nftables, apart from the tables named `skipped`, and in both of iptables' back ends.
-pub fn find(connection: &mut Connection, family: Family, skipped: &str) -> Result<Vec<Redirection>, Error> {
-    Ok([connection.redirections(family, skipped)?, legacy::redirections(family)?].concat())
-}
-
 /// The port in the settings of iptables' `DNAT` or `REDIRECT`.
-pub(crate) fn port_of_target(name: &str, settings: &[u8]) -> Option<u16> {
-    // The oldest form has room only for IPv4 addresses.
+pub(crate) fn port_of_target((name, settings): (&str, &[u8])) -> Option<u16> {
+    // Revision 0 of these targets has the port at another offset, since it has room only for IPv4 addresses.
     let offset = if settings.len() < 40 { 16 } else { 36 };
     let port = u16::from_be_bytes(*settings.get(offset..)?.first_chunk()?);
     ["DNAT", "REDIRECT"].contains(&name).then_some(port)

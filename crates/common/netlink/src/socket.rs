@@ -11,6 +11,7 @@ use crate::wire::{self, Header, Message, Writer};
 /// Larger than any datagram that the kernel builds for a dump or an event.
 const DATAGRAM_LEN: usize = 64 << 10;
 
+/// A netlink socket. It acts on the network namespace in which it was opened.
 pub struct Socket {
     inner: Arc<netlink_sys::Socket>,
     port: u32,
@@ -20,16 +21,29 @@ pub struct Socket {
     _registration: Registration,
 }
 
+impl std::fmt::Debug for Socket {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+/// The error number of an I/O error, or `EIO` if it has none.
 pub fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
 impl Socket {
-    pub fn open() -> Result<Self, Errno> {
-        Self::open_for(netlink_sys::protocols::NETLINK_NETFILTER)
+    /// Opens a `NETLINK_NETFILTER` socket.
+    pub fn netfilter() -> Result<Self, Errno> {
+        Self::open(netlink_sys::protocols::NETLINK_NETFILTER)
     }
 
-    pub fn open_for(protocol: isize) -> Result<Self, Errno> {
+    /// Opens a `NETLINK_ROUTE` socket.
+    pub fn route() -> Result<Self, Errno> {
+        Self::open(netlink_sys::protocols::NETLINK_ROUTE)
+    }
+
+    fn open(protocol: isize) -> Result<Self, Errno> {
         let mut inner = netlink_sys::Socket::new(protocol).map_err(errno)?;
         let registration = Registration::new(&inner)?;
         let port = inner.bind_auto().map_err(errno)?.port_number();
@@ -45,16 +59,17 @@ impl Socket {
         })
     }
 
+    /// The underlying socket, for options and multicast groups.
     pub fn inner(&self) -> &Arc<netlink_sys::Socket> {
         &self.inner
     }
 
-    /// The number by which the kernel names this socket as the author of a change.
+    /// The socket's port id. The kernel puts it in the events that this socket's changes cause.
     pub fn port(&self) -> u32 {
         self.port
     }
 
-    /// The first of `count` unused sequence numbers, which may wrap.
+    /// Reserves `count` sequence numbers and returns the first. They may wrap around.
     pub fn reserve_sequence(&mut self, count: u32) -> u32 {
         let first = self.sequence.wrapping_add(1);
         self.sequence = self.sequence.wrapping_add(count);
@@ -65,7 +80,7 @@ impl Socket {
     pub fn send(&mut self, datagram: &[u8]) -> Result<(), Errno> {
         if datagram.len() > self.send_capacity {
             let capacity = datagram.len().next_power_of_two().max(DATAGRAM_LEN);
-            // Forcing is not allowed in a user namespace, where net.core.wmem_max is the limit.
+            // SO_SNDBUFFORCE is not allowed in a user namespace, where net.core.wmem_max is the limit.
             sockopt::set_socket_send_buffer_size_force(&self.inner, capacity)
                 .or_else(|_| sockopt::set_socket_send_buffer_size(&self.inner, capacity))?;
             self.send_capacity = capacity;
@@ -73,13 +88,14 @@ impl Socket {
         retry_on_intr(|| rustix::net::send(&self.inner, datagram, SendFlags::empty())).map(drop)
     }
 
+    /// Receives one datagram and returns its messages.
     pub fn receive(&mut self, flags: RecvFlags) -> Result<impl Iterator<Item = Message<'_>>, Errno> {
         let flags = flags | RecvFlags::TRUNC;
         let (_, len) = retry_on_intr(|| rustix::net::recv(&self.inner, &mut self.datagram[..], flags))?;
         self.datagram.get(..len).map(wire::messages).ok_or(Errno::MSGSIZE)
     }
 
-    /// Visits what is queued, without waiting. `ENOBUFS` means that some of it was lost.
+    /// Visits the queued messages without waiting. `ENOBUFS` means that the queue overflowed and some were lost.
     pub fn drain(&mut self, mut visit: impl FnMut(Message<'_>)) -> Result<(), Errno> {
         let mut outcome = Ok(());
         loop {
@@ -92,21 +108,11 @@ impl Socket {
         }
     }
 
-    /// Sends a request and visits each part of the reply as it arrives, so a dump needs no memory.
-    pub fn ask(
+    /// Sends a request, and visits each message of the reply as it arrives.
+    pub fn request(
         &mut self,
-        header: Header,
+        mut header: Header<'_>,
         attributes: impl FnOnce(&mut Writer),
-        visit: impl FnMut(&Message<'_>),
-    ) -> Result<(), Errno> {
-        self.exchange(header, |request, header| request.message(header, attributes), visit)
-    }
-
-    /// Likewise, for a request that `write` puts together.
-    pub fn exchange(
-        &mut self,
-        mut header: Header,
-        write: impl FnOnce(&mut Writer, Header),
         mut visit: impl FnMut(&Message<'_>),
     ) -> Result<(), Errno> {
         header.sequence = self.reserve_sequence(1);
@@ -114,7 +120,7 @@ impl Socket {
             header.flags |= wire::ACKNOWLEDGE;
         }
         let mut request = Writer::default();
-        write(&mut request, header);
+        request.message(header, attributes);
         self.send(request.bytes())?;
         loop {
             for message in self.receive(RecvFlags::empty())?.filter(|it| it.sequence == header.sequence) {

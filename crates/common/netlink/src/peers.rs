@@ -16,7 +16,7 @@ fn own() -> MutexGuard<'static, BTreeSet<u64>> {
     OWN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Counts a socket as ours until it is dropped.
+/// Keeps one of this process's sockets out of [`list`] until it is dropped.
 pub(crate) struct Registration(u64);
 
 impl Registration {
@@ -33,19 +33,22 @@ impl Drop for Registration {
     }
 }
 
-/// Another process's socket.
+/// A netfilter socket of another process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
-    /// Tells it from every other socket.
+    /// The socket's inode, which identifies it.
     pub inode: u64,
-    /// Whether it is in the middle of a listing.
+    /// Whether the socket is in the middle of a dump.
     pub is_listing: bool,
 }
 
-/// Those in the calling thread's network namespace, apart from subscribers to events.
+/// The other processes' netfilter sockets in the calling thread's network namespace, except those that subscribe to
+/// events.
 pub fn list() -> std::io::Result<Vec<Peer>> {
-    let table = std::fs::read_to_string("/proc/thread-self/net/netlink")?;
-    let own = own();
+    Ok(parse(&std::fs::read_to_string("/proc/thread-self/net/netlink")?, &own()))
+}
+
+fn parse(table: &str, own: &BTreeSet<u64>) -> Vec<Peer> {
     let peer = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
         let [_, NETFILTER, port, "00000000", _, _, dump, _, _, inode] = fields[..] else { return None };
@@ -53,5 +56,21 @@ pub fn list() -> std::io::Result<Vec<Peer>> {
         let inode = inode.parse().ok().filter(|inode| port != "0" && !own.contains(inode))?;
         Some(Peer { inode, is_listing: dump != "0" })
     };
-    Ok(table.lines().filter_map(peer).collect())
+    table.lines().filter_map(peer).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_subscribers_other_protocols_and_our_own_sockets_are_no_peers() {
+        let table = "sk Eth Pid Groups Rmem Wmem Dump Locks Drops Inode
+            00 12 0 00000000 0 0 0 2 0 1
+            00 12 70 00000040 0 0 0 2 0 2
+            00 0 71 00000000 0 0 0 2 0 3
+            00 12 72 00000000 0 0 0 2 0 4
+            00 12 73 00000000 0 0 1 2 0 5";
+        assert_eq!(parse(table, &[4].into()), [Peer { inode: 5, is_listing: true }]);
+    }
 }

@@ -1,18 +1,23 @@
-//! The netlink wire format: messages that hold trees of attributes.
+//! The netlink wire format: messages that hold trees of attributes. See netlink(7).
 
 use std::net::IpAddr;
+use std::ops::Deref;
 
 use rustix::io::Errno;
 
-pub const REQUEST: u16 = 0x1;
-pub const ACKNOWLEDGE: u16 = 0x4;
-/// On a deletion: fail, rather than delete what is inside too.
+const REQUEST: u16 = 0x1;
+pub(crate) const ACKNOWLEDGE: u16 = 0x4;
+/// `NLM_F_NONREC`: a deletion fails if the object is not empty.
 pub const NOT_RECURSIVE: u16 = 0x100;
+/// `NLM_F_EXCL`: fail if the object exists.
 pub const EXCLUSIVE: u16 = 0x200;
+/// `NLM_F_DUMP`: list all objects.
 pub const DUMP: u16 = 0x300;
+/// `NLM_F_CREATE`: create the object if it does not exist.
 pub const CREATE: u16 = 0x400;
+/// `NLM_F_APPEND`: add at the end of the list.
 pub const APPEND: u16 = 0x800;
-/// Marks an attribute as holding others. Conntrack insists on it; nftables neither needs nor echoes it.
+/// `NLA_F_NESTED`: the attribute holds other attributes. Conntrack requires the flag; nftables ignores it.
 pub const NESTED: u16 = 0x8000;
 
 const ERROR: u16 = 2;
@@ -29,27 +34,33 @@ pub struct Writer {
 }
 
 /// What precedes a message's attributes.
-#[derive(Clone, Copy, Default)]
-pub struct Header {
+#[derive(Clone, Copy)]
+pub struct Header<'a> {
+    /// The message type.
     pub kind: u16,
+    /// `NLM_F_*` flags. `NLM_F_REQUEST` is always added.
     pub flags: u16,
+    /// The number by which replies refer to the message.
     pub sequence: u32,
-    pub family: u8,
-    pub resource: u16,
+    /// The protocol's own fixed header, such as `nfgenmsg` or `ifinfomsg`.
+    pub fixed: &'a [u8],
+}
+
+impl<'a> Header<'a> {
+    /// A header with sequence number 0.
+    pub fn new(kind: u16, flags: u16, fixed: &'a [u8]) -> Self {
+        Self { kind, flags, sequence: 0, fixed }
+    }
 }
 
 impl Writer {
+    /// Everything written so far.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    pub fn message(&mut self, header: Header, attributes: impl FnOnce(&mut Self)) {
-        let [high, low] = header.resource.to_be_bytes();
-        self.message_with(header, &[header.family, 0, high, low], attributes);
-    }
-
-    /// A message in which `fixed` precedes the attributes, in place of netfilter's header.
-    pub fn message_with(&mut self, header: Header, fixed: &[u8], attributes: impl FnOnce(&mut Self)) {
+    /// Appends a message.
+    pub fn message(&mut self, header: Header<'_>, attributes: impl FnOnce(&mut Self)) {
         let start = self.bytes.len();
         self.last_message = start;
         self.bytes.extend([0; 4]);
@@ -57,7 +68,7 @@ impl Writer {
         self.bytes.extend((header.flags | REQUEST).to_ne_bytes());
         self.bytes.extend(header.sequence.to_ne_bytes());
         self.bytes.extend([0; 4]);
-        self.bytes.extend(fixed);
+        self.bytes.extend(header.fixed);
         attributes(self);
         let len = (self.bytes.len() - start) as u32;
         self.bytes[start..start + 4].copy_from_slice(&len.to_ne_bytes());
@@ -70,7 +81,7 @@ impl Writer {
         flags.copy_from_slice(&with_request.to_ne_bytes());
     }
 
-    /// An attribute whose content, under 64 KiB, `fill` writes.
+    /// Appends an attribute whose content `fill` writes. The content must be under 64 KiB.
     pub fn nested(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) -> &mut Self {
         let start = self.bytes.len();
         self.bytes.extend([0; 2]);
@@ -82,14 +93,23 @@ impl Writer {
         self
     }
 
+    /// Appends bytes that are no attribute, such as a fixed header nested in one.
+    pub fn extend(&mut self, bytes: &[u8]) -> &mut Self {
+        self.bytes.extend_from_slice(bytes);
+        self
+    }
+
+    /// Appends an attribute that holds these bytes.
     pub fn raw(&mut self, kind: u16, value: &[u8]) -> &mut Self {
         self.nested(kind, |writer| writer.bytes.extend_from_slice(value))
     }
 
+    /// Appends a NUL-terminated string attribute.
     pub fn text(&mut self, kind: u16, value: &str) -> &mut Self {
         self.nested(kind, |writer| writer.bytes.extend(value.bytes().chain([0])))
     }
 
+    /// Appends a number in network byte order, as netfilter has them.
     pub fn number(&mut self, kind: u16, value: u32) -> &mut Self {
         self.raw(kind, &value.to_be_bytes())
     }
@@ -97,16 +117,20 @@ impl Writer {
 
 /// One message from the kernel.
 pub struct Message<'a> {
+    /// The message type.
     pub kind: u16,
+    /// The sequence number of the request that it answers.
     pub sequence: u32,
     body: &'a [u8],
 }
 
 impl<'a> Message<'a> {
+    /// The address family, which is the first byte of every fixed header.
     pub fn family(&self) -> u8 {
         self.body.first().copied().unwrap_or(0)
     }
 
+    /// The attributes of a netfilter message.
     pub fn attributes(&self) -> Attributes<'a> {
         Attributes(self.body.get(NETFILTER_HEADER_LEN..).unwrap_or_default())
     }
@@ -121,6 +145,7 @@ impl<'a> Message<'a> {
         matches!(self.kind, ERROR | DONE)
     }
 
+    /// The error that this message reports, if any.
     pub fn error(&self) -> Option<Errno> {
         let code = i32::from_ne_bytes(*self.body.first_chunk()?);
         (self.is_last() && (-4095..0).contains(&code)).then(|| Errno::from_raw_os_error(-code))
@@ -147,6 +172,7 @@ pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
+    /// The type and value of each attribute.
     pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
@@ -163,23 +189,27 @@ impl<'a> Attributes<'a> {
         self.iter().map(|(_, value)| Self(value))
     }
 
+    /// The value of the first attribute of this type.
     pub fn raw(self, kind: u16) -> Option<&'a [u8]> {
         self.iter().find(|(found, _)| *found == kind).map(|(_, value)| value)
     }
 
-    /// The attributes within one; none when it is absent.
+    /// The attributes nested in one attribute. Empty if it is absent.
     pub fn nested(self, kind: u16) -> Self {
         Self(self.raw(kind).unwrap_or_default())
     }
 
+    /// A string attribute, if it is UTF-8.
     pub fn text(self, kind: u16) -> Option<&'a str> {
         std::str::from_utf8(self.raw(kind)?.split(|byte| *byte == 0).next()?).ok()
     }
 
+    /// An attribute of exactly `N` bytes.
     pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
         self.raw(kind)?.try_into().ok()
     }
 
+    /// A number in network byte order, as netfilter has them.
     pub fn number(self, kind: u16) -> Option<u32> {
         self.array(kind).map(u32::from_be_bytes)
     }
@@ -190,12 +220,25 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// An address in network order, in the first 4 or all 16 bytes.
-pub fn address_bytes(address: IpAddr) -> ([u8; 16], usize) {
-    match address {
-        IpAddr::V4(address) => ((u128::from(address.to_bits()) << 96).to_be_bytes(), 4),
-        IpAddr::V6(address) => (address.octets(), 16),
+/// The bytes of an address in network order.
+pub fn address_bytes(address: IpAddr) -> impl Deref<Target = [u8]> {
+    /// Avoids an allocation, since this runs for every endpoint.
+    struct Octets([u8; 16], usize);
+    impl Deref for Octets {
+        type Target = [u8];
+        fn deref(&self) -> &[u8] {
+            &self.0[..self.1]
+        }
     }
+    match address {
+        IpAddr::V4(address) => Octets((u128::from(address.to_bits()) << 96).to_be_bytes(), 4),
+        IpAddr::V6(address) => Octets(address.octets(), 16),
+    }
+}
+
+/// The text before the first NUL.
+pub fn c_string(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }
 
 /// The address that exactly fills `bytes`.
@@ -204,4 +247,55 @@ pub fn read_address(bytes: &[u8]) -> Option<IpAddr> {
         .map(IpAddr::from)
         .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
         .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(kind: u16, fixed: &[u8], attributes: impl FnOnce(&mut Writer)) -> Vec<u8> {
+        let mut writer = Writer::default();
+        writer.message(Header { kind, flags: CREATE, sequence: 7, fixed }, attributes);
+        writer.bytes
+    }
+
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn a_message_has_its_length_flags_and_padding() {
+        let bytes = message(0x0a00, &[2, 0, 0, 0], |it| _ = it.text(1, "ab").number(2, 5));
+        let header = [36, 0, 0, 0, 0, 0x0a, 1, 4, 7, 0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0];
+        assert_eq!(bytes, [&header[..], &[7, 0, 1, 0, b'a', b'b', 0, 0], &[8, 0, 2, 0, 0, 0, 0, 5]].concat());
+    }
+
+    #[test]
+    fn nested_attributes_are_read_back_without_their_flag() {
+        let bytes = message(16, &[0; 4], |it| _ = it.nested(3 | NESTED, |it| _ = it.text(1, "eth0")));
+        let read = messages(&bytes).next().unwrap();
+        assert_eq!((read.kind, read.sequence, read.attributes().nested(3).text(1)), (16, 7, Some("eth0")));
+    }
+
+    #[test]
+    fn an_acknowledgement_is_no_error() {
+        let error =
+            |code: i32| messages(&message(ERROR, &code.to_ne_bytes(), |_| {})).next().unwrap().error();
+        assert_eq!([error(0), error(-2), error(i32::MIN)], [None, Some(Errno::NOENT), None]);
+    }
+
+    #[test]
+    fn a_truncated_message_is_not_read() {
+        let bytes = message(16, &[0; 4], |it| _ = it.number(1, 1));
+        assert!((0..bytes.len()).all(|len| messages(&bytes[..len]).next().is_none()));
+    }
+
+    #[test]
+    fn a_length_of_zero_ends_the_reading() {
+        assert_eq!((messages(&[0; 64]).count(), Attributes(&[0; 64]).iter().count()), (0, 0));
+    }
+
+    #[test]
+    fn addresses_of_both_families_are_read_back() {
+        for address in ["198.18.0.1", "2001:db8::1"].map(|text| text.parse().unwrap()) {
+            assert_eq!(read_address(&address_bytes(address)), Some(address));
+        }
+    }
 }

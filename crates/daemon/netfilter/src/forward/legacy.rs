@@ -1,14 +1,22 @@
 //! Reads the conditions of a legacy filter table, to tell what becomes of forwarded packets.
 
-use super::blob::{INTERFACE_LEN, RawChain, RawChains, RawEntry, offsets, short};
-use crate::Family;
-use crate::forward::{Action, Filter, Rule, c_text};
-use crate::nft::Verdict;
+use netlink::wire::c_string;
+
+use super::predict::{Filter, Rule};
+use crate::iptables::legacy::blob::{INTERFACE_LEN, RawChain, RawChains, RawEntry, offsets, short};
+use crate::iptables::{TableName, legacy};
+use crate::verdict::Verdict;
+use crate::{Error, Family};
 
 const FORWARD: &str = "FORWARD";
 
+/// The `FORWARD` chain of iptables-legacy, if it has a filter table.
+pub fn in_legacy(family: Family) -> Result<Option<Filter>, Error> {
+    legacy::inspect(family, TableName::Filter, |chains| decode(family, chains))
+}
+
 /// `None` if the table is malformed.
-pub fn filter(family: Family, chains: &RawChains<'_>) -> Option<Filter> {
+pub fn decode(family: Family, chains: &RawChains<'_>) -> Option<Filter> {
     let decode = |(name, chain): (&String, &RawChain<'_>)| {
         Some((name.clone(), chain.rules.iter().map(|entry| rule(family, entry)).collect::<Option<_>>()?))
     };
@@ -24,7 +32,7 @@ fn rule(family: Family, entry: &RawEntry<'_>) -> Option<Rule> {
     let layout = offsets(family);
     let (addresses, rest) = entry.bytes.split_at_checked(layout.interfaces)?;
     let (flags, inversions) = (entry.bytes[layout.flags] & !layout.goto_flag, entry.bytes[layout.flags + 1]);
-    let names = rest.chunks(INTERFACE_LEN).take(2).map(c_text).zip([1, 2]);
+    let names = rest.chunks(INTERFACE_LEN).take(2).map(c_string).zip([1, 2]);
     let mut rule = Rule {
         interfaces: names
             .filter(|(name, bit)| !name.is_empty() && inversions & bit == 0)
@@ -34,15 +42,8 @@ fn rule(family: Family, entry: &RawEntry<'_>) -> Option<Rule> {
             || short(rest, 4 * INTERFACE_LEN)? != 0
             || flags | inversions != 0,
         states: Vec::new(),
-        action: match &entry.verdict {
-            Verdict::Accept => Action::Accept,
-            Verdict::Discard => Action::Drop,
-            Verdict::Return => Action::Return,
-            Verdict::Jump(chain) => Action::Jump(chain.to_string()),
-            Verdict::Goto(chain) => Action::Goto(chain.to_string()),
-            Verdict::Other => Action::of_target(&entry.target()?.name),
-        },
+        verdict: entry.verdict.clone(),
     };
-    entry.matches().for_each(|part| rule.add_match(&part.name, part.settings));
+    entry.matches().for_each(|part| rule.add_match((&part.name, part.settings)));
     Some(rule)
 }

@@ -1,0 +1,92 @@
+//! Reads the expressions of a listed rule, and reads and writes the `nft_data` values in expressions and elements.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use netlink::wire::{Attributes, Writer};
+
+use super::code::{data, rule};
+use crate::verdict::Verdict;
+
+/// One kernel expression, such as `payload`, `cmp` or `immediate`.
+pub struct Expression<'a> {
+    pub name: &'a str,
+    /// Attributes whose `NFTA_*` types depend on `name`.
+    pub arguments: Attributes<'a>,
+}
+
+impl<'a> Expression<'a> {
+    /// The members of a rule's `NFTA_RULE_EXPRESSIONS`.
+    pub fn all(list: Attributes<'a>) -> impl Iterator<Item = Self> {
+        list.members().map(|member| Self {
+            name: member.text(rule::EXPRESSION_NAME).unwrap_or_default(),
+            arguments: member.nested(rule::EXPRESSION_DATA),
+        })
+    }
+
+    /// The bytes of a constant argument. Empty if it is absent.
+    pub fn constant(&self, kind: u16) -> &'a [u8] {
+        self.arguments.nested(kind).raw(data::VALUE).unwrap_or_default()
+    }
+
+    /// The name and settings of the iptables extension in a `match` or `target` expression.
+    pub fn extension(&self) -> (&'a str, &'a [u8]) {
+        (self.arguments.text(1).unwrap_or_default(), self.arguments.raw(3).unwrap_or_default())
+    }
+
+    /// The verdict that this expression gives, if any.
+    pub fn verdict(&self) -> Option<Verdict> {
+        let (immediate_data, lookup_register) = (2, 3);
+        match self.name {
+            "immediate" => read_verdict(self.arguments.nested(immediate_data)),
+            "target" => Some(Verdict::of_target(self.extension().0)),
+            "reject" => Some(Verdict::Discard),
+            "queue" => Some(Verdict::Varies),
+            // A look-up that writes to register 0, the verdict register, is a `vmap`.
+            "lookup" if self.arguments.number(lookup_register) == Some(0) => Some(Verdict::Varies),
+            _ => None,
+        }
+    }
+}
+
+/// A hash of a rule's expressions. It ignores the order of attributes, attributes that are zero (the default), and the
+/// values of counters, so a rule has the same hash before it is written and when it is listed.
+pub fn fingerprint(expressions: Attributes<'_>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for Expression { name, arguments } in Expression::all(expressions) {
+        name.hash(&mut hasher);
+        if name != "counter" {
+            let mut arguments: Vec<_> = arguments.iter().filter(|(_, value)| *value != [0; 4]).collect();
+            arguments.sort_unstable();
+            arguments.hash(&mut hasher);
+        }
+    }
+    hasher.finish()
+}
+
+pub fn write_value(writer: &mut Writer, kind: u16, value: &[u8]) {
+    writer.nested(kind, |writer| _ = writer.raw(data::VALUE, value));
+}
+
+pub fn write_verdict(writer: &mut Writer, kind: u16, verdict: i32, chain: Option<&str>) {
+    writer.nested(kind, |writer| {
+        writer.nested(data::VERDICT, |writer| {
+            writer.number(data::VERDICT_CODE, verdict.cast_unsigned());
+            if let Some(chain) = chain {
+                writer.text(data::VERDICT_CHAIN, chain);
+            }
+        });
+    });
+}
+
+/// Reads a verdict value. `None` if `value` holds plain data, `continue` or `break`.
+pub fn read_verdict(value: Attributes<'_>) -> Option<Verdict> {
+    let verdict = value.nested(data::VERDICT);
+    match (verdict.number(data::VERDICT_CODE)?.cast_signed(), verdict.text(data::VERDICT_CHAIN)) {
+        (data::ACCEPT, _) => Some(Verdict::Accept),
+        (data::DROP, _) => Some(Verdict::Discard),
+        (data::RETURN, _) => Some(Verdict::Return),
+        (data::JUMP, Some(chain)) => Some(Verdict::Jump(chain.into())),
+        (data::GOTO, Some(chain)) => Some(Verdict::Goto(chain.into())),
+        _ => None,
+    }
+}

@@ -1,0 +1,190 @@
+//! The engine's state machine: what it knows about the kernel's tables. It does no I/O.
+
+use dataplane::{Dataplane, TableSnapshot};
+
+pub enum State {
+    /// No sync has succeeded yet. Any rules of an earlier process keep serving.
+    Starting {
+        /// The tables, read ahead while the first lists were loading. `None` once used, or if they may have changed.
+        tables: Option<Vec<TableSnapshot>>,
+        /// How many syncs have failed.
+        failures: u32,
+    },
+    /// The kernel holds what the [`Dataplane`] records, so a change needs only a partial sync.
+    Synced(Dataplane),
+    /// Another process may have changed the tables, for this cause. Partial syncs go on until a full one is due.
+    Drifted(Dataplane, String),
+    /// A full sync is running, or a sync has failed. Only a full sync can tell what the kernel holds.
+    Reconciling {
+        /// Why the tables may be wrong. `None` if the full sync only retries Services that were set aside.
+        cause: Option<String>,
+        /// How many syncs have failed in a row.
+        failures: u32,
+    },
+}
+
+pub enum Event {
+    /// The tables may have changed behind the engine's back, for this cause.
+    Drift(String),
+    /// A full sync begins. The old [`Dataplane`] is dropped now, so that two are never in memory at once.
+    FullSyncStarted,
+    FullSyncSucceeded(Box<Dataplane>),
+    /// The kernel refused a partial or full sync.
+    SyncFailed(netfilter::Error),
+}
+
+impl State {
+    /// Moves to the state after `event`. Of several causes, the first is kept.
+    pub fn step(&mut self, event: Event) {
+        let refused = |error| format!("the kernel refused a change ({error})");
+        let old = std::mem::replace(self, Self::Starting { tables: None, failures: 0 });
+        *self = match (old, event) {
+            (_, Event::FullSyncSucceeded(dataplane)) => Self::Synced(*dataplane),
+            (Self::Starting { failures, .. }, event) => Self::Starting {
+                tables: None,
+                failures: failures + u32::from(matches!(event, Event::SyncFailed(_))),
+            },
+            (Self::Synced(dataplane), Event::Drift(cause))
+            | (Self::Drifted(dataplane, cause), Event::Drift(_)) => Self::Drifted(dataplane, cause),
+            (state, event) => {
+                let (cause, failures) = (state.drift_cause().map(str::to_owned), state.failures());
+                match event {
+                    Event::Drift(new) => Self::Reconciling { cause: cause.or(Some(new)), failures },
+                    Event::SyncFailed(error) => {
+                        Self::Reconciling { cause: cause.or(Some(refused(error))), failures: failures + 1 }
+                    }
+                    _ => Self::Reconciling { cause, failures },
+                }
+            }
+        };
+    }
+
+    pub fn is_starting(&self) -> bool {
+        matches!(self, Self::Starting { .. })
+    }
+
+    pub fn needs_full_sync(&self) -> bool {
+        !matches!(self, Self::Synced(_))
+    }
+
+    pub fn allows_partial_sync(&self) -> bool {
+        matches!(self, Self::Synced(_) | Self::Drifted(..))
+    }
+
+    pub fn dataplane(&mut self) -> Option<&mut Dataplane> {
+        if let Self::Synced(dataplane) | Self::Drifted(dataplane, _) = self { Some(dataplane) } else { None }
+    }
+
+    /// Takes the tables that were read ahead, if they are still valid.
+    pub fn take_tables(&mut self) -> Option<Vec<TableSnapshot>> {
+        if let Self::Starting { tables, .. } = self { tables.take() } else { None }
+    }
+
+    /// Why the tables may need a repair. The first sync is never a repair.
+    pub fn drift_cause(&self) -> Option<&str> {
+        match self {
+            Self::Drifted(_, cause) | Self::Reconciling { cause: Some(cause), .. } => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// How many syncs have failed since the last success.
+    pub fn failures(&self) -> u32 {
+        if let Self::Starting { failures, .. } | Self::Reconciling { failures, .. } = self {
+            *failures
+        } else {
+            0
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use dataplane::{Kernel, Layout, OnRefusal};
+    use netfilter::nft::Transaction;
+    use netfilter::{Errno, Error, Family};
+
+    use super::*;
+
+    struct NoKernel;
+
+    impl Kernel for NoKernel {
+        fn commit(&mut self, _: &Transaction) -> Result<(), Error> {
+            Ok(())
+        }
+
+        fn has_table(&mut self, _: Family) -> bool {
+            true
+        }
+    }
+
+    pub fn succeeded() -> Event {
+        let loaded =
+            Dataplane::reconcile(&mut NoKernel, vec![], Layout::default(), [].into_iter(), OnRefusal::Fail);
+        Event::FullSyncSucceeded(loaded.unwrap().0.into())
+    }
+
+    pub fn failed() -> Event {
+        Event::SyncFailed(Error { action: "commit".into(), errno: Errno::NOENT })
+    }
+
+    pub fn drift(cause: &str) -> Event {
+        Event::Drift(cause.into())
+    }
+
+    pub fn after(events: impl IntoIterator<Item = Event>) -> State {
+        let mut state = State::Starting { tables: Some(Vec::new()), failures: 0 };
+        events.into_iter().for_each(|event| state.step(event));
+        state
+    }
+
+    #[test]
+    fn drift_during_start_up_discards_the_tables_that_were_read_ahead_and_is_no_repair() {
+        assert!(after([]).take_tables().is_some());
+        let mut state = after([drift("nft")]);
+        assert!(state.take_tables().is_none() && state.drift_cause().is_none());
+    }
+
+    #[test]
+    fn a_failed_first_sync_is_still_start_up() {
+        let state = after([Event::FullSyncStarted, failed(), Event::FullSyncStarted, failed()]);
+        assert_eq!((state.is_starting(), state.failures()), (true, 2));
+    }
+
+    #[test]
+    fn partial_syncs_go_on_while_a_repair_is_pending() {
+        let state = after([succeeded(), drift("nft")]);
+        assert!(state.needs_full_sync() && state.allows_partial_sync());
+    }
+
+    #[test]
+    fn after_a_failure_only_a_full_sync_is_allowed() {
+        let state = after([succeeded(), failed()]);
+        assert!(state.needs_full_sync() && !state.allows_partial_sync());
+        assert!(state.drift_cause().unwrap().starts_with("the kernel refused"));
+    }
+
+    #[test]
+    fn the_first_cause_outlasts_later_ones_and_failures() {
+        let state = after([
+            succeeded(),
+            drift("first"),
+            drift("second"),
+            Event::FullSyncStarted,
+            failed(),
+            drift("third"),
+        ]);
+        assert_eq!((state.drift_cause(), state.failures()), (Some("first"), 1));
+    }
+
+    #[test]
+    fn a_full_sync_that_only_retries_services_is_no_repair() {
+        assert_eq!(after([succeeded(), Event::FullSyncStarted]).drift_cause(), None);
+    }
+
+    #[test]
+    fn a_success_clears_the_cause_and_the_failures() {
+        let state = after([succeeded(), failed(), failed(), succeeded()]);
+        assert_eq!((state.needs_full_sync(), state.drift_cause(), state.failures()), (false, None, 0));
+    }
+}
