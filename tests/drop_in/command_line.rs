@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::site::BINARY;
+use crate::fixture::BINARY;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
@@ -54,14 +54,25 @@ fn config_check_fails_with_every_error() {
 }
 
 #[test]
-fn under_the_name_kube_proxy_it_is_the_proxy() {
+fn under_the_name_kube_proxy_it_takes_kube_proxys_flags() {
     let written = file("written.yaml", "");
     let (status, ..) =
         run("/usr/local/bin/kube-proxy", &["--proxy_mode", "ipvs", "--write-config-to", &written]);
     assert!(status == 0 && std::fs::read_to_string(written).unwrap().contains("mode: ipvs"));
-    assert!(run("kube-proxy", &["--version"]).1.contains("Kubernetes v1.34"));
-    assert!(run("kube-proxy", &["--help"]).1.contains("--hostname-override"));
+}
 
+#[test]
+fn under_the_name_kube_proxy_the_version_names_the_kubernetes_release() {
+    assert!(run("kube-proxy", &["--version"]).1.contains("Kubernetes v1.34"));
+}
+
+#[test]
+fn under_the_name_kube_proxy_the_help_is_the_proxys() {
+    assert!(run("kube-proxy", &["--help"]).1.contains("--hostname-override"));
+}
+
+#[test]
+fn a_kubeconfig_given_as_the_configuration_is_recognised() {
     let kubeconfig = file("kubeconfig.yaml", "apiVersion: v1\nkind: Config\nclusters: []\n");
     let (status, _, errors) = run("kube-proxy", &["--config", &kubeconfig, "--write-config-to=/dev/null"]);
     assert!(status == 1 && errors.contains("is a kubeconfig") && errors.contains("--kubeconfig"), "{errors}");

@@ -1,4 +1,4 @@
-//! Conntrack at scale, and the protocol that has no sockets here.
+//! The conntrack cleaner on a large table, and SCTP on a kernel without SCTP sockets.
 
 use std::net::{SocketAddr, UdpSocket};
 
@@ -6,35 +6,37 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto};
 use rustix::process::{Pid, Resource, Rlimit};
 use testbed::{Family, Service, WAIT_TIMEOUT, eventually_eq};
 
-use crate::site::{TARGET_PORT, metric, on_site};
+use crate::fixture::{TARGET_PORT, metric, with_fixture};
 
 const FLOWS: u16 = 40_000;
 
 #[test]
 fn in_a_large_table_only_stale_udp_flows_go_and_a_restart_removes_none() {
-    on_site(|site| {
-        let dns = site.cluster.api().create(Service::new("dns").udp("dns", 53));
-        site.point(&dns, &site.servers);
-        let mut proxy = site.nodegate();
+    with_fixture(|fixture| {
+        let dns = fixture.cluster.api().create(Service::new("dns").udp("dns", 53));
+        fixture.set_endpoints(&dns, &fixture.servers);
+        let mut proxy = fixture.nodegate();
         proxy
             .set("conntrack.udpTimeout", "10m")
             .set("conntrack.udpStreamTimeout", "10m")
             .start()
             .wait_until_synced();
         let target = SocketAddr::new(dns.cluster_ip(Family::V4), 53);
-        // The endpoints must be resolved first, or the node would drop what it cannot queue.
-        site.servers.iter().for_each(|server| {
-            drop(site.client.probe(testbed::Target::udp(server.ip(Family::V4), TARGET_PORT)).unwrap())
+        // Resolve the endpoints' MAC addresses first, or the node would drop the packets that overflow its ARP
+        // queue.
+        fixture.servers.iter().for_each(|server| {
+            drop(fixture.client.probe(testbed::Target::udp(server.ip(Family::V4), TARGET_PORT)).unwrap())
         });
-        site.client.run(|| {
+        fixture.client.run(|| {
             (0..FLOWS).for_each(|port| {
                 drop(UdpSocket::bind(("0.0.0.0", 20_000 + port)).unwrap().send_to(b"", target))
             })
         });
         let flows_to = |server: usize| {
             let (frontend, endpoint) =
-                (target.ip().to_string(), site.servers[server].ip(Family::V4).to_string());
-            site.node
+                (target.ip().to_string(), fixture.servers[server].ip(Family::V4).to_string());
+            fixture
+                .node
                 .exec("conntrack", &["-L", "-p", "udp", "--orig-dst", &frontend, "--reply-src", &endpoint])
                 .lines()
                 .count()
@@ -44,11 +46,11 @@ fn in_a_large_table_only_stale_udp_flows_go_and_a_restart_removes_none() {
 
         let deleted = "kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family=\"IPv4\"}";
         proxy.restart();
-        eventually_eq("the first sweep removes nothing", Some(0.0), || metric(&proxy, deleted));
+        eventually_eq("the first clean-up removes nothing", Some(0.0), || metric(&proxy, deleted));
         let limit = Rlimit { current: Some(256 << 20), maximum: Some(256 << 20) };
         rustix::process::prlimit(Pid::from_raw(proxy.daemon().pid().cast_signed()), Resource::Data, limit)
             .unwrap();
-        site.point(&dns, &site.servers[1..]);
+        fixture.set_endpoints(&dns, &fixture.servers[1..]);
         eventually_eq("the stale flows are removed", Some(before[0] as f64), || metric(&proxy, deleted));
         assert_eq!([flows_to(0), flows_to(1)], [0, before[1]]);
     });
@@ -56,15 +58,15 @@ fn in_a_large_table_only_stale_udp_flows_go_and_a_restart_removes_none() {
 
 #[test]
 fn an_sctp_association_is_translated() {
-    on_site(|site| {
+    with_fixture(|fixture| {
         let ports = serde_json::json!({ "ports": [{ "name": "signal", "protocol": "SCTP", "port": 9 }] });
-        let service = site.cluster.api().create(Service::new("signal").spec(ports));
-        site.point(&service, &site.servers[..1]);
-        let _proxy = site.started();
+        let service = fixture.cluster.api().create(Service::new("signal").spec(ports));
+        fixture.set_endpoints(&service, &fixture.servers[..1]);
+        let _proxy = fixture.started();
         // Raw sockets stand in for SCTP ones, which not every kernel has. The packet then has no checksum.
-        site.node.namespace().set_sysctl("netfilter/nf_conntrack_checksum", "0").unwrap();
+        fixture.node.namespace().set_sysctl("netfilter/nf_conntrack_checksum", "0").unwrap();
         let raw = || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::SCTP)).unwrap();
-        let (sender, receiver) = (site.client.run(raw), site.servers[0].run(raw));
+        let (sender, receiver) = (fixture.client.run(raw), fixture.servers[0].run(raw));
         let header = [&5000u16.to_be_bytes()[..], &9u16.to_be_bytes(), &[0; 8]].concat();
         let init_chunk = [1, 0, 0, 20, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1];
         let frontend = SocketAddr::new(service.cluster_ip(Family::V4), 0);

@@ -1,15 +1,15 @@
-//! What an operator who swaps kube-proxy for nodegate relies on: its modes, its metrics, its repairs, and the way
-//! there and back.
+//! What an operator who replaces kube-proxy with nodegate relies on: modes, metrics, repairs, upgrades, and the
+//! handover in both directions.
 #![allow(clippy::unwrap_used)]
 
 mod claims;
 mod command_line;
+mod fixture;
 mod flows;
 mod modes;
 mod reload;
 mod repair;
 mod service_cidrs;
-mod site;
 mod start_up;
 mod status_ports;
 mod takeover;

@@ -1,4 +1,4 @@
-//! What dashboards and probes see, beside the real kube-proxy.
+//! The metrics and health ports, compared with those of the real kube-proxy.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -7,26 +7,26 @@ use std::net::{Ipv4Addr, TcpStream};
 use serde_json::{Value, json};
 use testbed::{EndpointSlice, Family, Object, Program, Proxy, Service, Target, WAIT_TIMEOUT, eventually};
 
-use crate::site::{Site, TARGET_PORT, await_backend, metric, on_site};
+use crate::fixture::{Fixture, TARGET_PORT, await_backend, metric, with_fixture};
 
-/// Has every series appear that can without a failure, and returns the metrics and `/configz`.
-fn exercise(site: &Site, mut proxy: Proxy, mode: &str) -> (String, Value) {
+/// Runs a proxy until it has exported every series that needs no failure, and returns `/metrics` and `/configz`.
+fn exercise(fixture: &Fixture, mut proxy: Proxy, mode: &str) -> (String, Value) {
     proxy.set("mode", mode).start().wait_until_synced();
-    let dns = site.cluster.api().create(Service::new("dns").udp("dns", 53).families(&Family::BOTH));
+    let dns = fixture.cluster.api().create(Service::new("dns").udp("dns", 53).families(&Family::BOTH));
     let annotation = json!({ "endpoints.kubernetes.io/last-change-trigger-time": "2099-01-01T00:00:00Z" });
     for family in Family::BOTH {
-        let slice = EndpointSlice::new(&dns, family, TARGET_PORT).endpoints([site.servers[0].endpoint()]);
+        let slice = EndpointSlice::new(&dns, family, TARGET_PORT).endpoints([fixture.servers[0].endpoint()]);
         let slice =
-            site.cluster.api().apply(slice.with(json!({ "metadata": { "annotations": annotation } })));
+            fixture.cluster.api().apply(slice.with(json!({ "metadata": { "annotations": annotation } })));
         let series =
             format!("kubeproxy_network_programming_duration_seconds_count{{ip_family=\"{family}\"}}");
         eventually("the change is timed", || metric(&proxy, &series).ok_or("not yet"));
         let series =
             format!("kubeproxy_conntrack_reconciler_deleted_entries_total{{ip_family=\"{family}\"}}");
-        eventually("flows are swept", || metric(&proxy, &series).ok_or("not yet"));
-        site.cluster.api().delete(&slice);
+        eventually("conntrack is cleaned", || metric(&proxy, &series).ok_or("not yet"));
+        fixture.cluster.api().delete(&slice);
     }
-    site.cluster.api().delete(&dns);
+    fixture.cluster.api().delete(&dns);
     for path in ["/healthz", "/livez"] {
         assert_eq!(proxy.get(Proxy::HEALTH_PORT, path).unwrap().status, 200);
     }
@@ -34,7 +34,7 @@ fn exercise(site: &Site, mut proxy: Proxy, mode: &str) -> (String, Value) {
     (get("/metrics").body, get("/configz").json())
 }
 
-/// The types and series, with labels but no values, of the metrics that we keep.
+/// The types and the series, with labels but without values, of the metrics that nodegate shares with kube-proxy.
 fn series(metrics: &str) -> BTreeSet<String> {
     let is_kept = |line: &&str| {
         ["kubeproxy_", "process_"].iter().any(|prefix| line.trim_start_matches("# TYPE ").starts_with(prefix))
@@ -47,13 +47,14 @@ fn series(metrics: &str) -> BTreeSet<String> {
 
 #[test]
 fn metrics_and_configz_are_kube_proxys() {
-    on_site(|site| {
-        // These count iptables rules, or packets through counters that only that back end has.
+    with_fixture(|fixture| {
+        // nodegate omits these series. They count iptables rules, or packets by counters that only kube-proxy's
+        // iptables mode has.
         let without_meaning = ["iptables_total", "iptables_last", "_packets_total"];
         for mode in ["nftables", "iptables"] {
-            let (our_metrics, our_config) = exercise(site, site.nodegate(), mode);
+            let (our_metrics, our_config) = exercise(fixture, fixture.nodegate(), mode);
             let (their_metrics, their_config) =
-                exercise(site, site.cluster.proxy(&site.node, Program::KubeProxy), mode);
+                exercise(fixture, fixture.cluster.proxy(&fixture.node, Program::KubeProxy), mode);
             let (ours, mut theirs) = (series(&our_metrics), series(&their_metrics));
             theirs.retain(|series| !without_meaning.iter().any(|part| series.contains(part)));
             assert!(theirs.len() > 300, "{theirs:?}");
@@ -64,7 +65,7 @@ fn metrics_and_configz_are_kube_proxys() {
             );
             let requests = format!(
                 "rest_client_requests_total{{code=\"200\",host=\"{}\",method=\"GET\"}} ",
-                site.cluster.servers()[0].address()
+                fixture.cluster.servers()[0].address()
             );
             assert!(our_metrics.contains(&requests) && their_metrics.contains(&requests));
 
@@ -72,7 +73,7 @@ fn metrics_and_configz_are_kube_proxys() {
             expected["kubeproxy.config.k8s.io"]["MinSyncPeriod"] = "0s".into();
             assert_eq!(our_config, expected, "{mode}");
         }
-        let events = site
+        let events = fixture
             .cluster
             .api()
             .get("/apis/events.k8s.io/v1/namespaces/default/events?fieldSelector=reason=Starting");
@@ -86,45 +87,60 @@ fn metrics_and_configz_are_kube_proxys() {
 
 #[test]
 fn in_iptables_mode_primary_with_a_loopback_bind_address_means_every_address() {
-    on_site(|site| {
+    with_fixture(|fixture| {
         let (loopback, port) = (
             Ipv4Addr::LOCALHOST.into(),
-            site.web.node_port_targets([site.node.ip(Family::V4)])[0].address.port(),
+            fixture.web.node_port_targets([fixture.node.ip(Family::V4)])[0].address.port(),
         );
-        let shown = [site.nodegate(), site.cluster.proxy(&site.node, Program::KubeProxy)].map(|mut proxy| {
-            site.node.exec("nft", &["flush ruleset"]);
-            proxy.set("bindAddress", "127.0.0.1").set("nodePortAddresses", json!(["primary"]));
-            proxy.start().wait_until_synced();
-            await_backend(&site.client, Target::tcp(site.node.ip(Family::V4), port), "first");
-            await_backend(&site.node, Target::tcp(loopback, port), "first");
-            let configz = proxy.get(Proxy::METRICS_PORT, "/configz").unwrap().json();
-            configz["kubeproxy.config.k8s.io"]["NodePortAddresses"].clone()
-        });
+        let shown = [fixture.nodegate(), fixture.cluster.proxy(&fixture.node, Program::KubeProxy)].map(
+            |mut proxy| {
+                fixture.node.exec("nft", &["flush ruleset"]);
+                proxy.set("bindAddress", "127.0.0.1").set("nodePortAddresses", json!(["primary"]));
+                proxy.start().wait_until_synced();
+                await_backend(&fixture.client, Target::tcp(fixture.node.ip(Family::V4), port), "first");
+                await_backend(&fixture.node, Target::tcp(loopback, port), "first");
+                let configz = proxy.get(Proxy::METRICS_PORT, "/configz").unwrap().json();
+                configz["kubeproxy.config.k8s.io"]["NodePortAddresses"].clone()
+            },
+        );
         assert_eq!(shown[0], shown[1]);
     });
 }
 
+fn connect() -> TcpStream {
+    let stream = TcpStream::connect(("127.0.0.1", Proxy::HEALTH_PORT)).unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
+    stream
+}
+
 #[test]
-fn idle_slow_and_oversized_requests_cannot_keep_a_probe_out() {
-    on_site(|site| {
-        let proxy = site.started();
-        let connect = || {
-            let stream = TcpStream::connect(("127.0.0.1", Proxy::HEALTH_PORT)).unwrap();
-            stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
-            stream
-        };
-        let mut idle: Vec<_> = site.node.run(|| (0..600).map(|_| connect()).collect());
+fn idle_connections_cannot_keep_a_probe_out() {
+    with_fixture(|fixture| {
+        let proxy = fixture.started();
+        let _idle: Vec<_> = fixture.node.run(|| (0..600).map(|_| connect()).collect());
         assert_eq!(proxy.get(Proxy::HEALTH_PORT, "/livez").unwrap().status, 200);
         let open = metric(&proxy, "process_open_fds").unwrap();
         assert!(open < 320.0, "{open} descriptors");
+    });
+}
 
-        let mut oversized = site.node.run(connect);
+#[test]
+fn an_oversized_request_is_refused() {
+    with_fixture(|fixture| {
+        let _proxy = fixture.started();
+        let mut oversized = fixture.node.run(connect);
         write!(oversized, "GET /livez HTTP/1.1\r\nX: {}", "x".repeat(17 << 10)).unwrap();
         let mut status = [0; 12];
         oversized.read_exact(&mut status).unwrap();
         assert_eq!(&status, b"HTTP/1.1 431");
+    });
+}
 
-        let mut slow = idle.pop().unwrap();
+#[test]
+fn a_request_that_is_never_finished_is_disconnected() {
+    with_fixture(|fixture| {
+        let _proxy = fixture.started();
+        let mut slow = fixture.node.run(connect);
         let _ = slow.write_all(b"GET /livez HTT");
         let outcome = slow.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert_ne!(outcome, Err(std::io::ErrorKind::WouldBlock), "the server never hung up");

@@ -1,4 +1,5 @@
-//! Generated rules and policies on two nodes, of which one has kube-proxy and the other nodegate.
+//! Applies random iptables rules to two nodes, one with kube-proxy and one with nodegate, and compares what happens
+//! to the same connections.
 //!
 //! `NODEGATE_SEED` and `NODEGATE_ROUNDS` choose other rules, and more of them.
 
@@ -6,29 +7,30 @@ use std::collections::BTreeSet;
 
 use testbed::{Failure, Host, Program, Protocol, Proxy, Service, Target, eventually};
 
+use crate::fixture::{Fixture, Mode, TARGET_PORT};
 use crate::scenarios;
-use crate::site::{Mode, Site, TARGET_PORT};
 
 scenarios! {
-    generated_neighbours_get_the_verdicts_of_kube_proxy: Nodegate in ALL,
+    under_generated_rules_every_flow_has_the_same_outcome_as_with_kube_proxy: Nodegate in ALL,
 }
 
 const ROUNDS: u64 = 16;
 
-/// Who answered and whom they saw, in words that are the same on both nodes.
+/// The host that answered and the source that it saw, named in the same way on both nodes.
 type Outcome = Result<(String, &'static str), Failure>;
 
 struct Side<'a, 'c> {
-    site: &'a Site<'c>,
+    fixture: &'a Fixture<'c>,
     /// With the policy Cluster, with the policy Local, and with no endpoint.
     services: [Service; 3],
     _parts: (Proxy, testbed::Echo),
 }
 
 impl<'a, 'c> Side<'a, 'c> {
-    fn new(site: &'a Site<'c>) -> Self {
-        site.drop_input_by_default();
-        // In nftables mode kube-proxy has the priorities of iptables, and of two such chains the newer runs first.
+    fn new(fixture: &'a Fixture<'c>) -> Self {
+        fixture.drop_input_by_default();
+        // Create iptables' chains before the proxy starts. In nftables mode kube-proxy uses the same priorities as
+        // iptables, and of two such chains the newer runs first.
         for chain in [
             "nat -A PREROUTING",
             "nat -A OUTPUT",
@@ -36,22 +38,24 @@ impl<'a, 'c> Side<'a, 'c> {
             "filter -A FORWARD",
             "filter -A OUTPUT",
         ] {
-            site.iptables(&format!("-t {chain} -p tcp --dport 1"));
+            fixture.iptables(&format!("-t {chain} -p tcp --dport 1"));
         }
         for (chain, action) in [("EXEMPT", "ACCEPT"), ("PASS", "RETURN")] {
-            site.iptables(&format!("-t nat -N {chain}"));
-            site.iptables(&format!("-t nat -A {chain} -j {action}"));
+            fixture.iptables(&format!("-t nat -N {chain}"));
+            fixture.iptables(&format!("-t nat -A {chain} -j {action}"));
         }
         let services = [
-            site.deploy(site.service("cluster")),
-            site.deploy(site.service("local").load_balancer(site.node.ips()).external_local()),
-            site.store(site.service("idle")),
+            fixture.deploy(fixture.service("cluster")),
+            fixture.deploy(fixture.service("local").load_balancer(fixture.node.ips()).external_local()),
+            fixture.store(fixture.service("idle")),
         ];
-        // What no rule takes reaches the node itself.
-        let ports =
-            services.iter().flat_map(|it| site.node_ports(it)).chain(services[1].targets(site.node.ips()));
-        let listener = site.node.serve_at(ports);
-        Self { site, services, _parts: (site.start(), listener) }
+        // A connection that no rule translates reaches the node itself.
+        let ports = services
+            .iter()
+            .flat_map(|it| fixture.node_ports(it))
+            .chain(services[1].targets(fixture.node.ips()));
+        let listener = fixture.node.serve_at(ports);
+        Self { fixture, services, _parts: (fixture.start(), listener) }
     }
 
     fn tcp(targets: Vec<Target>) -> impl Iterator<Item = Target> {
@@ -59,28 +63,28 @@ impl<'a, 'c> Side<'a, 'c> {
     }
 
     fn iptables(&self, rule: &str) {
-        let port = |index: usize| self.site.node_ports(&self.services[index])[0].address.port().to_string();
+        let port =
+            |index: usize| self.fixture.node_ports(&self.services[index])[0].address.port().to_string();
         let rule = (0..3)
             .fold(rule.to_owned(), |rule, index| rule.replace(&format!("{{port{index}}}"), &port(index)));
-        self.site.iptables(&rule);
+        self.fixture.iptables(&rule);
     }
 
     fn flows(&self) -> Vec<(&'a Host, Target)> {
-        let site = self.site;
-        let frontends = self.services.iter().flat_map(|it| [it.cluster_targets(), site.node_ports(it)]);
+        let fixture = self.fixture;
+        let frontends = self.services.iter().flat_map(|it| [it.cluster_targets(), fixture.node_ports(it)]);
         let others = [
-            self.services[1].targets(site.node.ips()),
-            crate::site::tcp_and_udp(site.server.ips(), TARGET_PORT),
+            self.services[1].targets(fixture.node.ips()),
+            crate::fixture::tcp_and_udp(fixture.server.ips(), TARGET_PORT),
         ];
         let targets: Vec<_> = frontends.chain(others).flat_map(Self::tcp).collect();
-        let clients = [&site.outsider, &site.client, &site.server, &site.node];
+        let clients = [&fixture.outsider, &fixture.client, &fixture.server, &fixture.node];
         clients.into_iter().flat_map(|client| targets.iter().map(move |target| (client, *target))).collect()
     }
 }
 
 fn outcome(client: &Host, node: &testbed::Node, target: Target) -> Outcome {
-    // A busy machine can make one short wait miss an answer.
-    let answer = client.glance(target).or_else(|_| client.glance(target))?;
+    let answer = client.probe_once(target)?;
     let family = target.family();
     let sources = [
         (client.ip(family), "itself"),
@@ -121,11 +125,11 @@ fn generate(random: &mut fastrand::Rng) -> (&'static str, &'static str, String) 
     )
 }
 
-fn generated_neighbours_get_the_verdicts_of_kube_proxy(site: &Site) {
+fn under_generated_rules_every_flow_has_the_same_outcome_as_with_kube_proxy(fixture: &Fixture) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let seed = setting("NODEGATE_SEED", 1);
-    let peer = Site::new(site.cluster, Program::KubeProxy, site.mode);
-    let sides = [Side::new(&peer), Side::new(site)];
+    let peer = Fixture::new(fixture.cluster, Program::KubeProxy, fixture.mode);
+    let sides = [Side::new(&peer), Side::new(fixture)];
     let (mut random, mut seen) = (fastrand::Rng::with_seed(seed), BTreeSet::new());
     for round in 0..setting("NODEGATE_ROUNDS", ROUNDS) {
         let rules: Vec<_> = (0..random.usize(1..=6)).map(|_| generate(&mut random)).collect();
@@ -140,8 +144,8 @@ fn generated_neighbours_get_the_verdicts_of_kube_proxy(site: &Site) {
 
         let expectation = format!("both agree in round {round} of seed {seed}, under {commands:#?}");
         let pairs: Vec<_> = sides[0].flows().into_iter().zip(sides[1].flows()).collect();
-        let nodes = [&peer.node, &site.node];
-        // nodegate may first have to move a rule, and a busy machine may make an answer late.
+        let nodes = [&peer.node, &fixture.node];
+        // Retry, since nodegate may first have to move one of its jumps.
         let agree = |(theirs, ours): &((&Host, Target), (&Host, Target))| {
             eventually(&expectation, || {
                 match [outcome(theirs.0, nodes[0], theirs.1), outcome(ours.0, nodes[1], ours.1)] {
@@ -168,8 +172,8 @@ fn generated_neighbours_get_the_verdicts_of_kube_proxy(site: &Site) {
         }
     }
     let mut kinds =
-        vec!["Refused", "TimedOut", "\"server\", \"itself\"", "\"server\", \"masqueraded\"", "\"other\""];
-    kinds.extend((site.mode != Mode::Nftables).then_some("\"node\""));
+        vec!["Refused", "Dropped", "\"server\", \"itself\"", "\"server\", \"masqueraded\"", "\"other\""];
+    kinds.extend((fixture.mode != Mode::Nftables).then_some("\"node\""));
     for kind in kinds {
         assert!(seen.iter().any(|it| it.contains(kind)), "no flow was {kind}: {seen:?}");
     }

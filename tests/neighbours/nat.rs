@@ -1,11 +1,11 @@
-//! Others' rules in the nat table.
+//! Other programs' rules in the nat table.
 
 use std::io::ErrorKind;
 
 use serde_json::json;
 use testbed::{Failure, Family, Host, Protocol, Target};
 
-use crate::site::{Site, TARGET_PORT, await_outcome, expect, tcp_and_udp};
+use crate::fixture::{Fixture, TARGET_PORT, await_outcome, expect, tcp_and_udp};
 use crate::{portmap, scenarios};
 
 scenarios! {
@@ -18,25 +18,26 @@ scenarios! {
     the_marks_of_others_are_left_as_they_are: Nodegate in ALL,
 }
 
-fn on_node(site: &Site, port: u16) -> Vec<Target> {
-    tcp_and_udp(site.node.ips(), port)
+fn on_node(fixture: &Fixture, port: u16) -> Vec<Target> {
+    tcp_and_udp(fixture.node.ips(), port)
 }
 
-fn a_service_beats_a_host_port_with_or_without_the_daemon(site: &Site) {
+fn a_service_beats_a_host_port_with_or_without_the_daemon(fixture: &Fixture) {
     // k3s's ServiceLB gives a Service the node's own addresses, and a pod with the same port as its hostPort.
-    let web = site.deploy(site.service("web").load_balancer(site.node.ips()).external_local());
-    let (node_ports, balancer, unrelated) = (site.node_ports(&web), on_node(site, 80), on_node(site, 81));
-    portmap::add(site, "before", &node_ports[..2], json!({}));
-    portmap::add(site, "unrelated", &unrelated[..2], json!({}));
-    let mut proxy = site.start();
-    portmap::add(site, "after", &balancer[..2], json!({}));
+    let web = fixture.deploy(fixture.service("web").load_balancer(fixture.node.ips()).external_local());
+    let (node_ports, balancer, unrelated) =
+        (fixture.node_ports(&web), on_node(fixture, 80), on_node(fixture, 81));
+    portmap::add(fixture, "before", &node_ports[..2], json!({}));
+    portmap::add(fixture, "unrelated", &unrelated[..2], json!({}));
+    let mut proxy = fixture.start();
+    portmap::add(fixture, "after", &balancer[..2], json!({}));
     for is_running in [true, false] {
-        for client in [&site.outsider, &site.client, &site.node] {
+        for client in [&fixture.outsider, &fixture.client, &fixture.node] {
             expect(client, &[&node_ports[..], &balancer].concat(), Ok("server"));
             expect(client, &unrelated, Ok("other"));
         }
         for target in &balancer {
-            assert_eq!(site.outsider.probe(*target).unwrap().source, site.outsider.ip(target.family()));
+            assert_eq!(fixture.outsider.probe(*target).unwrap().source, fixture.outsider.ip(target.family()));
         }
         if is_running {
             proxy.kill();
@@ -44,76 +45,83 @@ fn a_service_beats_a_host_port_with_or_without_the_daemon(site: &Site) {
     }
 }
 
-fn a_host_port_does_not_get_round_source_ranges(site: &Site) {
-    site.deploy(site.service("web").load_balancer(site.node.ips()).source_ranges(site.node.pod_cidrs()));
-    let _proxy = site.start();
-    portmap::add(site, "balancer", &on_node(site, 80)[..2], json!({}));
-    expect(&site.client, &on_node(site, 80), Ok("server"));
-    expect(&site.outsider, &on_node(site, 80), Err(Failure::TimedOut));
+fn a_host_port_does_not_get_round_source_ranges(fixture: &Fixture) {
+    fixture.deploy(
+        fixture.service("web").load_balancer(fixture.node.ips()).source_ranges(fixture.node.pod_cidrs()),
+    );
+    let _proxy = fixture.start();
+    portmap::add(fixture, "balancer", &on_node(fixture, 80)[..2], json!({}));
+    expect(&fixture.client, &on_node(fixture, 80), Ok("server"));
+    expect(&fixture.outsider, &on_node(fixture, 80), Err(Failure::Dropped));
 }
 
-fn service_traffic_skips_the_vpc_cnis_connection_mark(site: &Site) {
-    // It marks what leaves the VPC, to route that through the first interface. Here that route leads nowhere.
-    site.iptables("-t nat -A PREROUTING -i pod+ ! -d {pods} -j CONNMARK --set-mark 0x80/0x80");
-    site.iptables("-t nat -A PREROUTING -j CONNMARK --restore-mark --mask 0x80");
+fn service_traffic_skips_the_vpc_cnis_connection_mark(fixture: &Fixture) {
+    // The VPC CNI marks traffic that leaves the VPC, to route it through the primary interface. Here marked traffic
+    // is made unreachable, so that a wrong mark shows.
+    fixture.iptables("-t nat -A PREROUTING -i pod+ ! -d {pods} -j CONNMARK --set-mark 0x80/0x80");
+    fixture.iptables("-t nat -A PREROUTING -j CONNMARK --restore-mark --mask 0x80");
     for family in ["-4", "-6"] {
-        site.node.exec("ip", &[family, "rule", "add", "fwmark", "0x80/0x80", "unreachable"]);
+        fixture.node.exec("ip", &[family, "rule", "add", "fwmark", "0x80/0x80", "unreachable"]);
     }
-    let (web, _echo) = (site.deploy(site.service("web")), site.cluster.gateway().serve(7));
-    let outside = site.cluster.gateway().ips().into_iter().map(|ip| Target::tcp(ip, 7)).collect::<Vec<_>>();
-    let mut proxy = site.start();
-    expect(&site.client, &web.cluster_targets(), Ok("server"));
+    let (web, _echo) = (fixture.deploy(fixture.service("web")), fixture.cluster.gateway().serve(7));
+    let outside =
+        fixture.cluster.gateway().ips().into_iter().map(|ip| Target::tcp(ip, 7)).collect::<Vec<_>>();
+    let mut proxy = fixture.start();
+    expect(&fixture.client, &web.cluster_targets(), Ok("server"));
     proxy.kill();
-    expect(&site.client, &web.cluster_targets(), Ok("server"));
-    expect(&site.client, &outside, Err(Failure::Other(ErrorKind::NetworkUnreachable)));
+    expect(&fixture.client, &web.cluster_targets(), Ok("server"));
+    expect(&fixture.client, &outside, Err(Failure::Other(ErrorKind::NetworkUnreachable)));
 }
 
-fn inserted_rules_come_first(site: &Site) {
-    let web = site.deploy(site.service("web").external_ips(site.node.ips()));
-    let (_proxy, _listener) = (site.start(), site.node.serve(80));
+fn inserted_rules_come_first(fixture: &Fixture) {
+    let web = fixture.deploy(fixture.service("web").external_ips(fixture.node.ips()));
+    let (_proxy, _listener) = (fixture.start(), fixture.node.serve(80));
     let (tcp, udp): (Vec<_>, Vec<_>) =
-        on_node(site, 80).into_iter().partition(|it| it.protocol == Protocol::Tcp);
-    site.iptables("-t nat -I PREROUTING -p tcp --dport 80 -j DNAT --to-destination {other}");
-    expect(&site.outsider, &tcp, Ok("other"));
-    expect(&site.outsider, &udp, Ok("server"));
+        on_node(fixture, 80).into_iter().partition(|it| it.protocol == Protocol::Tcp);
+    fixture.iptables("-t nat -I PREROUTING -p tcp --dport 80 -j DNAT --to-destination {other}");
+    expect(&fixture.outsider, &tcp, Ok("other"));
+    expect(&fixture.outsider, &udp, Ok("server"));
 
-    // As a mesh exempts its own traffic from the proxy.
-    site.iptables("-t nat -N MESH");
-    site.iptables("-t nat -I PREROUTING -j MESH");
-    site.iptables("-t nat -A MESH -p udp --dport 80 -j ACCEPT");
-    await_outcome(&site.outsider, &udp, Ok(site.node.name()));
-    expect(&site.outsider, &site.node_ports(&web), Ok("server"));
+    // A service mesh exempts its own traffic from the proxy like this.
+    fixture.iptables("-t nat -N MESH");
+    fixture.iptables("-t nat -I PREROUTING -j MESH");
+    fixture.iptables("-t nat -A MESH -p udp --dport 80 -j ACCEPT");
+    await_outcome(&fixture.outsider, &udp, Ok(fixture.node.name()));
+    expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
 }
 
-fn portmap_can_masquerade_through_kube_mark_masq(site: &Site) {
-    let _proxy = site.start();
-    let ports = on_node(site, 81);
-    portmap::add(site, "pod", &ports[..2], json!({"externalSetMarkChain": "KUBE-MARK-MASQ"}));
-    expect(&site.outsider, &ports, Ok("other"));
+fn portmap_can_masquerade_through_kube_mark_masq(fixture: &Fixture) {
+    let _proxy = fixture.start();
+    let ports = on_node(fixture, 81);
+    portmap::add(fixture, "pod", &ports[..2], json!({"externalSetMarkChain": "KUBE-MARK-MASQ"}));
+    expect(&fixture.outsider, &ports, Ok("other"));
     // A pod that reaches its own hostPort gets an answer only if it is masqueraded.
     for target in ports {
-        assert_eq!(site.other.probe(target).unwrap().source, site.node.router_ips()[target.family()]);
+        assert_eq!(fixture.other.probe(target).unwrap().source, fixture.node.router_ips()[target.family()]);
     }
 }
 
-fn masquerading_comes_before_an_appended_snat(site: &Site) {
-    site.iptables(&format!(
+fn masquerading_comes_before_an_appended_snat(fixture: &Fixture) {
+    fixture.iptables(&format!(
         "-t nat -A POSTROUTING -p tcp --dport {TARGET_PORT} -j SNAT --to-source {{node}}"
     ));
-    let web = site.deploy(site.service("web"));
-    let _proxy = site.start();
+    let web = fixture.deploy(fixture.service("web"));
+    let _proxy = fixture.start();
     for family in Family::BOTH {
         let source = |client: &Host, target| client.probe(target).unwrap().source;
-        let node_port = web.node_port_targets([site.node.ip(family)])[0];
-        assert_eq!(source(&site.outsider, node_port), site.node.router_ips()[family]);
-        assert_eq!(source(&site.client, web.targets([web.cluster_ip(family)])[0]), site.node.ip(family));
+        let node_port = web.node_port_targets([fixture.node.ip(family)])[0];
+        assert_eq!(source(&fixture.outsider, node_port), fixture.node.router_ips()[family]);
+        assert_eq!(
+            source(&fixture.client, web.targets([web.cluster_ip(family)])[0]),
+            fixture.node.ip(family)
+        );
     }
 }
 
-fn the_marks_of_others_are_left_as_they_are(site: &Site) {
-    let web = site.deploy(site.service("web"));
-    let _proxy = site.start();
-    // Old kubelets drop by 0x8000, and wg-quick copies 0xca6c to the connection.
+fn the_marks_of_others_are_left_as_they_are(fixture: &Fixture) {
+    let web = fixture.deploy(fixture.service("web"));
+    let _proxy = fixture.start();
+    // Old kubelets drop packets with the mark 0x8000, and wg-quick copies 0xca6c to the connection mark.
     let rules = format!(
         "table inet marks {{
             chain first {{ type filter hook prerouting priority -150;
@@ -128,7 +136,7 @@ fn the_marks_of_others_are_left_as_they_are(site: &Site) {
             }}
         }}"
     );
-    site.node.exec("nft", &[&rules]);
-    expect(&site.client, &web.cluster_targets(), Ok("server"));
-    expect(&site.client, &tcp_and_udp(site.other.ips(), TARGET_PORT), Ok("other"));
+    fixture.node.exec("nft", &[&rules]);
+    expect(&fixture.client, &web.cluster_targets(), Ok("server"));
+    expect(&fixture.client, &tcp_and_udp(fixture.other.ips(), TARGET_PORT), Ok("other"));
 }

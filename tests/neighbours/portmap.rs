@@ -6,11 +6,11 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use testbed::{Protocol, Target};
 
-use crate::site::{Site, TARGET_PORT};
+use crate::fixture::{Fixture, TARGET_PORT};
 
 /// Maps these ports of the node to the other pod. `settings` are further fields of the plugin's configuration.
 #[track_caller]
-pub fn add(site: &Site, sandbox: &str, ports: &[Target], mut settings: Value) {
+pub fn add(fixture: &Fixture, sandbox: &str, ports: &[Target], mut settings: Value) {
     let mapping = |target: &Target| {
         let protocol = if target.protocol == Protocol::Tcp { "tcp" } else { "udp" };
         json!({"hostPort": target.address.port(), "containerPort": TARGET_PORT, "protocol": protocol})
@@ -26,7 +26,7 @@ pub fn add(site: &Site, sandbox: &str, ports: &[Target], mut settings: Value) {
             json!({
                 "cniVersion": "1.0.0",
                 "interfaces": [{"name": "eth0", "sandbox": "/run/netns/other"}],
-                "ips": Vec::from_iter(site.other.ips().into_iter().map(address)),
+                "ips": Vec::from_iter(fixture.other.ips().into_iter().map(address)),
             }),
         ),
     ] {
@@ -34,14 +34,14 @@ pub fn add(site: &Site, sandbox: &str, ports: &[Target], mut settings: Value) {
     }
     let mut command = Command::new("/usr/lib/cni/portmap");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).envs([
-        ("PATH", site.mode.back_end().path()),
+        ("PATH", fixture.mode.back_end().path()),
         ("CNI_COMMAND", "ADD"),
         ("CNI_CONTAINERID", sandbox),
         ("CNI_NETNS", "/run/netns/other"),
         ("CNI_IFNAME", "eth0"),
         ("CNI_PATH", "/usr/lib/cni"),
     ]);
-    let mut plugin = site.node.namespace().spawn(&mut command).unwrap();
+    let mut plugin = fixture.node.namespace().spawn(&mut command).unwrap();
     plugin.stdin.take().unwrap().write_all(settings.to_string().as_bytes()).unwrap();
     let output = plugin.wait_with_output().unwrap();
     assert!(output.status.success(), "portmap failed: {}", String::from_utf8_lossy(&output.stdout));

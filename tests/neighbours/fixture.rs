@@ -1,4 +1,4 @@
-//! A new node for each scenario, since iptables-legacy's tables cannot be removed from an old one.
+//! The node on which a scenario runs. Each gets a new one, since iptables-legacy's tables cannot be deleted.
 
 use std::cell::RefCell;
 use std::net::IpAddr;
@@ -44,7 +44,7 @@ pub fn nodegate() -> Program {
     Program::Nodegate(env!("CARGO_BIN_EXE_nodegate").into())
 }
 
-pub struct Site<'c> {
+pub struct Fixture<'c> {
     pub cluster: &'c Cluster,
     pub program: Program,
     pub mode: Mode,
@@ -52,14 +52,14 @@ pub struct Site<'c> {
     pub client: Pod,
     /// The endpoint of Services.
     pub server: Pod,
-    /// Where neighbours' rules send what they take.
+    /// The pod to which other programs' DNAT rules point.
     pub other: Pod,
     pub outsider: Host,
     objects: RefCell<Vec<Value>>,
     _echoes: [Echo; 2],
 }
 
-impl<'c> Site<'c> {
+impl<'c> Fixture<'c> {
     pub fn new(cluster: &'c Cluster, program: Program, mode: Mode) -> Self {
         static NUMBER: AtomicUsize = AtomicUsize::new(1);
         let node = cluster.add_node(&format!("node-{}", NUMBER.fetch_add(1, Ordering::Relaxed)));
@@ -107,7 +107,7 @@ impl<'c> Site<'c> {
     /// Stores a Service whose endpoint is the server.
     pub fn deploy(&self, service: Service) -> Service {
         let service = self.store(service);
-        self.point(&service, &[&self.server]);
+        self.set_endpoints(&service, &[&self.server]);
         service
     }
 
@@ -129,7 +129,7 @@ impl<'c> Site<'c> {
         self.objects.borrow_mut().retain(|known| known["metadata"]["uid"] != *uid);
     }
 
-    pub fn point(&self, service: &Service, pods: &[&Pod]) {
+    pub fn set_endpoints(&self, service: &Service, pods: &[&Pod]) {
         for family in Family::BOTH {
             let endpoints = pods.iter().map(|pod| pod.endpoint());
             self.store(EndpointSlice::new(service, family, TARGET_PORT).endpoints(endpoints));
@@ -157,7 +157,7 @@ impl<'c> Site<'c> {
         self.mode.back_end().save(&self.node)
     }
 
-    /// What any firewall that drops by default has, so that the node can still use the network.
+    /// Sets the policy of `INPUT` to `DROP`, with the usual exceptions that let the node still use the network.
     pub fn drop_input_by_default(&self) {
         self.iptables("-A INPUT -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT");
         self.iptables("-A INPUT -i lo -j ACCEPT");
@@ -166,7 +166,7 @@ impl<'c> Site<'c> {
     }
 }
 
-impl Drop for Site<'_> {
+impl Drop for Fixture<'_> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.objects.borrow().iter().for_each(|object| self.cluster.api().delete(object));
@@ -178,14 +178,17 @@ pub fn tcp_and_udp(ips: impl IntoIterator<Item = IpAddr>, port: u16) -> Vec<Targ
     ips.into_iter().flat_map(|ip| [Target::tcp(ip, port), Target::udp(ip, port)]).collect()
 }
 
-/// Each target has this outcome now: the name of who answers, or the failure.
+/// Asserts that each target has this outcome now: the name of the host that answers, or the failure.
 #[track_caller]
 pub fn expect(client: &Host, targets: &[Target], expected: Result<&str, Failure>) {
     assert!(!targets.is_empty());
     for target in targets {
-        // A busy machine can make a short wait miss an answer, but it cannot make one up.
-        let outcome =
-            if expected == Err(Failure::TimedOut) { client.glance(*target) } else { client.probe(*target) };
+        // `probe` would wait a long time for TCP's retransmissions, while `probe_once` proves the drop.
+        let outcome = if expected == Err(Failure::Dropped) {
+            client.probe_once(*target)
+        } else {
+            client.probe(*target)
+        };
         assert_eq!(
             outcome.map(|it| it.backend),
             expected.map(str::to_owned),
@@ -195,13 +198,13 @@ pub fn expect(client: &Host, targets: &[Target], expected: Result<&str, Failure>
     }
 }
 
-/// Each target comes to have this outcome.
+/// Waits until each target has this outcome.
 #[track_caller]
 pub fn await_outcome(client: &Host, targets: &[Target], expected: Result<&str, Failure>) {
     assert!(!targets.is_empty());
     for target in targets {
         eventually_eq(&format!("from {} to {target}", client.name()), expected.map(str::to_owned), || {
-            client.glance(*target).map(|it| it.backend)
+            client.probe_once(*target).map(|it| it.backend)
         });
     }
 }

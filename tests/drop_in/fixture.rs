@@ -10,7 +10,7 @@ use testbed::{
 pub const BINARY: &str = env!("CARGO_BIN_EXE_nodegate");
 pub const TARGET_PORT: u16 = 8080;
 
-pub struct Site {
+pub struct Fixture {
     pub cluster: Cluster,
     pub node: Node,
     pub client: Pod,
@@ -20,8 +20,8 @@ pub struct Site {
     _echoes: [Echo; 2],
 }
 
-/// Runs `test` on a new site, in sealed namespaces.
-pub fn on_site(test: impl FnOnce(&Site)) {
+/// Runs `test` on a new fixture, in sealed namespaces.
+pub fn with_fixture(test: impl FnOnce(&Fixture)) {
     testbed::sealed(|| {
         let cluster = Cluster::start(1);
         let node = cluster.add_node("node-1");
@@ -29,13 +29,13 @@ pub fn on_site(test: impl FnOnce(&Site)) {
         let _echoes = [&servers[0], &servers[1]].map(|server| server.serve(TARGET_PORT));
         let web =
             cluster.api().create(Service::new("web").tcp("http", 80).families(&Family::BOTH).node_port());
-        let site = Site { cluster, node, client, servers, web, _echoes };
-        site.point(&site.web, &site.servers[..1]);
-        test(&site);
+        let fixture = Fixture { cluster, node, client, servers, web, _echoes };
+        fixture.set_endpoints(&fixture.web, &fixture.servers[..1]);
+        test(&fixture);
     });
 }
 
-impl Site {
+impl Fixture {
     pub fn nodegate(&self) -> Proxy {
         self.cluster.proxy(&self.node, Program::Nodegate(PathBuf::from(BINARY)))
     }
@@ -47,7 +47,7 @@ impl Site {
     }
 
     /// Makes these pods a Service's endpoints.
-    pub fn point(&self, service: &Service, pods: &[Pod]) {
+    pub fn set_endpoints(&self, service: &Service, pods: &[Pod]) {
         for family in service.cluster_ips().into_iter().map(Family::of) {
             let slice = EndpointSlice::new(service, family, TARGET_PORT);
             self.cluster.api().apply(slice.endpoints(pods.iter().map(Pod::endpoint)));
@@ -85,11 +85,11 @@ impl Site {
 #[track_caller]
 pub fn await_backend(client: &Host, target: Target, server: &str) {
     eventually_eq(&format!("{target:?} answers"), Ok(server.to_owned()), || {
-        client.glance(target).map(|it| it.backend)
+        client.probe_once(target).map(|it| it.backend)
     });
 }
 
-/// The value of a series, written as in the exposition.
+/// The value of a series. `series` includes its labels, exactly as `/metrics` prints them.
 pub fn metric(proxy: &Proxy, series: &str) -> Option<f64> {
     let text = proxy.get(Proxy::METRICS_PORT, "/metrics").ok()?.body;
     text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
