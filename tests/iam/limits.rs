@@ -7,7 +7,7 @@ use testbed::iam::{CREDENTIALS, metadata_address};
 use testbed::{Failure, Family, WAIT_TIMEOUT, eventually, eventually_eq};
 
 use crate::clients::{RustSdk, python};
-use crate::fixture::{Fixture, get, role, send};
+use crate::fixture::{Fixture, WAIT, get, role, send};
 
 tests! {
     a_pod_that_asks_too_often_is_slowed_and_its_neighbour_is_not,
@@ -45,11 +45,16 @@ print('failures', sum(os.wait()[1] != 0 for _ in range(150)))
 
 fn a_hundred_and_fifty_processes_of_one_pod_are_served_at_once(fixture: &mut Fixture) {
     let modest = fixture.pod("modest");
-    fixture.agent.unset("rate-limit").start();
+    fixture.agent.unset("rate-limit").set(WAIT, "5m").start();
     assert_eq!(fixture.role_of(&modest), role("modest"));
-    // Until STS answers, each process keeps its request open.
+    // The agent gives STS 12 seconds from when the Pod appears, and starting the processes can take longer on a busy
+    // machine. So the Pod is created only once every process is waiting for it.
+    let crowded = fixture.node.add_pod("crowded");
+    let mut boto3 = python(fixture, &crowded, FORKS);
+    eventually_eq("all are waiting", 150.0, || fixture.metric("kube2iam_iam_k8s_pod_not_in_pod_cache"));
+    // Until STS answers, each process keeps its request for credentials open.
     fixture.aws.set_sts(&fixture.node, "held");
-    let mut boto3 = python(fixture, &fixture.pod("crowded"), FORKS);
+    fixture.publish(&crowded);
     let listings =
         r#"kube2iam_http_request_duration_seconds_count{code="200",handler="securityCredentialsHandler""#;
     eventually_eq("all know their role", 151.0, || fixture.metric(listings));
