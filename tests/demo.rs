@@ -37,11 +37,12 @@ fn demo_of(file: &str) -> Output {
 fn shown(output: Output) -> String {
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(output.status.success() && output.stderr.is_empty(), "{text}{output:?}");
-    assert_eq!(text.lines().find(|line| line.chars().count() > 80), None);
+    // An nftables element stays on one line, however long it is.
+    assert_eq!(text.lines().find(|line| line.chars().count() > 80 && !line.contains(" . ")), None);
     text
 }
 
-/// Wherever the lines are broken.
+/// Checks that each phrase is there, however the text was wrapped.
 #[track_caller]
 fn assert_says(text: &str, phrases: &[&str]) {
     let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -68,7 +69,7 @@ fn assert_spread(text: &str, frontend: &str, endpoints: &[&str]) {
     assert_eq!(spread.values().sum::<usize>(), 300, "{frontend} in:\n{text}");
 }
 
-fn assert_built_in_tour(text: &str) {
+fn assert_built_in_steps(text: &str) {
     let web = ["198.18.0.1:8080", "198.18.0.2:8080", "198.18.0.3:8080"];
     assert_spread(text, "198.19.0.1:80/TCP", &web);
     assert_spread(text, "203.0.113.1:30000/TCP", &web);
@@ -99,10 +100,10 @@ fn traces() -> Vec<String> {
 }
 
 #[test]
-fn root_sees_the_tour_and_nothing_is_left() {
+fn root_sees_every_step_and_nothing_is_left() {
     sealed(|| {
         let before = traces();
-        assert_built_in_tour(&shown(demo().output().unwrap()));
+        assert_built_in_steps(&shown(demo().output().unwrap()));
         assert_eq!(traces(), before);
     });
 }
@@ -119,7 +120,7 @@ fn an_unprivileged_user_sees_the_same() {
         let output = output.or_else(|_| {
             Command::new("unshare").args(["--map-user=1", "--map-group=1"]).arg(&copy).arg("demo").output()
         });
-        assert_built_in_tour(&shown(output.unwrap()));
+        assert_built_in_steps(&shown(output.unwrap()));
         assert_eq!(traces(), before);
     });
 }
@@ -133,8 +134,8 @@ fn an_interrupt_leaves_nothing() {
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().starts_with("1. The spread")));
         let descriptors = fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten();
-        let held: BTreeSet<PathBuf> = descriptors.flat_map(|it| fs::read_link(it.path())).collect();
-        assert!(held.iter().any(|target| target.to_string_lossy().starts_with("net:")), "{held:?}");
+        let open: BTreeSet<PathBuf> = descriptors.flat_map(|it| fs::read_link(it.path())).collect();
+        assert!(open.iter().any(|target| target.to_string_lossy().starts_with("net:")), "{open:?}");
 
         kill_process(Pid::from_child(&child), Signal::INT).unwrap();
         assert_eq!(child.wait().unwrap().signal(), Some(Signal::INT.as_raw()));
@@ -196,65 +197,91 @@ fn a_list_from_a_cluster_keeps_its_addresses() {
         let text = shown(demo_of(include_str!("demo/cluster.yaml")));
         let ready = ["198.18.0.1:8443", "198.18.9.2:8443"];
         assert_spread(&text, "198.19.7.7:443/TCP", &ready);
-        // The node steps aside, since the balancer has its usual address.
+        // The node takes the next address, since the load balancer has its usual one.
         assert_spread(&text, "203.0.113.2:31443/TCP", &ready);
         assert_says(&text, &["api-7d4b9-abcde", "plays worker-2", "dropped; the client is outside"]);
     });
 }
 
-#[test]
-fn odd_services_are_explained() {
-    sealed(|| {
-        let elsewhere = "addressType: IPv6\nports: [{port: 80}]\nendpoints: [{addresses: ['2001:db8::9']}]";
-        let taken = "spec: {clusterIP: 198.19.0.9, ports: [{port: 80}]}\n";
-        for (rest, phrase) in [
-            ("spec: {ports: [{port: 80, protocol: SCTP}]}", "does not speak SCTP"),
-            ("spec: {ports: [{port: 80, targetport: 81}]}", "Line 3: ignored \"targetport\""),
-            ("spec: {ports: [{port: 80}]}\n---\nkind: Ingress", "1 Ingress"),
-            (&format!("{taken}---\nkind: Service\nmetadata: {{name: app}}\n{taken}"), "also claimed by"),
-            (&format!("{taken}---\n{SERVICE}{taken}"), "comes again on line 5"),
-            (
-                &format!("spec: {{internalTrafficPolicy: Local, ports: [{{port: 80}}]}}\n{SLICE}{elsewhere}"),
-                "dropped; the policy is Local",
-            ),
-        ] {
-            assert_says(&shown(demo_of(&format!("{SERVICE}{rest}"))), &[phrase]);
+/// Makes one sealed test of each `name: check;`.
+macro_rules! cases {
+    ($($name:ident: $check:expr;)+) => {$(
+        #[test]
+        fn $name() {
+            sealed(|| $check);
         }
-    });
+    )+};
 }
 
-#[test]
-fn a_bad_file_is_told_with_its_cause_and_mend() {
-    sealed(|| {
-        let spec = |fields: &str| format!("{SERVICE}spec: {{{fields}}}\n");
-        let endpoints = |list: &str| {
-            format!("{}{SLICE}addressType: IPv4\nendpoints: [{list}]", spec("ports: [{port: 80}]"))
-        };
-        let many = |item: fn(usize) -> String| Vec::from_iter((1..=251).map(item)).join(",");
-        for (file, phrase) in [
-            (String::new(), "holds no Service; add one"),
-            ("kind: Deployment".to_owned(), "only 1 Deployment"),
-            ("NAME TYPE\nweb ClusterIP".to_owned(), "kubectl get -o yaml"),
-            ("kind: \"\\e[2J\"".to_owned(), "no kind \"\\u{1b}[2J\""),
-            ("kind: service".to_owned(), "write Service"),
-            ("kind: [".to_owned(), "not valid YAML"),
-            (SERVICE.repeat(2), "put a line of --- between"),
-            ("kind: Service\nmetadata: {name: \"\\e[2J\"}".to_owned(), "\\u{1b}[2J: metadata.name"),
-            (spec(""), "line 1: Service default/web: it has no port"),
-            (spec("clusterIP: None"), "is headless"),
-            (spec("type: nodeport"), "use one of ClusterIP, NodePort"),
-            (spec("clusterIP: 198.19.0"), "is not an IP address"),
-            (spec("ports: [{port: '80'}]"), "line 3: spec.ports[0].port: expected a whole number"),
-            (spec("ports: [{port: 80, targetPort: 70000}]"), "targetPort is 70000"),
-            (spec("ports: [{port: 80}, {port: 81}]"), "a name of its own"),
-            (spec(&format!("ports: [{}]", many(|n| format!("{{name: p{n}, port: {n}}}")))), "limit of 200"),
-            (endpoints("{addresses: [127.0.0.1]}"), "loopback"),
-            (endpoints("{addresses: ['2001:db8::1']}"), "not an IPv4 address"),
-            (endpoints(&many(|n| format!("{{addresses: [198.18.0.{n}]}}"))), "limit of 250 pods"),
-        ] {
-            let Output { status, stdout, stderr } = demo_of(&file);
-            assert_eq!((status.code(), stdout.len()), (Some(1), 0), "{file}");
-            assert_says(&String::from_utf8_lossy(&stderr), &["error: /dev/stdin", phrase]);
-        }
-    });
+const WITH_CLUSTER_IP: &str = "spec: {clusterIP: 198.19.0.9, ports: [{port: 80}]}\n";
+const REMOTE_ENDPOINT: &str =
+    "addressType: IPv6\nports: [{port: 80}]\nendpoints: [{addresses: ['2001:db8::9']}]";
+
+/// `rest` follows the kind and name of a Service.
+#[track_caller]
+fn assert_notes(rest: &str, phrase: &str) {
+    assert_says(&shown(demo_of(&format!("{SERVICE}{rest}"))), &[phrase]);
+}
+
+cases! {
+    sctp_is_not_tried: assert_notes("spec: {ports: [{port: 80, protocol: SCTP}]}", "does not speak SCTP");
+    a_misspelt_field_is_noted:
+        assert_notes("spec: {ports: [{port: 80, targetport: 81}]}", "line 1: ignored spec.ports.0.targetport");
+    another_kind_is_noted: assert_notes("spec: {ports: [{port: 80}]}\n---\nkind: Ingress", "1 Ingress");
+    a_conflict_is_noted: assert_notes(
+        &format!("{WITH_CLUSTER_IP}---\nkind: Service\nmetadata: {{name: app}}\n{WITH_CLUSTER_IP}"), "also claimed by"
+    );
+    a_repeated_service_is_noted:
+        assert_notes(&format!("{WITH_CLUSTER_IP}---\n{SERVICE}{WITH_CLUSTER_IP}"), "comes again on line 5");
+    a_local_policy_without_a_local_endpoint_drops: assert_notes(
+        &format!("spec: {{internalTrafficPolicy: Local, ports: [{{port: 80}}]}}\n{SLICE}{REMOTE_ENDPOINT}"),
+        "dropped; the policy is Local"
+    );
+}
+
+#[track_caller]
+fn assert_refused(file: &str, phrase: &str) {
+    let Output { status, stdout, stderr } = demo_of(file);
+    assert_eq!((status.code(), stdout.len()), (Some(1), 0), "{file}");
+    assert_says(&String::from_utf8_lossy(&stderr), &["error: /dev/stdin", phrase]);
+}
+
+fn spec(fields: &str) -> String {
+    format!("{SERVICE}spec: {{{fields}}}\n")
+}
+
+fn endpoints(list: &str) -> String {
+    format!("{}{SLICE}addressType: IPv4\nendpoints: [{list}]", spec("ports: [{port: 80}]"))
+}
+
+fn many(item: fn(usize) -> String) -> String {
+    Vec::from_iter((1..=251).map(item)).join(",")
+}
+
+cases! {
+    an_empty_file_is_refused: assert_refused("", "holds no Kubernetes object; give manifests");
+    a_file_without_a_service_is_refused: assert_refused("kind: Deployment", "holds no Service, only 1 Deployment");
+    kubectls_table_is_refused: assert_refused("NAME TYPE\nweb ClusterIP", "kubectl get -o yaml");
+    a_bad_kind_is_escaped: assert_refused("kind: \"\\e[2J\"", "no kind \"\\u{1b}[2J\"");
+    a_lower_case_kind_is_refused: assert_refused("kind: service", "write Service");
+    broken_yaml_is_refused: assert_refused("kind: [", "not valid YAML");
+    objects_without_a_separator_are_refused: assert_refused(&SERVICE.repeat(2), "put a line of --- between");
+    a_bad_name_is_escaped:
+        assert_refused("kind: Service\nmetadata: {name: \"\\e[2J\"}", "\\u{1b}[2J: metadata.name");
+    a_service_without_a_port_is_refused: assert_refused(&spec(""), "stdin:1: Service default/web: it has no port");
+    only_a_headless_service_is_refused: assert_refused(&spec("clusterIP: None"), "is headless");
+    a_misspelt_type_is_refused: assert_refused(&spec("type: nodeport"), "use one of ClusterIP, NodePort");
+    a_bad_cluster_ip_is_refused: assert_refused(&spec("clusterIP: 198.19.0"), "is not an IP address");
+    a_quoted_port_is_refused:
+        assert_refused(&spec("ports: [{port: '80'}]"), "line 3: spec.ports[0].port: expected a whole number");
+    a_target_port_out_of_range_is_refused:
+        assert_refused(&spec("ports: [{port: 80, targetPort: 70000}]"), "targetPort is 70000");
+    two_unnamed_ports_are_refused: assert_refused(&spec("ports: [{port: 80}, {port: 81}]"), "a name of its own");
+    too_many_ports_are_refused:
+        assert_refused(&spec(&format!("ports: [{}]", many(|n| format!("{{name: p{n}, port: {n}}}")))), "limit of 200");
+    a_loopback_endpoint_is_refused: assert_refused(&endpoints("{addresses: [127.0.0.1]}"), "loopback");
+    an_endpoint_of_the_other_family_is_refused:
+        assert_refused(&endpoints("{addresses: ['2001:db8::1']}"), "not an IPv4 address");
+    too_many_pods_are_refused:
+        assert_refused(&endpoints(&many(|n| format!("{{addresses: [198.18.0.{n}]}}"))), "limit of 250 pods");
 }

@@ -16,5 +16,5 @@ pub struct Arguments {
 
 pub fn run(Arguments { file, all_rules }: &Arguments) -> ExitCode {
     let file = file.as_deref().map(|file| if file == "-" { Path::new("/dev/stdin") } else { file });
-    finish(demo::run(file, *all_rules, &mut std::io::stdout()).map_err(Into::into))
+    finish(demo::run(file, *all_rules))
 }

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use explain::{Files, Origin, Outcome, Question, Report, Target};
-use ops::terminal::printable;
+use explain::{Exec, Origin, Outcome, Question, Target};
+use model::Source;
+use terminal::{Page, printable};
 
-use super::{print, print_aside, print_page};
+use super::{print, print_aside};
 
 #[derive(clap::Args)]
 #[command(
@@ -14,7 +15,7 @@ use super::{print, print_aside, print_page};
                         and with 2 if it could not tell."
 )]
 pub struct Arguments {
-    /// NAMESPACE/SERVICE, SERVICE, IP:PORT or IP:PORT/PROTOCOL; an IPv6 address goes in brackets
+    /// NAMESPACE/SERVICE, SERVICE, svc/SERVICE, a DNS name or an IP address, with an optional :PORT; or IP:PORT/PROTOCOL
     target: Target,
     /// The node that handles the connection [default: all, grouped]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -35,19 +36,17 @@ pub struct Arguments {
     #[arg(short, long, value_enum, default_value_t = Format::Text)]
     output: Format,
     #[command(flatten)]
-    access: ops::Access,
+    access: model::Access,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     Text,
     Json,
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {
-    let outcome =
-        ask(arguments).and_then(|report| show(&report, arguments.output).map(|()| report.outcome()));
-    ExitCode::from(match outcome {
+    ExitCode::from(match answer(arguments) {
         Ok(Outcome::Fine) => 0,
         Ok(Outcome::Trouble) => 1,
         Ok(Outcome::Unknown) => 2,
@@ -58,26 +57,28 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     })
 }
 
-fn ask(
-    Arguments { target, node, from, namespace, files, skip_kernel, access, .. }: &Arguments,
-) -> anyhow::Result<Report> {
-    let target = namespace.as_ref().map_or_else(|| target.clone(), |namespace| target.within(namespace));
-    // Manifests often leave the namespace to the command that applies them.
-    let home = match &target {
-        Target::Service(home, _) if !home.is_empty() => home,
-        _ => "default",
+fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
+    let question = Question {
+        target: arguments.target.clone(),
+        namespace: arguments.namespace.clone(),
+        node: arguments.node.clone(),
+        from: arguments.from,
+        details_all_groups: arguments.output == Format::Json,
     };
-    let home = namespace.as_deref().unwrap_or(home).to_owned();
-    let question = Question { target, node: node.clone(), from: *from, reads_kernels: !skip_kernel };
-    Ok(match files.is_empty() {
-        true => explain::explain(&access.connect()?, &question)?,
-        false => explain::explain(&Files::checked(ops::files::read(files)?, &home)?, &question)?,
-    })
-}
-
-fn show(report: &Report, format: Format) -> anyhow::Result<()> {
-    match format {
-        Format::Json => print(&serde_json::to_string_pretty(report)?),
-        Format::Text => print_page(|page| report.write(page)),
+    let source = match &arguments.files[..] {
+        [] => Source::Cluster(arguments.access.connect()?),
+        paths => explain::source_from_files(files::read(paths)?, question.namespace_for_files())?,
+    };
+    let api = source.api().filter(|_| !arguments.skip_kernel);
+    let exec =
+        api.map(|api| -> Box<Exec<'_>> { Box::new(|pod, name, command| api.exec(pod, name, command)) });
+    let report = explain::explain(&source, &question, exec.as_deref())?;
+    if arguments.output == Format::Json {
+        print(&serde_json::to_string_pretty(&report)?)?;
+    } else {
+        let mut page = Page::default();
+        report.write(&mut page);
+        page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))?;
     }
+    Ok(report.outcome())
 }

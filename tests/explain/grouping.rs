@@ -1,9 +1,9 @@
 //! Nodes that behave alike are shown once, and only those.
 
-use explain::{Files, Question};
+use model::Source;
 use serde_json::{Value, json};
 
-use crate::items;
+use crate::{about_web, items, source_of};
 
 fn node(number: usize, zone: usize) -> Value {
     let (high, low) = (number / 250, number % 250 + 1);
@@ -26,21 +26,16 @@ fn service(internal: &str, external: &str, ranges: &[&str]) -> Value {
     json!({
         "kind": "Service", "metadata": {"name": "web"},
         "spec": {
-            "clusterIP": "2001:db8:3::10", "ports": [{"port": 80, "nodePort": 30080}], "loadBalancerSourceRanges": ranges,
+            "type": "LoadBalancer", "clusterIP": "2001:db8:3::10",
+            "ports": [{"port": 80, "nodePort": 30080}], "loadBalancerSourceRanges": ranges,
             "internalTrafficPolicy": internal, "externalTrafficPolicy": external,
         },
         "status": {"loadBalancer": {"ingress": [{"ip": "2001:db8:4::1"}]}},
     })
 }
 
-fn groups(files: &Files, node: Option<&str>) -> Value {
-    let question = Question {
-        target: "web".parse().unwrap(),
-        node: node.map(str::to_owned),
-        from: None,
-        reads_kernels: false,
-    };
-    json!(explain::explain(files, &question).unwrap())["groups"].take()
+fn groups(files: &Source, node: Option<&str>) -> Value {
+    json!(explain::explain(files, &about_web(node), None).unwrap())["groups"].take()
 }
 
 #[test]
@@ -48,7 +43,7 @@ fn five_thousand_nodes_with_endpoints_of_their_own_make_two_groups() {
     let endpoint = |number| json!({"addresses": [format!("2001:db8:2:{number:x}::5")], "nodeName": format!("n{number}")});
     let endpoints: Vec<_> = (0..4990).map(endpoint).collect();
     let objects = (0..5000).map(|number| node(number, number % 3)).chain(endpoints.chunks(100).map(slice));
-    let groups = groups(&Files::new(objects.chain([service("Local", "Local", &[])]), "default"), None);
+    let groups = groups(&source_of(objects.chain([service("Local", "Local", &[])])), None);
     let summary = |group: &Value| {
         json!([items(&group["nodes"]).len(), group["shownFor"], group["frontends"][0]["paths"][0]["verdict"]])
     };
@@ -58,7 +53,7 @@ fn five_thousand_nodes_with_endpoints_of_their_own_make_two_groups() {
     );
 }
 
-fn random_cluster(random: &mut fastrand::Rng, nodes: usize) -> Files {
+fn random_cluster(random: &mut fastrand::Rng, nodes: usize) -> Source {
     let (has_zone_hints, has_node_hints) = (random.bool(), random.u8(..4) == 0);
     let mut policy = || if random.bool() { "Local" } else { "Cluster" };
     let (internal, external) = (policy(), policy());
@@ -90,14 +85,14 @@ fn random_cluster(random: &mut fastrand::Rng, nodes: usize) -> Files {
         };
         objects.push(slice(&Vec::from_iter((0..4).map(endpoint))));
     }
-    Files::new(objects, "default")
+    source_of(objects)
 }
 
 #[test]
 fn each_node_behaves_as_its_group_says() {
     const NODES: usize = 10;
     let mut joined = 0;
-    for seed in 0..60 {
+    for seed in 0..200 {
         let files = random_cluster(&mut fastrand::Rng::with_seed(seed), NODES);
         let all = groups(&files, None);
         assert_eq!(items(&all).iter().map(|group| items(&group["nodes"]).len()).sum::<usize>(), NODES);
@@ -113,7 +108,7 @@ fn each_node_behaves_as_its_group_says() {
             }
         }
     }
-    assert!(joined > 60, "hardly any nodes were grouped: {joined}");
+    assert!(joined > 200, "hardly any nodes were grouped: {joined}");
 }
 
 /// A path, without what each node has of its own.

@@ -1,55 +1,26 @@
-//! The comparison with a real kernel. Only `pods/exec` is stood in for, which tests/real_nodes does for real.
+//! The comparison with a real kernel. A closure stands in for `pods/exec`; tests/real_nodes uses the real one.
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use explain::{Files, Query, Question};
-use ops::Execution;
+use model::{Access, Error, Execution, Source};
 use serde_json::{Value, json};
+use testbed::iam::{add_namespace, pod_object};
 use testbed::{Cluster, Endpoint, EndpointSlice, Family, Host, Object, Program, Service, ranges, sealed};
 
-use crate::{Answer, NODEGATE, items};
+use crate::{Answer, NODEGATE, about_web, items, source_of};
 
-type Exec<'a> = &'a (dyn Fn(&[&str]) -> Result<Execution, String> + Sync);
-
-/// Objects that pass for a running cluster.
-struct Staged<'a> {
-    objects: &'a (dyn Fn() -> Vec<Value> + Sync),
-    exec: Exec<'a>,
+/// `run` stands in for `pods/exec`, and gets the arguments after the binary's path.
+fn report(source: &Source, run: impl Fn(&[&str]) -> Result<Execution, Error> + Sync) -> Value {
+    json!(explain::explain(source, &about_web(None), Some(&|_, _, command| run(&command[1..]))).unwrap())
 }
 
-impl explain::Cluster for Staged<'_> {
-    fn each(&self, query: &Query<'_>, take: &mut dyn FnMut(Value)) -> Result<(), String> {
-        Files::new((self.objects)(), "default").each(query, take)
-    }
-
-    fn exec(&self, _: &str, _: &str, _: &str, command: &[&str]) -> Result<Execution, String> {
-        (self.exec)(&command[1..])
-    }
-
-    fn namespace(&self) -> &str {
-        "default"
-    }
-
-    fn is_live(&self) -> bool {
-        true
-    }
-}
-
-impl Staged<'_> {
-    fn report(&self) -> Value {
-        let question =
-            Question { target: "web".parse().unwrap(), node: None, from: None, reads_kernels: true };
-        json!(explain::explain(self, &question).unwrap())
-    }
-
-    #[track_caller]
-    fn finds(&self, state: &str, details: &[&str]) {
-        let kernel = self.report()["kernels"][0].take();
-        assert_eq!(kernel["state"], state, "{kernel:#}");
-        for detail in details {
-            assert!(kernel["details"].to_string().contains(detail), "{detail:?} is not in {kernel:#}");
-        }
+#[track_caller]
+fn assert_kernel(report: Value, state: &str, details: &[&str]) {
+    let kernel = &report["kernels"][0];
+    assert_eq!(kernel["state"], state, "{report:#}");
+    for detail in details {
+        assert!(kernel["details"].to_string().contains(detail), "{detail:?} is not in {kernel:#}");
     }
 }
 
@@ -67,7 +38,7 @@ fn nodegate_on(nodes: &[&str]) -> Vec<Value> {
         .collect()
 }
 
-fn run_on(node: &Host, arguments: &[&str]) -> Result<Execution, String> {
+fn run_on(node: &Host, arguments: &[&str]) -> Result<Execution, Error> {
     let output = node.run(|| Command::new(NODEGATE).args(arguments).output()).unwrap();
     let failure = (!output.status.success()).then(|| output.status.to_string());
     Ok(Execution { output: output.stdout, errors: output.stderr, failure })
@@ -92,11 +63,12 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
                     .clone(),
             );
         }
-        let staged = Staged { objects: &|| objects.clone(), exec: &|arguments| run_on(&node, arguments) };
+        let source = source_of(objects);
+        let compare = || report(&source, |arguments| run_on(&node, arguments));
 
         let mut proxy = cluster.proxy(&node, Program::Nodegate(NODEGATE.into()));
         proxy.start().wait_until_synced();
-        staged.finds("agrees", &[]);
+        assert_kernel(compare(), "agrees", &[]);
 
         // The proxy would repair it at once.
         proxy.kill();
@@ -129,19 +101,19 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
             "chain address-pick is not",
             "there is no table ip6 nodegate",
         ];
-        staged.finds("differs", &differences);
+        assert_kernel(compare(), "differs", &differences);
         assert_eq!(node.exec("nft", &["--stateless", "list ruleset"]), before);
 
-        // A difference that the proxy mends while explain waits is none.
-        let (proxy, looks) = (std::sync::Mutex::new(proxy), AtomicU8::new(0));
+        // A difference does not count if the proxy repairs it while explain waits.
+        let (proxy, attempts) = (std::sync::Mutex::new(proxy), AtomicU8::new(0));
         let exec = |arguments: &[&str]| {
-            if looks.fetch_add(1, Ordering::Relaxed) == 1 {
+            if attempts.fetch_add(1, Ordering::Relaxed) == 1 {
                 proxy.lock().unwrap().start().wait_until_synced();
             }
             run_on(&node, arguments)
         };
-        Staged { exec: &exec, ..staged }.finds("agrees", &[]);
-        assert_eq!(looks.into_inner(), 2);
+        assert_kernel(report(&source, exec), "agrees", &[]);
+        assert_eq!(attempts.into_inner(), 2);
 
         let mut command = Command::new(NODEGATE);
         Answer::of(node.run(|| command.args(["on-node", "routes", "web"]).output()).unwrap())
@@ -149,45 +121,78 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
     });
 }
 
-fn plain_service(port: u8) -> Value {
-    json!({"kind": "Service", "metadata": {"name": "web"}, "spec": {"clusterIP": "198.19.0.9", "ports": [{"port": port}]}})
-}
-
-fn answering(output: &str, errors: &str) -> Result<Execution, String> {
+fn answering(output: &str, errors: &str) -> Result<Execution, Error> {
     let failure = output.is_empty().then(|| "executable file not found".to_owned());
     Ok(Execution { output: output.into(), errors: errors.into(), failure })
 }
 
+/// The Service `web` without endpoints, these nodes, and nodegate's pods on `with_pod`.
+fn cluster_of(nodes: &[&str], with_pod: &[&str]) -> Source {
+    let web =
+        json!({"kind": "Service", "spec": {"clusterIP": "198.19.0.9", "ports": [{"port": 80}]}}).named("web");
+    let slice =
+        json!({"kind": "EndpointSlice", "addressType": "IPv4"}).label("kubernetes.io/service-name", "web");
+    let nodes = nodes.iter().map(|name| json!({"kind": "Node"}).named(name));
+    source_of(nodes.chain(nodegate_on(with_pod)).chain([web, slice]))
+}
+
+#[track_caller]
+fn is_not_checked(answer: Result<Execution, Error>, detail: &str) {
+    assert_kernel(report(&cluster_of(&["a"], &["a"]), |_| answer.clone()), "not-checked", &[detail]);
+}
+
+cases! {
+    a_denied_exec_is_not_checked:
+        is_not_checked(Err(Error::Status { code: 403, message: "pods/exec is forbidden".into() }), "forbidden");
+    a_release_without_the_command_is_not_checked:
+        is_not_checked(answering("", "error: unrecognized subcommand 'on-node'"), "too old");
+    an_image_without_the_binary_is_not_checked:
+        is_not_checked(answering("", ""), "could not run /usr/local/bin/nodegate: executable file not found");
+    another_format_is_not_checked: is_not_checked(answering(r#"{"version": 2}"#, ""), "answers in format 2");
+    an_incomplete_answer_is_not_checked:
+        is_not_checked(answering(r#"{"version": 1, "frontends": [], "faults": []}"#, ""), "not a list of routes");
+    a_node_without_a_pod_is_not_checked: assert_kernel(
+        report(&cluster_of(&["a"], &["b"]), |_| unreachable!()), "not-checked", &["no nodegate pod is running"]
+    );
+}
+
+const NO_ROUTES: &str = r#"{"version": 1, "frontends": [{}, {}], "faults": []}"#;
+
 #[test]
-fn a_node_that_cannot_be_asked_is_not_checked() {
-    let node = json!({"kind": "Node"}).named("a");
-    let objects = || [nodegate_on(&["a"]), vec![node.clone(), plain_service(80)]].concat();
-    for (answer, detail) in [
-        (Err("pods/exec is forbidden".to_owned()), "forbidden"),
-        (answering("", "error: unrecognized subcommand 'on-node'"), "too old"),
-        (answering("", ""), "could not run /usr/local/bin/nodegate: executable file not found"),
-        (answering(r#"{"version": 2}"#, ""), "answers in format 2"),
-        (answering(r#"{"version": 1, "frontends": [], "faults": []}"#, ""), "not a list of routes"),
-    ] {
-        Staged { objects: &objects, exec: &|_| answer.clone() }.finds("not-checked", &[detail]);
-    }
-    let objects = || [nodegate_on(&["b"]), vec![node.clone(), plain_service(80)]].concat();
-    Staged { objects: &objects, exec: &|_| unreachable!() }
-        .finds("not-checked", &["no nodegate pod is running"]);
+fn only_five_nodes_are_asked() {
+    let names = ["a", "b", "c", "d", "e", "f", "g"];
+    let report = report(&cluster_of(&names, &names), |_| answering(NO_ROUTES, ""));
+    assert_eq!(Vec::from_iter(items(&report["kernels"]).iter().map(|it| &it["state"])), ["differs"; 5]);
+    assert_eq!(report["notChecked"], json!(["The kernels of f and g: name a node with --node"]));
 }
 
 #[test]
-fn routes_that_keep_changing_are_not_called_wrong_and_only_five_nodes_are_asked() {
-    let (names, looks) = (["a", "b", "c", "d", "e", "f", "g"], AtomicU8::new(1));
-    let objects = || {
-        let nodes = names.map(|name| json!({"kind": "Node"}).named(name));
-        [nodegate_on(&names), nodes.into(), vec![plain_service(looks.load(Ordering::Relaxed))]].concat()
-    };
-    let exec = |_: &[&str]| {
-        looks.fetch_add(1, Ordering::Relaxed);
-        answering(r#"{"version": 1, "frontends": [{}, {}], "faults": []}"#, "")
-    };
-    let report = Staged { objects: &objects, exec: &exec }.report();
-    assert_eq!(Vec::from_iter(items(&report["kernels"]).iter().map(|it| &it["state"])), ["changing"; 5]);
-    assert_eq!(report["notChecked"], json!(["The kernels of f and g: name a node with --node"]));
+fn routes_that_keep_changing_are_not_called_wrong() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let (api, _node) = (cluster.api(), cluster.add_node("a"));
+        let spec = json!({"containers": [{"name": "proxy", "image": "nodegate", "args": ["proxy"]}]});
+        let spec = spec.with(json!({"tolerations": [{"operator": "Exists"}]}));
+        let template = json!({"metadata": {"labels": {"app": "proxy"}}, "spec": spec});
+        let daemon_set = json!({"selector": {"matchLabels": {"app": "proxy"}}, "template": template});
+        let daemon_set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "spec": daemon_set});
+        add_namespace(api, "proxies");
+        api.create(daemon_set.named("proxy").in_namespace("proxies"));
+        api.create(
+            pod_object("proxies", "proxy", "a", None)
+                .with(json!({"spec": spec, "status": {"phase": "Running"}})),
+        );
+        api.create(Service::new("web").tcp("http", 80));
+
+        let port = AtomicU8::new(81);
+        let change_port = |_: &[&str]| {
+            let patch = json!({"spec": {"ports": [{"port": port.fetch_add(1, Ordering::Relaxed)}]}});
+            api.request("PATCH", "/api/v1/namespaces/default/services/web", Some(&patch)).unwrap();
+            answering(NO_ROUTES, "")
+        };
+        let access = Access { kubeconfig: Some(cluster.admin_kubeconfig().into()), ..Access::default() };
+        let report =
+            cluster.gateway().run(|| report(&Source::Cluster(access.connect().unwrap()), change_port));
+        assert_kernel(report, "changing", &[]);
+    });
 }

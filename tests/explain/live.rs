@@ -11,7 +11,7 @@ use testbed::{
 
 use crate::{Answer, NODEGATE, explain};
 
-fn ask(cluster: &Cluster, arguments: &str) -> Answer {
+pub fn ask(cluster: &Cluster, arguments: &str) -> Answer {
     let mut command = Command::new(NODEGATE);
     command
         .arg("explain")
@@ -19,6 +19,15 @@ fn ask(cluster: &Cluster, arguments: &str) -> Answer {
         .env_clear()
         .env("KUBECONFIG", cluster.admin_kubeconfig());
     Answer::of(cluster.gateway().run(|| command.output()).unwrap())
+}
+
+/// The output of the real kubectl, with `arguments` split at spaces.
+pub fn kubectl(cluster: &Cluster, arguments: &str) -> String {
+    let kubeconfig = format!("--kubeconfig={}", cluster.admin_kubeconfig().display());
+    let cache = format!("--cache-dir={}", cluster.admin_kubeconfig().with_file_name("cache").display());
+    cluster
+        .gateway()
+        .exec("kubectl", &Vec::from_iter([&*kubeconfig, &cache].into_iter().chain(arguments.split(' '))))
 }
 
 #[test]
@@ -63,10 +72,8 @@ fn a_cluster_without_nodegate_is_explained() {
 }
 
 fn a_dump_gives_the_same_answer(cluster: &Cluster) {
-    let kubeconfig = format!("--kubeconfig={}", cluster.admin_kubeconfig().display());
     let kinds = "services,endpointslices,servicecidrs,nodes,pods,daemonsets,configmaps";
-    let cache = format!("--cache-dir={}", cluster.admin_kubeconfig().with_file_name("cache").display());
-    let dump = cluster.gateway().exec("kubectl", &[&kubeconfig, &cache, "get", "-A", "-o", "yaml", kinds]);
+    let dump = kubectl(cluster, &format!("get -A -o yaml {kinds}"));
     assert_eq!(explain(&dump, "shop/web -o json").json(), ask(cluster, "shop/web -o json").json());
 }
 
@@ -80,7 +87,7 @@ fn what_is_denied_is_not_checked(cluster: &Cluster, web: &Service) {
         cluster.api().apply(rbac("Role").with(json!({"rules": [rule]})));
     };
     let as_developer = |target: &str, code: i32| {
-        eventually("the rights take effect", || {
+        eventually("the permissions take effect", || {
             Some(ask(cluster, &format!("{target} --as dev")))
                 .filter(|it| it.code == code && it.text.contains("Connections"))
                 .ok_or(())

@@ -3,17 +3,31 @@
 //! That its paths are what packets do is checked throughout `tests/services`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+/// Makes one test of each `name: expression;`.
+macro_rules! cases {
+    ($($name:ident: $check:expr;)+) => {$(
+        #[test]
+        fn $name() {
+            $check;
+        }
+    )+};
+}
+
+mod dumps;
 mod grouping;
 mod kernel;
 mod live;
-mod mistakes;
 mod offline;
+mod problems;
+mod targets;
 mod terminal;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
-use serde_json::Value;
+use explain::Question;
+use model::Source;
+use serde_json::{Value, json};
 
 const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
 const SHOP: &str = include_str!("shop.yaml");
@@ -69,6 +83,17 @@ fn explain(file: &str, arguments: &str) -> Answer {
 fn shop_with(old: &str, new: &str) -> String {
     assert!(SHOP.contains(old), "{old}");
     SHOP.replace(old, new)
+}
+
+/// For calling the library in this process.
+fn source_of(objects: impl IntoIterator<Item = Value>) -> Source {
+    let text = json!(Vec::from_iter(objects)).to_string();
+    explain::source_from_files(files::parse(text.as_bytes(), "input").unwrap(), "default").unwrap()
+}
+
+fn about_web(node: Option<&str>) -> Question {
+    let (target, node) = ("web".parse().unwrap(), node.map(str::to_owned));
+    Question { target, namespace: None, node, from: None, details_all_groups: true }
 }
 
 fn items(list: &Value) -> &[Value] {

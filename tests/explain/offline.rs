@@ -1,8 +1,8 @@
-//! Targets, reasons and settings, from files.
+//! Verdicts, reasons and settings, from files.
 
 use serde_json::json;
 
-use crate::{SHOP, explain, items, shop_with};
+use crate::{Answer, SHOP, explain, items, shop_with};
 
 const POLICY: &str = "    internalTrafficPolicy: Local\n";
 const FLAGS: &str = "--proxy-mode=nftables, --cluster-cidr=198.18.0.0/16";
@@ -94,39 +94,35 @@ fn many_endpoints_with_one_reason_hide_no_other() {
     explain(&file, "shop/web --node worker-1").is(1, &phrases);
 }
 
-#[test]
-fn any_address_gets_an_answer() {
-    for (arguments, phrase) in [
-        ("198.19.0.10:81", "REJECTED: shop/web has this ClusterIP, but only the port 80/TCP"),
-        ("198.19.0.10:80/udp", "REJECTED"),
-        ("198.19.0.99:80", "DROPPED: it is in the ServiceCIDR 198.19.0.0/16"),
-        ("[2001:db8::1]:80", "UNTOUCHED: the proxy serves nothing"),
-        (
-            "203.0.113.12:30080",
-            "On worker-2 (nodegate, nftables mode) └─ NodePort 203.0.113.12:30080/TCP of shop/web",
-        ),
-        ("198.51.100.11:30080", "those answer only on the node's primary address"),
-        ("203.0.113.12:30080 --node worker-1", "203.0.113.12 is not known as this node's address"),
-        ("127.0.0.1:30080", "from the node: UNTOUCHED"),
-    ] {
-        explain(SHOP, arguments).is(1, &[phrase]);
-    }
-    explain(&shop_with("=nftables", "=iptables"), "127.0.0.1:30080")
-        .is(1, &["from the node: to the ready endpoints"]);
+cases! {
+    another_port_of_a_cluster_ip_is_rejected:
+        explain(SHOP, "198.19.0.10:81").is(1, &["REJECTED: shop/web has this ClusterIP, but only the port 80/TCP"]);
+    another_protocol_of_a_cluster_ip_is_rejected: explain(SHOP, "198.19.0.10:80/udp").is(1, &["REJECTED"]);
+    an_unallocated_address_is_dropped:
+        explain(SHOP, "198.19.0.99:80").is(1, &["DROPPED: it is in the ServiceCIDR 198.19.0.0/16"]);
+    an_unrelated_address_is_untouched:
+        explain(SHOP, "[2001:db8::1]:80").is(1, &["UNTOUCHED: the proxy serves nothing"]);
+    a_node_port_is_shown_on_the_node_that_has_the_address: explain(SHOP, "203.0.113.12:30080")
+        .is(1, &["On worker-2 (nodegate, nftables mode) └─ NodePort 203.0.113.12:30080/TCP of shop/web"]);
+    a_node_port_does_not_answer_on_a_secondary_address:
+        explain(SHOP, "198.51.100.11:30080").is(1, &["those answer only on the node's primary address"]);
+    a_node_port_does_not_answer_on_another_nodes_address: explain(SHOP, "203.0.113.12:30080 --node worker-1")
+        .is(1, &["203.0.113.12 is not known as this node's address"]);
+    nftables_mode_has_no_node_ports_on_loopback:
+        explain(SHOP, "127.0.0.1:30080").is(1, &["from the node: UNTOUCHED"]);
+    iptables_mode_has_node_ports_on_loopback:
+        in_mode("iptables", "127.0.0.1:30080").is(1, &["from the node: to the ready endpoints"]);
 }
 
-#[test]
-fn the_mode_decides_what_becomes_of_an_address_that_no_service_has() {
-    let (other_port, unallocated) = ("198.19.0.10:81", "198.19.0.99:80");
-    for (mode, verdicts) in [
-        ("nftables", ["REJECTED", "DROPPED"]),
-        ("ipvs", ["REJECTED", "UNTOUCHED"]),
-        ("iptables", ["UNTOUCHED"; 2]),
-    ] {
-        for (address, verdict) in [other_port, unallocated].into_iter().zip(verdicts) {
-            explain(&shop_with("=nftables", &format!("={mode}")), address).is(1, &[verdict]);
-        }
-    }
+fn in_mode(mode: &str, address: &str) -> Answer {
+    explain(&shop_with("=nftables", &format!("={mode}")), address)
+}
+
+cases! {
+    ipvs_mode_rejects_other_ports: in_mode("ipvs", "198.19.0.10:81").is(1, &["REJECTED"]);
+    ipvs_mode_ignores_unallocated_addresses: in_mode("ipvs", "198.19.0.99:80").is(1, &["UNTOUCHED"]);
+    iptables_mode_ignores_other_ports: in_mode("iptables", "198.19.0.10:81").is(1, &["UNTOUCHED"]);
+    iptables_mode_ignores_unallocated_addresses: in_mode("iptables", "198.19.0.99:80").is(1, &["UNTOUCHED"]);
 }
 
 #[test]
@@ -166,30 +162,44 @@ fn source_ranges_and_conflicts_are_shown() {
         .is(1, &["198.51.100.20:80/TCP of shop/web", "also claimed by Service shop/web"]);
 }
 
-#[test]
-fn the_proxys_settings_are_read_or_said_to_be_assumed() {
-    let ask = |file: &str| explain(file, "198.19.0.10:80 --node worker-1");
-    ask(&shop_with(FLAGS, "--masquerade-all"))
-        .is(1, &["source masqueraded: masqueradeAll is on"])
-        .lacks("Assumed");
-    ask(&shop_with(FLAGS, "--masquerade-all, $(MORE)"))
-        .is(1, &["masqueradeAll is on", "$(MORE) of DaemonSet"]);
-    ask(&shop_with(FLAGS, "--v=2")).is(1, &["source kept: the proxy has no IPv4 clusterCIDR"]);
-    ask(&shop_with(FLAGS, "--cluster-cidr, $(RANGE)"))
-        .is(1, &["--cluster-cidr of DaemonSet kube-system/nodegate-proxy is set on each"]);
-    ask(&shop_with(FLAGS, "--config=/etc/hosts"))
-        .is(1, &["does not come from a ConfigMap", "Assumed", "the client is not a pod"]);
-    ask(&shop_with(FLAGS, "--nonsense")).is(1, &["Not checked The settings of DaemonSet", "unknown flag"]);
+fn ask(file: &str) -> Answer {
+    explain(file, "198.19.0.10:80 --node worker-1")
+}
 
+fn with_flags(flags: &str) -> Answer {
+    ask(&shop_with(FLAGS, flags))
+}
+
+cases! {
+    a_flag_is_read: with_flags("--masquerade-all").is(1, &["source masqueraded: masqueradeAll is on"]).lacks("Assumed");
+    a_variable_among_the_flags_is_an_assumption:
+        with_flags("--masquerade-all, $(MORE)").is(1, &["masqueradeAll is on", "$(MORE) of DaemonSet"]);
+    without_a_cluster_cidr_the_source_is_kept:
+        with_flags("--v=2").is(1, &["source kept: the proxy has no IPv4 clusterCIDR"]);
+    a_flag_with_a_variable_is_an_assumption: with_flags("--cluster-cidr, $(RANGE)")
+        .is(1, &["--cluster-cidr of DaemonSet kube-system/nodegate-proxy is set on each"]);
+    an_unreadable_configuration_gives_the_defaults:
+        with_flags("--config=/etc/hosts").is(1, &["/etc/hosts is in no volume", "Assumed", "the client is not a pod"]);
+    an_unknown_flag_is_reported:
+        with_flags("--nonsense").is(1, &["Not checked The settings of DaemonSet", "unknown flag"]);
+    a_missing_proxy_is_an_assumption:
+        ask(&shop_with("kind: DaemonSet", "kind: Other")).is(1, &["The files hold no proxy's DaemonSet or configuration"]);
+    ipvs_mode_is_only_approximated:
+        ask(&shop_with("nodegate, proxy, --proxy-mode=nftables", "kube-proxy, --proxy-mode=ipvs"))
+            .is(1, &["(kube-proxy, ipvs mode)", "only approximate"]);
+}
+
+#[test]
+fn a_bare_configuration_serves_in_place_of_the_daemon_set() {
     let without = shop_with("kind: DaemonSet", "kind: Other");
-    ask(&without).is(1, &["The files hold no proxy's DaemonSet or configuration"]);
     let config = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\ndetectLocalMode: NodeCIDR";
     ask(&format!("{without}---\n{config}")).is(1, &["the client is in the Node's podCIDRs"]).lacks("Assumed");
+}
 
-    let fenced = shop_with("[198.18.2.0/24]", "[198.18.2.0/24], taints: [{key: gpu, effect: NoExecute}]");
-    explain(&fenced, "shop/web").is(1, &["No proxy's DaemonSet covers 1 node (worker-2)"]);
-    let ipvs = shop_with("nodegate, proxy, --proxy-mode=nftables", "kube-proxy, --proxy-mode=ipvs");
-    ask(&ipvs).is(1, &["(kube-proxy, ipvs mode)", "only approximate"]);
+#[test]
+fn a_node_that_the_daemon_set_does_not_cover_is_a_problem() {
+    let tainted = shop_with("[198.18.2.0/24]", "[198.18.2.0/24], taints: [{key: gpu, effect: NoExecute}]");
+    explain(&tainted, "shop/web").is(1, &["No proxy's DaemonSet covers 1 node (worker-2)"]);
 }
 
 #[test]
@@ -222,31 +232,16 @@ fn nodes_that_the_files_lack_are_inferred() {
     explain(&shop_with("kind: Node", "kind: Other"), "shop/web").is(1, &phrases);
 }
 
-#[test]
-fn a_bad_question_or_file_exits_with_2_and_the_mend() {
-    for (arguments, phrase) in [
-        ("web", "the files hold no Service default/web; did you mean shop/web?"),
-        ("wbe -n shop", "did you mean shop/web?"),
-        ("web.shop.svc.cluster.local", "write shop/web"),
-        ("shop/../web", "write NAMESPACE/SERVICE"),
-        ("198.19.0.10", "needs a port, as in 198.19.0.10:80"),
-        ("2001:db8::1", "as in [2001:db8::1]:80"),
-        ("198.19.0.10:80/icmp", "write TCP, UDP or SCTP"),
-        ("198.19.0.10:0", "a port from 1 to 65535"),
-        ("shop/web --node worker-9", "there is no Node worker-9"),
-        ("shop/web --from mars", "write pod, node, external or"),
-        ("shop/web --from 2001:db8::1", "no address of the family of 2001:db8::1"),
-        ("198.19.0.10:80 --from 2001:db8::1", "an address of the same family"),
-    ] {
-        explain(SHOP, arguments).is(2, &[phrase]);
-    }
-    explain(&shop_with(": Local", ": local"), "shop/web")
-        .is(2, &["input:5: the Service's internalTrafficPolicy is \"local\"; use one of"]);
-    explain(&shop_with("{port: 80,", "{port: 99999,"), "shop/web")
+cases! {
+    a_misspelt_policy_is_refused_with_its_line: explain(&shop_with(": Local", ": local"), "shop/web")
+        .is(2, &["input:5: Service shop/web: internalTrafficPolicy is \"local\"; use one of"]);
+    a_port_out_of_range_is_refused: explain(&shop_with("{port: 80,", "{port: 99999,"), "shop/web")
         .is(2, &["port is 99999; use a port from 1 to 65535"]);
-    explain("", "web").is(2, &["standard input: holds no Kubernetes object"]);
-    explain(&shop_with("{port: 80,", "{port: '80',"), "shop/web")
+    an_empty_file_is_refused: explain("", "web").is(2, &["standard input: holds no Kubernetes object"]);
+    a_quoted_port_is_refused_with_its_line: explain(&shop_with("{port: 80,", "{port: '80',"), "shop/web")
         .is(2, &["line 13: spec.ports[0].port: expected a whole number"]);
+    an_invalid_slice_is_refused_with_its_line: explain(&shop_with("[198.18.1.5]", "[198.18.1]"), "shop/web")
+        .is(2, &["input:14: EndpointSlice: \"198.18.1\" is not an IP address"]).lacks("REJECTED");
 }
 
 /// The shop with these flags for its proxy, and an externalIP for its Service.

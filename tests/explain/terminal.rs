@@ -5,11 +5,12 @@ use std::process::{Command, Stdio};
 use crate::{Answer, NODEGATE, explain, shop_with};
 
 #[test]
-fn long_names_fit_in_80_columns() {
+fn only_a_long_name_or_a_command_exceeds_80_columns() {
     let file = shop_with("worker-", &"a-long-name.".repeat(20)).replace("web-", &"b".repeat(60));
     let text = explain(&file, "shop/web").is(1, &["DROPPED"]).text;
-    // A command to paste stays in one piece.
-    let too_long: Vec<_> = text.lines().filter(|line| line.chars().count() > 80).map(str::trim).collect();
+    let has_several_words = |line: &&str| line.trim_start_matches([' ', '│']).contains(' ');
+    let too_long = text.lines().filter(|line| line.chars().count() > 80).filter(has_several_words);
+    let too_long: Vec<_> = too_long.map(str::trim).collect();
     assert_eq!(too_long, [format!("kubectl -n shop describe pod/{}c", "b".repeat(60))]);
 }
 

@@ -1,11 +1,12 @@
-//! Holds what `nodegate explain` says against what became of real packets.
+//! Compares what `nodegate explain` says with what became of real packets.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use explain::{Files, Question};
+use explain::Question;
 use ipnet::IpNet;
+use model::Source;
 use serde_json::{Value, json};
 use testbed::{Answer, Host, Object, Program, Target};
 
@@ -34,7 +35,15 @@ pub enum Seen<'a> {
 /// The cluster's objects at one moment, with the configuration of each site's proxy.
 pub struct Witness<'s> {
     scene: &'s Scene<'s>,
-    views: [(&'s Site, Files, Value); 2],
+    views: [View<'s>; 2],
+}
+
+/// What explain is given for one site.
+struct View<'s> {
+    site: &'s Site,
+    node: Value,
+    objects: Vec<Value>,
+    source: Source,
 }
 
 impl<'s> Witness<'s> {
@@ -44,7 +53,7 @@ impl<'s> Witness<'s> {
             objects.extend(
                 items(&scene.api().get(path)["items"])
                     .iter()
-                    .map(|it| it.clone().with(json!({"kind": kind}))),
+                    .map(|it| it.clone().with(json!({"kind": kind, "metadata": {"managedFields": null}}))),
             );
         }
         for object in
@@ -57,25 +66,26 @@ impl<'s> Witness<'s> {
             let stored = items(&nodes["items"]).iter().find(|node| node.name() == site.node.name());
             let node = stored.cloned().unwrap_or_else(|| json!({"metadata": {"name": site.node.name()}}));
             // explain can know a machine's addresses only from its Node. The proxy ignores entries of this type.
-            let held = own_addresses(site).map(|ip| json!({"type": "Hostname", "address": ip}));
-            let addresses: Value = items(&node["status"]["addresses"]).iter().cloned().chain(held).collect();
+            let own = own_addresses(site).map(|ip| json!({"type": "Hostname", "address": ip}));
+            let addresses: Value = items(&node["status"]["addresses"]).iter().cloned().chain(own).collect();
             let node = node.with(json!({"kind": "Node", "status": {"addresses": addresses}}));
             let config_map = json!({
                 "kind": "ConfigMap",
                 "metadata": {"namespace": "kube-system", "name": "kube-proxy"},
                 "data": {"config.conf": scene.configuration(site)},
             });
-            (site, Files::new(objects.iter().cloned().chain([node.clone(), config_map]), "default"), node)
+            let objects = Vec::from_iter(objects.iter().cloned().chain([node.clone(), config_map]));
+            View { site, node, source: source_of(&Vec::from_iter(&objects)), objects }
         };
         Self { scene, views: [view(scene.a), view(scene.b)] }
     }
 
-    /// Asks about the client both by its address and by its kind.
+    /// Asks about the client both by its address and by its kind. Every answer is compared; a missing one panics.
     pub fn compare(&self, client: &Host, target: Target, seen: Seen<'_>) -> Result<(), String> {
         let (ip, own) = (target.address.ip(), client.ip(target.family()));
         let home = usize::from(!client.name().starts_with(self.scene.a.node.name()));
-        let (site, _, node) = &self.views[home];
-        let owner = self.views.iter().position(|(site, ..)| own_addresses(site).any(|it| it == ip));
+        let View { site, node, .. } = &self.views[home];
+        let owner = self.views.iter().position(|view| own_addresses(view.site).any(|it| it == ip));
         let mut questions = vec![own.to_string()];
         if client.name() == site.outsider.name() {
             questions.push("external".into());
@@ -88,47 +98,62 @@ impl<'s> Witness<'s> {
         }
         // An outsider shares the LAN with both nodes.
         let is_direct = |owner: &usize| {
-            client.name() == site.outsider.name() && self.views[*owner].0.node.ip(target.family()) == ip
+            client.name() == site.outsider.name() && self.views[*owner].site.node.ip(target.family()) == ip
         };
         for from in questions {
             let mut at = owner.filter(is_direct).unwrap_or(home);
-            let mut path = self.ask(at, target, &from);
-            if let Some(next) = owner.filter(|owner| *owner != at && path["verdict"] == "untouched") {
-                (at, path) = (next, self.ask(next, target, &own.to_string()));
+            let mut paths = self.ask(at, target, &from);
+            if let Some(next) = owner.filter(|owner| *owner != at && paths[0]["verdict"] == "untouched") {
+                (at, paths) = (next, self.ask(next, target, &own.to_string()));
             }
-            if path.is_null() {
-                continue;
-            }
-            let place = self.views[at].0;
-            self.judge(place, client, target, &path, seen)
-                .map_err(|problem| format!("{problem}, on {} from {from}: {path:#}", place.node.name()))?;
+            let place = self.views[at].site;
+            let outcomes = paths.iter().map(|path| {
+                self.judge(place, client, target, path, seen)
+                    .map_err(|problem| format!("{problem}, on {} from {from}: {path:#}", place.node.name()))
+            });
+            outcomes.reduce(Result::or).expect("explain gave a path to compare")?;
             AGREEMENTS.fetch_add(1, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    /// To a proxy that goes by interfaces such a pod is an outsider, which is how a user must ask about it.
+    /// A proxy that detects pods by interface treats such a pod as external, so a user must ask about it that way.
     fn is_behind_the_wrong_interface(&self, site: &Site, pod: &Host) -> bool {
         let wrong = if pod.name() == site.bridged.name() { "InterfaceNamePrefix" } else { "BridgeInterface" };
         self.scene.configuration(site).contains(&format!("detectLocalMode: \"{wrong}\""))
     }
 
-    /// The path; null where explain says that kube-proxy is not predictable.
-    fn ask(&self, view: usize, target: Target, from: &str) -> Value {
-        let (site, files, _) = &self.views[view];
+    /// The paths that explain allows. There is one, unless kube-proxy may choose among Services that claim `target`.
+    fn ask(&self, view: usize, target: Target, from: &str) -> Vec<Value> {
+        let View { site, objects, source, .. } = &self.views[view];
         let question = Question {
             target: format!("{}/{}", target.address, target.protocol).parse().expect("a valid target"),
+            namespace: None,
             node: Some(site.node.name().to_owned()),
             from: Some(from.parse().expect("a valid client")),
-            reads_kernels: false,
+            details_all_groups: true,
         };
-        let report = json!(explain::explain(files, &question).expect("explain answers"));
-        assert!(
-            report["groups"][0]["proxy"]["mode"] == "nftables",
-            "explain missed the settings: {report:#}"
-        );
-        let is_open = report["problems"].to_string().contains("kube-proxy may choose either Service");
-        if is_open { Value::Null } else { report["groups"][0]["frontends"][0]["paths"][0].clone() }
+        let answer =
+            |source: &Source| json!(explain::explain(source, &question, None).expect("explain answers"));
+        let (mut report, mut paths, mut remaining) = (answer(source), Vec::new(), Vec::from_iter(objects));
+        loop {
+            let (group, frontend) = (&report["groups"][0], &report["groups"][0]["frontends"][0]);
+            assert!(group["proxy"]["mode"] == "nftables", "explain missed the settings: {report:#}");
+            assert!(frontend["paths"][0].is_object(), "explain gave no path to compare: {report:#}");
+            paths.push(frontend["paths"][0].clone());
+            let is_conflict = |problem: &Value| problem["id"] == "address-conflict";
+            if self.scene.program != Program::KubeProxy || !items(&report["problems"]).iter().any(is_conflict)
+            {
+                return paths;
+            }
+            // Without the Service that nodegate prefers, explain shows the next claimant's path.
+            let name =
+                |it: &Value| format!("{}/{}", it["metadata"]["namespace"].as_str().unwrap_or(""), it.name());
+            let is_winner = |it: &&Value| it["kind"] == "Service" && frontend["service"] == name(it);
+            let Some(winner) = remaining.iter().position(is_winner) else { return paths };
+            remaining.remove(winner);
+            report = answer(&source_of(&remaining));
+        }
     }
 
     fn judge(
@@ -202,4 +227,9 @@ fn contains(range: &Value, address: IpAddr) -> bool {
 
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn source_of(objects: &[&Value]) -> Source {
+    let files = files::parse(json!(objects).to_string().as_bytes(), "the cluster").expect("valid objects");
+    explain::source_from_files(files, "default").expect("valid objects")
 }

@@ -1,25 +1,49 @@
-//! Every check of flows also holds `nodegate explain` to what the packets did. This shows that it can fail.
+//! Every check of flows also compares `nodegate explain` with what the packets did. These show that it can fail.
+//!
+//! When the proxy is killed its rules stay, so any later change to the cluster makes explain wrong.
+
+use testbed::{Endpoint, Service};
 
 use crate::harness::Verdict::Served;
 use crate::harness::{Scene, dual_stack};
 
-scenarios![each_kind_of_wrong_answer_is_caught];
+scenarios![
+    a_wrong_verdict_is_caught,
+    an_endpoint_that_never_answers_is_caught,
+    an_unexpected_endpoint_is_caught,
+    a_wrong_source_address_is_caught,
+];
 
-/// With the proxy gone the rules stay, so whatever changes afterwards makes explain wrong.
-fn each_kind_of_wrong_answer_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
-    let [emptied, grown, shrunk, same] = ["emptied", "grown", "shrunk", "same"]
-        .map(|name| scene.deploy(dual_stack(name), [a.one.endpoint(), b.one.endpoint()]));
-    let both: [&testbed::Host; 2] = [&a.one, &b.one];
-    scene.flows(&a.client, same.cluster_targets()).reach(&both);
-
+/// Deploys a Service with one endpoint on each node, kills a's proxy, and then gives the Service `endpoints`.
+fn with_stale_rules(scene @ &Scene { a, b, .. }: &Scene, endpoints: &[Endpoint]) -> Service {
+    let web = scene.deploy(dual_stack("web"), [a.one.endpoint(), b.one.endpoint()]);
+    scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.one]);
     scene.proxy(a).kill();
-    scene.set_endpoints(&emptied, []);
-    scene.set_endpoints(&grown, [a.one.endpoint(), b.one.endpoint(), b.two.endpoint()]);
-    scene.set_endpoints(&shrunk, [a.one.endpoint()]);
-    scene.flows(&a.client, emptied.cluster_targets()).unlike_explain("the verdict was forward").are(Served);
-    scene.flows(&a.client, grown.cluster_targets()).unlike_explain("only").reach(&both);
-    scene.flows(&a.client, shrunk.cluster_targets()).unlike_explain("another endpoint").reach(&both);
+    scene.set_endpoints(&web, endpoints);
+    web
+}
+
+fn a_wrong_verdict_is_caught(scene @ &Scene { a, .. }: &Scene) {
+    let web = with_stale_rules(scene, &[]);
+    scene.flows(&a.client, web.cluster_targets()).unlike_explain("the verdict was forward").are(Served);
+    scene.proxy(a).start().wait_until_synced();
+}
+
+fn an_endpoint_that_never_answers_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+    let web = with_stale_rules(scene, &[a.one.endpoint(), b.one.endpoint(), b.two.endpoint()]);
+    scene.flows(&a.client, web.cluster_targets()).unlike_explain("only").reach(&[&a.one, &b.one]);
+    scene.proxy(a).start().wait_until_synced();
+}
+
+fn an_unexpected_endpoint_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+    let web = with_stale_rules(scene, &[a.one.endpoint()]);
+    scene.flows(&a.client, web.cluster_targets()).unlike_explain("another endpoint").reach(&[&a.one, &b.one]);
+    scene.proxy(a).start().wait_until_synced();
+}
+
+fn a_wrong_source_address_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+    let web = with_stale_rules(scene, &[a.one.endpoint(), b.one.endpoint()]);
     scene.proxy(a).set("nftables.masqueradeAll", true);
-    scene.flows(&a.client, same.cluster_targets()).unlike_explain("the source").reach(&both);
+    scene.flows(&a.client, web.cluster_targets()).unlike_explain("the source").reach(&[&a.one, &b.one]);
     scene.proxy(a).start().wait_until_synced();
 }

@@ -1,13 +1,13 @@
-//! Hands out addresses and NodePorts that the file does not use.
+//! Allocates addresses and NodePorts that the file does not use.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use anyhow::{Context, Result};
 use netfilter::Family;
+use service_model::{Service, Slice};
 
-use crate::manifest::Manifest;
-
-/// What an address is for. Each has a range reserved for documentation or benchmarks.
+/// What an address is for. Each purpose has a range that is reserved for documentation or benchmarks.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Pod,
@@ -22,43 +22,31 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    pub fn avoiding(manifest: &Manifest) -> Self {
-        let services = manifest.services.iter().map(|service| &service.object);
-        let endpoints = manifest.slices.iter().flat_map(|slice| &slice.endpoints);
-        let addresses =
-            services.clone().flat_map(addresses_of).chain(endpoints.flat_map(|endpoint| &endpoint.addresses));
+    pub fn avoiding(services: &[Service]) -> Self {
+        let endpoints = services.iter().flat_map(Service::endpoints).filter_map(Slice::address);
         Self {
-            addresses: addresses.filter_map(|text| api::parse_address(text)).collect(),
-            node_ports: services.flat_map(|service| &service.spec.ports).map(|port| port.node_port).collect(),
+            addresses: services.iter().flat_map(Service::addresses).chain(endpoints).collect(),
+            node_ports: services.iter().flat_map(Service::ports).filter_map(|port| port.node_port).collect(),
         }
     }
 
-    pub fn address(&mut self, purpose: Purpose, family: Family) -> Result<IpAddr, String> {
+    pub fn address(&mut self, purpose: Purpose, family: Family) -> Result<IpAddr> {
         let (ipv4, size, ipv6) = match purpose {
-            Purpose::Pod => (Ipv4Addr::new(198, 18, 0, 0), 1 << 16, 2),
-            Purpose::ClusterIp => (Ipv4Addr::new(198, 19, 0, 0), 1 << 16, 3),
-            Purpose::Balancer => (Ipv4Addr::new(198, 51, 100, 0), 1 << 8, 4),
-            Purpose::Machine => (Ipv4Addr::new(203, 0, 113, 0), 1 << 8, 1),
+            Purpose::Pod => (Ipv4Addr::new(198, 18, 0, 0), u16::MAX, 2),
+            Purpose::ClusterIp => (Ipv4Addr::new(198, 19, 0, 0), u16::MAX, 3),
+            Purpose::Balancer => (Ipv4Addr::new(198, 51, 100, 0), 255, 4),
+            Purpose::Machine => (Ipv4Addr::new(203, 0, 113, 0), 255, 1),
         };
-        let nth = |n: u32| {
-            family.choose(
-                IpAddr::from(Ipv4Addr::from_bits(ipv4.to_bits() + n)),
-                IpAddr::from(Ipv6Addr::new(0x2001, 0xdb8, ipv6, 0, 0, 0, 0, n as u16)),
-            )
+        let nth = |n: u16| match family {
+            Family::Ipv4 => IpAddr::from(Ipv4Addr::from_bits(ipv4.to_bits() + u32::from(n))),
+            Family::Ipv6 => IpAddr::from(Ipv6Addr::new(0x2001, 0xdb8, ipv6, 0, 0, 0, 0, n)),
         };
-        let free = (1..size - 1).map(nth).find(|address| self.addresses.insert(*address));
-        free.ok_or_else(|| format!("leaves the demo no free address after {}; use fewer Services", nth(0)))
+        let free = (1..size).map(nth).find(|address| self.addresses.insert(*address));
+        free.with_context(|| format!("leaves the demo no free address after {}; use fewer Services", nth(0)))
     }
 
-    pub fn node_port(&mut self) -> Result<i32, String> {
+    pub fn node_port(&mut self) -> Result<i32> {
         let free = (30_000..=32_767).find(|port| self.node_ports.insert(*port));
-        free.ok_or_else(|| "leaves the demo no free NodePort; use fewer ports".to_owned())
+        free.context("leaves the demo no free NodePort; use fewer ports")
     }
-}
-
-/// Every address that a Service names.
-pub fn addresses_of(service: &api::Service) -> impl Iterator<Item = &String> {
-    let (spec, balancers) = (&service.spec, &service.status.load_balancer.ingress);
-    let all = spec.cluster_ips.iter().chain(&spec.external_ips).chain(balancers.iter().map(|it| &it.ip));
-    all.filter(|text| !["", "None"].contains(&text.as_str()))
 }

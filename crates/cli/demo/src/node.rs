@@ -1,18 +1,18 @@
-//! The proxy's own router and data plane, fed by hand instead of by an API server.
+//! The proxy's own router and data plane, fed from the plan instead of an API server.
 
 use std::collections::BTreeMap;
 
-use dataplane::{self, Dataplane, Kernel, Layout, OnRefusal, PodTraffic};
+use anyhow::Result;
+use dataplane::{Dataplane, Kernel, Layout, OnRefusal, PodTraffic};
 use host::features::Features;
 use netfilter::Family;
 use netfilter::nft::{Connection, Interface, Transaction};
 use routing::{Frontend, NodeContext, Notice, Route, Router, Service, ServiceName, Slice, Update};
 
-use crate::Error;
 use crate::network::{Network, POD_LINK_PREFIX};
 use crate::plan::Plan;
 
-/// The real kernel, with a copy kept of what it has accepted.
+/// Commits to the real kernel, and keeps a copy of the transactions for printing.
 struct Recorder {
     connection: Connection,
     committed: Transaction,
@@ -31,8 +31,7 @@ impl Kernel for Recorder {
 }
 
 pub struct Node {
-    name: String,
-    router: Router,
+    pub router: Router,
     dataplane: Dataplane,
     kernel: Recorder,
     pub features: Features,
@@ -42,7 +41,7 @@ pub struct Node {
 
 impl Node {
     /// Returns the node, and the rules that it has before any Service.
-    pub fn start(plan: &Plan, network: &Network) -> Result<(Self, Transaction), Error> {
+    pub fn start(plan: &Plan, network: &Network) -> Result<(Self, Transaction)> {
         let mut connection = network.node.run(Connection::open)??;
         let mut features = Features::probe(|trial| connection.check(trial))?;
         features.families.retain(|family| network.families.contains(family));
@@ -59,24 +58,23 @@ impl Node {
         let (zone, node_addresses) = (plan.zone.clone(), plan.node.into());
         router.set_node_context(NodeContext { zone, node_addresses, ..NodeContext::default() });
         let (routes, notices) = Default::default();
-        Ok((
-            Self { name: plan.node_name.clone(), router, dataplane, kernel, features, routes, notices },
-            fixed,
-        ))
+        Ok((Self { router, dataplane, kernel, features, routes, notices }, fixed))
     }
 
-    /// Brings the kernel in line with the plan's objects, and returns what that took.
-    pub fn sync(&mut self, plan: &Plan) -> Result<Transaction, Error> {
-        self.router.replace_services(plan.services.iter().filter_map(Service::new).collect());
-        self.router.replace_slices(plan.slices.iter().filter_map(|it| Slice::new(it, &self.name)).collect());
-        let note = |update: &Update| {
+    /// Installs the routes of the plan's Services, and returns the changes that were committed.
+    pub fn sync(&mut self, plan: &Plan) -> Result<Transaction> {
+        let slices = plan.services.iter().flat_map(|service| &service.slices);
+        self.router
+            .replace_services(plan.services.iter().filter_map(|it| Service::new(&it.object)).collect());
+        self.router.replace_slices(slices.filter_map(|it| Slice::new(&it.object, &plan.node_name)).collect());
+        let record = |update: &Update| {
             self.notices.insert(update.service.clone(), update.notices.clone());
             for (frontend, route) in &update.routes {
                 self.routes.remove(frontend);
                 self.routes.extend(route.clone().map(|route| (*frontend, route)));
             }
         };
-        self.dataplane.apply(&mut self.kernel, self.router.updates().inspect(note))?;
+        self.dataplane.apply(&mut self.kernel, self.router.updates().inspect(record))?;
         Ok(std::mem::take(&mut self.kernel.committed))
     }
 }

@@ -3,35 +3,36 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use api::SERVICE_LABEL;
+use anyhow::{Result, ensure};
+use model::Workload;
 use netfilter::Family;
-use ops::terminal::counted;
+use service_model::{Backend, Service, Slice, container_ports, protocol_of, target_port, target_port_number};
+use terminal::counted;
 
 use crate::addresses::{Allocator, Purpose};
-use crate::manifest::{Manifest, Service, TargetPort, owner};
+use crate::input::{Input, over_limit};
 
 /// The most addresses and ports that traffic is sent to.
 pub const MAX_FRONTENDS: usize = 200;
 const MAX_PODS: usize = 250;
 const MAX_POD_PORTS: usize = 2000;
-/// The last of them counts as being on another node, so that a Local policy shows.
+/// The pods of a Service without slices. The last counts as being on another node, so that a Local policy shows.
 const INVENTED_PODS: usize = 3;
 
 /// A machine's IPv4 and IPv6 address.
 pub type Addresses = [IpAddr; 2];
 
-/// All that the demo builds.
+/// Everything that the demo builds.
 pub struct Plan {
-    pub services: Vec<api::Service>,
-    pub slices: Vec<api::EndpointSlice>,
+    pub services: Vec<Service>,
     pub pods: BTreeMap<IpAddr, Pod>,
     pub node_name: String,
     pub zone: Option<String>,
     pub node: Addresses,
-    /// A pod that only sends.
+    /// A pod that only makes connections.
     pub client: Addresses,
     /// A machine outside the cluster.
-    pub outsider: Addresses,
+    pub external_client: Addresses,
     pub notes: Vec<String>,
 }
 
@@ -42,208 +43,160 @@ pub struct Pod {
     pub ports: BTreeSet<u16>,
 }
 
-pub fn over_limit(limit: &str) -> String {
-    format!("needs more than the demo's limit of {limit}; use a part of it, such as one namespace")
-}
-
 impl Plan {
-    pub fn new(manifest: Manifest) -> Result<Self, String> {
-        let mut allocator = Allocator::avoiding(&manifest);
-        let Manifest { services, mut slices, mut pod_names, mut zones, mut notes, .. } = manifest;
-        let node_name = busiest_node(&slices).inspect(|name| {
-            notes.push(format!("The demo's node plays {name}, which has the most endpoints."));
-        });
-        let node_name = node_name.unwrap_or_else(|| "demo".to_owned());
-        let mut carried = keep_carried(services, &mut slices, &mut notes)?;
-
+    pub fn new(Input { mut services, workloads, mut notes }: Input) -> Result<Self> {
+        let mut allocator = Allocator::avoiding(&services);
+        let busiest = busiest_node(&services);
+        notes.extend(
+            busiest.iter().map(|it| format!("The demo's node plays {it}, which has the most endpoints.")),
+        );
+        let node_name = busiest.unwrap_or_else(|| "demo".to_owned());
         let (mut frontends, mut invented) = (0, 0);
-        for service in &mut carried {
-            let name = Some(service.name());
-            let own: Vec<_> = slices.iter().filter(|slice| owner(slice) == name).collect();
-            let families = allocate(service, &own, &mut allocator)?;
-            frontends += count_frontends(&service.object);
-            if frontends > MAX_FRONTENDS {
-                return Err(over_limit(&format!("{MAX_FRONTENDS} Service addresses and ports")));
-            }
-            if own.is_empty() {
+        for service in &mut services {
+            allocate(service, &mut allocator)?;
+            frontends += count_frontends(service);
+            ensure!(frontends <= MAX_FRONTENDS, over_limit(MAX_FRONTENDS, "Service addresses and ports"));
+            if service.slices.is_empty() {
                 invented += 1;
-                let ports = slice_ports(service, &mut notes);
-                for family in families {
-                    let endpoints = invent_pods(service, family, &node_name, &mut allocator, &mut pod_names)?;
-                    slices.push(slice_of(service, family, ports.clone(), endpoints));
-                }
+                let ports = target_ports(service, &workloads, &mut notes);
+                service.slices =
+                    Slice::build(&service.name, invent_pods(service, &ports, &node_name, &mut allocator)?);
             }
         }
         if invented > 0 {
-            let (count, each) = (counted(invented, "Service"), INVENTED_PODS);
-            notes.push(format!("Invented {each} pods a Service, for {count} with no EndpointSlice."));
+            let count = counted(invented, "Service");
+            notes
+                .push(format!("Invented {INVENTED_PODS} pods a Service, for {count} with no EndpointSlice."));
         }
-        let mut machine = |purpose| -> Result<Addresses, String> {
+        let mut machine = |purpose| -> Result<Addresses> {
             Ok([allocator.address(purpose, Family::Ipv4)?, allocator.address(purpose, Family::Ipv6)?])
         };
         Ok(Self {
-            services: carried.into_iter().map(|service| service.object).collect(),
-            pods: pods(&slices, &pod_names)?,
-            slices,
-            zone: zones.remove(&node_name),
-            node_name,
+            pods: pods(&services)?,
+            zone: services.iter().flat_map(|it| &it.slices).find_map(|it| it.zones.get(&node_name)).cloned(),
             node: machine(Purpose::Machine)?,
             client: machine(Purpose::Pod)?,
-            outsider: machine(Purpose::Machine)?,
+            external_client: machine(Purpose::Machine)?,
+            services,
+            node_name,
             notes,
         })
     }
 }
 
-fn busiest_node(slices: &[api::EndpointSlice]) -> Option<String> {
+fn busiest_node(services: &[Service]) -> Option<String> {
     let mut counts = BTreeMap::<_, usize>::new();
-    for endpoint in slices.iter().flat_map(|slice| &slice.endpoints).filter(|it| !it.node_name.is_empty()) {
+    for endpoint in services.iter().flat_map(Service::endpoints).filter(|it| !it.node_name.is_empty()) {
         *counts.entry(&endpoint.node_name).or_default() += 1;
     }
     counts.into_iter().rev().max_by_key(|(_, count)| *count).map(|(name, _)| name.clone())
 }
 
-/// Leaves out, with a note, the Services and slices that a proxy has no use for.
-fn keep_carried(
-    services: Vec<Service>,
-    slices: &mut Vec<api::EndpointSlice>,
-    notes: &mut Vec<String>,
-) -> Result<Vec<Service>, String> {
-    let exemptions: BTreeMap<_, _> = services.iter().map(|it| (it.name(), it.exemption())).collect();
-    let exempt: Vec<_> =
-        exemptions.iter().filter_map(|(name, why)| Some(format!("{name} {}", (*why)?))).collect();
-    if exempt.len() == services.len() {
-        return Err(format!(
-            "has no Service for a proxy to carry ({}); add an ordinary one",
-            exempt.join("; ")
-        ));
+/// The IP families that a Service has or asks for, or else those of its slices.
+fn families(service: &Service) -> BTreeSet<Family> {
+    let named = |name: &String| if name == "IPv6" { Family::Ipv6 } else { Family::Ipv4 };
+    let mut families: BTreeSet<_> = service.cluster_ips().map(Family::of).collect();
+    match service.spec.ip_family_policy.as_deref() {
+        Some("RequireDualStack") => return Family::ALL.into(),
+        // If the Service has a ClusterIP, a cluster has already decided on this preference.
+        Some("PreferDualStack") if families.is_empty() => return Family::ALL.into(),
+        _ => families.extend(service.spec.ip_families.iter().flatten().map(named)),
     }
-    notes.extend(exempt.iter().map(|reason| format!("{reason}: no rules.")));
-    slices.retain(|slice| {
-        let problem = match owner(slice).and_then(|name| exemptions.get(&name)) {
-            None => format!("its label {SERVICE_LABEL} names no Service of its namespace in this file"),
-            Some(None) if slice.address_type == "FQDN" => "it holds names, not addresses".to_owned(),
-            Some(exemption) => return exemption.is_none(),
-        };
-        notes.push(format!("Skipped EndpointSlice {}: {problem}.", slice.metadata.name));
-        false
-    });
-    Ok(services.into_iter().filter(|service| service.exemption().is_none()).collect())
+    if families.is_empty() {
+        families.extend(service.slices.iter().map(|slice| named(&slice.object.address_type)));
+    }
+    if families.is_empty() { [Family::Ipv4].into() } else { families }
 }
 
-/// Fills in the ClusterIPs, NodePorts and balancer's address that are missing. Returns the Service's families.
-fn allocate(
-    service: &mut Service,
-    slices: &[&api::EndpointSlice],
-    allocator: &mut Allocator,
-) -> Result<Vec<Family>, String> {
-    let (api::Service { spec, status, .. }, wishes) = (&mut service.object, &service.wishes);
-    let given: Vec<_> =
-        spec.cluster_ips.iter().filter_map(|it| api::parse_address(it)).map(Family::of).collect();
-    let named = |name: &String| if name == "IPv6" { Family::Ipv6 } else { Family::Ipv4 };
-    let mut families: BTreeSet<_> =
-        given.iter().copied().chain(wishes.ip_families.iter().map(named)).collect();
-    if families.is_empty() {
-        families.extend(slices.iter().map(|slice| named(&slice.address_type)));
+/// Fills in the missing ClusterIPs, NodePorts and load balancer addresses.
+fn allocate(service: &mut Service, allocator: &mut Allocator) -> Result<()> {
+    let (families, requested_ip) = (families(service), service.requested_balancer_ip());
+    for family in &families - &service.cluster_ips().map(Family::of).collect() {
+        service.object.spec.cluster_ips.push(allocator.address(Purpose::ClusterIp, family)?.to_string());
     }
-    // A single-stack cluster has already answered a mere preference.
-    if wishes.ip_family_policy == "RequireDualStack"
-        || wishes.ip_family_policy == "PreferDualStack" && given.is_empty()
+    let api::Service { spec, status, .. } = &mut service.object;
+    let is_balancer = spec.r#type == "LoadBalancer";
+    if spec.r#type == "NodePort"
+        || is_balancer && service.spec.allocate_load_balancer_node_ports != Some(false)
     {
-        families.extend(Family::ALL);
-    }
-    let families = if families.is_empty() { vec![Family::Ipv4] } else { Vec::from_iter(families) };
-    for family in families.iter().filter(|family| !given.contains(family)) {
-        spec.cluster_ips.push(allocator.address(Purpose::ClusterIp, *family)?.to_string());
-    }
-    let is_balanced = spec.r#type == "LoadBalancer";
-    if spec.r#type == "NodePort" || is_balanced && wishes.allocate_load_balancer_node_ports != Some(false) {
         for port in spec.ports.iter_mut().filter(|port| port.node_port == 0) {
             port.node_port = allocator.node_port()?;
         }
     }
-    if is_balanced && status.load_balancer.ingress.is_empty() {
-        for family in &families {
-            let wished_for =
-                api::parse_address(&wishes.load_balancer_ip).filter(|it| Family::of(*it) == *family);
-            let address = wished_for.map_or_else(|| allocator.address(Purpose::Balancer, *family), Ok)?;
-            let ingress = api::LoadBalancerIngress { ip: address.to_string(), ..Default::default() };
-            status.load_balancer.ingress.push(ingress);
+    if is_balancer && status.load_balancer.ingress.is_empty() {
+        for family in families {
+            let requested = requested_ip.filter(|ip| Family::of(*ip) == family);
+            let ip = requested.map_or_else(|| allocator.address(Purpose::Balancer, family), Ok)?.to_string();
+            status.load_balancer.ingress.push(api::LoadBalancerIngress { ip, ..Default::default() });
         }
     }
-    Ok(families)
+    Ok(())
 }
 
-fn count_frontends(service: &api::Service) -> usize {
-    let spec = &service.spec;
-    let node_ports = spec.ports.iter().filter(|port| port.node_port != 0).count();
-    crate::addresses::addresses_of(service).count() * spec.ports.len() + spec.cluster_ips.len() * node_ports
+fn count_frontends(service: &Service) -> usize {
+    let ports = &service.object.spec.ports;
+    let node_ports = ports.iter().filter(|port| port.node_port != 0).count();
+    service.addresses().count() * ports.len() + service.cluster_ips().count() * node_ports
 }
 
-fn slice_ports(service: &Service, notes: &mut Vec<String>) -> Vec<api::EndpointPort> {
-    let port = |(port, target): (&api::ServicePort, &TargetPort)| {
-        let number = match target {
-            TargetPort::Number(number) => *number as i32,
-            TargetPort::Name(name) => {
-                let (service, number) = (service.name(), port.port);
-                notes.push(format!("{service}: no container has a port named {name:?}; using {number}."));
-                number
-            }
-        };
-        api::EndpointPort { name: port.name.clone(), protocol: port.protocol.clone(), port: number }
-    };
-    service.object.spec.ports.iter().zip(&service.target_ports).map(port).collect()
+/// The ports of the invented pods. A named target port is looked up in the workloads that the Service selects.
+fn target_ports(
+    service: &Service,
+    workloads: &[Workload],
+    notes: &mut Vec<String>,
+) -> Vec<(String, String, i32)> {
+    let selected = workloads.iter().filter(|workload| service.selects(&workload.pod_labels));
+    let declared: Vec<_> = selected.flat_map(|workload| container_ports(&workload.pod_spec)).collect();
+    let ports = service.ports().iter().map(|port| {
+        let number = target_port_number(port, &declared).filter(|it| api::parse_port(*it).is_some());
+        if number.is_none() {
+            let name = serde_json::json!(target_port(port));
+            notes.push(format!(
+                "{}: no container has a port named {name}; using {}.",
+                service.name, port.port
+            ));
+        }
+        (
+            port.name.clone().unwrap_or_default(),
+            protocol_of(&port.protocol).into(),
+            number.unwrap_or(port.port),
+        )
+    });
+    ports.collect()
 }
 
 fn invent_pods(
     service: &Service,
-    family: Family,
+    ports: &[(String, String, i32)],
     node_name: &str,
     allocator: &mut Allocator,
-    pod_names: &mut BTreeMap<String, String>,
-) -> Result<Vec<api::Endpoint>, String> {
-    let invent = |number| {
-        let address = allocator.address(Purpose::Pod, family)?.to_string();
-        pod_names.insert(address.clone(), format!("{}-{number}", service.object.metadata.name));
-        let node_name = if number == INVENTED_PODS { String::new() } else { node_name.to_owned() };
-        Ok(api::Endpoint { addresses: vec![address], node_name, ..Default::default() })
-    };
-    (1..=INVENTED_PODS).map(invent).collect()
+) -> Result<Vec<Backend>> {
+    let mut backends = Vec::new();
+    for family in families(service) {
+        for number in 1..=INVENTED_PODS {
+            let node_name = if number == INVENTED_PODS { String::new() } else { node_name.to_owned() };
+            backends.push(Backend {
+                ip: allocator.address(Purpose::Pod, family)?,
+                pod: Some(format!("{}-{number}", service.object.metadata.name)),
+                endpoint: api::Endpoint { node_name, ..Default::default() },
+                ports: ports.to_vec(),
+            });
+        }
+    }
+    Ok(backends)
 }
 
-fn slice_of(
-    service: &Service,
-    family: Family,
-    ports: Vec<api::EndpointPort>,
-    endpoints: Vec<api::Endpoint>,
-) -> api::EndpointSlice {
-    let api::ObjectMeta { name, namespace, .. } = &service.object.metadata;
-    let address_type = family.choose("IPv4", "IPv6").to_owned();
-    let metadata = api::ObjectMeta {
-        name: format!("{name}#{address_type}"),
-        namespace: namespace.clone(),
-        labels: [(SERVICE_LABEL.to_owned(), name.clone())].into(),
-        ..Default::default()
-    };
-    api::EndpointSlice { metadata, endpoints, ports, address_type }
-}
-
-/// A pod for each address in the slices, listening on every port that leads to it.
-fn pods(
-    slices: &[api::EndpointSlice],
-    names: &BTreeMap<String, String>,
-) -> Result<BTreeMap<IpAddr, Pod>, String> {
+/// A pod for each address in the slices, which listens on the ports of all its slices.
+fn pods(services: &[Service]) -> Result<BTreeMap<IpAddr, Pod>> {
     let (mut pods, mut pod_ports) = (BTreeMap::<_, Pod>::new(), 0);
-    for slice in slices {
-        for text in slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first()) {
-            let Some(address) = api::parse_address(text) else { continue };
+    for slice in services.iter().flat_map(|service| &service.slices) {
+        for address in slice.addresses() {
             let pod = pods.entry(address).or_default();
-            pod.name = names.get(text).cloned().unwrap_or_default();
-            let ports = slice.ports.iter().filter_map(|port| api::parse_port(port.port));
+            pod.name = slice.pods.get(&address).unwrap_or(&pod.name).clone();
+            let ports = slice.object.ports.iter().filter_map(|port| api::parse_port(port.port));
             pod_ports += ports.filter(|port| pod.ports.insert(*port)).count();
-            if pods.len() > MAX_PODS || pod_ports > MAX_POD_PORTS {
-                return Err(over_limit(&format!("{MAX_PODS} pods with {MAX_POD_PORTS} ports in all")));
-            }
+            ensure!(pods.len() <= MAX_PODS, over_limit(MAX_PODS, "pods"));
+            ensure!(pod_ports <= MAX_POD_PORTS, over_limit(MAX_POD_PORTS, "ports of pods"));
         }
     }
     Ok(pods)

@@ -1,181 +1,169 @@
-//! Compares the intended routes with what nodes' kernels hold, by asking the proxy's own binary through `pods/exec`.
+//! Compares the intended routes with those installed on nodes, by running the proxy's own binary in its pod.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dataplane::installed::InstalledRoute;
-use ops::daemons::{Daemon, Program};
-use ops::json::text;
-use ops::terminal::short_list;
+use model::daemon::{Daemon, Program};
+use model::{Execution, ObjectRef, Source, Workload, WorkloadKind};
 use routing::Frontend;
-use serde_json::Value;
+use terminal::short_list;
 
-use crate::Report;
-use crate::cluster::{Cluster, Kind};
-use crate::nodes::Node;
-use crate::on_node::{self, Reading};
-use crate::report::{Kernel, KernelState};
+use crate::nodes::{ANY_OTHER_NODE, Node};
+use crate::on_node::{self, Header, Reading};
+use crate::report::{Kernel, KernelState, Report};
 use crate::routes::Routes;
-use crate::subject::Subject;
+use crate::scope::Scope;
 
 const BINARY: &str = "/usr/local/bin/nodegate";
-/// The most nodes that one question asks.
+/// The most nodes that are compared for one question.
 const MAX_NODES: usize = 5;
-/// A difference counts only if it outlasts these, since a change takes time to reach a node.
-const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
-/// The most that `minSyncPeriod` adds to the last pause.
-const LONGEST_SYNC_PERIOD: Duration = Duration::from_secs(10);
+/// A change takes time to reach a node, so a difference counts only if it is still there after each of these delays.
+const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
+/// The most that the proxy's `minSyncPeriod` adds to the last delay.
+const MAX_SYNC_PERIOD: Duration = Duration::from_secs(10);
 
-type Intention = Vec<(Frontend, InstalledRoute)>;
+/// Runs a command in a pod's container, as [`model::Api::exec`] does.
+pub type Exec<'a> = dyn Fn(&ObjectRef, &str, &[&str]) -> Result<Execution, model::Error> + Sync + 'a;
+
+type IntendedRoutes = Vec<(Frontend, InstalledRoute)>;
 
 /// Compares some of the nodes that run nodegate, taking them from the groups in turn.
-pub fn compare(cluster: &dyn Cluster, subject: &Subject, groups: &[Vec<&Node<'_>>], report: &mut Report) {
-    let ranked = groups.iter().flat_map(|members| members.iter().copied().enumerate());
-    let mut ranked: Vec<_> = ranked.filter(|(_, node)| node.proxy.is_nodegate() && node.is_real()).collect();
-    if !cluster.is_live() || ranked.is_empty() {
-        return;
-    }
+pub fn compare(source: &Source, exec: &Exec<'_>, scope: &Scope, groups: &[Vec<&Node>], report: &mut Report) {
+    let mut ranked: Vec<_> = groups.iter().flat_map(|members| members.iter().copied().enumerate()).collect();
+    ranked.retain(|(_, node)| node.proxy.is_nodegate() && node.name != ANY_OTHER_NODE);
     ranked.sort_by_key(|(rank, _)| *rank);
-    let others = ranked.split_off(ranked.len().min(MAX_NODES));
-    if !others.is_empty() {
-        let names = short_list(others.iter().map(|(_, node)| &node.name));
+    if ranked.len() > MAX_NODES {
+        let names = short_list(ranked.drain(MAX_NODES..).map(|(_, node)| &node.name));
         report.not_checked.push(format!("The kernels of {names}: name a node with --node"));
     }
-    report.kernels = ops::parallel(&ranked, |(_, node)| {
-        let outcome = compare_node(cluster, subject, node);
-        let (state, details) = outcome.unwrap_or_else(|cause| (KernelState::NotChecked, vec![cause]));
+    report.kernels = model::parallel(&ranked, |(_, node)| {
+        let outcome = compare_node(source, exec, scope, node);
+        let (state, details) =
+            outcome.unwrap_or_else(|cause| (KernelState::NotChecked, vec![cause.to_string()]));
         Kernel { node: node.name.clone(), state, details }
     });
 }
 
 fn compare_node(
-    cluster: &dyn Cluster,
-    subject: &Subject,
-    node: &Node<'_>,
-) -> Result<(KernelState, Vec<String>), String> {
-    let (pod, container) = proxy_pod(cluster, node)?;
-    let look = |intention: &Intention| {
-        let words: Vec<_> = intention.iter().map(|(frontend, _)| on_node::word(*frontend)).collect();
-        let command = [BINARY, "on-node", "routes"].into_iter().chain(words.iter().map(String::as_str));
-        let execution = cluster.exec(&node.proxy.namespace, &pod, &container, &Vec::from_iter(command))?;
-        let reading = understand(&execution, words.len()).map_err(|cause| format!("pod {pod} {cause}"))?;
-        Ok::<_, String>(differences(intention, reading))
+    source: &Source,
+    exec: &Exec<'_>,
+    scope: &Scope,
+    node: &Node,
+) -> Result<(KernelState, Vec<String>)> {
+    let (pod, container) = proxy_pod(source, node)?;
+    let differences_from = |intended: &IntendedRoutes| -> Result<_> {
+        let arguments: Vec<_> = intended.iter().map(|(frontend, _)| on_node::argument(*frontend)).collect();
+        let command = [BINARY, "on-node", "routes"].into_iter().chain(arguments.iter().map(String::as_str));
+        let reading = parse_reading(&exec(&pod, &container, &Vec::from_iter(command))?, arguments.len());
+        Ok(differences(intended, reading.map_err(|cause| anyhow!("pod {} {cause}", pod.name()))?))
     };
-    let mut intention = intend(subject, node);
-    let (mut found, mut is_changing) = (look(&intention)?, false);
-    let sync_period = node.proxy.config.min_sync_period().min(LONGEST_SYNC_PERIOD);
-    for pause in [PAUSES[0], PAUSES[1] + sync_period] {
+    let mut intended = intended_routes(scope, node);
+    let (mut found, mut state) = (differences_from(&intended)?, KernelState::Differs);
+    let sync_period = node.proxy.config.min_sync_period().min(MAX_SYNC_PERIOD);
+    for delay in [RETRY_DELAYS[0], RETRY_DELAYS[1] + sync_period] {
         if found.is_empty() {
             break;
         }
-        std::thread::sleep(pause);
-        let fresh =
-            Subject::read(cluster, &subject.target, &mut Report::default()).map_err(|error| error.0)?;
-        if !fresh.has_paths() {
-            return Err("the Service changed meanwhile, or can no longer be read".to_owned());
-        }
-        let latest = intend(&fresh, node);
-        is_changing = latest != intention;
-        intention = latest;
-        found = look(&intention)?;
+        std::thread::sleep(delay);
+        let scope = Scope::read(source, scope.target.clone(), &mut Report::default())?;
+        ensure!(scope.has_paths(), "the Service changed meanwhile, or can no longer be read");
+        let previous = std::mem::replace(&mut intended, intended_routes(&scope, node));
+        state = if intended == previous { KernelState::Differs } else { KernelState::Changing };
+        found = differences_from(&intended)?;
     }
-    let state = match is_changing {
-        _ if found.is_empty() => KernelState::Agrees,
-        true => KernelState::Changing,
-        false => KernelState::Differs,
-    };
-    Ok((state, found))
+    Ok((if found.is_empty() { KernelState::Agrees } else { state }, found))
 }
 
-fn intend(subject: &Subject, node: &Node<'_>) -> Intention {
-    let routes = Routes::new(subject, node);
-    routes
-        .consulted
-        .iter()
-        .map(|frontend| (*frontend, InstalledRoute::intended(*frontend, routes.get(*frontend))))
-        .collect()
+fn intended_routes(scope: &Scope, node: &Node) -> IntendedRoutes {
+    let routes = Routes::new(scope, &scope.services, node);
+    routes.consulted.iter().map(|&it| (it, InstalledRoute::intended(it, routes.get(it)))).collect()
 }
 
-/// The names of the node's running nodegate pod and of its container.
-fn proxy_pod(cluster: &dyn Cluster, node: &Node<'_>) -> Result<(String, String), String> {
-    let candidate = |pod: Value| {
+/// The node's running nodegate pod, preferably one that is not terminating, and the name of its container.
+fn proxy_pod(source: &Source, node: &Node) -> Result<(ObjectRef, String)> {
+    let if_running_proxy = |pod: Workload| {
         let daemon = Daemon::recognise(&pod).filter(|daemon| daemon.program == Program::NodegateProxy)?;
-        let names = (daemon.name().to_owned(), text(&daemon.container["name"]).to_owned());
-        (pod["status"]["phase"] == "Running")
-            .then_some((pod["metadata"]["deletionTimestamp"].is_string(), names))
+        let is_running = pod.status.phase.as_deref() == Some("Running");
+        is_running.then_some((pod.is_terminating(), pod.reference, daemon.container.name))
     };
-    let pods = Kind::Pod.within(&node.proxy.namespace).on_node(&node.name).filter(cluster, candidate)?;
-    pods.into_iter()
-        .min()
-        .map(|(_, names)| names)
-        .ok_or_else(|| "no nodegate pod is running there".to_owned())
+    let query = WorkloadKind::Pod.within(node.proxy.object.as_ref().map_or("", ObjectRef::namespace));
+    let best = source.filter_map(&query.on_node(&node.name), if_running_proxy)?.into_iter().min();
+    best.map(|(_, pod, container)| (pod, container)).context("no nodegate pod is running there")
 }
 
-/// An error completes a sentence about the pod.
-fn understand(execution: &ops::Execution, asked: usize) -> Result<Reading, String> {
-    let errors = String::from_utf8_lossy(&execution.errors);
+/// Parses the output of `on-node routes`. An error's message continues a sentence that starts with the pod's name.
+fn parse_reading(execution: &Execution, frontends: usize) -> Result<Reading> {
     if let Some(failure) = &execution.failure {
-        return Err(match errors.lines().next() {
-            Some(line) if line.contains("unrecognized subcommand") => {
-                "runs a nodegate too old to read its routes back; upgrade it".to_owned()
-            }
-            line => format!("could not run {BINARY}: {:.300}", line.unwrap_or(failure)),
-        });
+        let errors = String::from_utf8_lossy(&execution.errors);
+        let cause = errors.lines().next().unwrap_or(failure);
+        // A release without the command shows that only in clap's message.
+        let is_too_old = cause.contains("unrecognized subcommand");
+        ensure!(!is_too_old, "runs a nodegate too old to read its routes back; upgrade it");
+        bail!("could not run {BINARY}: {cause:.300}");
     }
-    let answer: Value = serde_json::from_slice(&execution.output).unwrap_or_default();
-    if let Some(version) = answer["version"].as_u64().filter(|it| *it != u64::from(on_node::VERSION)) {
-        return Err(format!("answers in format {version}; use the release of nodegate that it runs"));
+    if let Ok(Header { version }) = serde_json::from_slice(&execution.output) {
+        ensure!(
+            version == on_node::VERSION,
+            "answers in format {version}; use the release of nodegate that it runs"
+        );
     }
-    let reading = serde_json::from_value::<Reading>(answer).ok().filter(|it| it.frontends.len() == asked);
-    reading.ok_or_else(|| "gave an answer that is not a list of routes".to_owned())
+    let reading = serde_json::from_slice::<Reading>(&execution.output).ok();
+    reading
+        .filter(|it| it.frontends.len() == frontends)
+        .context("gave an answer that is not a list of routes")
 }
 
-fn differences(intention: &Intention, reading: Reading) -> Vec<String> {
+fn differences(intended: &IntendedRoutes, reading: Reading) -> Vec<String> {
     let mut all = reading.faults;
-    for ((frontend, wanted), held) in intention.iter().zip(reading.frontends) {
-        let mut found = Vec::new();
-        let mut compare = |what: &str, held: Option<&str>, wanted: Option<&str>| {
-            if held != wanted {
-                found.push(format!("{what} is {}, not {}", held.unwrap_or("none"), wanted.unwrap_or("none")));
+    for ((frontend, intended), installed) in intended.iter().zip(reading.frontends) {
+        let settings = settings(&installed).into_iter().zip(settings(intended));
+        let differing = settings.filter(|(installed, intended)| installed != intended);
+        let mut found: Vec<_> =
+            differing.map(|((what, is), (_, ought))| format!("{what} is {is}, not {ought}")).collect();
+        if installed.action == intended.action {
+            found.extend(set_differences("endpoint", &installed.endpoints, &intended.endpoints));
+            found.extend(set_differences(
+                "local endpoint",
+                &installed.local_endpoints,
+                &intended.local_endpoints,
+            ));
+            if let (Some(installed), Some(intended)) = (&installed.allowed_sources, &intended.allowed_sources)
+            {
+                found.extend(set_differences("source range", installed, intended));
             }
-        };
-        let [has, should_have] =
-            [&held, wanted].map(|it| Some(it.action.as_str()).filter(|it| !it.is_empty()));
-        compare("the action", has, should_have);
-        if has == should_have {
-            compare("the Service", held.service.as_deref(), wanted.service.as_deref());
-            compare(
-                "the external policy",
-                held.external_policy.as_deref(),
-                wanted.external_policy.as_deref(),
-            );
-            let switch = |is_on| Some(if is_on { "on" } else { "off" });
-            compare("session affinity", switch(held.has_affinity), switch(wanted.has_affinity));
-            let is_guarded = |it: &InstalledRoute| switch(it.allowed_sources.is_some());
-            compare("the check of source ranges", is_guarded(&held), is_guarded(wanted));
-            found.extend(gaps("endpoint", &held.endpoints, &wanted.endpoints));
-            found.extend(gaps("local endpoint", &held.local_endpoints, &wanted.local_endpoints));
-            let ranges = held.allowed_sources.as_ref().zip(wanted.allowed_sources.as_ref());
-            found.extend(ranges.into_iter().flat_map(|(held, wanted)| gaps("source range", held, wanted)));
+        } else {
+            // Any other difference follows from the wrong action.
+            found.truncate(1);
         }
-        let place = match frontend {
-            Frontend::OtherPorts(address) => format!("other ports of {address}"),
-            port => port.to_string(),
-        };
-        all.extend(found.into_iter().chain(held.faults).map(|difference| format!("{place}: {difference}")));
+        let prefix = if matches!(frontend, Frontend::OtherPorts(_)) { "other ports of " } else { "" };
+        all.extend(found.iter().chain(&installed.faults).map(|it| format!("{prefix}{frontend}: {it}")));
     }
     all
 }
 
-fn gaps<T: Ord + Display>(what: &str, held: &BTreeSet<T>, wanted: &BTreeSet<T>) -> Vec<String> {
-    let sides = [
-        ("lacks the", short_list(wanted.difference(held))),
-        ("has the extra", short_list(held.difference(wanted))),
-    ];
-    sides
-        .into_iter()
-        .filter(|(_, list)| !list.is_empty())
-        .map(|(verb, list)| format!("{verb} {what} {list}"))
-        .collect()
+/// A route's single values, each after its description. The action comes first.
+fn settings(route: &InstalledRoute) -> [(&'static str, &str); 5] {
+    let switch = |is_on| if is_on { "on" } else { "off" };
+    [
+        ("the action", if route.action.is_empty() { "none" } else { &route.action }),
+        ("the Service", route.service.as_deref().unwrap_or("none")),
+        ("the external policy", route.external_policy.as_deref().unwrap_or("none")),
+        ("session affinity", switch(route.has_affinity)),
+        ("the check of source ranges", switch(route.allowed_sources.is_some())),
+    ]
+}
+
+fn set_differences<T: Ord + Display>(
+    what: &str,
+    installed: &BTreeSet<T>,
+    intended: &BTreeSet<T>,
+) -> Vec<String> {
+    let (missing, extra) =
+        (short_list(intended.difference(installed)), short_list(installed.difference(intended)));
+    let sides =
+        [("lacks the", missing), ("has the extra", extra)].into_iter().filter(|(_, list)| !list.is_empty());
+    sides.map(|(verb, list)| format!("{verb} {what} {list}")).collect()
 }

@@ -1,59 +1,93 @@
 //! Says where a connection to a Service goes, and why.
 //!
-//! The Services that a [`Question`] is about (`subject`), the Nodes (`nodes`) and their proxies' settings
-//! (`proxies`) are read from a [`Cluster`]. One node of each sort (`groups`) is run through the proxy's own router
-//! (`routes`), and each frontend's route (`frontends`) is followed for each kind of client (`path`). `mistakes` looks
-//! at the pods, and `kernel` at what some nodes really hold.
+//! [`explain`] works in these steps, each with a module of its own:
+//!
+//! 1. Read the Services that the [`Question`] is about (`scope`) and their pods (`pods`). If files have no
+//!    EndpointSlices, work the endpoints out from other objects (`derive`).
+//! 2. Look for common mistakes in those objects (`problems`).
+//! 3. Read the proxies' settings (`proxies`) and the Nodes (`nodes`), and group the nodes that behave alike (`groups`).
+//! 4. For one node of each group, run the proxy's own router (`routes`). Find the route that a connection meets
+//!    (`frontends`), and follow it for each kind of client (`path`).
+//! 5. Compare the routes with those that are installed on some nodes (`kernel`).
 
-mod api_servers;
-mod cluster;
-mod endpoints;
+mod assignment;
+mod derive;
+mod directory;
 mod frontends;
 mod groups;
 mod kernel;
-mod mistakes;
 mod nodes;
 pub mod on_node;
 mod path;
+mod pods;
+mod problems;
 mod proxies;
 mod question;
 mod report;
 mod routes;
-mod subject;
+mod sample;
+mod scope;
+#[cfg(test)]
+mod tests;
 mod text;
 
-pub use cluster::{Cluster, Files, Kind, Query};
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::{Node, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::ServiceCIDR;
+use model::{FileSet, Query, Source};
+
+pub use kernel::Exec;
 pub use question::{Origin, Question, Target};
 pub use report::{Outcome, Report};
 
-use subject::Subject;
+/// Prepares files for [`explain`]. An object without a namespace is put in `namespace`.
+///
+/// Fails if a field has the wrong type in an object of a kind that routes depend on.
+pub fn source_from_files(mut files: files::Files, namespace: &str) -> Result<Source> {
+    // MODEL: a FileSet keeps the input's order, and keeps two copies of an object if only one names the default
+    // namespace. A cluster lists by name, and holds only the copy that was applied last.
+    let key = |it: &files::Object| {
+        // Knative, for one, has a kind Service of its own.
+        let namespace = if it.namespace.is_empty() { namespace } else { &it.namespace };
+        (
+            it.kind.clone(),
+            namespace.to_owned(),
+            it.name.clone(),
+            it.api_version.contains('/') && it.kind == "Service",
+        )
+    };
+    files.objects.reverse();
+    files.objects.sort_by_cached_key(key);
+    files.objects.dedup_by(|one, other| !one.name.is_empty() && key(one) == key(other));
+    let source = Source::Files(FileSet::new(files, Some(namespace)));
+    source.for_each(&Query::<Service>::all(), drop)?;
+    source.for_each(&Query::<EndpointSlice>::all(), drop)?;
+    source.for_each(&Query::<ServiceCIDR>::all(), drop)?;
+    source.for_each(&Query::<Node>::all(), drop)?;
+    Ok(source)
+}
 
-/// Why there is no answer. The message names the cause and the mend, and is safe to print.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", ops::terminal::printable(.0))]
-pub struct Error(String);
-
-/// Answers `question`. Nothing in the cluster is changed.
-pub fn explain(cluster: &dyn Cluster, question: &Question) -> Result<Report, Error> {
-    if let (Target::Address(to, _), Some(Origin::Address(from))) = (&question.target, question.from)
-        && to.is_ipv6() != from.is_ipv6()
+/// Answers `question`, and changes nothing. With `exec`, it also compares the routes with some nodes' kernels.
+pub fn explain(source: &Source, question: &Question, exec: Option<&Exec<'_>>) -> Result<Report> {
+    if let (Target::Address { ip, .. }, Some(Origin::Address(client))) = (&question.target, question.from)
+        && ip.is_ipv6() != client.is_ipv6()
     {
-        return Err(Error(format!(
-            "{from} cannot connect to {to}; give --from an address of the same family"
-        )));
+        bail!("{client} cannot connect to {}; give --from an address of the same family", question.target);
     }
-    let target = question.target.within(cluster.namespace());
+    let target = scope::resolve_namespace(source, question);
     let mut report = Report::new(&target);
-    let subject = Subject::read(cluster, &target, &mut report)?;
-    mistakes::find(cluster, &subject, &mut report);
-    if !subject.has_paths() {
-        return Ok(report);
-    }
-    let mut proxies = proxies::read(cluster, &mut report);
-    let nodes = nodes::read(cluster, question.node.as_deref(), &subject, &mut proxies, &mut report)?;
-    let groups = groups::explain(&subject, &nodes, question.from, &mut report);
-    if question.reads_kernels {
-        kernel::compare(cluster, &subject, &groups, &mut report);
+    let mut scope = scope::Scope::read(source, target, &mut report)?;
+    let pods = pods::selected(source, &scope, &mut report);
+    derive::missing_slices(source, &mut scope, &pods, &mut report)?;
+    problems::check(source, &scope, &pods, &mut report);
+    report.is_incomplete |= !scope.has_all_endpoints;
+    if scope.has_paths() {
+        let nodes = nodes::read(source, question.node.as_deref(), &scope, &mut report)?;
+        let groups = groups::explain(&scope, &nodes, question, &mut report);
+        if let Some(exec) = exec {
+            kernel::compare(source, exec, &scope, &groups, &mut report);
+        }
     }
     Ok(report)
 }

@@ -1,6 +1,6 @@
-//! `nodegate on-node routes`: the half of the comparison that runs in the proxy's pod.
+//! `nodegate on-node routes`: the half of the kernel comparison that runs in the proxy's pod.
 //!
-//! The two halves may be of different releases, so both the arguments and the JSON are a format.
+//! The two halves may be of different releases, so the arguments and the JSON must stay compatible.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -8,65 +8,84 @@ use dataplane::installed::{self, InstalledRoute};
 use routing::{Frontend, FrontendAddress};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::question::PROTOCOLS;
-use crate::routes::MAX_FRONTENDS;
+use crate::routes::{MAX_FRONTENDS, candidates};
 
 pub(crate) const VERSION: u32 = 1;
+
+/// The part of the output that every version has.
+#[derive(Deserialize)]
+pub(crate) struct Header {
+    pub version: u32,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reading {
     version: u32,
     /// One for each argument, in their order.
     pub frontends: Vec<InstalledRoute>,
-    /// What is amiss with the tables as a whole.
+    /// The faults that concern a whole table.
     pub faults: Vec<String>,
 }
 
-/// Reads what this machine's kernel holds for each frontend, and returns it as one line of JSON.
+/// Why the routes could not be read.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("the limit is {MAX_FRONTENDS} frontends; ask for the rest separately")]
+    TooManyFrontends,
+    #[error("{} is no frontend; write IP:PORT/PROTOCOL, or a ClusterIP", terminal::printable(.0))]
+    InvalidFrontend(String),
+    #[error("{}{}", .0, .0.privilege_hint())]
+    Kernel(#[from] netfilter::Error),
+}
+
+/// Reads the route that is installed on this machine for each frontend, and returns them as one line of JSON.
 ///
 /// A frontend is `IP:PORT/PROTOCOL`, with the unspecified address for a NodePort, or a bare ClusterIP.
-pub fn routes(words: &[String]) -> Result<String, Error> {
-    if words.len() > MAX_FRONTENDS {
-        return Err(Error(format!("the limit is {MAX_FRONTENDS} frontends; ask for the rest separately")));
+pub fn routes(arguments: &[String]) -> Result<String, Error> {
+    if arguments.len() > MAX_FRONTENDS {
+        return Err(Error::TooManyFrontends);
     }
-    let parse = |word: &String| {
-        frontend(word)
-            .ok_or_else(|| Error(format!("{word} is no frontend; write IP:PORT/PROTOCOL, or a ClusterIP")))
+    let asked =
+        arguments.iter().map(|it| parse_argument(it).ok_or_else(|| Error::InvalidFrontend(it.clone())));
+    let (frontends, faults) = installed::read(&asked.collect::<Result<Vec<_>, _>>()?)?;
+    Ok(serde_json::json!(Reading { version: VERSION, frontends, faults }).to_string())
+}
+
+pub(crate) fn argument(frontend: Frontend) -> String {
+    let Frontend::Port(FrontendAddress::NodePort { is_ipv6 }, protocol, port) = frontend else {
+        return frontend.to_string();
     };
-    let asked = words.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
-    let (frontends, faults) =
-        installed::read(&asked).map_err(|error| Error(format!("{error}{}", error.privilege_hint())))?;
-    serde_json::to_string(&Reading { version: VERSION, frontends, faults })
-        .map_err(|error| Error(error.to_string()))
+    let ip: IpAddr = if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    format!("{}/{protocol}", SocketAddr::new(ip, port))
 }
 
-pub(crate) fn word(frontend: Frontend) -> String {
-    match frontend {
-        Frontend::Port(entrance, protocol, port) => {
-            let address: IpAddr = match entrance {
-                FrontendAddress::Address(address) => address,
-                FrontendAddress::NodePort { is_ipv6: false } => Ipv4Addr::UNSPECIFIED.into(),
-                FrontendAddress::NodePort { is_ipv6: true } => Ipv6Addr::UNSPECIFIED.into(),
-            };
-            format!("{}/{protocol}", SocketAddr::new(address, port))
-        }
-        Frontend::OtherPorts(address) => address.to_string(),
-    }
-}
-
-fn frontend(word: &str) -> Option<Frontend> {
-    let Some((address, protocol)) = word.split_once('/') else {
-        return word.parse().ok().map(Frontend::OtherPorts);
+fn parse_argument(text: &str) -> Option<Frontend> {
+    let Some((address, protocol)) = text.split_once('/') else {
+        return text.parse().ok().map(Frontend::OtherPorts);
     };
     let address: SocketAddr = address.parse().ok()?;
-    let entrance = match address.ip() {
-        ip if ip.is_unspecified() => FrontendAddress::NodePort { is_ipv6: ip.is_ipv6() },
-        ip => FrontendAddress::Address(ip),
-    };
-    Some(Frontend::Port(
-        entrance,
-        PROTOCOLS.into_iter().find(|it| it.to_string() == protocol)?,
-        address.port(),
-    ))
+    let [exact, node_port] =
+        candidates(address, PROTOCOLS.into_iter().find(|it| it.to_string() == protocol)?);
+    Some(if address.ip().is_unspecified() { node_port } else { exact })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// [`argument`] relies on `Frontend`'s `Display`, so this also guards that against a change of wording.
+    #[test]
+    fn the_arguments_keep_their_format() {
+        for text in [
+            "198.19.0.1",
+            "198.19.0.1:80/TCP",
+            "[2001:db8::1]:53/UDP",
+            "0.0.0.0:30000/SCTP",
+            "[::]:30000/TCP",
+        ] {
+            assert_eq!(argument(parse_argument(text).unwrap()), text);
+        }
+    }
 }

@@ -2,46 +2,35 @@
 
 use std::collections::BTreeSet;
 
-use ops::daemons::{Daemon, Program, Source, is_unresolved};
-use ops::json::text;
-use proxy_config::{Config, Invocation};
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Secret};
+use kubeconfig::ServerUrl;
+use model::daemon::{Daemon, PerNodeFlags, Program, Resolved};
+use model::{Error, FileSet, KUBE_SYSTEM, ObjectRef, Query, Source, Workload, WorkloadKind};
+use proxy_config::{Config, Invocation, Loaded};
 
-use crate::api_servers::ApiServers;
-use crate::cluster::{Cluster, Kind};
-use crate::{Report, report};
+use crate::report::Report;
 
-const SYSTEM: &str = "kube-system";
 /// The labels by which installers mark a kube-proxy that is a static pod.
 const STATIC_POD_LABELS: [(&str, &str); 2] = [("k8s-app", "kube-proxy"), ("component", "kube-proxy")];
-/// The flags that change where a connection goes, or its source.
-const DECISIVE_FLAGS: [&str; 7] = [
-    "bind-address",
-    "cluster-cidr",
-    "detect-local-mode",
-    "feature-gates",
-    "masquerade-all",
-    "nodeport-addresses",
-    "proxy-mode",
-];
+/// The flags that change where a connection goes, or its source address.
+const ROUTING_FLAGS: &str =
+    "bind-address cluster-cidr detect-local-mode feature-gates masquerade-all nodeport-addresses proxy-mode";
 const DEFAULTS: &str =
     "iptables mode, no masqueradeAll, pods recognised as such, and NodePorts on every address";
 
 pub struct Proxy {
-    /// `None` if only a configuration was found, or nothing.
+    /// `None` if no workload that runs a proxy was found.
     pub program: Option<Program>,
-    /// Its kind, namespace and name.
-    pub object: Option<String>,
-    pub namespace: String,
-    /// What decides the nodes that it runs on; `None` for all.
-    pub pod_spec: Option<Value>,
-    /// For static pods beside a DaemonSet, the nodes that have one.
-    pub only_on: Option<BTreeSet<String>>,
+    pub object: Option<ObjectRef>,
+    /// A DaemonSet's pod spec, which decides the nodes that it runs on. `None` stands for all nodes.
+    pub pod_spec: Option<PodSpec>,
     pub config: Config,
     /// Whether its settings are unknown, so that `config` holds the defaults.
     pub is_assumed: bool,
-    /// Empty for kube-proxy, which treats a Service on their address like any other.
-    pub api_servers: ApiServers,
+    /// The API servers that nodegate is configured with. kube-proxy does not protect their addresses, and has none.
+    pub api_servers: Vec<ServerUrl>,
+    /// Whether it also uses the servers that `default/kubernetes` lists.
+    pub discovers_api_servers: bool,
 }
 
 impl Proxy {
@@ -53,168 +42,150 @@ impl Proxy {
         self.program == Some(Program::NodegateProxy)
     }
 
-    pub fn summary(&self) -> report::Proxy {
-        let program = self.program.map(|_| if self.is_nodegate() { "nodegate" } else { "kube-proxy" });
-        report::Proxy { program, mode: self.config.mode().name(), object: self.object.clone() }
+    /// Its kind and name, or an empty string.
+    pub fn title(&self) -> String {
+        self.object.as_ref().map(ToString::to_string).unwrap_or_default()
     }
 
-    fn unknown(config: Option<Config>) -> Self {
-        let defaults = || load(&[], None).expect("the default settings are valid");
+    fn with_config(config: Option<Config>) -> Self {
+        let defaults =
+            || Invocation::parse([""]).and_then(|it| it.load()).expect("the defaults are valid").config;
         Self {
             program: None,
             object: None,
-            namespace: String::new(),
             pod_spec: None,
-            only_on: None,
-            api_servers: ApiServers::default(),
             is_assumed: config.is_none(),
             config: config.unwrap_or_else(defaults),
+            api_servers: Vec::new(),
+            discovers_api_servers: true,
+        }
+    }
+
+    fn of(source: &Source, daemon: Daemon, report: &mut Report) -> Self {
+        // MODEL: `Fetch` has no way to decline, and explain must not read Secrets.
+        let fetch = |object: &ObjectRef| match object.is::<Secret>() {
+            true => Err(Error::Status { code: 403, message: format!("explain does not read the {object}") }),
+            false => source.require(object),
+        };
+        let Resolved { daemon, arguments, config_file, usage_error, loaded, servers, .. } =
+            Resolved::new(daemon, PerNodeFlags::Omit, &fetch);
+        let object = &daemon.workload.reference;
+        for word in arguments.unknown.iter().filter(|word| may_affect_routing(word)) {
+            report
+                .assumed
+                .push(format!("{word} of {object} is set on each node, and was taken to be absent."));
+        }
+        let what = format!("The settings of {object}");
+        let config = match (config_file, usage_error.map(Err).or(loaded)) {
+            (Some(Err(unresolved)), _) => report.check(&what, Err(unresolved)),
+            (_, loaded) => loaded.and_then(|it| report.check(&what, it)).map(|it| it.config),
+        };
+        if config.is_none() {
+            report.assumed.push(format!("{object} has {DEFAULTS}."));
+        } else if daemon.workload.is_pod() {
+            report.assumed.push(format!("Every proxy that is a static pod has the settings of {object}."));
+        }
+        Self {
+            program: Some(daemon.program),
+            api_servers: servers
+                .known
+                .into_iter()
+                .filter(|_| daemon.program.is_nodegate())
+                .map(|it| it.url)
+                .collect(),
+            discovers_api_servers: !daemon.is_on("no-api-discovery"),
+            pod_spec: (!daemon.workload.is_pod()).then_some(daemon.workload.pod_spec),
+            object: Some(daemon.workload.reference),
+            ..Self::with_config(config)
         }
     }
 }
 
-/// At least one proxy, with nodegate's first.
-pub fn read(cluster: &dyn Cluster, report: &mut Report) -> Vec<Proxy> {
-    let found = report.checking("Which proxy runs, and its settings", daemons(cluster));
-    let mut proxies: Vec<_> = found
-        .iter()
-        .flatten()
-        .filter_map(Daemon::recognise)
-        .map(|it| of_daemon(cluster, &it, report))
-        .collect();
+/// At least one proxy. Those that run nodegate come first.
+pub fn read(source: &Source, report: &mut Report) -> Vec<Proxy> {
+    let daemons = daemons(source, report);
+    let daemons = report.check("Which proxy runs, and its settings", daemons);
+    let cause = match (&daemons, source) {
+        (None, _) => "The proxy is unknown",
+        (_, Source::Files(_)) => "The files hold no proxy's DaemonSet or configuration",
+        _ => {
+            "Neither nodegate nor kube-proxy was found, so another program may proxy Services in its own way"
+        }
+    };
+    let mut proxies: Vec<_> = daemons.into_iter().flatten().map(|it| Proxy::of(source, it, report)).collect();
     proxies.sort_by_key(|proxy| !proxy.is_nodegate());
     if proxies.is_empty() {
-        let config = loose_config(cluster).and_then(|it| report.checking("The proxy's configuration", it));
-        if config.is_none() {
-            let cause = match (found.is_some(), cluster.is_live()) {
-                (false, _) => "The proxy is unknown",
-                (_, false) => "The files hold no proxy's DaemonSet or configuration",
-                _ => {
-                    "Neither nodegate nor kube-proxy was found, so another program may carry Services in its own way"
-                }
-            };
-            report.assumed.push(format!("{cause}. Shown for nodegate with {DEFAULTS}."));
-        }
-        proxies.push(Proxy::unknown(config));
+        let loaded = source.files().and_then(standalone_config);
+        let loaded = loaded.and_then(|it| report.check("The proxy's configuration", it));
+        report
+            .assumed
+            .extend(loaded.is_none().then(|| format!("{cause}. Shown for nodegate with {DEFAULTS}.")));
+        proxies.push(Proxy::with_config(loaded.map(|it| it.config)));
     }
     proxies
 }
 
+/// The static pods' proxy, and which of `nodes` run one. On GKE, such pods serve the nodes that a DaemonSet leaves out.
+pub fn static_pods(
+    source: &Source,
+    nodes: &BTreeSet<&str>,
+    report: &mut Report,
+) -> Option<(Proxy, BTreeSet<String>)> {
+    let only_node = nodes.first().filter(|_| nodes.len() == 1);
+    let (mut first, mut served) = (None, BTreeSet::new());
+    for query in static_pod_queries().filter(|_| !nodes.is_empty()) {
+        let query = if let Some(node) = only_node { query.on_node(node) } else { query };
+        let outcome = source.for_each(&query, |pod| {
+            let node = pod.pod_spec.node_name.clone().unwrap_or_default();
+            if let Some(daemon) = if_proxy(&pod).filter(|_| pod.is_static_pod() && nodes.contains(&*node)) {
+                served.insert(node);
+                first.get_or_insert(daemon);
+            }
+        });
+        report.check("Whether static pods serve the nodes that no DaemonSet covers", outcome)?;
+    }
+    Some((Proxy::of(source, first?, report), served))
+}
+
 /// The DaemonSets that run a proxy, or else one static pod that does.
-fn daemons(cluster: &dyn Cluster) -> Result<Vec<Value>, String> {
-    let if_proxy = |object: Value| Daemon::recognise(&object)?.program.is_proxy().then_some(object);
-    let everywhere = Kind::DaemonSet.all().filter(cluster, if_proxy);
-    let mut found = everywhere.or_else(|_| Kind::DaemonSet.within(SYSTEM).filter(cluster, if_proxy))?;
-    for label in STATIC_POD_LABELS {
+fn daemons(source: &Source, report: &mut Report) -> Result<Vec<Daemon>, Error> {
+    let mut within = |namespace| {
+        let mut found = Vec::new();
+        Workload::for_each(source, &WorkloadKind::DaemonSet.within(namespace), |parsed| {
+            let workload =
+                report.check("Whether a DaemonSet runs a proxy", parsed.map_err(|(_, error)| error));
+            found.extend(workload.as_ref().and_then(if_proxy));
+        })
+        .map(|()| found)
+    };
+    let mut found = within("").or_else(|_| within(KUBE_SYSTEM))?;
+    for query in static_pod_queries() {
         if found.is_empty() {
-            found.extend(Kind::Pod.within(SYSTEM).labelled([label]).first(cluster)?.and_then(if_proxy));
+            found.extend(source.first(&query)?.as_ref().and_then(if_proxy));
         }
     }
     Ok(found)
 }
 
-/// The static pods that serve any of these nodes, as on GKE, where a DaemonSet stands idle beside them.
-pub fn static_pods(cluster: &dyn Cluster, nodes: &BTreeSet<&str>, report: &mut Report) -> Option<Proxy> {
-    let (mut sample, mut served) = (None, BTreeSet::new());
-    for label in STATIC_POD_LABELS {
-        let query = Kind::Pod.within(SYSTEM).labelled([label]);
-        let query = match nodes.first() {
-            Some(node) if nodes.len() == 1 => query.on_node(node),
-            _ => query,
-        };
-        let outcome = cluster.each(&query, &mut |pod| {
-            let node = text(&pod["spec"]["nodeName"]);
-            if nodes.contains(node)
-                && Daemon::recognise(&pod).is_some_and(|it| it.is_static() && it.program.is_proxy())
-            {
-                served.insert(node.to_owned());
-                sample.get_or_insert(pod);
-            }
-        });
-        report.checking("Whether static pods serve the nodes that no DaemonSet covers", outcome)?;
-    }
-    Some(Proxy { only_on: Some(served), ..of_daemon(cluster, &Daemon::recognise(&sample?)?, report) })
+fn static_pod_queries() -> impl Iterator<Item = Query<Workload>> {
+    STATIC_POD_LABELS.into_iter().map(|label| WorkloadKind::Pod.within(KUBE_SYSTEM).labelled([label]))
 }
 
-fn of_daemon(cluster: &dyn Cluster, daemon: &Daemon<'_>, report: &mut Report) -> Proxy {
-    let kind = if daemon.is_pod() { "Pod" } else { "DaemonSet" };
-    let object = format!("{kind} {}/{}", daemon.namespace(), daemon.name());
-    let (arguments, unknown) = literal_arguments(&daemon.arguments);
-    for word in unknown.into_iter().filter(|word| may_be_decisive(word)) {
-        report.assumed.push(format!("{word} of {object} is set on each node, and was taken to be absent."));
-    }
-    let file =
-        daemon.flag("config").filter(|path| !path.is_empty()).map(|path| config_file(cluster, daemon, path));
-    let loaded = file.transpose().and_then(|file| load(&arguments, file.as_deref()));
-    let config = report.checking(&format!("The settings of {object}"), loaded);
-    if config.is_none() {
-        report.assumed.push(format!("{object} has {DEFAULTS}."));
-    } else if daemon.is_pod() {
-        report.assumed.push(format!("Every proxy that is a static pod has the settings of {object}."));
-    }
-    let api_servers = (daemon.program == Program::NodegateProxy).then(|| {
-        let path = config.as_ref().and_then(|config| config.kubeconfig()?.to_str());
-        ApiServers::of(daemon, path.and_then(|path| config_file(cluster, daemon, path).ok()).as_deref())
-    });
-    Proxy {
-        api_servers: api_servers.unwrap_or_default(),
-        program: Some(daemon.program),
-        object: Some(object),
-        namespace: daemon.namespace().to_owned(),
-        pod_spec: (!daemon.is_pod()).then(|| daemon.pod_spec.clone()),
-        ..Proxy::unknown(config)
-    }
+fn if_proxy(workload: &Workload) -> Option<Daemon> {
+    Daemon::recognise(workload).filter(|daemon| daemon.program.is_proxy())
 }
 
-/// The arguments as they stand, and the flags or whole words whose value only the node knows.
-fn literal_arguments(arguments: &[String]) -> (Vec<&str>, Vec<&str>) {
-    let (mut kept, mut unknown) = (Vec::<&str>::new(), Vec::new());
-    for word in arguments {
-        if !is_unresolved(word) {
-            kept.push(word);
-        } else if word.starts_with('-') {
-            unknown.extend(word.split('=').next());
-        } else {
-            let awaits_value = |flag: &mut &str| flag.starts_with('-') && Invocation::parse([*flag]).is_err();
-            unknown.push(kept.pop_if(awaits_value).unwrap_or(word));
-        }
-    }
-    (kept, unknown)
+/// A word that is not a flag, such as `$(EXTRA_ARGS)`, may expand to any flag.
+fn may_affect_routing(word: &str) -> bool {
+    proxy_config::flag_name(word).is_none_or(|name| ROUTING_FLAGS.split(' ').any(|flag| flag == name))
 }
 
-fn may_be_decisive(word: &str) -> bool {
-    word.strip_prefix("--").is_none_or(|name| DECISIVE_FLAGS.contains(&name.replace('_', "-").as_str()))
-}
-
-fn config_file(cluster: &dyn Cluster, daemon: &Daemon<'_>, path: &str) -> Result<String, String> {
-    let Some(Source::ConfigMap { name, key }) = daemon.source(path) else {
-        return Err(format!("its configuration, {path}, does not come from a ConfigMap"));
-    };
-    let found = Kind::ConfigMap.within(daemon.namespace()).named(&name).first(cluster)?;
-    let content = found.and_then(|it| it["data"][&key].as_str().map(str::to_owned));
-    content.ok_or_else(|| format!("found no ConfigMap {}/{name} with the key {key}", daemon.namespace()))
-}
-
-/// A KubeProxyConfiguration among files that have no DaemonSet to say that it is in use.
-fn loose_config(cluster: &dyn Cluster) -> Option<Result<Config, String>> {
+/// A KubeProxyConfiguration, bare or in a ConfigMap, among files that hold no proxy's workload.
+fn standalone_config(files: &FileSet) -> Option<Result<Loaded, proxy_config::Error>> {
     const KIND: &str = "KubeProxyConfiguration";
-    let content = |object: Value| match object["data"].as_object() {
-        _ if object["kind"] == KIND => Some(object.to_string()),
-        data => data?.values().map(text).find(|it| it.contains(KIND)).map(str::to_owned),
-    };
-    let found = (!cluster.is_live()).then(|| Kind::ConfigMap.all().filter(cluster, content))?;
-    Some(load(&[], Some(found.ok()?.first()?)))
-}
-
-fn load(arguments: &[&str], file: Option<&str>) -> Result<Config, String> {
-    let loaded = Invocation::parse(arguments).and_then(|mut invocation| match file {
-        Some(content) => invocation.load_bytes(content.as_bytes(), "its configuration"),
-        None => {
-            // A path in a container means nothing on this machine.
-            invocation.config_file = None;
-            invocation.load()
-        }
-    });
-    let in_one_line = |error: String| error.split_whitespace().collect::<Vec<_>>().join(" ");
-    loaded.map(|loaded| loaded.config).map_err(|error| in_one_line(error.to_string()))
+    let query = Query::<ConfigMap>::all().read_as::<api::ConfigMap>();
+    let in_map = files.select(&query).flat_map(|(_, map)| map.unwrap_or_default().data.into_values());
+    let bare = files.objects().filter(|object| object.kind == KIND).map(|object| object.json().to_owned());
+    let text = in_map.chain(bare).find(|text| text.contains(KIND))?;
+    Some(proxy_config::check_bytes(text.as_bytes(), "its configuration"))
 }

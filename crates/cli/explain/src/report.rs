@@ -1,10 +1,13 @@
 //! The answer. Its JSON is version 1, which docs/reference/explain.md describes: a field may be added, but not changed.
 
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::Serialize;
+use service_model::Service;
+use terminal::Command;
 
-use crate::{Origin, Target};
+use crate::question::{Origin, Target};
 
 /// Where connections go and why. Serialize it for JSON, or [`write`](Self::write) it for a person.
 #[derive(Debug, Default, Serialize)]
@@ -17,19 +20,22 @@ pub struct Report {
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) assumed: Vec<String>,
     pub(crate) not_checked: Vec<String>,
-    /// Whether something could not be read without which no path is known.
+    /// Whether the question could not be answered, as when the endpoints are unknown.
     #[serde(skip)]
     pub(crate) is_incomplete: bool,
+    /// How many endpoints went through the router. Tests check that this grows in step with the cluster.
+    #[serde(skip)]
+    pub(crate) routed_endpoints: usize,
 }
 
-/// A report in one word.
+/// The summary of a report, which decides the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Every connection shown reaches an endpoint, and nothing above a note was found.
     Fine,
-    /// One does not, or there is a problem, or a kernel differs.
+    /// A connection reaches no endpoint, or there is a problem, or a kernel differs.
     Trouble,
-    /// The endpoints could not be read.
+    /// The question could not be answered.
     Unknown,
 }
 
@@ -38,20 +44,20 @@ pub enum Outcome {
 #[serde(rename_all = "camelCase")]
 pub struct Group {
     pub nodes: Vec<String>,
-    /// The node whose own endpoints are shown, if the others have theirs in the same place.
+    /// The node whose endpoints are shown, if each node of the group has its own.
     pub shown_for: Option<String>,
     pub proxy: Proxy,
     pub frontends: Vec<Frontend>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Proxy {
     pub program: Option<&'static str>,
     pub mode: &'static str,
     pub object: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Frontend {
     pub kind: FrontendKind,
@@ -67,7 +73,7 @@ pub struct Frontend {
     pub paths: Vec<Path>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub enum FrontendKind {
     #[serde(rename = "ClusterIP")]
     ClusterIp,
@@ -76,17 +82,18 @@ pub enum FrontendKind {
     #[serde(rename = "ExternalIP")]
     ExternalIp,
     /// No Service has the address and port.
+    #[default]
     None,
 }
 
 /// What becomes of one client's connection to one frontend.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Path {
     pub from: Origin,
     pub verdict: Verdict,
     pub reason: String,
-    /// The field that decides.
+    /// The API field or setting that decides the verdict.
     pub field: Option<&'static str>,
     /// If present, a client outside these networks is dropped instead.
     pub only_from: Option<Vec<String>>,
@@ -94,39 +101,43 @@ pub struct Path {
     pub affinity_seconds: Option<u32>,
     pub endpoints: Vec<Endpoint>,
     pub left_out: Vec<LeftOut>,
-    /// Whether a similar node would have other endpoints here: its own.
+    /// Whether each node uses endpoints of its own, as under a Local policy.
     #[serde(skip)]
     pub is_node_relative: bool,
+    /// Whether `source_kept` of some endpoint differs from `source`.
+    #[serde(skip)]
+    pub has_source_exception: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Forward,
     Reject,
     Drop,
     /// The proxy lets the packet go on to where it was addressed.
+    #[default]
     Untouched,
 }
 
 /// Whether endpoints see the client's address.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Source {
     pub kept: bool,
     pub reason: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Endpoint {
     pub address: SocketAddr,
     pub pod: Option<String>,
     pub node: Option<String>,
-    /// As the path's, unless the endpoint is the client or on the node's own network.
+    /// The same as in the path's `source`, unless the endpoint is the client itself or has the node's address.
     pub source_kept: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct LeftOut {
     pub address: String,
     pub pod: Option<String>,
@@ -154,7 +165,7 @@ pub enum Severity {
     Note,
 }
 
-/// One node's kernel against the intended routes.
+/// The result of comparing one node's installed routes with the intended ones.
 #[derive(Debug, Serialize)]
 pub struct Kernel {
     pub node: String,
@@ -167,7 +178,7 @@ pub struct Kernel {
 pub enum KernelState {
     Agrees,
     Differs,
-    /// It differed each time, but the routes kept changing too.
+    /// The kernel differed at each attempt, but the intended routes changed meanwhile too.
     Changing,
     NotChecked,
 }
@@ -177,7 +188,7 @@ impl Report {
         Self { version: 1, target: target.to_string(), ..Self::default() }
     }
 
-    /// The report in one word.
+    /// Summarises the report.
     pub fn outcome(&self) -> Outcome {
         let mut paths = self.groups.iter().flat_map(|group| &group.frontends).flat_map(|it| &it.paths);
         let has_trouble = paths.any(|path| path.verdict != Verdict::Forward)
@@ -190,37 +201,46 @@ impl Report {
         }
     }
 
-    /// Adds a problem, unless it is there already. The gravest come first.
+    /// Adds a problem, unless it is there already. Problems are kept in order of severity.
     pub(crate) fn add(&mut self, problem: Problem) {
         if !self.problems.contains(&problem) {
-            self.problems
-                .insert(self.problems.partition_point(|it| it.severity <= problem.severity), problem);
+            let position = self.problems.partition_point(|it| it.severity <= problem.severity);
+            self.problems.insert(position, problem);
         }
     }
 
-    /// What a look-up found. If it failed, `subject` is noted as not checked.
-    pub(crate) fn checking<T>(&mut self, subject: &str, outcome: Result<T, String>) -> Option<T> {
-        outcome.map_err(|cause| self.not_checked.push(format!("{subject}: {cause}"))).ok()
+    /// The result of a look-up. If it failed, `what` is listed under "Not checked" with the cause, on one line.
+    pub(crate) fn check<T>(&mut self, what: &str, outcome: Result<T, impl Display>) -> Option<T> {
+        outcome.map_err(|cause| self.not_checked.push(format!("{what}: {cause}").replace('\n', " "))).ok()
+    }
+}
+
+impl Path {
+    /// A path without endpoints. The caller sets `from`.
+    pub fn new(verdict: Verdict, reason: impl ToString, field: impl Into<Option<&'static str>>) -> Self {
+        Self { verdict, reason: reason.to_string(), field: field.into(), ..Self::default() }
+    }
+
+    /// Keeps only what is the same for all nodes of a group, and for any sample of the endpoints.
+    pub fn clear_endpoints(&mut self) {
+        (self.endpoints, self.left_out, self.affinity_seconds) = Default::default();
     }
 }
 
 impl Problem {
-    pub fn new(id: &'static str, severity: Severity, object: impl ToString, message: impl ToString) -> Self {
-        Self {
-            id,
-            severity,
-            object: object.to_string(),
-            message: message.to_string(),
-            fix: None,
-            command: None,
-        }
+    pub fn new(id: &'static str, severity: Severity, object: String, message: impl ToString) -> Self {
+        Self { id, severity, object, message: message.to_string(), fix: None, command: None }
+    }
+
+    pub fn of(service: &Service, id: &'static str, severity: Severity, message: String) -> Self {
+        Self::new(id, severity, format!("Service {}", service.name), message)
     }
 
     pub fn fix(self, fix: impl ToString) -> Self {
         Self { fix: Some(fix.to_string()), ..self }
     }
 
-    pub fn command(self, command: String) -> Self {
-        Self { command: Some(command), ..self }
+    pub fn command(self, command: Command) -> Self {
+        Self { command: Some(command.to_string()), ..self }
     }
 }

@@ -4,15 +4,15 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use netfilter::Family;
 use netns::Namespace;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
-use crate::Error;
 use crate::plan::Addresses;
 
-/// Over a veth an ICMP error can arrive without waking the socket, so it has to be looked for.
+/// Over a veth an ICMP error can arrive without waking the socket, so the client polls for it.
 const ERROR_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 const FIRST_SOURCE_PORT: u16 = 1024;
 
@@ -26,7 +26,7 @@ pub enum Outcome {
 pub struct Client {
     namespace: Namespace,
     addresses: Addresses,
-    /// Taken in turn: a port used before would follow the earlier flow's conntrack entry instead of the rules.
+    /// Each flow gets a new source port. A reused port would follow the earlier flow's conntrack entry instead of the rules.
     next_port: u16,
 }
 
@@ -36,7 +36,7 @@ impl Client {
     }
 
     pub fn address(&self, family: Family) -> IpAddr {
-        super::of_family(self.addresses, family)
+        of_family(self.addresses, family)
     }
 
     /// Opens up to `count` flows to `target`, and stops after the first that gets no answer.
@@ -45,25 +45,25 @@ impl Client {
         kind: Type,
         target: SocketAddr,
         count: usize,
-        patience: Duration,
-    ) -> Result<Vec<Outcome>, Error> {
+        timeout: Duration,
+    ) -> anyhow::Result<Vec<Outcome>> {
         let source = self.address(Family::of(target.ip()));
         let work = || {
             let mut outcomes = Vec::new();
             while outcomes.len() < count && matches!(outcomes.last(), None | Some(Outcome::Answered { .. })) {
                 self.next_port = self.next_port.checked_add(1).unwrap_or(FIRST_SOURCE_PORT);
-                outcomes.push(match ask(kind, (source, self.next_port).into(), target, patience) {
+                outcomes.push(match connect(kind, (source, self.next_port).into(), target, timeout) {
                     Err(error) if error.kind() == ErrorKind::ConnectionRefused => Outcome::Refused,
                     other => other?,
                 });
             }
             Ok(outcomes)
         };
-        self.namespace.run(work)?.map_err(Error::Socket)
+        self.namespace.run(work)?.map_err(socket_error)
     }
 }
 
-fn ask(kind: Type, source: SocketAddr, target: SocketAddr, patience: Duration) -> io::Result<Outcome> {
+fn connect(kind: Type, source: SocketAddr, target: SocketAddr, timeout: Duration) -> io::Result<Outcome> {
     let socket = Socket::new(Domain::for_address(target), kind.nonblocking(), None)?;
     socket.bind(&source.into())?;
     match socket.connect(&target.into()) {
@@ -79,7 +79,7 @@ fn ask(kind: Type, source: SocketAddr, target: SocketAddr, patience: Duration) -
     }
     let (start, mut reply) = (Instant::now(), [0; 128]);
     loop {
-        let has_expired = start.elapsed() > patience;
+        let has_expired = start.elapsed() > timeout;
         match (&socket).read(&mut reply) {
             Ok(len) => return parse(&reply[..len]).ok_or_else(|| ErrorKind::InvalidData.into()),
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
@@ -90,6 +90,16 @@ fn ask(kind: Type, source: SocketAddr, target: SocketAddr, patience: Duration) -
             return Ok(Outcome::Dropped);
         }
     }
+}
+
+pub fn of_family([ipv4, ipv6]: Addresses, family: Family) -> IpAddr {
+    family.choose(ipv4, ipv6)
+}
+
+pub fn socket_error(error: io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot use a socket in the demo's namespaces: {error}; check the limit on open files (ulimit -Hn)"
+    )
 }
 
 fn parse(reply: &[u8]) -> Option<Outcome> {

@@ -1,50 +1,45 @@
-//! A group's frontends and paths as a tree, with nothing said twice.
+//! A group's frontends and paths as a tree, without repeating a list of endpoints.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use ops::terminal::{Style, short_list};
+use terminal::{Style, short_list};
 
 use super::tree::Branch;
-use crate::Origin;
+use crate::frontends::EVERY_PORT;
+use crate::question::Origin;
 use crate::report::{Endpoint, Frontend, FrontendKind, Group, LeftOut, Path, Verdict};
 
 /// The most endpoints of one list that are written out. JSON has all.
-const MOST_ENDPOINTS: usize = 8;
-/// More endpoints than this that are left out for one reason share a line, so that they hide no other reason.
-const MOST_ALIKE: usize = 3;
+const MAX_ENDPOINTS_SHOWN: usize = 8;
+/// If more endpoints than this are left out for one reason, they share a line. Otherwise they could hide other reasons.
+const MAX_LINES_PER_REASON: usize = 3;
 
 /// Keeps the items that are alike together, in the order of the first of each.
-fn gather<'a, T>(
-    items: impl IntoIterator<Item = &'a T>,
-    are_alike: impl Fn(&T, &T) -> bool,
-) -> Vec<Vec<&'a T>> {
-    let mut gathered: Vec<Vec<&T>> = Vec::new();
+fn group_alike<T>(items: impl IntoIterator<Item = T>, are_alike: impl Fn(&T, &T) -> bool) -> Vec<Vec<T>> {
+    let mut groups: Vec<Vec<T>> = Vec::new();
     for item in items {
-        match gathered.iter_mut().find(|others| are_alike(others[0], item)) {
+        match groups.iter_mut().find(|others| are_alike(&others[0], &item)) {
             Some(others) => others.push(item),
-            None => gathered.push(vec![item]),
+            None => groups.push(vec![item]),
         }
     }
-    gathered
+    groups
 }
 
 pub fn of_group(group: &Group, target: &str) -> Vec<Branch> {
-    let mut listed: Vec<&Path> = Vec::new();
+    let mut last_by_reason = HashMap::new();
     let mut branches = Vec::new();
-    for frontends in gather(&group.frontends, |one, other| one.paths == other.paths) {
+    for frontends in group_alike(&group.frontends, |one, other| one.paths == other.paths) {
         let titles = Vec::from_iter(frontends.iter().map(|frontend| title(frontend, target))).join("; ");
-        let have_one_end = |one: &Path, other: &Path| {
+        let have_same_verdict = |one: &&Path, other: &&Path| {
             (one.verdict, &one.reason, &one.only_from) == (other.verdict, &other.reason, &other.only_from)
         };
         let mut children = Vec::new();
-        for paths in gather(&frontends[0].paths, have_one_end) {
-            let is_repeat = listed
-                .iter()
-                .any(|earlier| earlier.reason == paths[0].reason && have_same_lists(earlier, paths[0]));
-            // "As above" must mean the nearest list of that description.
-            listed.retain(|earlier| earlier.reason != paths[0].reason);
-            listed.push(paths[0]);
-            children.push(of_paths(&paths, is_repeat));
+        for paths in group_alike(&frontends[0].paths, have_same_verdict) {
+            // "Listed above" refers to the nearest list with the same reason.
+            let previous = last_by_reason.insert(&paths[0].reason, paths[0]);
+            children.push(of_paths(&paths, previous.is_some_and(|it| have_same_lists(it, paths[0]))));
         }
         branches.push(Branch { style: Style::Strong, text: titles, children });
     }
@@ -67,9 +62,16 @@ fn title(frontend: &Frontend, target: &str) -> String {
         FrontendKind::None => "",
     };
     let place = frontend.address.map_or(port.to_string(), |ip| SocketAddr::new(ip, *port).to_string());
-    let mut title = format!("{kind}{place}/{protocol}");
+    let mut title = if *port == EVERY_PORT {
+        format!("every port of {target}")
+    } else {
+        format!("{kind}{place}/{protocol}")
+    };
+    let named_service = target.split(':').next().unwrap_or(target);
     title.extend(frontend.port_name.iter().map(|name| format!(" ({name})")));
-    title.extend(frontend.service.iter().filter(|name| *name != target).map(|name| format!(" of {name}")));
+    title.extend(
+        frontend.service.iter().filter(|name| *name != named_service).map(|name| format!(" of {name}")),
+    );
     title.extend(frontend.answers_on.iter().map(|addresses| format!(" on {addresses}")));
     title
 }
@@ -87,7 +89,7 @@ fn clients(paths: &[&Path]) -> String {
     }
 }
 
-/// The paths have one end, and differ at most in what becomes of the source address.
+/// The paths have the same verdict and endpoints. They may differ in whether the source is masqueraded.
 fn of_paths(paths: &[&Path], is_repeat: bool) -> Branch {
     let path = paths[0];
     let (style, verb) = match path.verdict {
@@ -98,25 +100,21 @@ fn of_paths(paths: &[&Path], is_repeat: bool) -> Branch {
     };
     let mut children = Vec::new();
     if let Some(ranges) = &path.only_from {
-        let text = format!(
-            "only within loadBalancerSourceRanges ({}); any other client is DROPPED",
-            short_list(ranges)
-        );
+        let ranges = short_list(ranges);
+        let text = format!("only within loadBalancerSourceRanges ({ranges}); any other client is DROPPED");
         children.push(Branch::leaf(Style::Warning, text));
     }
     let has_lists = !path.endpoints.is_empty() || !path.left_out.is_empty();
     if !is_repeat {
         children.extend(list(path.endpoints.iter().map(chosen).collect(), Style::Plain));
-        let by_reason = gather(&path.left_out, |one, other| one.reason == other.reason);
+        let by_reason = group_alike(&path.left_out, |one, other| one.reason == other.reason);
         children.extend(list(by_reason.iter().flat_map(|alike| left_out(alike)).collect(), Style::Faint));
     }
     if let Some(seconds) = path.affinity_seconds {
-        children.push(Branch::leaf(
-            Style::Plain,
-            format!("a client keeps its endpoint for {seconds} s (sessionAffinity)"),
-        ));
+        let text = format!("a client keeps its endpoint for {seconds} s (sessionAffinity)");
+        children.push(Branch::leaf(Style::Plain, text));
     }
-    let sources = gather(paths.iter().copied(), |one, other| source(one) == source(other));
+    let sources = group_alike(paths.iter().copied(), |one, other| source(one) == source(other));
     for alike in &sources {
         let whom = if sources.len() > 1 { format!("from {}, ", clients(alike)) } else { String::new() };
         children.extend(source(alike[0]).map(|text| Branch::leaf(Style::Plain, format!("{whom}{text}"))));
@@ -127,19 +125,19 @@ fn of_paths(paths: &[&Path], is_repeat: bool) -> Branch {
 
 fn source(path: &Path) -> Option<String> {
     let source = path.source.as_ref()?;
-    let (fate, exception) = match source.kept {
+    let (treatment, exception) = match source.kept {
         true => ("kept", "masqueraded towards the client itself"),
         false => ("masqueraded", "kept towards the node's own address"),
     };
     let exceptions = path.endpoints.iter().filter(|endpoint| endpoint.source_kept != source.kept);
     let exceptions = short_list(exceptions.map(|endpoint| endpoint.address));
     let but = if exceptions.is_empty() { exceptions } else { format!("; but {exception}, {exceptions}") };
-    Some(format!("source {fate}: {}{but}", source.reason))
+    Some(format!("source {treatment}: {}{but}", source.reason))
 }
 
 fn list(mut lines: Vec<String>, style: Style) -> Vec<Branch> {
-    if lines.len() > MOST_ENDPOINTS {
-        let hidden = lines.split_off(MOST_ENDPOINTS - 1).len();
+    if lines.len() > MAX_ENDPOINTS_SHOWN {
+        let hidden = lines.split_off(MAX_ENDPOINTS_SHOWN - 1).len();
         lines.push(format!("and {hidden} more, which -o json lists"));
     }
     lines.into_iter().map(|line| Branch::leaf(style, line)).collect()
@@ -149,10 +147,12 @@ fn chosen(endpoint: &Endpoint) -> String {
     named(endpoint.address.to_string(), &endpoint.pod, &endpoint.node)
 }
 
-/// The endpoints have one reason.
+/// The lines for endpoints that are left out for the same reason.
 fn left_out(endpoints: &[&LeftOut]) -> Vec<String> {
     let names = match endpoints.len() {
-        ..=MOST_ALIKE => endpoints.iter().map(|it| named(it.address.clone(), &it.pod, &it.node)).collect(),
+        ..=MAX_LINES_PER_REASON => {
+            endpoints.iter().map(|it| named(it.address.clone(), &it.pod, &it.node)).collect()
+        }
         _ => vec![short_list(endpoints.iter().map(|it| it.pod.as_ref().unwrap_or(&it.address)))],
     };
     names.iter().map(|name| format!("left out: {name}: {}", endpoints[0].reason)).collect()

@@ -1,6 +1,6 @@
 //! Draws a tree.
 
-use ops::terminal::{Page, Style};
+use terminal::{Page, Style};
 
 pub struct Branch {
     pub style: Style,
@@ -14,8 +14,8 @@ impl Branch {
     }
 }
 
-/// Writes `branches` after `margin`, which holds the lines of the branches above.
-pub fn write(page: &mut Page<'_>, margin: &str, branches: &[Branch]) {
+/// Writes `branches` after `margin`, which holds the vertical lines of their ancestors.
+pub fn write(page: &mut Page, margin: &str, branches: &[Branch]) {
     for (index, branch) in branches.iter().enumerate() {
         let (fork, stem) =
             if index + 1 == branches.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
