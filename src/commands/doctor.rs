@@ -2,9 +2,11 @@
 
 use std::process::ExitCode;
 
-use super::{print, print_aside, print_page};
+use terminal::printable;
 
-/// As for a usage error, so that 1 always means findings.
+use super::{print, print_aside};
+
+/// The exit status if there is no report. It is that of a usage error, so that 1 always means findings.
 const COULD_NOT_RUN: u8 = 2;
 
 #[derive(clap::Args)]
@@ -20,7 +22,7 @@ pub struct Arguments {
 enum Format {
     /// For a terminal, with long lists cut short
     Text,
-    /// Likewise, in full
+    /// For a terminal, in full
     Wide,
     /// For programs
     Json,
@@ -28,7 +30,7 @@ enum Format {
 
 pub fn run(program: &str, arguments: &Arguments) -> ExitCode {
     audit(program, arguments).unwrap_or_else(|error| {
-        print_aside(format_args!("error: {error}"));
+        print_aside(printable(&format!("error: {error}")));
         ExitCode::from(COULD_NOT_RUN)
     })
 }
@@ -38,7 +40,8 @@ fn audit(program: &str, Arguments { output, options }: &Arguments) -> anyhow::Re
     if *output == Format::Json {
         print(&report.to_json())?;
     } else {
-        print_page(|page| report.write(page, *output == Format::Wide))?;
+        let page = report.to_page(*output == Format::Wide);
+        page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))?;
     }
     Ok(ExitCode::from(u8::from(report.has_problems())))
 }

@@ -6,8 +6,13 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use testbed::{NodeObject, Object, eventually};
 
-use crate::clinic::{daemon_set, pod_spec, workload};
-use crate::{Clinic, NODEGATE};
+use crate::NODEGATE;
+use crate::harness::{TestCluster, daemon_set, pod_spec, workload};
+
+tests! {
+    missed_nodes_are_named_and_reached,
+    generated_placements_agree_with_the_controller,
+}
 
 const ID: &str = "uncovered-node";
 const NODES: usize = 16;
@@ -25,30 +30,31 @@ const TAINTS: [&str; 7] = [
 const VALUES: [&str; 4] = ["1", "20", "x", ""];
 
 /// With exactly these taints: the second write drops the one that admission adds.
-fn add_node(clinic: &Clinic, node: NodeObject, taints: Value) {
-    clinic.put(node.clone());
-    clinic.put(node.with(json!({"spec": {"taints": taints}})));
+fn add_node(cluster: &TestCluster, node: NodeObject, taints: Value) {
+    cluster.put(node.clone());
+    cluster.put(node.with(json!({"spec": {"taints": taints}})));
 }
 
-pub fn missed_nodes_are_named_and_reached(clinic: &Clinic) {
+fn missed_nodes_are_named_and_reached() {
+    let cluster = &TestCluster::shared();
     for number in 0..12 {
         let taint = json!([{"key": "role", "value": "master", "effect": "NoSchedule"}]);
-        add_node(clinic, NodeObject::new(&format!("master-{number:02}")).label("a/pool", "x"), taint);
+        add_node(cluster, NodeObject::new(&format!("master-{number:02}")).label("a/pool", "x"), taint);
     }
-    add_node(clinic, NodeObject::new("spot"), json!([]));
-    add_node(clinic, NodeObject::new("windows").label("kubernetes.io/os", "windows"), json!([]));
-    clinic.audit(&[]).is_quiet(ID);
-    clinic.change_stock(json!({}), json!({"nodeSelector": {"a/pool": "x"}}));
-    clinic.mend(ID, "warning", &["nodeSelector asks for a/pool=x", "Nodes: spot."]);
+    add_node(cluster, NodeObject::new("spot"), json!([]));
+    add_node(cluster, NodeObject::new("windows").label("kubernetes.io/os", "windows"), json!([]));
+    cluster.audit(&[]).is_quiet(ID);
+    cluster.change_kube_proxy(json!({}), json!({"nodeSelector": {"a/pool": "x"}}));
+    cluster.find_and_fix(ID, "warning", &["nodeSelector asks for a/pool=x", "Nodes: spot."]);
 
-    clinic.put(daemon_set("agent", &["kube2iam"]).with(pod_spec(json!({"tolerations": null}))));
-    let page = |format| String::from_utf8(clinic.run(NODEGATE, &["doctor", "-o", format]).stdout).unwrap();
+    cluster.put(daemon_set("agent", &["kube2iam"]).with(pod_spec(json!({"tolerations": null}))));
+    let page = |format| String::from_utf8(cluster.run(NODEGATE, &["doctor", "-o", format]).stdout).unwrap();
     let (short, wide) = (page("text"), page("wide"));
     assert!(
         short.contains("master-09") && !short.contains("master-11") && wide.contains("master-11"),
         "{short}"
     );
-    clinic.mend(ID, "critical", &["12 nodes: the taint role=master:NoSchedule is not tolerated"]);
+    cluster.find_and_fix(ID, "critical", &["12 nodes: the taint role=master:NoSchedule is not tolerated"]);
 }
 
 fn pick<'a>(random: &mut Rng, choices: &[&'a str]) -> &'a str {
@@ -105,8 +111,9 @@ fn placement(random: &mut Rng) -> Value {
     })
 }
 
-pub fn generated_placements_agree(clinic: &Clinic) {
-    let (api, mut random) = (clinic.cluster.api(), Rng::with_seed(7));
+fn generated_placements_agree_with_the_controller() {
+    let cluster = &TestCluster::start(1);
+    let (api, mut random) = (cluster.api(), Rng::with_seed(7));
     let nodes: BTreeSet<_> = (0..NODES).map(|number| format!("node-{number}")).collect();
     for name in &nodes {
         let mut node = NodeObject::new(name);
@@ -115,14 +122,14 @@ pub fn generated_placements_agree(clinic: &Clinic) {
         }
         let mut taints = some(&mut random, 2, taint);
         taints.dedup_by_key(|taint| (taint["key"].clone(), taint["effect"].clone()));
-        add_node(clinic, node, taints.into());
+        add_node(cluster, node, taints.into());
     }
     testbed::iam::add_namespace(api, "generated");
     let names: Vec<_> = (0..DAEMON_SETS).map(|number| format!("set-{number}")).collect();
     for name in &names {
         api.create(workload("DaemonSet", name, &["other"], placement(&mut random)).in_namespace("generated"));
     }
-    let _controller = clinic.cluster.start_controllers(&["daemonset"]);
+    let _controller = cluster.start_controllers(&["daemonset"]);
     let pods = eventually("the controller has made every pod", || {
         let sets = api.get("/apis/apps/v1/namespaces/generated/daemonsets")["items"].take();
         let wanted = |set: &Value| {
@@ -146,7 +153,7 @@ pub fn generated_placements_agree(clinic: &Clinic) {
         pods.len()
     );
 
-    let audit = clinic.audit(&Vec::from_iter(names.iter().flat_map(|name| ["--daemonset", name])));
+    let audit = cluster.audit(&Vec::from_iter(names.iter().flat_map(|name| ["--daemonset", name])));
     for (name, missed) in missed {
         let findings = audit
             .findings()

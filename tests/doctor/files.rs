@@ -7,10 +7,29 @@ use serde_json::json;
 use testbed::Object;
 
 use crate::NODEGATE;
-use crate::clinic::{Audit, binding, daemon_set, object, pod_spec};
 use crate::config::HEADER;
+use crate::harness::{Audit, binding, daemon_set, object, pod_of, pod_spec, with_injected_server, workload};
 
-const ANCIENT: &str = "\u{feff}apiVersion: extensions/v1beta1\r
+tests! {
+    an_old_manifest_is_judged_as_far_as_a_file_allows,
+    a_folder_and_a_list_are_read_together,
+    our_own_manifests_have_no_findings_in_any_style,
+    a_kubeconfig_is_read_as_the_daemon_reads_it,
+    what_cannot_run_exits_with_2_and_says_why,
+    any_field_may_be_absent_or_of_the_wrong_type,
+    prose_fits_80_columns_and_no_text_controls_the_terminal_or_the_shell,
+    colour_is_for_a_terminal_without_no_color,
+    kubectl_runs_it_as_a_plugin,
+    each_command_is_printed_on_one_line,
+    a_server_that_a_webhook_gave_the_pod_is_no_bootstrap_loop,
+    a_bare_manifest_without_a_server_is_only_a_warning,
+    a_variable_that_names_the_cluster_ip_is_critical,
+    a_proxy_that_a_script_in_its_image_starts_is_not_critical,
+    a_daemon_set_with_a_field_of_the_wrong_type_is_a_finding_and_hides_no_other,
+    another_object_with_a_field_of_the_wrong_type_is_not_checked_and_hides_no_other,
+}
+
+const OLD_MANIFEST: &str = "\u{feff}apiVersion: extensions/v1beta1\r
 kind: DaemonSet\r
 metadata: {name: proxy}\r
 spec:\r
@@ -50,9 +69,8 @@ fn hostile() -> String {
     .replace('\u{9b}', r"\u009b")
 }
 
-#[test]
 fn an_old_manifest_is_judged_as_far_as_a_file_allows() {
-    let audit = audit(ANCIENT);
+    let audit = audit(OLD_MANIFEST);
     assert_eq!(
         audit.has("borrowed-identity", "critical", &["/etc/kubernetes/kubelet.conf"])["file"],
         "standard input:1"
@@ -63,7 +81,6 @@ fn an_old_manifest_is_judged_as_far_as_a_file_allows() {
     audit.skips("missing-permission", "only an API server").skips("uncovered-node", "no Node");
 }
 
-#[test]
 fn a_folder_and_a_list_are_read_together() {
     let folder = tempfile::tempdir().unwrap();
     let agent = daemon_set("agent", &["kube2iam"]).with(pod_spec(json!({"tolerations": null})));
@@ -72,7 +89,7 @@ fn a_folder_and_a_list_are_read_together() {
         daemon_set("new", &["nodegate", "proxy", "--api-server=10.96.0.1"]),
         daemon_set("old", &["kube-proxy"]),
     ];
-    let map = object("ConfigMap", "loose")
+    let map = object("ConfigMap", "unmounted")
         .with(json!({"data": {"config": format!("{HEADER}udpIdleTimeout: 1s\n")}}));
     for (name, content) in [
         ("list.json", json!({"kind": "List", "items": [agent, admin, map]}).to_string()),
@@ -82,15 +99,14 @@ fn a_folder_and_a_list_are_read_together() {
         std::fs::write(folder.path().join(name), content).unwrap();
     }
     let audit = Audit::of(&doctor(&["-o=json", "-f", folder.path().to_str().unwrap()], ""));
-    audit.has("uncovered-node", "critical", &["kube-system/agent"]);
+    audit.has("uncovered-node", "warning", &["kube-system/agent", "would miss"]);
     audit.has("excess-privilege", "critical", &["ClusterRoleBinding all"]);
     audit.has("rival-proxy", "critical", &["kube-system/old"]);
     audit.has("bootstrap-loop", "critical", &["kube-system/new", "the usual ClusterIP"]);
-    audit.has("config-problem", "warning", &["ConfigMap kube-system/loose", "udpIdleTimeout"]);
+    audit.has("config-problem", "warning", &["ConfigMap kube-system/unmounted", "udpIdleTimeout"]);
     audit.has("config-problem", "critical", &["bare.yml:4: mode"]);
 }
 
-#[test]
 fn our_own_manifests_have_no_findings_in_any_style() {
     for choice in ["--style=configmap", "--style=in-cluster", "--style=static-pod", "--component=iam"] {
         let flags = ["manifests", "--image=example/ng", "--api-server=https://203.0.113.2:6443", choice];
@@ -100,7 +116,6 @@ fn our_own_manifests_have_no_findings_in_any_style() {
     }
 }
 
-#[test]
 fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
     let audit_with = |kubeconfig: &str| {
         let mut proxy = daemon_set("proxy", &["kube-proxy", "--kubeconfig=/own/login"])
@@ -126,7 +141,7 @@ fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
     for text in ["", "# later\n", &named, &format!("current-context: ''\n{unnamed_context}")] {
         let audit = audit_with(text);
         audit.is_quiet("config-problem").has("borrowed-identity", "warning", &["ServiceAccount default"]);
-        audit.has("bootstrap-loop", "critical", &["does not set KUBERNETES_SERVICE_HOST"]);
+        audit.has("bootstrap-loop", "warning", &["does not set KUBERNETES_SERVICE_HOST"]);
     }
     audit_with(&format!("current-context: gone\n{named}{unnamed_context}")).has(
         "config-problem",
@@ -136,13 +151,12 @@ fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
     audit_with("- a list").has("config-problem", "critical", &["not a kubeconfig"]);
 }
 
-#[test]
 fn what_cannot_run_exits_with_2_and_says_why() {
     for (arguments, input, cause) in [
         (&["-f", "/nonexistent.yaml"][..], "", "/nonexistent.yaml"),
         (&["-f", "-"], "a: [", "standard input"),
         (&["-f", "-"], "kind: DaemonSet.", "there is no kind"),
-        (&["-f", "-", "--daemonset", "absent"], ANCIENT, "--daemonset absent"),
+        (&["-f", "-", "--daemonset", "absent"], OLD_MANIFEST, "--daemonset absent"),
         (&["-f", "-", "--local"], "", "cannot be used with"),
         (&["-o", "xml"], "", "possible values"),
         (&[], "", "/nonexistent"),
@@ -156,7 +170,6 @@ fn what_cannot_run_exits_with_2_and_says_why() {
     }
 }
 
-#[test]
 fn any_field_may_be_absent_or_of_the_wrong_type() {
     let whole = daemon_set("agent", &["kube2iam", "--auto-discover-default-role"]);
     let container = "/spec/template/spec/containers/0";
@@ -170,28 +183,31 @@ fn any_field_may_be_absent_or_of_the_wrong_type() {
     }
 }
 
-#[test]
-fn a_page_fits_80_columns_and_no_text_steers_the_terminal_or_the_shell() {
-    let is_steering = |it: char| it.is_control() && it != '\n' || it == '\u{202e}';
-    for input in [ANCIENT.to_owned(), hostile()] {
+fn prose_fits_80_columns_and_no_text_controls_the_terminal_or_the_shell() {
+    let is_control = |it: char| it.is_control() && it != '\n' || it == '\u{202e}';
+    for input in [OLD_MANIFEST.to_owned(), hostile()] {
         let [page, json] = ["wide", "json"]
             .map(|it| String::from_utf8(doctor(&["-f", "-", "-o", it], &input).stdout).unwrap());
-        assert!(page.lines().count() > 20 && page.lines().all(|line| line.chars().count() <= 80), "{page}");
-        assert!(!page.contains(is_steering) && !json.contains(is_steering), "{page:?}");
+        // A command stays on one line, and a word is never split.
+        let may_be_long = |line: &str| {
+            line.starts_with("    kubectl ") || line.starts_with("    printf ") || !line.trim().contains(' ')
+        };
+        assert!(page.lines().count() > 20, "{page}");
+        assert!(page.lines().all(|line| line.chars().count() <= 80 || may_be_long(line)), "{page}");
+        assert!(!page.contains(is_control) && !json.contains(is_control), "{page:?}");
     }
     let audit = audit(hostile());
     let fix = audit.has("node-role-as-default", "warning", &[])["fix"].as_str().unwrap();
-    let heard = Command::new("bash")
+    let output = Command::new("bash")
         .args(["-ec", &format!("kubectl() {{ printf %s \"$4\"; }}\n{fix}")])
         .output()
         .unwrap();
-    assert_eq!(String::from_utf8(heard.stdout).unwrap(), "daemonset/a\x1b[2J\n; touch $(x) '\u{202e}");
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), "daemonset/a\x1b[2J\n; touch $(x) '\u{202e}");
 }
 
-#[test]
 fn colour_is_for_a_terminal_without_no_color() {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("old.yaml"), ANCIENT).unwrap();
+    std::fs::write(folder.path().join("old.yaml"), OLD_MANIFEST).unwrap();
     let on_terminal = |no_color: &str| {
         let mut script = Command::new("script");
         script.args(["-qc", &format!("'{NODEGATE}' doctor -f old.yaml"), "/dev/null"]).current_dir(&folder);
@@ -203,7 +219,6 @@ fn colour_is_for_a_terminal_without_no_color() {
     assert!(plain.contains("critical") && !plain.contains('\x1b'), "{plain}");
 }
 
-#[test]
 fn kubectl_runs_it_as_a_plugin() {
     let folder = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(NODEGATE, folder.path().join("kubectl-nodegate")).unwrap();
@@ -219,4 +234,84 @@ fn kubectl_runs_it_as_a_plugin() {
     assert!(kubectl("nodegate doctor --help").1.contains("Usage: kubectl nodegate doctor"));
     let (status, page) = kubectl("nodegate doctor -f proxy.json");
     assert!(status == Some(1) && page.contains("  kubectl nodegate install"), "{page}");
+}
+
+fn each_command_is_printed_on_one_line() {
+    let input =
+        daemon_set("agent", &["kube2iam"]).with(pod_spec(json!({"serviceAccountName": null}))).to_string();
+    let page = String::from_utf8(doctor(&["-f", "-"], &input).stdout).unwrap();
+    let audit = audit(&input);
+    let commands = Vec::from_iter(audit.fix("borrowed-identity", "warning", &[]).lines().skip(1));
+    assert!(commands.iter().any(|command| command.len() > 80), "{commands:?}");
+    assert!(commands.iter().all(|command| page.lines().any(|line| line.trim() == *command)), "{page}");
+}
+
+fn a_server_that_a_webhook_gave_the_pod_is_no_bootstrap_loop() {
+    let proxy = daemon_set("proxy", &["kube-proxy"]);
+    audit(json!([proxy, pod_of(&proxy)])).has("bootstrap-loop", "critical", &["does not set"]);
+    audit(json!([proxy, with_injected_server(pod_of(&proxy))])).is_quiet("bootstrap-loop");
+}
+
+fn a_bare_manifest_without_a_server_is_only_a_warning() {
+    audit(daemon_set("proxy", &["kube-proxy"])).has("bootstrap-loop", "warning", &["a webhook may add"]);
+}
+
+fn a_variable_that_names_the_cluster_ip_is_critical() {
+    let mut proxy = daemon_set("proxy", &["kube-proxy"]);
+    proxy["spec"]["template"]["spec"]["containers"][0]["env"] =
+        json!([{"name": "KUBERNETES_SERVICE_HOST", "value": "10.96.0.1"}]);
+    audit(proxy).has("bootstrap-loop", "critical", &["10.96.0.1"]);
+}
+
+fn a_proxy_that_a_script_in_its_image_starts_is_not_critical() {
+    for (command, args) in
+        [(json!(null), json!(["--v=2"])), (json!(["tini", "--"]), json!(["/start.sh", "kube-proxy"]))]
+    {
+        let container =
+            json!({"name": "main", "image": "example/kube-proxy", "command": command, "args": args});
+        let spec = json!({"containers": [container], "automountServiceAccountToken": false});
+        let proxy = daemon_set("proxy", &["unused"]).with(pod_spec(spec));
+        let audit = audit(json!([proxy, pod_of(&proxy)]));
+        for id in ["bootstrap-loop", "missing-permission"] {
+            audit.has(id, "warning", &["a script in its image"]);
+        }
+        assert!(audit.findings().iter().all(|it| it["severity"] != "critical"), "{:#}", audit.0);
+    }
+}
+
+fn a_daemon_set_with_a_field_of_the_wrong_type_is_a_finding_and_hides_no_other() {
+    let invalid =
+        "kind: DaemonSet\nmetadata: {name: odd}\nspec:\n  template:\n    spec:\n      hostNetwork: \"yes\"\n";
+    let audit = audit(format!("{invalid}---\n{}", daemon_set("agent", &["kube2iam"])));
+    let finding = audit.has(
+        "config-problem",
+        "warning",
+        &["DaemonSet odd", "standard input", "6", "spec.template.spec.hostNetwork"],
+    );
+    assert_eq!(finding["file"], "standard input:1");
+    audit.skips("bootstrap-loop", "hostNetwork").has(
+        "loose-role-restriction",
+        "warning",
+        &["kube-system/agent"],
+    );
+}
+
+fn another_object_with_a_field_of_the_wrong_type_is_not_checked_and_hides_no_other() {
+    let role = json!({"metadata": {"annotations": {"iam.amazonaws.com/role": "backup"}}});
+    let valid = workload("Deployment", "backup", &["backup"], json!({})).with(role);
+    for (kind, fields, id, field) in [
+        (
+            "Deployment",
+            "spec: {template: {spec: {hostNetwork: 'yes'}}}",
+            "host-network-role",
+            "spec.template.spec.hostNetwork",
+        ),
+        ("Pod", "spec: {hostNetwork: 'yes'}", "host-network-role", "spec.hostNetwork"),
+        ("Node", "spec: {taints: none}", "uncovered-node", "spec.taints"),
+        ("ConfigMap", "data: {port: [1]}", "config-problem", "data.port"),
+        ("ClusterRoleBinding", "subjects: all", "excess-privilege", "subjects"),
+    ] {
+        let audit = audit(format!("kind: {kind}\nmetadata: {{name: odd}}\n{fields}\n---\n{valid}"));
+        audit.skips(id, field).skips(id, "standard input:3").has("misplaced-role", "warning", &["backup"]);
+    }
 }

@@ -1,159 +1,32 @@
-//! Findings, and what could not be checked.
+//! The result of an audit, as a page for a terminal and as JSON.
 
-use std::fmt::Display;
+use std::collections::BTreeSet;
 
-use ops::daemons::Program;
+use serde_json::{Value, json};
+use terminal::{Page, Style, counted, printable, short_list};
 
-use crate::mend::Mend;
+use crate::finding::{Finding, Findings, NotChecked, Severity};
 
-/// The kinds of finding. Their names are stable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Id {
-    BorrowedIdentity,
-    MissingPermission,
-    ExcessPrivilege,
-    SingleApiServer,
-    BootstrapLoop,
-    UncoveredNode,
-    RivalProxy,
-    RivalAgent,
-    WillBeReinstalled,
-    ConfigProblem,
-    NodeRoleAsDefault,
-    LooseRoleRestriction,
-    RoleNotAllowed,
-    OpenAtBoot,
-    HostNetworkRole,
-    MisplacedRole,
-    StaleNode,
-    KernelFeature,
-    ForwardingOff,
-    BridgeNetfilter,
-    ForwardDrop,
-    ConntrackHeadroom,
-    ProxyLeftovers,
-}
+/// How many affected names a finding shows, unless the output is wide.
+const MAX_NAMES: usize = 10;
+/// How many findings of one id and severity are shown, unless the output is wide.
+const MAX_FINDINGS: usize = 8;
+const WIDE_HINT: &str = "-o wide shows them all";
 
-impl Id {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::BorrowedIdentity => "borrowed-identity",
-            Self::MissingPermission => "missing-permission",
-            Self::ExcessPrivilege => "excess-privilege",
-            Self::SingleApiServer => "single-api-server",
-            Self::BootstrapLoop => "bootstrap-loop",
-            Self::UncoveredNode => "uncovered-node",
-            Self::RivalProxy => "rival-proxy",
-            Self::RivalAgent => "rival-agent",
-            Self::WillBeReinstalled => "will-be-reinstalled",
-            Self::ConfigProblem => "config-problem",
-            Self::NodeRoleAsDefault => "node-role-as-default",
-            Self::LooseRoleRestriction => "loose-role-restriction",
-            Self::RoleNotAllowed => "role-not-allowed",
-            Self::OpenAtBoot => "open-at-boot",
-            Self::HostNetworkRole => "host-network-role",
-            Self::MisplacedRole => "misplaced-role",
-            Self::StaleNode => "stale-node",
-            Self::KernelFeature => "kernel-feature",
-            Self::ForwardingOff => "forwarding-off",
-            Self::BridgeNetfilter => "bridge-netfilter",
-            Self::ForwardDrop => "forward-drop",
-            Self::ConntrackHeadroom => "conntrack-headroom",
-            Self::ProxyLeftovers => "proxy-leftovers",
-        }
-    }
-}
-
-/// From worst to mildest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Severity {
-    Critical,
-    Warning,
-    Note,
-}
-
-impl Severity {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Critical => "critical",
-            Self::Warning => "warning",
-            Self::Note => "note",
-        }
-    }
-}
-
-/// What a finding is about.
-#[derive(Clone, Debug)]
-pub(crate) struct Label {
-    /// Such as `DaemonSet kube-system/kube-proxy`.
-    pub object: String,
-    /// `FILE:LINE`, if it came from a file.
-    pub place: Option<String>,
-}
-
-impl Label {
-    pub fn new(kind: &str, namespace: &str, name: &str) -> Self {
-        let slash = if namespace.is_empty() { "" } else { "/" };
-        Self { object: format!("{kind} {namespace}{slash}{name}").trim_end().to_owned(), place: None }
-    }
-
-    /// Starts a finding with its evidence, in whole sentences.
-    pub fn finding(&self, id: Id, severity: Severity, evidence: impl Display) -> Finding {
-        Finding {
-            id,
-            severity,
-            label: self.clone(),
-            evidence: evidence.to_string(),
-            consequence: String::new(),
-            mend: Mend::advice(""),
-            affected: ("", Vec::new()),
-        }
-    }
-}
-
-pub(crate) struct Finding {
-    pub id: Id,
-    pub severity: Severity,
-    pub label: Label,
-    pub evidence: String,
-    pub consequence: String,
-    pub mend: Mend,
-    /// What they are, in the plural, and all their names.
-    pub affected: (&'static str, Vec<String>),
-}
-
-impl Finding {
-    pub fn so(self, consequence: impl Display, mend: Mend) -> Self {
-        Self { consequence: consequence.to_string(), mend, ..self }
-    }
-
-    pub fn affecting(self, what: &'static str, names: impl IntoIterator<Item = impl ToString>) -> Self {
-        Self { affected: (what, names.into_iter().map(|name| name.to_string()).collect()), ..self }
-    }
-}
-
-/// A check that could not be made, or not in full.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Gap {
-    pub reason: String,
-    pub id: Id,
-    pub object: String,
-}
-
-/// The outcome of an audit.
+/// The result of an audit.
 pub struct Report {
-    pub(crate) title: String,
-    pub(crate) is_offline: bool,
-    pub(crate) is_local: bool,
-    pub(crate) daemons: Vec<(Program, String)>,
-    pub(crate) findings: Vec<Finding>,
-    pub(crate) gaps: Vec<Gap>,
+    title: String,
+    /// A line for each daemon that was audited.
+    daemons: Vec<String>,
+    is_from_files: bool,
+    findings: Vec<Finding>,
+    not_checked: Vec<NotChecked>,
 }
 
 impl Report {
-    pub(crate) fn new(title: String) -> Self {
-        let (daemons, findings, gaps) = Default::default();
-        Self { title, is_offline: false, is_local: false, daemons, findings, gaps }
+    pub(crate) fn new(title: String, daemons: Vec<String>, is_from_files: bool, results: Findings) -> Self {
+        let not_checked = results.not_checked.into_iter().collect();
+        Self { title, daemons, is_from_files, findings: results.all, not_checked }
     }
 
     /// Whether any finding is more than a note.
@@ -161,28 +34,107 @@ impl Report {
         self.findings.iter().any(|finding| finding.severity != Severity::Note)
     }
 
-    pub(crate) fn add(&mut self, finding: Finding) {
-        self.findings.push(finding);
+    /// The report for a person. Unless `is_wide`, long lists are cut short.
+    pub fn to_page(&self, is_wide: bool) -> Page {
+        let mut page = Page::default();
+        page.styled(0, Style::Strong, &self.title);
+        self.daemons.iter().for_each(|daemon| page.line(2, daemon));
+        for group in self.findings.chunk_by(|a, b| (a.id, a.severity) == (b.id, b.severity)) {
+            let shown = if is_wide { group.len() } else { MAX_FINDINGS };
+            group.iter().take(shown).for_each(|finding| write_finding(&mut page, finding, is_wide));
+            if let hidden @ 1.. = group.len().saturating_sub(shown) {
+                page.blank();
+                page.styled(0, Style::Faint, format!("And {hidden} more of {}; {WIDE_HINT}.", group[0].id));
+            }
+        }
+        if !self.not_checked.is_empty() {
+            page.blank();
+            page.styled(0, Style::Warning, "Not checked");
+        }
+        for group in self.not_checked.chunk_by(|a, b| a.reason == b.reason) {
+            let mut ids = Vec::from_iter(group.iter().map(|it| it.id));
+            ids.dedup();
+            let objects = short_list(BTreeSet::from_iter(group.iter().map(|it| &it.object)));
+            page.line(2, format!("{} ({objects}): {}", ids.join(", "), group[0].reason));
+        }
+        page.blank();
+        if self.is_from_files && !self.findings.is_empty() {
+            page.paragraph(0, "The commands change a cluster that has these objects. Change the files too.");
+        }
+        page.styled(0, if self.has_problems() { Style::Strong } else { Style::Good }, self.summary());
+        page
     }
 
-    pub(crate) fn skip(&mut self, ids: &[Id], label: &Label, reason: impl Display) {
-        let gap = |id: &Id| Gap { reason: reason.to_string(), id: *id, object: label.object.clone() };
-        self.gaps.extend(ids.iter().map(gap));
+    /// The report for a program.
+    pub fn to_json(&self) -> String {
+        let not_checked = |it: &NotChecked| json!({"id": it.id, "object": it.object, "reason": it.reason});
+        let report = json!({
+            "findings": Value::from_iter(self.findings.iter().map(finding_json)),
+            "notChecked": Value::from_iter(self.not_checked.iter().map(not_checked)),
+        });
+        // JSON's own escaping leaves in some characters that can control a terminal.
+        let mut text = String::new();
+        for character in format!("{report:#}").chars() {
+            if character.is_ascii() && character != '\x7f' || character.escape_debug().len() == 1 {
+                text.push(character);
+            } else {
+                text.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            }
+        }
+        text
     }
 
-    /// The value; or else nothing, and a gap.
-    pub(crate) fn need<T>(
-        &mut self,
-        ids: &[Id],
-        label: &Label,
-        outcome: Result<T, impl Display>,
-    ) -> Option<T> {
-        outcome.map_err(|reason| self.skip(ids, label, reason)).ok()
+    fn summary(&self) -> String {
+        let count = |severity| self.findings.iter().filter(|it| it.severity == severity).count();
+        let [warnings, notes] = [Severity::Warning, Severity::Note].map(|it| counted(count(it), &it.name()));
+        let counts = format!("{} critical, {warnings}, {notes}", count(Severity::Critical));
+        let found = if self.findings.is_empty() { "No findings" } else { &counts };
+        match BTreeSet::from_iter(self.not_checked.iter().map(|it| it.id)).len() {
+            0 => format!("{found}."),
+            count => format!("{found}; {} not made in full.", counted(count, "check")),
+        }
     }
+}
 
-    pub(crate) fn sort(&mut self) {
-        self.findings.sort_by_key(|it| (it.severity, it.id, std::cmp::Reverse(it.affected.1.len())));
-        self.gaps.sort();
-        self.gaps.dedup();
+fn write_finding(page: &mut Page, finding: &Finding, is_wide: bool) {
+    let style = match finding.severity {
+        Severity::Critical => Style::Bad,
+        Severity::Warning => Style::Warning,
+        Severity::Note => Style::Faint,
+    };
+    page.blank();
+    page.styled(0, style, format!("{} {}: {}", finding.severity.name(), finding.id, finding.target.object));
+    let mut row = |label: &str, text: &str| page.labelled(2, Style::Faint, &format!("{label:6}"), text);
+    finding.target.place.iter().for_each(|place| row("In", &place.to_string()));
+    row("Found", &finding.found);
+    let shown = if is_wide { usize::MAX } else { MAX_NAMES };
+    affected_sentence(finding, shown, WIDE_HINT).iter().for_each(|names| row("", names));
+    row("So", &finding.impact);
+    row("Fix", &finding.fix.advice);
+    finding.fix.commands.iter().for_each(|command| page.verbatim(4, command));
+}
+
+/// Such as "Nodes: a, b and 3 more; HINT."
+fn affected_sentence(finding: &Finding, max_names: usize, hint: &str) -> Option<String> {
+    let (shown, hidden) = finding.affected.split_at(finding.affected.len().min(max_names));
+    let more = if hidden.is_empty() { String::new() } else { format!(" and {} more; {hint}", hidden.len()) };
+    (!shown.is_empty()).then(|| format!("{}: {}{more}.", finding.affected_heading, shown.join(", ")))
+}
+
+fn finding_json(finding: &Finding) -> Value {
+    let names = affected_sentence(finding, MAX_NAMES, "see affected").map(|names| names + " ");
+    let commands = String::from_iter(finding.fix.commands.iter().map(|command| format!("\n{command}")));
+    let mut json = json!({
+        "id": finding.id,
+        "severity": finding.severity.name(),
+        "object": finding.target.object,
+        "message": format!("{} {}{}", finding.found, names.unwrap_or_default(), finding.impact),
+        // A shell script, with the advice as a comment on one line.
+        "fix": format!("# {}{commands}", printable(&finding.fix.advice)),
+        "affected": finding.affected,
+    });
+    if let (Some(fields), Some(place)) = (json.as_object_mut(), &finding.target.place) {
+        fields.insert("file".into(), place.to_string().into());
     }
+    json
 }

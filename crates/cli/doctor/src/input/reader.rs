@@ -1,0 +1,103 @@
+//! Reads objects, and records those that cannot be read so that the report lists them under "Not checked".
+
+use std::collections::HashSet;
+use std::fmt::Display;
+
+use files::{Files, Place};
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::Pod;
+use model::{Error, FileSet, Query, Source};
+use serde::de::DeserializeOwned;
+
+use crate::finding::Target;
+
+/// The groups of objects that a check can depend on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Input {
+    /// The DaemonSets and Pods that may run a node daemon.
+    Daemons,
+    /// Everything that runs pods.
+    Workloads,
+    Nodes,
+    Namespaces,
+    /// ConfigMaps and Secrets.
+    Configs,
+    /// ClusterRoles and their bindings.
+    Rbac,
+    /// The Service and the EndpointSlice `default/kubernetes`.
+    Servers,
+}
+
+pub type Inputs = &'static [Input];
+
+/// Objects that are invalid, or that doctor may not list.
+pub struct Unread {
+    pub inputs: Inputs,
+    pub target: Target,
+    pub reason: String,
+}
+
+pub struct Reader<'a> {
+    pub source: &'a Source,
+    pub unread: Vec<Unread>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(source: &'a Source) -> Self {
+        Self { source, unread: Vec::new() }
+    }
+
+    pub fn skip(&mut self, inputs: Inputs, target: Target, reason: impl Display) {
+        self.unread.push(Unread { inputs, target, reason: reason.to_string() });
+    }
+
+    /// Calls `take` with each object that matches. An invalid one in a file is recorded, and hides no other.
+    pub fn for_each<T: DeserializeOwned>(
+        &mut self,
+        query: &Query<T>,
+        inputs: Inputs,
+        mut take: impl FnMut(T, Option<&Place>),
+    ) -> Result<(), Error> {
+        let Some(files) = self.source.files() else {
+            return self.source.for_each(query, |it| take(it, None));
+        };
+        for (object, parsed) in files.select(query) {
+            match parsed {
+                Ok(parsed) => take(parsed, Some(&object.place)),
+                // MODEL: a Workload flattens a Pod's spec, and so its error does not name the field.
+                Err(error) => {
+                    let as_pod = object.parse::<Pod>().err().filter(|_| object.kind == "Pod");
+                    self.skip(inputs, Target::in_file(object), as_pod.map_or(error, Error::from));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// All objects of kind `K`, each read as a `T`. It is an error if files hold none, since every cluster has some.
+    pub fn list<K: Resource, T: DeserializeOwned>(&mut self, inputs: Inputs) -> Result<Vec<T>, Error> {
+        let mut objects = Vec::new();
+        self.for_each(&Query::<K>::all().read_as(), inputs, |object, _| objects.push(object))?;
+        let is_absent = objects.is_empty() && self.source.files().is_some();
+        if is_absent { Err(Error::NotInFiles(K::KIND.to_owned())) } else { Ok(objects) }
+    }
+
+    /// Records the invalid objects in files, for a kind that checks look up later.
+    pub fn validate<T: DeserializeOwned>(&mut self, query: &Query<T>, inputs: Inputs) {
+        if self.source.files().is_some() {
+            // Only a request to a cluster can fail as a whole.
+            let _ = self.for_each(query, inputs, |_, _| {});
+        }
+    }
+}
+
+/// Files as a source. Of several objects with one kind, namespace and name the last counts, as when they are applied.
+pub fn file_source(mut files: Files) -> Source {
+    // MODEL: a FileSet keeps every copy of an object, and `Source::require` returns the first.
+    let mut seen = HashSet::new();
+    let key = |it: &files::Object| format!("{} {}/{}", it.kind, it.namespace, it.name);
+    files.objects.reverse();
+    files.objects.retain(|object| object.name.is_empty() || seen.insert(key(object)));
+    files.objects.reverse();
+    Source::Files(FileSet::new(files, None))
+}
