@@ -27,6 +27,9 @@ tests! {
     a_proxy_that_a_script_in_its_image_starts_is_not_critical,
     a_daemon_set_with_a_field_of_the_wrong_type_is_a_finding_and_hides_no_other,
     another_object_with_a_field_of_the_wrong_type_is_not_checked_and_hides_no_other,
+    a_kustomize_patch_does_not_hide_its_base,
+    a_cluster_info_dump_is_read,
+    json_objects_one_after_another_are_read,
 }
 
 const OLD_MANIFEST: &str = "\u{feff}apiVersion: extensions/v1beta1\r
@@ -314,4 +317,51 @@ fn another_object_with_a_field_of_the_wrong_type_is_not_checked_and_hides_no_oth
         let audit = audit(format!("kind: {kind}\nmetadata: {{name: odd}}\n{fields}\n---\n{valid}"));
         audit.skips(id, field).skips(id, "standard input:3").has("misplaced-role", "warning", &["backup"]);
     }
+}
+
+fn a_kustomize_patch_does_not_hide_its_base() {
+    let folder = tempfile::tempdir().unwrap();
+    let patch = object("DaemonSet", "agent").with(pod_spec(json!({"priorityClassName": "high"})));
+    for (path, content) in [
+        ("base/kustomization.yaml", "resources: [agent.yaml]".to_owned()),
+        ("base/agent.yaml", daemon_set("agent", &["kube2iam"]).to_string()),
+        ("overlay/kustomization.yaml", "resources: [../base]\npatches: [{path: priority.yaml}]".to_owned()),
+        ("overlay/priority.yaml", patch.to_string()),
+    ] {
+        let path = folder.path().join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
+    }
+    let audit = Audit::of(&doctor(&["-o=json", "-f", folder.path().to_str().unwrap()], ""));
+    let finding = audit.has("loose-role-restriction", "warning", &["kube-system/agent"]);
+    assert!(finding["file"].as_str().unwrap().ends_with("base/agent.yaml:1"), "{finding}");
+    audit.skips("loose-role-restriction", "patches were not applied");
+    assert!(audit.0["notChecked"].to_string().contains("overlay/priority.yaml"), "{:#}", audit.0);
+}
+
+fn agent_and_tainted_node() -> [serde_json::Value; 2] {
+    let taints = json!({"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}});
+    let agent = daemon_set("agent", &["kube2iam"]).with(pod_spec(json!({"tolerations": null})));
+    [agent, testbed::NodeObject::new("gpu").with(taints).json().clone()]
+}
+
+fn a_cluster_info_dump_is_read() {
+    // The items of kubectl's typed lists have no kind, and containers' logs stand between the lists.
+    let [daemon_sets, nodes] = agent_and_tainted_node().map(|item| {
+        let list = json!({"kind": format!("{}List", item["kind"].as_str().unwrap()), "apiVersion": item["apiVersion"]});
+        list.with(json!({"items": [item.with(json!({"kind": null, "apiVersion": null}))]}))
+    });
+    let title = "logs for container main of pod kube-system/agent-a ====";
+    let log = format!("==== START {title}\nlevel=info msg: {{ [\n==== END {title}");
+    let audit = audit(format!("{nodes:#}\n{log}\n{daemon_sets:#}\n"));
+    audit.has("uncovered-node", "critical", &["kube-system/agent", "Nodes: gpu."]);
+}
+
+fn json_objects_one_after_another_are_read() {
+    let [agent, node] = agent_and_tainted_node();
+    audit(format!("{agent:#}\n{node}\n")).has(
+        "uncovered-node",
+        "critical",
+        &["kube-system/agent", "Nodes: gpu."],
+    );
 }

@@ -28,9 +28,9 @@ fn kubeadms_kube_proxy_gets_one_note_and_nothing_is_written() {
     let keys = cluster.authority().issue(&workstation, "/CN=auditor", &[]);
     let [certificate, key] = [keys.certificate, keys.key].map(|pem| testbed::scratch_file(&pem));
     let authority = cluster.authority().folder().join("ca.crt");
-    let cluster = json!({"server": cluster.servers()[0].url(), "certificate-authority": authority});
+    let server = json!({"server": cluster.servers()[0].url(), "certificate-authority": authority});
     let kubeconfig = testbed::scratch_file(&testbed::kubeconfig(
-        cluster,
+        server,
         json!({"client-certificate": certificate, "client-key": key}),
     ));
     let mut command = std::process::Command::new(NODEGATE);

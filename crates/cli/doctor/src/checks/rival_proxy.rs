@@ -42,6 +42,12 @@ mod tests {
     }
 
     #[test]
+    fn a_daemon_set_in_two_api_groups_is_one_proxy() {
+        let in_version = |version| nodegate().replacen('{', &format!("{{apiVersion: {version}, "), 1);
+        check(ID, &[&in_version("extensions/v1beta1"), &in_version("apps/v1")]).assert_passes();
+    }
+
+    #[test]
     fn two_proxies_for_every_node_are_critical() {
         let outcome = check(ID, &[&daemon_set("old", "command: [kube-proxy]", ""), &nodegate()]);
         assert_eq!(

@@ -93,7 +93,7 @@ impl<'a> Reader<'a> {
 
 /// Files as a source. Of several objects with one kind, namespace and name the last counts, as when they are applied.
 pub fn file_source(mut files: Files) -> Source {
-    // MODEL: a FileSet keeps every copy of an object, and `Source::require` returns the first.
+    // MODEL: `files` tells objects apart by API group, but a DaemonSet of `extensions` is the same as one of `apps`.
     let mut seen = HashSet::new();
     let key = |it: &files::Object| format!("{} {}/{}", it.kind, it.namespace, it.name);
     files.objects.reverse();
