@@ -149,7 +149,7 @@ fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
     audit_with(&format!("current-context: gone\n{named}{unnamed_context}")).has(
         "config-problem",
         "critical",
-        &["does not define its current-context"],
+        &["refers to the context \"gone\" but does not define it"],
     );
     audit_with("- a list").has("config-problem", "critical", &["not a kubeconfig"]);
 }
@@ -289,7 +289,7 @@ fn a_daemon_set_with_a_field_of_the_wrong_type_is_a_finding_and_hides_no_other()
     let finding = audit.has(
         "config-problem",
         "warning",
-        &["DaemonSet odd", "standard input", "6", "spec.template.spec.hostNetwork"],
+        &["DaemonSet odd", "standard input: line 6", "spec.template.spec.hostNetwork"],
     );
     assert_eq!(finding["file"], "standard input:1");
     audit.skips("bootstrap-loop", "hostNetwork").has(
@@ -315,7 +315,11 @@ fn another_object_with_a_field_of_the_wrong_type_is_not_checked_and_hides_no_oth
         ("ClusterRoleBinding", "subjects: all", "excess-privilege", "subjects"),
     ] {
         let audit = audit(format!("kind: {kind}\nmetadata: {{name: odd}}\n{fields}\n---\n{valid}"));
-        audit.skips(id, field).skips(id, "standard input:3").has("misplaced-role", "warning", &["backup"]);
+        audit.skips(id, field).skips(id, "standard input: line 3").has(
+            "misplaced-role",
+            "warning",
+            &["backup"],
+        );
     }
 }
 

@@ -41,7 +41,7 @@ fn kubeadms_kube_proxy_gets_one_note_and_nothing_is_written() {
 
     let requests = cluster.servers()[0].requests_from(&workstation);
     let is_harmless = |it: &String| {
-        it.starts_with("get ") || it.starts_with("list ") || it.ends_with("/subjectaccessreviews")
+        it.starts_with("get ") || it.starts_with("list ") || it.ends_with("/subjectaccessreviews?")
     };
     assert!(requests.len() > 10 && requests.iter().all(is_harmless), "{requests:#?}");
 }

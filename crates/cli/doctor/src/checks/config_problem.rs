@@ -348,7 +348,7 @@ mod tests {
     #[test]
     fn unknown_flags_may_complete_the_others() {
         let container =
-            "command: [nodegate, iam, --iptables, '$(MORE)'], envFrom: [{secretRef: {name: more}}]";
+            "command: [nodegate, iam, --iptables=true, '$(MORE)'], envFrom: [{secretRef: {name: more}}]";
         check(ID, &[&daemon_set("agent", container, "")]).assert_finds(Warning, "only known inside the pod");
     }
 
