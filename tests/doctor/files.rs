@@ -151,7 +151,7 @@ fn a_kubeconfig_is_read_as_the_daemon_reads_it() {
         "critical",
         &["refers to the context \"gone\" but does not define it"],
     );
-    audit_with("- a list").has("config-problem", "critical", &["not a kubeconfig"]);
+    audit_with("- a list").has("config-problem", "critical", &["expected a mapping, found a list"]);
 }
 
 fn what_cannot_run_exits_with_2_and_says_why() {
