@@ -25,7 +25,7 @@ enum Command {
     Uninstall(Box<install::UninstallOptions>),
     /// Print the Kubernetes objects that run the proxy or the IAM agent
     Manifests(Box<commands::manifests::Arguments>),
-    /// Say what is wrong with a cluster's node daemons, and how to mend it; exit 1 with findings
+    /// Say what is wrong with a cluster's node daemons, and how to fix it; exit 1 with findings
     Doctor(Box<commands::doctor::Arguments>),
     /// Show where a connection to a Service goes, and why
     Explain(Box<commands::explain::Arguments>),
@@ -59,8 +59,8 @@ fn main() -> ExitCode {
         Command::Proxy => commands::proxy::run(&format!("{name} proxy"), &words[2..]),
         Command::Relay(arguments) => commands::relay::run(&arguments),
         Command::Iam(options) => commands::iam::run(*options),
-        Command::Install(options) => commands::install::conclude(install::install(&options)),
-        Command::Uninstall(options) => commands::install::conclude(install::uninstall(&options)),
+        Command::Install(options) => commands::install::finish(install::install(&options)),
+        Command::Uninstall(options) => commands::install::finish(install::uninstall(&options)),
         Command::Manifests(arguments) => commands::manifests::run(*arguments),
         Command::Doctor(arguments) => commands::doctor::run(name, &arguments),
         Command::Explain(arguments) => commands::explain::run(&arguments),

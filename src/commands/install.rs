@@ -2,15 +2,13 @@
 
 use std::process::ExitCode;
 
-use ops::terminal::{Page, Style};
+use terminal::{Page, Style};
 
 /// An error may quote a pod's log, so it goes through a page, which escapes it.
-pub fn conclude(outcome: Result<(), install::Error>) -> ExitCode {
+pub fn finish(outcome: Result<(), install::Error>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let mut output = std::io::stderr().lock();
-    let mut page = Page::for_terminal(&mut output);
+    let mut page = Page::default();
     page.labelled_lines(0, Style::Bad, "error:", error);
-    // There is nowhere left to report a failure.
-    let _ = page.finish();
+    page.eprint();
     ExitCode::FAILURE
 }

@@ -61,7 +61,7 @@ fn a_killed_run_leaves_every_node_served_and_can_be_finished_either_way() {
                 let command =
                     if is_forward { world.install_command(V1, &[]) } else { world.uninstall_command(&[]) };
                 was_killed |= kill_after(world, command, if is_forward { point } else { point - 4 });
-                // Every other time the operator first thinks better of it.
+                // Every other time, the operator first runs the opposite command.
                 if round % 2 == 1 {
                     finish(!is_forward);
                 }
@@ -81,7 +81,7 @@ fn a_killed_upgrade_still_rolls_back_and_a_later_run_supersedes_an_earlier() {
     with_world(2, |world| {
         let _proxy = start_plain_api(world);
         world.install(V1, &[]).expect(0, &[]);
-        world.machine("n2", |machine| machine.fatal_image = Some(V2));
+        world.machine("n2", |machine| machine.crashing_image = Some(V2));
         let is_replacing = |head: &str| head.starts_with("DELETE") && !head.contains("-check-");
         assert!(
             interrupt(world, world.install_command(V2, &[]), is_replacing, |child| child
@@ -93,11 +93,26 @@ fn a_killed_upgrade_still_rolls_back_and_a_later_run_supersedes_an_earlier() {
         world.install(V2, &[]).expect(1, &["An earlier run did not finish", "rolled back"]);
         assert_eq!(world.daemons(), [V1; 2]);
 
-        let is_turn = |head: &str| head.starts_with("PATCH /api/v1/nodes/");
+        let is_node_update = |head: &str| head.starts_with("PATCH /api/v1/nodes/");
         let overtake = |_: &mut Child| world.install(V1, &[]).expect(0, &[]);
-        assert_eq!(interrupt(world, world.uninstall_command(&[]), is_turn, overtake), Some(1));
+        assert_eq!(interrupt(world, world.uninstall_command(&[]), is_node_update, overtake), Some(1));
         world.install(V1, &[]).expect(0, &["Nothing to do."]);
         assert_eq!(world.daemons(), [V1; 2]);
+    });
+}
+
+/// A real server throttles only under a load that a test cannot time, so a front gives the 429.
+#[test]
+fn a_429_on_the_first_request_is_retried_after_the_delay_that_it_asks_for() {
+    with_world(1, |world| {
+        let _api = start_plain_api(world);
+        let mut is_first = true;
+        let code = run_behind_front(world, world.uninstall_command(&[]), |client, _| {
+            let (_, answer) = relay(client)?;
+            let throttled = b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 2\r\ncontent-length: 0\r\n\r\n";
+            Some(if std::mem::take(&mut is_first) { throttled.to_vec() } else { answer })
+        });
+        assert_eq!((code, is_first), (Some(0), false));
     });
 }
 
@@ -126,17 +141,32 @@ fn kill_after(world: &World<'_>, command: Command, mut writes: usize) -> bool {
 /// `is_the_moment` holds. Returns the exit code.
 fn interrupt(
     world: &World<'_>,
-    mut command: Command,
+    command: Command,
     mut is_the_moment: impl FnMut(&str) -> bool + Send,
     act: impl FnOnce(&mut Child) + Send,
+) -> Option<i32> {
+    let mut act = Some(act);
+    run_behind_front(world, command, |client, child| {
+        let (head, answer) = relay(client)?;
+        if let Some(act) = act.take_if(|_| is_the_moment(&head)) {
+            act(child);
+        }
+        Some(answer)
+    })
+}
+
+/// Runs the command against a server at which `answer` serves one request at a time. Returns the exit code.
+fn run_behind_front(
+    world: &World<'_>,
+    mut command: Command,
+    mut answer: impl FnMut(&mut TcpStream, &mut Child) -> Option<Vec<u8>> + Send,
 ) -> Option<i32> {
     world.cluster.gateway().run(|| {
         let listener = TcpListener::bind("127.0.0.1:0").expect("listen");
         listener.set_nonblocking(true).expect("set a socket option");
         let server = format!("http://{}", listener.local_addr().expect("it is bound"));
         command.env("KUBECONFIG", scratch_file(&kubeconfig(json!({"server": server}), json!({}))));
-        let (mut child, mut act) =
-            (command.stdout(Stdio::null()).spawn().expect("start nodegate"), Some(act));
+        let mut child = command.stdout(Stdio::null()).spawn().expect("start nodegate");
         loop {
             if let Some(status) = child.try_wait().expect("ask after nodegate") {
                 return status.code();
@@ -145,10 +175,7 @@ fn interrupt(
                 std::thread::sleep(Duration::from_millis(1));
                 continue;
             };
-            let Some((head, answer)) = relay(&mut client) else { continue };
-            if let Some(act) = act.take_if(|_| is_the_moment(&head)) {
-                act(&mut child);
-            }
+            let Some(answer) = answer(&mut client, &mut child) else { continue };
             drop(client.write_all(&answer).and_then(|()| client.shutdown(Shutdown::Both)));
         }
     })

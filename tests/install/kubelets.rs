@@ -16,12 +16,12 @@ pub struct Kubelets {
 
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
-    /// The image of each daemon that was started, and the purpose of each errand, in order.
+    /// The image of each daemon that was started, and the purpose of each helper pod, in order.
     pub history: Vec<String>,
     /// A daemon with this image crashes here.
-    pub fatal_image: Option<&'static str>,
-    /// An errand with this purpose fails here.
-    pub fatal_errand: Option<&'static str>,
+    pub crashing_image: Option<&'static str>,
+    /// A helper pod with this purpose fails here.
+    pub failing_helper: Option<&'static str>,
     /// For how many more rounds a deleted pod lingers, so that its successor starts beside it.
     pub lingering_rounds: u32,
     pub has_ipvs: bool,
@@ -34,13 +34,13 @@ impl Kubelets {
     pub fn run(&self, api: &Api) {
         while !self.is_stopping.load(Ordering::Relaxed) {
             for pod in api.get("/api/v1/pods")["items"].as_array().into_iter().flatten() {
-                self.tend(api, pod);
+                self.sync_pod(api, pod);
             }
             std::thread::sleep(Duration::from_millis(25));
         }
     }
 
-    fn tend(&self, api: &Api, pod: &Value) {
+    fn sync_pod(&self, api: &Api, pod: &Value) {
         let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
         let path =
             format!("/api/v1/namespaces/{}/pods/{}", text(&metadata["namespace"]), text(&metadata["name"]));
@@ -100,11 +100,11 @@ impl Machine {
         if spec["restartPolicy"] == "Never" {
             self.history.push(name.to_owned());
             self.has_ipvs &= !(name == "cleanup" && image.contains("kube-proxy"));
-            let ending = json!({"exitCode": u8::from(self.fatal_errand == Some(name)), "message": self.survey().to_string()});
+            let ending = json!({"exitCode": u8::from(self.failing_helper == Some(name)), "message": self.node_report().to_string()});
             return status("Succeeded", false, json!({"state": {"terminated": ending}}));
         }
         self.history.push(image.to_owned());
-        if self.fatal_image == Some(image) {
+        if self.crashing_image == Some(image) {
             let crash = json!({
                 "restartCount": 2,
                 "state": {"waiting": {"reason": "CrashLoopBackOff"}},
@@ -115,7 +115,7 @@ impl Machine {
         status("Running", true, json!({"state": {"running": {}}}))
     }
 
-    fn survey(&self) -> Value {
+    fn node_report(&self) -> Value {
         let forward = json!({"chain": "FORWARD", "policyDrops": true, "hasKubeForward": true, "withoutKubeProxy": "dropped"});
         let family = json!({
             "inUse": true,

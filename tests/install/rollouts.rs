@@ -12,7 +12,7 @@ fn a_failure_on_any_node_rolls_all_of_them_back() {
         let rolled_back =
             ["exited with 1", "its last \\u{1b}[31mwords", "The change of nodegate-proxy was rolled back."];
 
-        world.machine("n1", |machine| machine.fatal_image = Some(V2));
+        world.machine("n1", |machine| machine.crashing_image = Some(V2));
         world.install(V2, &[]).expect(1, &rolled_back);
         world.await_daemons(&[KUBE_PROXY; 4]);
         world.assert_unchanged(&stock);
@@ -25,11 +25,11 @@ fn a_failure_on_any_node_rolls_all_of_them_back() {
         world.assert_unchanged(&stock);
         assert_eq!(world.take_histories()[2], ["check", V2, KUBE_PROXY, "hand-back"]);
 
-        world.machine("n3", |machine| machine.fatal_errand = Some("hand-back"));
+        world.machine("n3", |machine| machine.failing_helper = Some("hand-back"));
         world
             .install(V2, &["--canary=n3"])
             .expect(1, &["The rollback stopped too: it failed on n3", "unfinished"]);
-        world.machine("n3", |machine| machine.fatal_errand = None);
+        world.machine("n3", |machine| machine.failing_helper = None);
         world.uninstall(&[]).expect(0, &["1/1 n3: kube-proxy runs, and nodegate's rules are gone"]);
         world.assert_unchanged(&stock);
         world.take_histories();
@@ -44,20 +44,20 @@ fn a_failure_on_any_node_rolls_all_of_them_back() {
         assert_eq!(histories[..2], [["check", V2, V1]; 2]);
         assert_eq!(histories[2..], [["check"]; 2]);
 
-        // Crashes beside the outgoing pod are pardoned, and those after it are not.
+        // Crashes beside the outgoing pod are allowed, and those after it are not.
         world.machine("n2", |machine| {
-            machine.fatal_image = Some(KUBE_PROXY);
+            machine.crashing_image = Some(KUBE_PROXY);
             machine.lingering_rounds = 40;
         });
         world.uninstall(&[]).expect(1, &rolled_back);
         world.await_daemons(&[V1; 4]);
         world.assert_unchanged_but_for_the_record(&installed);
-        world.assert_no_gated_revision();
+        world.assert_no_handover_revision();
 
-        world.machine("n2", |machine| machine.fatal_image = None);
+        world.machine("n2", |machine| machine.crashing_image = None);
         world.uninstall(&[]).expect(0, &[]);
         world.assert_unchanged(&stock);
-        world.assert_no_gated_revision();
+        world.assert_no_handover_revision();
     });
 }
 
@@ -96,7 +96,9 @@ fn stages_follow_a_label_and_odd_nodes_are_handled() {
         let silent = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
         world.patch("/api/v1/nodes/n4/status", silent);
         world.take_histories();
-        world.install(V2, &["--all-nodes", "--skip-node=n3"]).expect(0, &["2 nodes had no turn: n3 and n4"]);
+        world
+            .install(V2, &["--all-nodes", "--skip-node=n3"])
+            .expect(0, &["left out 2 nodes: n3 and n4"]);
         world.await_daemons(&[V2; 4]);
         assert_eq!(world.take_histories(), [&[][..], &["check", V2], &[V2], &[V2]]);
         assert_eq!(world.items(DAEMON_SETS).len(), 1);
@@ -134,8 +136,8 @@ fn both_daemons_are_replaced_and_restored_even_once_their_companions_are_gone() 
         world.await_daemons(&[&format!("{KUBE2IAM}+{KUBE_PROXY}"), KUBE_PROXY]);
         let stock = world.snapshot();
 
-        // The agent's turn never comes.
-        world.machine("n1", |machine| machine.fatal_image = Some(V2));
+        // The agent's rollout never starts.
+        world.machine("n1", |machine| machine.crashing_image = Some(V2));
         world.install(V2, &[]).expect(1, &["rolled back"]);
         world.assert_unchanged(&stock);
         world.install(V1, &["--", "-v=2"]).expect(1, &["--component proxy or --component iam"]);
@@ -181,10 +183,10 @@ fn a_cluster_without_a_proxy_gets_one_and_manifests_are_adopted() {
         let bare = world.snapshot();
         let server = world.cluster.servers()[0].url();
         // With nothing to go back to, a proxy that works is better than none.
-        world.machine("n2", |machine| machine.fatal_image = Some(V2));
+        world.machine("n2", |machine| machine.crashing_image = Some(V2));
         world.install(V2, &[]).expect(1, &["the pods that work stay"]);
         world.await_daemons(&[V2, "?"]);
-        world.machine("n2", |machine| machine.fatal_image = None);
+        world.machine("n2", |machine| machine.crashing_image = None);
         world.take_histories();
         world.install(V1, &[]).expect(0, &[&format!("API servers: {server}."), "2/2"]);
         world.uninstall(&[]).expect(0, &["no Service will work there: n1 and n2"]);
@@ -211,7 +213,7 @@ fn a_roll_out_begun_with_manifests_is_finished_a_node_at_a_time() {
         world.take_histories();
 
         world.install(V1, &[]).expect(1, &["would leave 2 nodes"]);
-        world.machine("n2", |machine| machine.fatal_image = Some(V2));
+        world.machine("n2", |machine| machine.crashing_image = Some(V2));
         world.install(V2, &["--all-nodes"]).expect(1, &["rolled back"]);
         world.await_daemons(&[V1, KUBE_PROXY, KUBE_PROXY]);
         assert_eq!(world.take_histories()[2], ["check"]);
@@ -249,8 +251,8 @@ impl World<'_> {
 
     /// `kubectl rollout undo` to one would empty every node.
     #[track_caller]
-    fn assert_no_gated_revision(&self) {
-        testbed::eventually_eq("no revision is gated", false, || {
+    fn assert_no_handover_revision(&self) {
+        testbed::eventually_eq("no revision has the handover affinity", false, || {
             self.get("/apis/apps/v1/controllerrevisions").to_string().contains("handover")
         });
     }

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use manifests::{Component, Settings};
+use manifests::Settings;
+use model::Component;
 use serde_json::{Value, json};
 
 use crate::{CHART, HEADER, IMAGE, Outcome, SERVER, manifests};
@@ -127,16 +128,18 @@ fn the_values_that_have_no_flag_match_the_library() {
     let settings = Settings {
         api_servers: vec![SERVER.to_owned()],
         config: Some(format!("{HEADER}mode: nftables\n")),
-        affinity: json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": []}}}),
+        affinity: crate::typed(
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": []}}}),
+        ),
         pod_labels: [("team", "net"), ("app.kubernetes.io/name", "other")]
             .map(|(a, b)| (a.into(), b.into()))
             .into(),
         pod_annotations: [("note".into(), "{{ a }}: 'b'\n---\n".into())].into(),
-        resources: json!({"limits": {"memory": "1Gi"}}),
-        env_from: vec![json!({"secretRef": {"name": "a"}})],
+        resources: crate::typed(json!({"limits": {"memory": "1Gi"}})),
+        env_from: vec![crate::typed(json!({"secretRef": {"name": "a"}}))],
         // Where the values mount the lock already, ours must not clash with it.
-        volumes: vec![json!({"name": "a", "hostPath": {"path": "/run/xtables.lock"}})],
-        volume_mounts: vec![json!({"name": "a", "mountPath": "/run/xtables.lock"})],
+        volumes: vec![crate::typed(json!({"name": "a", "hostPath": {"path": "/run/xtables.lock"}}))],
+        volume_mounts: vec![crate::typed(json!({"name": "a", "mountPath": "/run/xtables.lock"}))],
         ..Settings::new(Component::Proxy, IMAGE)
     };
     let values = json!({
@@ -149,7 +152,7 @@ fn the_values_that_have_no_flag_match_the_library() {
         "volumes": settings.volumes,
         "volumeMounts": settings.volume_mounts,
     });
-    assert_same(&values, settings.objects().unwrap());
+    assert_same(&values, crate::objects_of(&settings));
 }
 
 #[test]
@@ -182,8 +185,9 @@ fn it_passes_lint_and_has_the_binarys_version() {
     for values in [json!({}), json!({"component": "iam", "startupTaint": "a"})] {
         helm("lint", "kube-system", &values).success();
     }
-    let chart = yaml::read(format!("{CHART}/Chart.yaml").as_ref()).unwrap().remove(0);
+    let chart: Vec<Value> =
+        yaml::documents(&std::fs::read(format!("{CHART}/Chart.yaml")).unwrap(), "chart").unwrap();
     for key in ["version", "appVersion"] {
-        assert_eq!(chart.get(key).unwrap().as_str(), Some(env!("CARGO_PKG_VERSION")));
+        assert_eq!(chart[0][key].as_str(), Some(env!("CARGO_PKG_VERSION")));
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use manifests::{Component, Right, STARTUP_TAINT_RIGHT};
+use model::{Component, Permission, STARTUP_TAINT_PERMISSION};
 use serde_json::{Value, json};
 use testbed::{Cluster, eventually, eventually_eq, scratch_file};
 
@@ -25,7 +25,7 @@ fn a_cluster_takes_every_manifest_and_grants_no_more_than_is_needed() {
         );
         the_chart_installs_and_leaves(&cluster);
         every_style_applies_without_a_warning(&cluster);
-        each_account_has_its_rights_and_no_others(&cluster);
+        each_account_has_its_permissions_and_no_others(&cluster);
         the_agent_may_only_lift_its_own_nodes_taint(&cluster);
         the_static_pods_instructions_issue_a_working_identity(&cluster);
     });
@@ -87,38 +87,38 @@ fn every_style_applies_without_a_warning(cluster: &Cluster) {
     }
 }
 
-fn may(cluster: &Cluster, user: &str, right: &Right) -> Vec<bool> {
+fn may(cluster: &Cluster, user: &str, permission: &Permission) -> Vec<bool> {
     let ask = |verb| {
-        let attributes =
-            json!({"group": right.group, "resource": right.resource, "name": right.name, "verb": verb});
+        let attributes = json!({"group": permission.group, "resource": permission.resource, "name": permission.name, "verb": verb});
         let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
         post(cluster, "/apis/authorization.k8s.io/v1/subjectaccessreviews", &review)["status"]["allowed"]
             == true
     };
-    right.verbs.iter().map(ask).collect()
+    permission.verbs.iter().map(ask).collect()
 }
 
 fn account(component: Component) -> String {
     format!("system:serviceaccount:kube-system:{}", component.object_name())
 }
 
-fn each_account_has_its_rights_and_no_others(cluster: &Cluster) {
-    let core = |resource, verbs| Right { resource, verbs, ..STARTUP_TAINT_RIGHT };
+fn each_account_has_its_permissions_and_no_others(cluster: &Cluster) {
+    let core = |resource, verbs| Permission { resource, verbs, ..STARTUP_TAINT_PERMISSION };
     let (proxy, iam) = (Component::Proxy, Component::Iam);
     for (user, component, foreign) in [
         (account(proxy), proxy, core("pods", &["list"])),
         ("system:kube-proxy".to_owned(), proxy, core("pods", &["list"])),
         (account(iam), iam, core("nodes", &["list"])),
     ] {
-        for right in component.rights() {
-            eventually_eq(&format!("{user} has {right:?}"), false, || {
-                may(cluster, &user, right).contains(&false)
+        for permission in component.permissions() {
+            eventually_eq(&format!("{user} has {permission:?}"), false, || {
+                may(cluster, &user, permission).contains(&false)
             });
         }
         let writes = &["create", "update", "patch", "delete"];
-        for right in [foreign, core("nodes", writes), core("pods", writes), core("secrets", &["get", "list"])]
+        for permission in
+            [foreign, core("nodes", writes), core("pods", writes), core("secrets", &["get", "list"])]
         {
-            assert!(!may(cluster, &user, &right).contains(&true), "{user} has {right:?}");
+            assert!(!may(cluster, &user, &permission).contains(&true), "{user} has {permission:?}");
         }
     }
 }

@@ -45,8 +45,7 @@ impl Outcome {
 
     #[track_caller]
     fn objects(self) -> Vec<Value> {
-        let documents = yaml::parse(self.success().as_bytes(), "output").unwrap();
-        documents.iter().map(|document| document.deserialize().unwrap()).collect()
+        yaml::documents(self.success().as_bytes(), "output").unwrap()
     }
 
     #[track_caller]
@@ -85,4 +84,14 @@ fn pod(objects: &[Value]) -> &Value {
 
 fn container(objects: &[Value]) -> &Value {
     &pod(objects)["spec"]["containers"][0]
+}
+
+/// The objects that the library makes.
+fn objects_of(settings: &manifests::Settings) -> Vec<Value> {
+    settings.objects().unwrap().iter().map(|object| object.json().clone()).collect()
+}
+
+/// A part of a pod, as the type that the settings want.
+fn typed<T: serde::de::DeserializeOwned>(json: Value) -> T {
+    serde_json::from_value(json).unwrap()
 }

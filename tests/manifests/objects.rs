@@ -1,6 +1,7 @@
 //! What the objects say.
 
-use manifests::{Component, Settings};
+use manifests::Settings;
+use model::Component;
 use serde_json::json;
 
 use crate::{IMAGE, SERVER, container, manifests, objects, of_kind, pod};
@@ -145,10 +146,12 @@ fn only_the_agents_init_container_has_the_nodes_etc() {
 #[test]
 fn a_flag_from_a_secret_is_passed_on_unless_the_probes_depend_on_it() {
     let mut settings = Settings::new(Component::Iam, IMAGE);
-    settings.env.push(json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": "a", "key": "a"}}}));
+    settings
+        .env
+        .push(crate::typed(json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": "a", "key": "a"}}})));
     settings.arguments =
         ["--base-role-arn", "$(A)", "--host-ip=$(A)", "--app-port=8282"].map(Into::into).into();
-    let all = settings.objects().unwrap();
+    let all = crate::objects_of(&settings);
     assert_eq!(container(&all)["args"].as_array().unwrap()[4..], settings.arguments);
     assert_eq!(container(&all)["readinessProbe"]["httpGet"]["port"], 8282);
     settings.arguments.push("--app-port=$(A)".into());
@@ -158,8 +161,10 @@ fn a_flag_from_a_secret_is_passed_on_unless_the_probes_depend_on_it() {
 #[test]
 fn volumes_that_clash_with_ours_or_are_missing_are_named() {
     let mut settings = Settings::new(Component::Iam, IMAGE);
-    settings.volumes.push(json!({"name": "nodegate-state", "emptyDir": {}}));
-    settings.volume_mounts.push(json!({"name": "absent", "mountPath": "/var/lib/nodegate/iam/"}));
+    settings.volumes.push(crate::typed(json!({"name": "nodegate-state", "emptyDir": {}})));
+    settings
+        .volume_mounts
+        .push(crate::typed(json!({"name": "absent", "mountPath": "/var/lib/nodegate/iam/"})));
     let problems = settings.objects().unwrap_err().0;
     assert_eq!(problems.len(), 3);
     for (problem, cause) in

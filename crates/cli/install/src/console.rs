@@ -1,29 +1,25 @@
-//! Talks to the operator. Any thread may, and a closed output never stops a rollout.
+//! Output and questions for the operator. Any thread may write.
 
 use std::fmt::Display;
 use std::io::{BufRead, Read, Write};
 
-use ops::terminal::{Page, Style, printable};
+use terminal::{Page, Style, printable};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-pub fn write(draw: impl FnOnce(&mut Page<'_>)) {
-    let mut output = std::io::stdout().lock();
-    let mut page = Page::for_terminal(&mut output);
+pub fn write(draw: impl FnOnce(&mut Page)) {
+    let mut page = Page::default();
     draw(&mut page);
-    let _ = page.finish();
+    // A closed output must not stop a rollout half-way.
+    let _ = page.print();
 }
 
-pub fn say(indent: usize, style: Style, text: impl Display) {
-    write(|page| page.styled(indent, style, text));
+pub fn say(style: Style, text: impl Display) {
+    write(|page| page.styled(0, style, text));
 }
 
 pub fn warn(text: impl Display) {
     write(|page| page.labelled_lines(2, Style::Warning, "warning:", text));
-}
-
-pub fn blank() {
-    write(|page| page.blank());
 }
 
 pub fn confirm(question: &str) -> Result<()> {
@@ -34,11 +30,11 @@ pub fn confirm(question: &str) -> Result<()> {
     match answer.trim().to_lowercase().as_str() {
         "y" | "yes" => Ok(()),
         _ if answer.is_empty() => {
-            blank();
-            Err(Error::Stopped(
-                "there was no answer, so nothing was changed; pass --yes to go on unasked".into(),
+            write(Page::blank);
+            Err(Error::stopped(
+                "there was no answer, so nothing was changed; pass --yes to go on without asking",
             ))
         }
-        _ => Err(Error::Stopped("the answer was not yes, so nothing was changed".into())),
+        _ => Err(Error::stopped("the answer was not yes, so nothing was changed")),
     }
 }

@@ -1,87 +1,87 @@
 //! Moves a cluster to nodegate, between its releases, and back.
 //!
-//! All three are one job: `plan` reads the cluster and settles on a goal, and `rollout` brings one node after
-//! another to it. A rollback is the same with the earlier goal. All progress is kept in the cluster, in the
-//! `record` and in a label on each node, so a run that is killed loses nothing.
+//! All three take the same steps:
+//!
+//! 1. `snapshot` reads the cluster.
+//! 2. `plan` works out a goal from the snapshot, with no I/O.
+//! 3. `preview` has the server dry-run the plan, and shows it.
+//! 4. `rollout` brings one node after another to the goal. A rollback is a rollout to the earlier goal.
+//!
+//! All progress is kept in the cluster, in the `record` and in a label on each node. A run that is killed can be resumed.
 
 mod console;
 mod daemon_set;
-mod gate;
+mod error;
+mod handover;
 mod kubeadm;
 mod nodes;
 mod objects;
 mod options;
 mod plan;
+mod pods;
+mod preview;
 mod record;
+mod record_store;
 mod rollout;
+mod snapshot;
 
-use ops::Api;
-use ops::terminal::Style;
+use model::roles::RoleUse;
+use model::{Api, Component, Query, Source};
+use terminal::Style;
 
 use console::say;
-use options::Pace;
+pub use error::Error;
+use error::Result;
+use options::RolloutOptions;
 pub use options::{InstallOptions, UninstallOptions};
 use plan::Plan;
-
-/// Why a command did not do all that it was asked. Each message names the cause and the mend.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// A request failed.
-    #[error(transparent)]
-    Api(#[from] ops::ApiError),
-    /// Going on would do harm, or is not possible.
-    #[error("{0}")]
-    Stopped(String),
-    /// A daemon did not come up on a node.
-    #[error("{0}")]
-    Failed(String),
-    /// Another run has changed the record.
-    #[error("another install or uninstall has started since this one, and carries on in its place")]
-    Superseded,
-}
-
-impl From<manifests::Error> for Error {
-    fn from(error: manifests::Error) -> Self {
-        Self::Stopped(error.to_string())
-    }
-}
-
-type Result<T, E = Error> = std::result::Result<T, E>;
+use preview::Preview;
+use snapshot::Snapshot;
 
 /// Takes over from kube-proxy or kube2iam, or upgrades.
 pub fn install(options: &InstallOptions) -> Result<()> {
-    let api = connect(&options.pace)?;
-    carry_out(&api, plan::install(&api, options)?, &options.pace)
+    let config = options.config.as_deref().map(yaml::read_text).transpose()?;
+    let (api, snapshots) = read_cluster(options.choices.component, &options.rollout)?;
+    let mut plans = plan::install(snapshots, options, config.as_deref())?;
+    for plan in &mut plans {
+        // Listing every pod is slow, so it is left out of the snapshot and done only when the rules change.
+        if let Some(change) = plan.role_change.take() {
+            plan.keep_roles(&change, &api.list(&Query::all())?, &RoleUse::list(&api, &change.after)?);
+        }
+    }
+    carry_out(&api, plans, &options.rollout)
 }
 
 /// Restores what [`install`] replaced.
 pub fn uninstall(options: &UninstallOptions) -> Result<()> {
-    let api = connect(&options.pace)?;
-    carry_out(&api, plan::uninstall(&api, options)?, &options.pace)
+    let (api, snapshots) = read_cluster(options.component, &options.rollout)?;
+    carry_out(&api, plan::uninstall(&snapshots, options)?, &options.rollout)
 }
 
-fn connect(pace: &Pace) -> Result<Api> {
-    let api = pace.access.connect()?;
-    say(0, Style::Strong, format_args!("Cluster: {}, Kubernetes {}", api.description(), api.version()));
-    Ok(api)
+fn read_cluster(only: Option<Component>, options: &RolloutOptions) -> Result<(Api, Vec<Snapshot>)> {
+    let api = options.access.connect()?;
+    say(Style::Strong, format_args!("Cluster: {}, Kubernetes {}", api.description(), api.version()));
+    let source = Source::Cluster(api.clone());
+    let components = Component::ALL.into_iter().filter(|it| only.is_none_or(|only| only == *it));
+    let snapshots = components.map(|it| Snapshot::read(&source, api.version(), it)).collect::<Result<_>>()?;
+    Ok((api, snapshots))
 }
 
-fn carry_out(api: &Api, mut plans: Vec<Plan>, pace: &Pace) -> Result<()> {
-    plans.iter().for_each(|plan| plan.show(pace.dry_run));
-    plans.retain(Plan::has_work);
-    console::blank();
-    plans.iter_mut().find_map(|plan| plan.obstacle.take()).map_or(Ok(()), Err)?;
-    if plans.is_empty() || pace.dry_run {
-        say(
-            0,
-            Style::Plain,
-            if plans.is_empty() { "Nothing to do." } else { "Dry run: nothing was changed." },
-        );
+fn carry_out(api: &Api, plans: Vec<Plan>, options: &RolloutOptions) -> Result<()> {
+    let previews =
+        plans.into_iter().map(|plan| Preview::new(api, plan, options)).collect::<Result<Vec<_>>>()?;
+    previews.iter().for_each(|preview| console::write(|page| preview.show(page, options.dry_run)));
+    let mut plans: Vec<_> =
+        previews.into_iter().filter(Preview::has_work).map(|preview| preview.plan).collect();
+    console::write(|page| page.blank());
+    plans.iter_mut().find_map(|plan| plan.blocker.take()).map_or(Ok(()), Err)?;
+    if plans.is_empty() || options.dry_run {
+        say(Style::Plain, if plans.is_empty() { "Nothing to do." } else { "Dry run: nothing was changed." });
         return Ok(());
     }
-    plan::check_rights(api, &plans)?;
-    if !pace.yes {
+    preview::check_permissions(api, &plans)?;
+    if !options.yes {
         console::confirm(&format!("Change the cluster at {}?", api.server()))?;
     }
-    rollout::run(api, plans, pace)
+    rollout::run(api, plans, options)
 }

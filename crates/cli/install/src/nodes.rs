@@ -1,121 +1,100 @@
-//! Which side serves each node, and which should.
+//! Which side serves each node, and which side should.
 
 use std::collections::BTreeMap;
 
-use manifests::Component;
-use ops::json::items;
-use ops::placement::{self, obstacles};
-use ops::{Api, segment};
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1 as core;
+use model::{Component, Query, Source, Workload, placement};
 
-use crate::daemon_set::{self, Pod, Revisions};
-use crate::gate::{Place, Side};
+use crate::daemon_set;
+use crate::error::Result;
+use crate::handover::{NodeState, Side};
+use crate::options::RolloutOptions;
+use crate::pods::{self, Pod, Revisions};
 use crate::record::{Goal, Record};
-use crate::{Result, objects};
 
-/// One node, as far as one daemon is concerned.
+/// One node, with the pods of one component on it.
 #[derive(Clone, Debug)]
 pub struct Node {
-    pub facts: placement::Node,
-    /// Whether its kubelet reports. It need not be ready: without a proxy, its network plugin may not be.
-    pub is_reachable: bool,
-    /// What its label says.
-    pub label: Option<Place>,
-    pub our_pod: Option<Pod>,
-    pub has_predecessors_pod: bool,
+    pub info: placement::Node,
+    /// The value of its handover label.
+    pub label: Option<NodeState>,
+    pub nodegate_pod: Option<Pod>,
+    pub has_predecessor_pod: bool,
 }
 
-/// The nodes that run Linux, by name.
-pub fn list(api: &Api, component: Component, record: &Record) -> Result<Vec<Node>> {
-    let by_node = |daemon_set: &Value| -> Result<BTreeMap<_, _>> {
-        let pods = daemon_set::pods(api, daemon_set, None)?.into_iter().filter(|pod| !pod.is_leaving);
+/// The nodes that run Linux. nodegate's pods are looked for in `namespace`, or in all if that is empty.
+pub fn list(
+    source: &Source,
+    component: Component,
+    namespace: &str,
+    predecessor: Option<&Workload>,
+) -> Result<Vec<Node>> {
+    let by_node = |daemon_set: &Workload| -> Result<BTreeMap<_, _>> {
+        let pods = pods::list(source, daemon_set, None)?.into_iter().filter(|pod| !pod.is_terminating);
         Ok(pods.map(|pod| (pod.node.clone(), pod)).collect())
     };
-    let mut ours = by_node(&our_daemon_set(component, &record.namespace))?;
-    let theirs = record.replaced.as_ref().map(|it| by_node(&it.daemon_set)).transpose()?.unwrap_or_default();
-    let mut nodes = Vec::new();
-    api.list_each("/api/v1/nodes", |node| {
-        let facts = placement::Node::from_object(&node);
-        if !facts.is_foreign() {
-            nodes.push(Node {
-                is_reachable: is_reachable(&node),
-                label: facts.labels.get(component.handover_label()).and_then(|value| Place::parse(value)),
-                our_pod: ours.remove(&facts.name),
-                has_predecessors_pod: theirs.contains_key(&facts.name),
-                facts,
-            });
-        }
-    })?;
-    Ok(nodes)
-}
-
-/// Enough of our DaemonSet to find it and its pods.
-pub fn our_daemon_set(component: Component, namespace: &str) -> Value {
-    let mut daemon_set = objects::reference("apps/v1", "DaemonSet", namespace, component.object_name());
-    daemon_set["spec"] = json!({"selector": {"matchLabels": component.labels()}});
-    daemon_set
-}
-
-pub fn is_reachable(node: &Value) -> bool {
-    let reports = |it: &Value| it["type"] == "Ready" && it["status"] != "Unknown";
-    items(&node["status"]["conditions"]).iter().any(reports)
-}
-
-pub fn path(name: &str) -> String {
-    format!("/api/v1/nodes/{}", segment(name))
-}
-
-pub fn set_label(api: &Api, component: Component, name: &str, place: Option<Place>) -> Result<()> {
-    let patch = json!({"metadata": {"labels": {component.handover_label(): place.map(Place::value)}}});
-    Ok(api.merge(&path(name), &patch).map(drop)?)
+    let mut nodegate_pods = by_node(&daemon_set::nodegate(component, namespace))?;
+    let predecessor_pods = predecessor.map(by_node).transpose()?.unwrap_or_default();
+    Ok(source.filter_map(&Query::<core::Node>::all().read_as(), |info: placement::Node| {
+        info.is_linux().then(|| Node {
+            label: info.labels.get(component.handover_label()).and_then(|value| NodeState::parse(value)),
+            nodegate_pod: nodegate_pods.remove(&info.name),
+            has_predecessor_pod: predecessor_pods.contains_key(&info.name),
+            info,
+        })
+    })?)
 }
 
 impl Node {
     pub fn name(&self) -> &str {
-        &self.facts.name
+        &self.info.name
     }
 
-    pub fn is_worker(&self) -> bool {
-        !["control-plane", "master"]
-            .iter()
-            .any(|role| self.facts.labels.contains_key(&format!("node-role.kubernetes.io/{role}")))
+    pub fn has_ready_nodegate_pod(&self) -> bool {
+        self.nodegate_pod.as_ref().is_some_and(|pod| pod.is_ready)
     }
 
-    pub fn is_served_by_us(&self) -> bool {
-        self.our_pod.as_ref().is_some_and(|pod| pod.is_ready)
+    /// Whether a rollout updates the node and waits for it. Other nodes change unchecked when the rollout ends.
+    pub fn is_included(&self, options: &RolloutOptions) -> bool {
+        self.info.is_reachable && !options.skipped_nodes.iter().any(|name| name == self.name())
     }
 
-    /// Whether an ungated DaemonSet starts a pod here.
-    pub fn admits(&self, daemon_set: &Value) -> bool {
-        obstacles(&daemon_set["spec"]["template"]["spec"], &self.facts).is_empty()
+    /// Nodes are updated in the order of this key: the chosen canary, then ready nodes, and workers before others.
+    pub fn sort_key(&self, options: &RolloutOptions) -> [bool; 3] {
+        let has_role = |role| self.info.labels.contains_key(&format!("node-role.kubernetes.io/{role}"));
+        [
+            options.canary.as_deref() != Some(self.name()),
+            !self.info.is_ready,
+            has_role("control-plane") || has_role("master"),
+        ]
     }
 
-    pub fn place(&self, record: &Record) -> Place {
+    pub fn state(&self, record: &Record) -> NodeState {
         match record.incumbent {
-            Some(incumbent) => self.label.unwrap_or(Place::Settled(incumbent)),
-            None => Place::Settled(Side::Nodegate),
+            Some(incumbent) => self.label.unwrap_or(NodeState::On(incumbent)),
+            None => NodeState::On(Side::Nodegate),
         }
     }
 
-    /// The side that is to serve it.
+    /// The side that is to serve the node.
     pub fn target(&self, goal: &Goal) -> Side {
-        let is_in_stage = goal.stage().is_none_or(|stage| obstacles(stage, &self.facts).is_empty());
-        let is_ours = is_in_stage && goal.daemon_set().is_some_and(|ours| self.admits(ours));
-        if is_ours { Side::Nodegate } else { Side::Predecessor }
+        let is_in_stage = goal.stage().is_none_or(|stage| stage.includes(&self.info));
+        let is_nodegates = is_in_stage && goal.daemon_set().is_some_and(|it| it.runs_on(&self.info));
+        if is_nodegates { Side::Nodegate } else { Side::Predecessor }
     }
 
-    /// Whether anything is left to do here. `revisions` are ours, unless all our pods are to be replaced.
-    pub fn needs_visit(&self, goal: &Goal, record: &Record, revisions: Option<&Revisions>) -> bool {
+    /// Whether the node has yet to reach `goal`. Without `revisions`, every pod of nodegate's counts as out of date.
+    pub fn needs_update(&self, goal: &Goal, record: &Record, revisions: Option<&Revisions>) -> bool {
         match self.target(goal) {
             Side::Nodegate => {
-                let is_well = |pod: &Pod| pod.is_ready && revisions.is_some_and(|it| it.is_current(pod));
-                self.place(record) != Place::Settled(Side::Nodegate)
-                    || self.has_predecessors_pod
-                    || !self.our_pod.as_ref().is_some_and(is_well)
+                let is_good = |pod: &Pod| pod.is_ready && revisions.is_some_and(|it| it.is_up_to_date(pod));
+                self.state(record) != NodeState::On(Side::Nodegate)
+                    || self.has_predecessor_pod
+                    || !self.nodegate_pod.as_ref().is_some_and(is_good)
             }
-            // Without a handover, this is a node that nodegate does not run on.
+            // Without a handover, this is simply a node that nodegate does not run on.
             Side::Predecessor => {
-                record.incumbent.is_some() && self.place(record) != Place::Settled(Side::Predecessor)
+                record.incumbent.is_some() && self.state(record) != NodeState::On(Side::Predecessor)
             }
         }
     }

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use manifests::Component;
-
-use crate::nodes::Node;
+use model::Component;
 
 /// What `nodegate install` takes.
 #[derive(Debug, clap::Args)]
@@ -25,7 +23,7 @@ pub struct InstallOptions {
     #[arg(long)]
     pub(crate) owner_disabled: bool,
     #[command(flatten)]
-    pub(crate) pace: Pace,
+    pub(crate) rollout: RolloutOptions,
     /// Flags for the daemon, in place of any of the same name that are in use
     #[arg(last = true, value_name = "DAEMON FLAGS", help_heading = None)]
     pub(crate) arguments: Vec<String>,
@@ -41,13 +39,13 @@ pub struct UninstallOptions {
     #[arg(long)]
     pub(crate) keep_rules: bool,
     #[command(flatten)]
-    pub(crate) pace: Pace,
+    pub(crate) rollout: RolloutOptions,
 }
 
-/// How either goes about it.
+/// The flags of both commands.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Rollout")]
-pub struct Pace {
+pub struct RolloutOptions {
     /// Show the plan and the server's diff, and change nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -58,34 +56,24 @@ pub struct Pace {
     #[arg(long, value_name = "NODE")]
     pub canary: Option<String>,
     /// For how long its pod must stay ready before the rest follow
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = ops::parse_time_limit)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = model::parse_timeout)]
     pub canary_wait: Duration,
     /// How many nodes to change at a time [default: a tenth of them, up to 50]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=200))]
     pub parallel: Option<u16>,
     /// How long each step on a node may take
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = ops::parse_time_limit)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = model::parse_timeout)]
     pub timeout: Duration,
-    /// A sick node, which then changes last, unchecked and unwatched; may be repeated
+    /// A broken node, which then changes last and is not checked or waited for; may be repeated
     #[arg(long = "skip-node", value_name = "NODE", value_delimiter = ',')]
     pub skipped_nodes: Vec<String>,
     #[command(flatten)]
-    pub access: ops::Access,
+    pub access: model::Access,
 }
 
-impl Pace {
+impl RolloutOptions {
     /// How many of `total` nodes may change at once.
-    pub fn width(&self, total: usize) -> usize {
+    pub fn parallelism(&self, total: usize) -> usize {
         self.parallel.map_or((total / 10).clamp(1, 50), usize::from)
-    }
-
-    /// Whether a node gets a turn.
-    pub fn visits(&self, node: &Node) -> bool {
-        node.is_reachable && !self.skipped_nodes.iter().any(|name| name == node.name())
-    }
-
-    /// The lowest goes first.
-    pub fn rank(&self, node: &Node) -> [bool; 3] {
-        [self.canary.as_deref() != Some(node.name()), !node.facts.is_ready, !node.is_worker()]
     }
 }

@@ -1,73 +1,136 @@
-//! What was replaced, and how far the change has come. One ConfigMap for each daemon.
+//! The install record: what was replaced, and how far the change has come.
+//!
+//! The JSON of these types is format 1, which every later release must read.
 
-use manifests::Component;
-use ops::Api;
-use ops::json::text;
+use k8s_openapi::api::core::v1::{PodSpec, Toleration};
+use model::{Lossless, Object, ObjectRef, StringMap, placement};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::gate::Side;
-use crate::{Error, Result, kubeadm, objects};
+use crate::daemon_set::DaemonSet;
+use crate::handover::Side;
+use crate::kubeadm;
+use crate::objects::Common;
 
-const FORMAT: u32 = 1;
-const KEY: &str = "record.json";
-/// The API server's limit on a ConfigMap.
-const LARGEST: usize = 1 << 20;
+const FORMAT: u64 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    /// That of our own objects.
+    /// The namespace of nodegate's objects.
     pub namespace: String,
-    /// The spec of our pods, whose image also runs errands on nodes.
-    pub pod: Value,
+    /// The spec of nodegate's pods. Helper pods are made from it, also while the DaemonSet is being removed.
+    pub pod: Lossless<PodSpec>,
     pub replaced: Option<Backup>,
-    /// What was done to keep kubeadm from bringing it back.
+    /// What was done to keep kubeadm from bringing kube-proxy back.
     pub kubeadm: Option<kubeadm::Change>,
-    /// References to our objects, of this release or of one that is being left.
-    pub created: Vec<Value>,
-    /// The `nodeSelector` and `tolerations` of the nodes that are to be ours, while the rest are not.
-    pub stage: Option<Value>,
-    /// Present while both DaemonSets are gated: who serves a node without a label.
+    /// nodegate's objects, of this release and of one that is being replaced.
+    pub created: Vec<ObjectRef>,
+    /// Present while only some nodes are meant to run nodegate.
+    pub stage: Option<Stage>,
+    /// Present during a handover: the side that serves a node without a label.
     pub incumbent: Option<Side>,
-    /// Present while a run is unfinished: what to go back to if it fails.
+    /// Present while a run is unfinished: what to roll back to if it fails.
     pub fallback: Option<Goal>,
 }
 
+/// Why a record cannot be used. Displays as a predicate of its ConfigMap.
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("has format {0}, not {FORMAT}; use the release that wrote it")]
+    OtherFormat(u64),
+    #[error("is damaged ({0}); restore it, or delete it and with it the backup of what was replaced")]
+    Damaged(#[from] serde_json::Error),
+}
+
 impl Record {
-    pub fn note_goal(&mut self, goal: &Goal) {
-        for reference in goal.objects().iter().map(objects::reference_to) {
-            if !self.created.contains(&reference) {
-                self.created.push(reference);
+    pub fn from_json(text: &str) -> Result<Self, RecordError> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            format: u64,
+            #[serde(default)]
+            record: Value,
+        }
+        let Envelope { format, record } = serde_json::from_str(text)?;
+        if format != FORMAT {
+            return Err(RecordError::OtherFormat(format));
+        }
+        let record: Self = serde_json::from_value(record)?;
+        let mut daemon_sets =
+            record.predecessor().into_iter().chain(record.fallback.as_ref().and_then(Goal::daemon_set));
+        if !daemon_sets.all(DaemonSet::is_complete) {
+            return Err(RecordError::Damaged(serde::de::Error::custom("a DaemonSet in it is incomplete")));
+        }
+        Ok(record)
+    }
+
+    /// `run` identifies the writer.
+    pub fn to_json(&self, run: &str) -> String {
+        json!({"format": FORMAT, "run": run, "record": self}).to_string()
+    }
+
+    /// The predecessor's DaemonSet, from the backup.
+    pub fn predecessor(&self) -> Option<&DaemonSet> {
+        self.replaced.as_ref().map(|backup| &backup.daemon_set)
+    }
+
+    /// Adds what must be known of `goal` if the run is killed.
+    pub fn set_goal(&mut self, goal: &Goal) {
+        for reference in goal.references() {
+            if !self.created.contains(reference) {
+                self.created.push(reference.clone());
             }
         }
         if let Some(daemon_set) = goal.daemon_set() {
-            self.pod = daemon_set["spec"]["template"]["spec"].clone();
+            self.pod = daemon_set.workload().pod_spec.clone().into();
         }
         self.stage = goal.stage().cloned();
     }
 }
 
-/// The predecessor, as its author wrote it.
+/// The predecessor as it was before the handover.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Backup {
-    pub daemon_set: Value,
-    /// Its ConfigMaps, its ServiceAccount, and the roles bound to that. Never a Secret.
-    pub companions: Vec<Value>,
+    pub daemon_set: DaemonSet,
+    /// Its ConfigMaps, its ServiceAccount, and the roles bound to that. A Secret is never backed up.
+    pub companions: Vec<Object>,
 }
 
 impl Backup {
-    /// Its objects in the order to create them, without owners: one that is gone would have them collected.
-    pub fn objects(&self) -> impl Iterator<Item = Value> {
-        self.companions.iter().chain([&self.daemon_set]).cloned().map(|mut object| {
-            objects::remove(&mut object, &["metadata", "ownerReferences"]);
+    /// Its objects, in the order to create them. Owner references are left out, because the garbage collector would
+    /// delete an object whose owner is gone.
+    pub fn objects(&self) -> impl Iterator<Item = Object> {
+        self.companions.iter().cloned().chain([self.daemon_set.object.erase()]).map(|mut object| {
+            object.edit_as(|it: &mut Common| it.metadata.owner_references = None);
             object
         })
     }
+}
 
-    pub fn companion(&self, reference: &Value) -> Option<&Value> {
-        self.companions.iter().find(|it| objects::path(it) == objects::path(reference))
+/// The nodes that run nodegate during a staged install.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Stage {
+    node_selector: StringMap,
+    tolerations: Vec<Toleration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_network: Option<bool>,
+}
+
+impl Stage {
+    /// The nodes that have these labels and whose taints are tolerated. With no toleration, every taint is.
+    pub fn new(node_selector: StringMap, mut tolerations: Vec<Toleration>) -> Self {
+        if tolerations.is_empty() {
+            tolerations.push(manifests::tolerate_all());
+        }
+        Self { node_selector, tolerations, host_network: Some(true) }
+    }
+
+    pub fn includes(&self, node: &placement::Node) -> bool {
+        let Self { node_selector, tolerations, host_network } = self.clone();
+        let (node_selector, tolerations) = (Some(node_selector), Some(tolerations));
+        placement::runs_on(&PodSpec { node_selector, tolerations, host_network, ..PodSpec::default() }, node)
     }
 }
 
@@ -75,123 +138,55 @@ impl Backup {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", tag = "side")]
 pub enum Goal {
-    Nodegate {
-        /// In the order to apply them, the DaemonSet last.
-        objects: Vec<Value>,
-        stage: Option<Value>,
-    },
+    Nodegate { objects: Objects, stage: Option<Stage> },
     Predecessor,
 }
 
+/// nodegate's objects. In JSON they are one list, in the order to apply them, with the DaemonSet last.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Object>", into = "Vec<Object>")]
+pub struct Objects {
+    pub supporting: Vec<Object>,
+    pub daemon_set: Box<DaemonSet>,
+}
+
+impl TryFrom<Vec<Object>> for Objects {
+    type Error = &'static str;
+
+    fn try_from(mut supporting: Vec<Object>) -> Result<Self, Self::Error> {
+        let daemon_set =
+            supporting.pop().and_then(|it| it.cast()).ok_or("the last object is not a DaemonSet")?;
+        Ok(Self { supporting, daemon_set })
+    }
+}
+
+impl From<Objects> for Vec<Object> {
+    fn from(Objects { supporting, daemon_set }: Objects) -> Self {
+        supporting.into_iter().chain([daemon_set.object.erase()]).collect()
+    }
+}
+
 impl Goal {
-    pub fn daemon_set(&self) -> Option<&Value> {
-        self.objects().last()
+    pub fn daemon_set(&self) -> Option<&DaemonSet> {
+        if let Self::Nodegate { objects, .. } = self { Some(&objects.daemon_set) } else { None }
     }
 
-    pub fn objects(&self) -> &[Value] {
-        if let Self::Nodegate { objects, .. } = self { objects } else { &[] }
+    /// The objects other than the DaemonSet.
+    pub fn supporting(&self) -> &[Object] {
+        if let Self::Nodegate { objects, .. } = self { &objects.supporting } else { &[] }
     }
 
-    pub fn includes(&self, reference: &Value) -> bool {
-        self.objects().iter().any(|it| objects::path(it) == objects::path(reference))
-    }
-
-    pub fn stage(&self) -> Option<&Value> {
+    pub fn stage(&self) -> Option<&Stage> {
         if let Self::Nodegate { stage, .. } = self { stage.as_ref() } else { None }
     }
-}
 
-/// The ConfigMap, as last read or written. Writing fails once another run has written it.
-#[derive(Clone, Debug)]
-pub struct Store {
-    component: Component,
-    /// Empty while there is no such ConfigMap.
-    resource_version: String,
-    /// Makes this run's first write a change, and tells its own writes from another's.
-    run: String,
-}
-
-impl Store {
-    pub fn load(api: &Api, component: Component) -> Result<(Self, Option<Record>)> {
-        let mut store =
-            Self { component, resource_version: String::new(), run: format!("{:08x}", fastrand::u32(..)) };
-        let Some(map) = api.get(&objects::path(&store.reference()))? else { return Ok((store, None)) };
-        text(&map["metadata"]["resourceVersion"]).clone_into(&mut store.resource_version);
-        let record = read(text(&map["data"][KEY]));
-        let record = record.map_err(|cause| Error::Stopped(format!("{} {cause}", objects::title(&map))))?;
-        Ok((store, Some(record)))
+    pub fn includes(&self, object: &ObjectRef) -> bool {
+        self.references().any(|it| it == object)
     }
 
-    pub fn reference(&self) -> Value {
-        let name = format!("{}-install", self.component.object_name());
-        objects::reference("v1", "ConfigMap", "kube-system", &name)
+    fn references(&self) -> impl Iterator<Item = &ObjectRef> {
+        self.supporting().iter().map(|it| &**it).chain(self.daemon_set().map(DaemonSet::reference))
     }
-
-    pub fn save(&mut self, api: &Api, record: &Record) -> Result<()> {
-        let content = json!({"format": FORMAT, "run": self.run, "record": record}).to_string();
-        if content.len() > LARGEST {
-            return Err(Error::Stopped(
-                "the backup would exceed a ConfigMap's 1 MiB; make the old daemon's ConfigMaps smaller"
-                    .into(),
-            ));
-        }
-        let mut map = self.reference();
-        map["data"] = json!({KEY: content});
-        let outcome = if self.resource_version.is_empty() {
-            api.create(&objects::collection(&map), &map)
-        } else {
-            map["metadata"]["resourceVersion"] = self.resource_version.as_str().into();
-            api.replace(&objects::path(&map), &map)
-        };
-        let saved = match outcome {
-            // A request that is made again after a broken connection conflicts with itself.
-            Err(error) if matches!(error.code(), Some(404 | 409)) => api
-                .get(&objects::path(&map))?
-                .filter(|live| live["data"] == map["data"])
-                .ok_or(Error::Superseded)?,
-            outcome => outcome?,
-        };
-        text(&saved["metadata"]["resourceVersion"]).clone_into(&mut self.resource_version);
-        Ok(())
-    }
-
-    /// Fails if another run has taken over.
-    pub fn check(&self, api: &Api) -> Result<()> {
-        let live = api.get(&objects::path(&self.reference()))?.unwrap_or_default();
-        let is_ours = text(&live["metadata"]["resourceVersion"]) == self.resource_version;
-        if is_ours { Ok(()) } else { Err(Error::Superseded) }
-    }
-
-    pub fn delete(&mut self, api: &Api) -> Result<()> {
-        self.check(api)?;
-        api.delete(&objects::path(&self.reference()))?;
-        self.resource_version.clear();
-        Ok(())
-    }
-}
-
-fn read(content: &str) -> Result<Record, String> {
-    let damaged = |cause: &dyn std::fmt::Display| {
-        format!("is damaged ({cause}); restore it, or delete it and with it the backup of what was replaced")
-    };
-    let mut whole: Value = serde_json::from_str(content).map_err(|error| damaged(&error))?;
-    match whole["format"].as_u64() {
-        Some(format) if format == u64::from(FORMAT) => {}
-        Some(format) => {
-            return Err(format!("has format {format}, not {FORMAT}; use the release that wrote it"));
-        }
-        None => return Err(damaged(&"it has no format")),
-    }
-    let record: Record = serde_json::from_value(whole["record"].take()).map_err(|error| damaged(&error))?;
-    // What is edited later must have the shape of a DaemonSet.
-    let backup = record.replaced.iter().map(|backup| &backup.daemon_set);
-    let fallback = record.fallback.iter().filter(|goal| **goal != Goal::Predecessor);
-    let is_whole = |it: &Value| {
-        it["spec"]["template"]["spec"]["containers"][0].is_object()
-            && it["spec"]["updateStrategy"].is_object()
-    };
-    let mut daemon_sets = backup.chain(fallback.map(|goal| goal.daemon_set().unwrap_or(&Value::Null)));
-    if daemon_sets.all(is_whole) { Ok(record) } else { Err(damaged(&"a DaemonSet in it is incomplete")) }
 }
 
 #[cfg(test)]
@@ -202,17 +197,22 @@ mod tests {
 
     #[test]
     fn format_1_opens_whole() {
-        let record = read(FORMAT_1).unwrap();
-        assert_eq!(json!(record), serde_json::from_str::<Value>(FORMAT_1).unwrap()["record"]);
+        let record = Record::from_json(FORMAT_1).unwrap();
+        let [written, original] = [&record.to_json("5e1f0c3a"), FORMAT_1].map(serde_json::from_str::<Value>);
+        assert_eq!(written.unwrap(), original.unwrap());
         assert_eq!(record.incumbent, Some(Side::Predecessor));
-        assert_eq!(objects::name(&record.replaced.unwrap().daemon_set), "kube-proxy");
+        assert_eq!(record.predecessor().unwrap().reference().name(), "kube-proxy");
     }
 
     #[test]
-    fn a_later_or_damaged_record_is_refused() {
-        assert!(read(r#"{"format": 2}"#).unwrap_err().contains("use the release that wrote it"));
+    fn a_later_format_is_refused() {
+        assert!(matches!(Record::from_json(r#"{"format": 2}"#), Err(RecordError::OtherFormat(2))));
+    }
+
+    #[test]
+    fn a_damaged_record_is_refused() {
         for content in ["", "[]", r#"{"format": 1}"#, &FORMAT_1[..200], &FORMAT_1.replace("template", "x")] {
-            assert!(read(content).unwrap_err().contains("is damaged"), "{content}");
+            assert!(matches!(Record::from_json(content), Err(RecordError::Damaged(_))), "{content}");
         }
     }
 }

@@ -1,8 +1,9 @@
 //! The flags that `manifests` and `install` share.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Toleration;
+use model::{Component, Lossless};
 
-use crate::{Component, Error, Settings, Style, quoted};
+use crate::{Error, Settings, Style, quoted};
 
 /// Where and how a daemon is to run. What is not given is `None` or empty.
 #[derive(Clone, Debug, clap::Args)]
@@ -37,8 +38,8 @@ pub struct Args {
     pub node_selector: Vec<(String, String)>,
     /// Tolerate this taint instead of every one; may be repeated
     #[arg(long = "toleration", value_name = "KEY[=VALUE][:EFFECT]", value_parser = toleration)]
-    pub tolerations: Vec<Value>,
-    /// Let the IAM agent lift this taint from its own node, once it is ready
+    pub tolerations: Vec<Lossless<Toleration>>,
+    /// Let the IAM agent remove this taint from its own node, once it is ready
     #[arg(long, value_name = "KEY")]
     pub startup_taint: Option<String>,
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role
@@ -95,16 +96,21 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// A taint as `kubectl taint` spells it. A part that is left out matches anything.
-fn toleration(text: &str) -> Result<Value, &'static str> {
+fn toleration(text: &str) -> Result<Lossless<Toleration>, &'static str> {
     let (taint, effect) = text.split_once(':').unwrap_or((text, ""));
-    let mut toleration = match taint.split_once('=') {
-        Some((key, value)) => json!({"key": key, "operator": "Equal", "value": value}),
-        None if !taint.is_empty() => json!({"key": taint, "operator": "Exists"}),
-        None if !effect.is_empty() => json!({"operator": "Exists"}),
-        None => return Err("name a key or an effect; without --toleration, every taint is tolerated"),
-    };
-    if !effect.is_empty() {
-        toleration["effect"] = effect.into();
+    if taint.is_empty() && effect.is_empty() {
+        return Err("name a key or an effect; without --toleration, every taint is tolerated");
     }
-    Ok(toleration)
+    let (key, value) =
+        taint.split_once('=').map_or((taint, None), |(key, value)| (key, Some(value.to_owned())));
+    let unless_empty = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    let operator = Some(if value.is_some() { "Equal" } else { "Exists" }.to_owned());
+    Ok(Toleration {
+        key: unless_empty(key),
+        operator,
+        value,
+        effect: unless_empty(effect),
+        ..Default::default()
+    }
+    .into())
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{EnvVar, PodSpec, Volume};
+use model::Component;
 
-use crate::{Component, Settings, Style, placement, quoted, syntax};
+use crate::{Settings, Style, placement, quoted, syntax};
 
 pub(crate) const PULL_POLICIES: [&str; 3] = ["Always", "IfNotPresent", "Never"];
 /// `kubectl apply` and a static pod both put the text in an annotation, and those may total 256 KiB.
-const LARGEST_CONFIG: usize = 128 << 10;
+const MAX_CONFIG_LEN: usize = 128 << 10;
 
 pub(crate) fn names(settings: &Settings, problems: &mut Vec<String>) {
     if let Some(fault) = syntax::image_fault(&settings.image) {
@@ -37,7 +38,7 @@ pub(crate) fn names(settings: &Settings, problems: &mut Vec<String>) {
         let form = format!("the taint's key alone: {}", syntax::LABEL_KEY);
         require(syntax::is_label_key, "--startup-taint", key, &form);
     }
-    for name in settings.env.iter().map(|variable| variable["name"].as_str().unwrap_or_default()) {
+    for name in settings.env.iter().map(|variable| &variable.name) {
         require(
             syntax::is_variable_name,
             "--env",
@@ -51,15 +52,12 @@ pub(crate) fn names(settings: &Settings, problems: &mut Vec<String>) {
 
 pub(crate) fn combination(settings: &Settings, problems: &mut Vec<String>) {
     let (is_iam, is_static) = (settings.component == Component::Iam, settings.style == Style::StaticPod);
-    let reads_the_api = |variable: &Value| {
-        ["configMapKeyRef", "secretKeyRef"].iter().any(|source| !variable["valueFrom"][source].is_null())
-    };
-    let is_from_the_api = |volume: &Value| {
-        ["configMap", "secret", "projected", "persistentVolumeClaim"].iter().any(|it| !volume[it].is_null())
-    };
     let needs_the_api = !(settings.image_pull_secrets.is_empty() && settings.env_from.is_empty())
-        || settings.env.iter().any(reads_the_api)
-        || settings.volumes.iter().any(is_from_the_api);
+        || settings.env.iter().any(|variable| is_variable_from_api(variable))
+        || settings
+            .volumes
+            .iter()
+            .any(|volume| is_volume_from_api(volume) || volume.persistent_volume_claim.is_some());
     let rules = [
         (
             is_iam && is_static,
@@ -80,7 +78,7 @@ pub(crate) fn combination(settings: &Settings, problems: &mut Vec<String>) {
              node, or choose another --style",
         ),
         (
-            settings.config.as_ref().is_some_and(|text| text.len() > LARGEST_CONFIG),
+            settings.config.as_ref().is_some_and(|text| text.len() > MAX_CONFIG_LEN),
             "--config is larger than 128 KiB; give a file that holds the proxy's configuration alone",
         ),
     ];
@@ -88,20 +86,30 @@ pub(crate) fn combination(settings: &Settings, problems: &mut Vec<String>) {
         .extend(rules.iter().filter(|(is_broken, _)| *is_broken).map(|(_, problem)| (*problem).to_owned()));
 }
 
-/// Judges the finished pod, since the given volumes may clash with ours.
-pub(crate) fn volumes(pod: &Value, problems: &mut Vec<String>) {
-    fn each<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a str> {
-        list.as_array().into_iter().flatten().map(move |item| item[key].as_str().unwrap_or_default())
-    }
+/// Whether a variable's value comes from a ConfigMap or a Secret.
+pub fn is_variable_from_api(variable: &EnvVar) -> bool {
+    variable
+        .value_from
+        .as_ref()
+        .is_some_and(|it| it.config_map_key_ref.is_some() || it.secret_key_ref.is_some())
+}
+
+/// Whether a volume's files come from ConfigMaps, Secrets or tokens.
+pub fn is_volume_from_api(volume: &Volume) -> bool {
+    volume.config_map.is_some() || volume.secret.is_some() || volume.projected.is_some()
+}
+
+/// Checks the finished pod, since the given volumes may clash with nodegate's own.
+pub(crate) fn volumes(pod: &PodSpec, problems: &mut Vec<String>) {
     let (mut names, mut paths) = (BTreeSet::new(), BTreeSet::new());
-    let mounts = &pod["containers"][0]["volumeMounts"];
-    for name in each(&pod["volumes"], "name").filter(|name| !names.insert(*name)) {
+    let mounts = || pod.containers.iter().flat_map(|it| it.volume_mounts.iter().flatten());
+    for name in pod.volumes.iter().flatten().map(|it| &it.name).filter(|name| !names.insert(*name)) {
         problems.push(format!("two volumes are named {}; rename one", quoted(name)));
     }
-    for path in each(mounts, "mountPath").filter(|path| !paths.insert(path.trim_end_matches('/'))) {
+    for path in mounts().map(|it| &it.mount_path).filter(|path| !paths.insert(path.trim_end_matches('/'))) {
         problems.push(format!("two volumes are mounted at {}; move or drop one", quoted(path)));
     }
-    for name in each(mounts, "name").filter(|name| !names.contains(name)) {
+    for name in mounts().map(|it| &it.name).filter(|name| !names.contains(name)) {
         problems.push(format!("no volume is named {}, which a mount asks for; add it", quoted(name)));
     }
 }

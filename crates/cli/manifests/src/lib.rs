@@ -1,13 +1,14 @@
 //! The Kubernetes objects that run nodegate's daemons. [`Settings`] go in and objects come out, with no I/O.
 //!
-//! `charts/nodegate` makes the same objects, so a change here needs one there.
+//! `charts/nodegate` makes the same objects, so a change here needs the same change there.
 //!
 //! ```
-//! use manifests::{Component, Settings};
+//! use manifests::Settings;
+//! use model::Component;
 //!
 //! let mut settings = Settings::new(Component::Proxy, "registry.example/nodegate:1");
 //! settings.api_servers.push("https://203.0.113.10:6443".to_owned());
-//! let kinds: Vec<_> = settings.objects()?.iter().map(|object| object["kind"].clone()).collect();
+//! let kinds: Vec<_> = settings.objects()?.iter().map(|object| object.kind.clone()).collect();
 //! assert_eq!(kinds, ["ServiceAccount", "ClusterRoleBinding", "ConfigMap", "DaemonSet"]);
 //! # Ok::<(), manifests::Error>(())
 //! ```
@@ -15,20 +16,22 @@
 mod args;
 mod check;
 mod daemon;
+mod environment;
 mod objects;
 mod placement;
 mod pod;
 mod policy;
-mod rights;
 mod servers;
 mod settings;
 mod syntax;
-mod variables;
 
 pub use args::Args;
-pub use rights::{Right, STARTUP_TAINT_RIGHT};
-pub use settings::{Component, Settings, Style};
-pub use variables::literal_variable;
+pub use check::{is_variable_from_api, is_volume_from_api};
+// TEMPORARY
+pub use environment::literal_variable;
+pub use model::{Component, Permission as Right, STARTUP_TAINT_PERMISSION as STARTUP_TAINT_RIGHT};
+pub use placement::tolerate_all;
+pub use settings::{Settings, Style, reserved_flags};
 
 /// The pod template's annotation with the SHA-256 of the ConfigMap's values, so that a change restarts the pods.
 pub const CHECKSUM_ANNOTATION: &str = "checksum/config";
@@ -36,10 +39,10 @@ pub const CHECKSUM_ANNOTATION: &str = "checksum/config";
 pub const BOOT_GUARD: &str = "nodegate-boot-guard";
 /// Where the proxy's container finds its configuration file, if it has one.
 pub const CONFIG_PATH: &str = "/etc/nodegate/config.conf";
-/// The file that every writer of iptables-legacy locks, on the node and in the proxy's container.
+/// The lock file of iptables-legacy. It has this path both on the node and in the proxy's container.
 pub const XTABLES_LOCK: &str = "/run/xtables.lock";
 
-/// Every reason why the settings would not work. Displays as one line for each, with its mend.
+/// Every reason why the settings would not work. Displays as one line for each, with its fix.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
 pub struct Error(pub Vec<String>);

@@ -1,25 +1,25 @@
 //! From settings to objects.
 
 use aws_lc_rs::digest::{SHA256, digest};
+use kubeconfig::ServerUrl;
+use model::{Component, Object, Permission, STARTUP_TAINT_PERMISSION, StringMap};
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
 use crate::pod::{self, CONFIG_ANNOTATION, without_empty};
-use crate::servers::{self, Server};
-use crate::{CHECKSUM_ANNOTATION, Component, Error, Right, STARTUP_TAINT_RIGHT, Settings, Style};
-use crate::{check, placement, policy};
+use crate::{CHECKSUM_ANNOTATION, Error, Settings, Style, check, placement, policy, servers};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
 impl Settings {
     /// The objects, in the order to apply them. The last is the DaemonSet, or the static Pod.
-    pub fn objects(&self) -> Result<Vec<Value>, Error> {
+    pub fn objects(&self) -> Result<Vec<Object>, Error> {
         let (servers, daemon) = self.resolve()?;
         if self.style == Style::StaticPod {
             return Ok(vec![self.static_pod(&daemon)]);
         }
-        let mut objects = vec![self.namespaced("v1", "ServiceAccount")];
+        let mut objects = vec![self.namespaced("v1", "ServiceAccount", [])];
         objects.extend(self.permissions());
 
         let server = servers.first().filter(|_| self.style == Style::ConfigMap);
@@ -30,20 +30,20 @@ impl Settings {
             let content: String = files.iter().map(|(_, text)| text.as_str()).collect();
             let hash = digest(&SHA256, content.as_bytes());
             checksum = Some(hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect());
-            objects.push(with(self.namespaced("v1", "ConfigMap"), "data", Value::from_iter(files)));
+            objects.push(self.namespaced("v1", "ConfigMap", [("data", Value::from_iter(files))]));
         }
         objects.push(self.daemon_set(&daemon, checksum));
         Ok(objects)
     }
 
-    /// What will work, but probably not as meant. Empty if [`objects`](Self::objects) fails.
+    /// Settings that will work, but probably not as meant. Empty if [`objects`](Self::objects) fails.
     pub fn warnings(&self) -> Vec<String> {
         self.resolve().map(|(_, daemon)| daemon.warnings).unwrap_or_default()
     }
 
-    /// The objects as one file. A static pod is headed by what to do with it.
+    /// The objects as one file. A static pod starts with instructions, as a comment.
     pub fn to_yaml(&self) -> Result<String, Error> {
-        let documents: Vec<_> = self.objects()?.iter().map(yaml::to_yaml).collect();
+        let documents: Vec<_> = self.objects()?.iter().map(|object| yaml::to_yaml(object.json())).collect();
         let instructions = format!(
             "# A static pod has no ServiceAccount, so each node needs a kubeconfig for the user
 # system:kube-proxy. Never use the kubelet's. Issue one on a control-plane machine:
@@ -59,7 +59,7 @@ impl Settings {
             + &documents.join("---\n"))
     }
 
-    fn resolve(&self) -> Result<(Vec<Server>, Daemon), Error> {
+    fn resolve(&self) -> Result<(Vec<ServerUrl>, Daemon), Error> {
         let mut problems = Vec::new();
         check::names(self, &mut problems);
         check::combination(self, &mut problems);
@@ -67,100 +67,108 @@ impl Settings {
         let servers = servers::parse_all(self, &mut problems);
         match Daemon::new(self, &servers) {
             Ok(daemon) => {
-                check::volumes(&pod::spec(self, &daemon), &mut problems);
+                let pod = serde_json::from_value(pod::spec(self, &daemon))
+                    .expect("the pod is built from typed parts");
+                check::volumes(&pod, &mut problems);
                 if problems.is_empty() {
                     return Ok((servers, daemon));
                 }
             }
-            Err(more) => problems.extend(more),
+            Err(more) => problems.extend(more.0),
         }
         Err(Error(problems))
     }
 
-    /// The policy comes before the right that it confines.
-    fn permissions(&self) -> Vec<Value> {
+    /// The admission policy comes first, so that the permission that it limits is never granted without it.
+    fn permissions(&self) -> Vec<Object> {
         let (name, version) = (self.component.object_name(), format!("{RBAC}/v1"));
         let mut objects = Vec::new();
         if let Some(key) = &self.startup_taint {
             let spec = policy::spec(&format!("system:serviceaccount:{}:{name}", self.namespace), key);
-            objects.push(with(self.global(ADMISSION, "ValidatingAdmissionPolicy"), "spec", spec));
+            objects.push(self.global(ADMISSION, "ValidatingAdmissionPolicy", [("spec", spec)]));
             let spec = json!({"policyName": name, "validationActions": ["Deny"]});
-            objects.push(with(self.global(ADMISSION, "ValidatingAdmissionPolicyBinding"), "spec", spec));
+            objects.push(self.global(ADMISSION, "ValidatingAdmissionPolicyBinding", [("spec", spec)]));
         }
         if self.component == Component::Iam {
-            let for_taint = self.startup_taint.as_ref().map(|_| &STARTUP_TAINT_RIGHT);
-            let rules = self.component.rights().iter().chain(for_taint).map(Right::rule).collect();
-            objects.push(with(self.global(&version, "ClusterRole"), "rules", rules));
+            let for_taint = self.startup_taint.as_ref().map(|_| &STARTUP_TAINT_PERMISSION);
+            let rules =
+                Vec::from_iter(self.component.permissions().iter().chain(for_taint).map(Permission::rule));
+            objects.push(self.global(&version, "ClusterRole", [("rules", json!(rules))]));
         }
-        let mut binding = self.global(&version, "ClusterRoleBinding");
-        binding["roleRef"] =
-            json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": self.component.cluster_role()});
-        binding["subjects"] = json!([{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}]);
-        objects.push(binding);
+        let role = json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": self.component.cluster_role()});
+        let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}]);
+        objects.push(self.global(
+            &version,
+            "ClusterRoleBinding",
+            [("roleRef", role), ("subjects", subjects)],
+        ));
         objects
     }
 
-    fn daemon_set(&self, daemon: &Daemon, checksum: Option<String>) -> Value {
-        let metadata = self.pod_metadata(json!({}), CHECKSUM_ANNOTATION, checksum);
+    fn daemon_set(&self, daemon: &Daemon, checksum: Option<String>) -> Object {
+        let (labels, annotations) = self.pod_metadata(CHECKSUM_ANNOTATION, checksum);
+        let metadata = without_empty(json!({"labels": labels, "annotations": annotations}));
         let spec = json!({
             "selector": {"matchLabels": self.component.labels()},
-            // A version that fails, also just after becoming ready, gets no further than one node. Two pods
-            // on a node would want the same ports.
+            // A version that fails, even just after becoming ready, gets no further than one node. There is no
+            // surge, since two pods on a node would need the same ports.
             "minReadySeconds": 5,
             "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1, "maxSurge": 0}},
             "template": {"metadata": metadata, "spec": pod::spec(self, daemon)},
         });
-        with(self.namespaced("apps/v1", "DaemonSet"), "spec", spec)
+        self.namespaced("apps/v1", "DaemonSet", [("spec", spec)])
     }
 
-    fn static_pod(&self, daemon: &Daemon) -> Value {
-        let mut pod = self.namespaced("v1", "Pod");
-        pod["metadata"] = self.pod_metadata(pod["metadata"].take(), CONFIG_ANNOTATION, daemon.config.clone());
-        with(pod, "spec", pod::spec(self, daemon))
+    fn static_pod(&self, daemon: &Daemon) -> Object {
+        let (labels, annotations) = self.pod_metadata(CONFIG_ANNOTATION, daemon.config.clone());
+        let name = self.component.object_name();
+        let metadata =
+            json!({"name": name, "namespace": self.namespace, "labels": labels, "annotations": annotations});
+        object("v1", "Pod", metadata, [("spec", pod::spec(self, daemon))])
     }
 
-    fn pod_metadata(&self, mut metadata: Value, annotation: &str, text: Option<String>) -> Value {
-        metadata["labels"] = json!(self.pod_labels);
-        for (key, value) in self.component.labels().as_object().into_iter().flatten() {
-            metadata["labels"][key] = value.clone();
-        }
-        let mut annotations = self.pod_annotations.clone();
-        annotations.extend(text.map(|text| (annotation.to_owned(), text)));
+    /// The pods' labels and annotations. They get the annotation `key` if there is a `value`.
+    fn pod_metadata(&self, key: &str, value: Option<String>) -> (StringMap, StringMap) {
+        let (mut labels, mut annotations) = (self.pod_labels.clone(), self.pod_annotations.clone());
+        labels.extend(self.component.labels());
+        annotations.extend(value.map(|value| (key.to_owned(), value)));
         if self.component == Component::Iam {
-            annotations.insert(iam::RESTRICTS_BY_DEFAULT.to_owned(), "true".to_owned());
+            annotations.insert(iam_config::RESTRICTS_BY_DEFAULT.to_owned(), "true".to_owned());
         }
-        without_empty(with(metadata, "annotations", json!(annotations)))
+        (labels, annotations)
     }
 
-    fn global(&self, version: &str, kind: &str) -> Value {
-        self.object(version, kind, None)
+    fn global<const N: usize>(&self, version: &str, kind: &str, fields: [(&str, Value); N]) -> Object {
+        object(
+            version,
+            kind,
+            json!({"name": self.component.object_name(), "labels": self.component.labels()}),
+            fields,
+        )
     }
 
-    fn namespaced(&self, version: &str, kind: &str) -> Value {
-        self.object(version, kind, Some(&self.namespace))
-    }
-
-    fn object(&self, version: &str, kind: &str, namespace: Option<&str>) -> Value {
+    fn namespaced<const N: usize>(&self, version: &str, kind: &str, fields: [(&str, Value); N]) -> Object {
         let (name, labels) = (self.component.object_name(), self.component.labels());
-        let metadata = without_empty(json!({"name": name, "namespace": namespace, "labels": labels}));
-        json!({"apiVersion": version, "kind": kind, "metadata": metadata})
+        object(version, kind, json!({"name": name, "namespace": self.namespace, "labels": labels}), fields)
     }
 }
 
-fn with(mut object: Value, key: &str, value: Value) -> Value {
-    object[key] = value;
-    object
+/// Objects are written as JSON literals, which keeps their fields in the order in which people write them. A test
+/// reads them back as `k8s_openapi` types, to catch a misspelt field.
+fn object<const N: usize>(version: &str, kind: &str, metadata: Value, fields: [(&str, Value); N]) -> Object {
+    let head = [("apiVersion", version.into()), ("kind", kind.into()), ("metadata", without_empty(metadata))];
+    Object::from_json(head.into_iter().chain(fields).collect())
 }
 
-/// It holds no credential, only the paths of the pod's own.
-fn kubeconfig(server: &Server) -> String {
+/// A kubeconfig that holds no credential, only the paths of the pod's token and CA.
+fn kubeconfig(server: &ServerUrl) -> String {
     format!(
         "apiVersion: v1
 kind: Config
 clusters:
 - name: default
   cluster:
-    server: {}
+    server: {server}
     certificate-authority: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
 users:
 - name: default
@@ -172,7 +180,50 @@ contexts:
     cluster: default
     user: default
 current-context: default
-",
-        server.url
+"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::admissionregistration::v1::{
+        ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+    };
+    use k8s_openapi::api::apps::v1::DaemonSet;
+    use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
+    use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
+
+    use super::*;
+
+    #[test]
+    fn every_field_that_is_written_is_known_to_kubernetes() {
+        let new = |component| Settings {
+            api_servers: vec!["https://a:6443".into()],
+            ..Settings::new(component, "a")
+        };
+        let config =
+            Some("apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n".into());
+        let variants = [
+            new(Component::Proxy),
+            Settings { style: Style::StaticPod, config, ..new(Component::Proxy) },
+            Settings {
+                startup_taint: Some("a".into()),
+                image_pull_secrets: vec!["a".into()],
+                ..new(Component::Iam)
+            },
+        ];
+        for object in variants.iter().flat_map(|settings| settings.objects().unwrap()) {
+            let typed = match object.kind.as_str() {
+                "ClusterRole" => json!(object.cast::<ClusterRole>()),
+                "ClusterRoleBinding" => json!(object.cast::<ClusterRoleBinding>()),
+                "ConfigMap" => json!(object.cast::<ConfigMap>()),
+                "DaemonSet" => json!(object.cast::<DaemonSet>()),
+                "Pod" => json!(object.cast::<Pod>()),
+                "ServiceAccount" => json!(object.cast::<ServiceAccount>()),
+                "ValidatingAdmissionPolicy" => json!(object.cast::<ValidatingAdmissionPolicy>()),
+                _ => json!(object.cast::<ValidatingAdmissionPolicyBinding>()),
+            };
+            assert_eq!(&typed, object.json());
+        }
+    }
 }

@@ -1,43 +1,47 @@
 //! Which nodes a daemon runs on.
 
-use std::collections::BTreeMap;
-
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Toleration;
+use model::placement::OS_LABEL;
+use model::{Component, Lossless, StringMap};
 
 use crate::syntax::{LABEL_KEY, LABEL_VALUE, is_label_key, is_label_value};
-use crate::{Component, Settings, Style, quoted};
+use crate::{Settings, Style, quoted};
 
-const OS_LABEL: &str = "kubernetes.io/os";
-/// A new node keeps these until its network plugin and its cloud controller run, and both may need a Service.
+/// A new node keeps these taints until its network plugin and its cloud controller run, and both may need a Service.
 const STARTING_TAINTS: [&str; 2] =
     ["node.kubernetes.io/not-ready", "node.cloudprovider.kubernetes.io/uninitialized"];
 
-pub(crate) fn node_selector(settings: &Settings) -> BTreeMap<String, String> {
+pub(crate) fn node_selector(settings: &Settings) -> StringMap {
     let mut selector = settings.node_selector.clone();
     selector.insert(OS_LABEL.to_owned(), "linux".to_owned());
     selector
 }
 
-pub(crate) fn tolerations(settings: &Settings) -> Vec<Value> {
+/// A toleration of every taint.
+pub fn tolerate_all() -> Toleration {
+    Toleration { operator: Some("Exists".to_owned()), ..Toleration::default() }
+}
+
+pub(crate) fn tolerations(settings: &Settings) -> Vec<Lossless<Toleration>> {
     let mut tolerations = settings.tolerations.clone();
     if tolerations.is_empty() {
-        tolerations.push(json!({"operator": "Exists"}));
+        tolerations.push(tolerate_all().into());
     } else if !tolerates_all(settings) {
         let keys = STARTING_TAINTS.into_iter().chain(settings.startup_taint.as_deref());
-        let needed = keys.map(|key| json!({"key": key, "operator": "Exists"}));
+        let needed = keys.map(|key| Toleration { key: Some(key.to_owned()), ..tolerate_all() }.into());
         tolerations.extend(needed.filter(|toleration| !settings.tolerations.contains(toleration)));
     }
     tolerations
 }
 
-fn field<'a>(toleration: &'a Value, name: &str) -> &'a str {
-    toleration[name].as_str().unwrap_or_default()
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
 }
 
 fn tolerates_all(settings: &Settings) -> bool {
     let covers = |effect| {
-        let is_blanket = |it: &&Value| field(it, "key").is_empty() && it["tolerationSeconds"].is_null();
-        settings.tolerations.iter().filter(is_blanket).any(|it| ["", effect].contains(&field(it, "effect")))
+        let mut for_ever = settings.tolerations.iter().filter(|it| it.toleration_seconds.is_none());
+        for_ever.any(|it| text(&it.key).is_empty() && ["", effect].contains(&text(&it.effect)))
     };
     settings.tolerations.is_empty() || (covers("NoSchedule") && covers("NoExecute"))
 }
@@ -49,14 +53,15 @@ pub(crate) fn check(settings: &Settings, problems: &mut Vec<String>) {
             problems.push(format!("--node-selector: nodegate runs on Linux alone; leave {OS_LABEL} out"));
         }
     }
-    let faults = settings.tolerations.iter().filter_map(toleration_fault);
+    let faults = settings.tolerations.iter().filter_map(|it| toleration_fault(it));
     problems.extend(faults.map(|fault| format!("--toleration: {fault}")));
 
+    let node_affinity = settings.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
     let narrowings = [
         (node_selector(settings).len() > 1, "--node-selector"),
         (!tolerates_all(settings), "--toleration"),
         (
-            !settings.affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"].is_null(),
+            node_affinity.is_some_and(|it| it.required_during_scheduling_ignored_during_execution.is_some()),
             "the affinity",
         ),
     ];
@@ -81,12 +86,11 @@ pub(crate) fn label_fault(key: &str, value: &str) -> Option<String> {
     (!is_label_value(value)).then(|| format!("{} is not a valid value; write {LABEL_VALUE}", quoted(value)))
 }
 
-fn toleration_fault(toleration: &Value) -> Option<String> {
-    let [key, operator, value, effect] =
-        ["key", "operator", "value", "effect"].map(|it| field(toleration, it));
+fn toleration_fault(Toleration { key, operator, value, effect, .. }: &Toleration) -> Option<String> {
+    let [key, operator, value, effect] = [key, operator, value, effect].map(text);
     if !["", "NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect) {
         return Some(format!(
-            "{} is no effect; write NoSchedule, PreferNoSchedule or NoExecute",
+            "{} is not an effect; write NoSchedule, PreferNoSchedule or NoExecute",
             quoted(effect)
         ));
     }

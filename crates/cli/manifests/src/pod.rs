@@ -1,11 +1,12 @@
 //! The pod, which is the same in a DaemonSet and in a file for the kubelet.
 
+use model::Component;
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
-use crate::{BOOT_GUARD, Component, Settings, Style, XTABLES_LOCK, placement};
+use crate::{BOOT_GUARD, Settings, Style, XTABLES_LOCK, placement};
 
-/// A static pod can have no ConfigMap, so it carries its configuration here and mounts that.
+/// A static pod can have no ConfigMap, so its configuration is in this annotation, which it mounts.
 pub(crate) const CONFIG_ANNOTATION: &str = "nodegate/config";
 /// The value of `system-node-critical`, which no API server fills in for a static pod.
 const NODE_CRITICAL: u32 = 2_000_001_000;
@@ -13,13 +14,12 @@ const NODE_CRITICAL: u32 = 2_000_001_000;
 pub(crate) fn spec(settings: &Settings, daemon: &Daemon) -> Value {
     let is_static = settings.style == Style::StaticPod;
     let (mut volumes, mut mounts): (Vec<_>, Vec<_>) = own_volumes(settings, daemon).into_iter().unzip();
-    volumes.extend_from_slice(&settings.volumes);
-    mounts.extend_from_slice(&settings.volume_mounts);
-    let container = container(settings, daemon, &mounts);
+    volumes.extend(settings.volumes.iter().map(|it| it.json().clone()));
+    mounts.extend(settings.volume_mounts.iter().map(|it| it.json().clone()));
     let boot_guard = (settings.component == Component::Iam && settings.guards_boot).then(|| {
-        // A folder below it would keep the pod from starting on a node that lacks that folder.
+        // All of /etc is mounted, because a node without systemd has no /etc/systemd and the pod would not start.
         volumes.push(json!({"name": BOOT_GUARD, "hostPath": {"path": "/etc", "type": "Directory"}}));
-        [boot_guard(&container, daemon)]
+        [boot_guard(settings, daemon)]
     });
     let secrets: Vec<_> = settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect();
     without_empty(json!({
@@ -33,34 +33,55 @@ pub(crate) fn spec(settings: &Settings, daemon: &Daemon) -> Value {
         "tolerations": placement::tolerations(settings),
         "imagePullSecrets": secrets,
         "initContainers": boot_guard,
-        "containers": [container],
+        "containers": [daemon_container(settings, daemon, &mounts)],
         "volumes": volumes,
     }))
 }
 
-/// It declares no ports. They would become host ports, and keep it off a node until its predecessor has left.
-fn container(settings: &Settings, daemon: &Daemon, mounts: &[Value]) -> Value {
+/// The container declares no ports. They would become host ports, and keep the pod off a node until the old daemon
+/// has left it.
+fn daemon_container(settings: &Settings, daemon: &Daemon, mounts: &[Value]) -> Value {
     let probe = |path: Option<&str>, period: u8, failures: u8| {
         let target =
             without_empty(json!({"host": daemon.probe_host, "port": daemon.probe_port, "path": path}));
         let kind = if path.is_some() { "httpGet" } else { "tcpSocket" };
         json!({kind: target, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
     };
-    // The agent's /healthz follows the metadata service, and a restart would only lose the cached credentials.
+    // The agent's /healthz fails while the metadata service is down. A restart would then only lose the cached
+    // credentials, so its liveness probe just opens the port.
     let liveness_path = (settings.component == Component::Proxy).then_some("/livez");
+    let probes = [Some(probe(Some("/readyz"), 2, 3)), Some(probe(liveness_path, 10, 6))];
+    container(settings, daemon, settings.component.name(), &[], probes, mounts)
+}
+
+/// Writing a systemd unit amounts to root on the node. So only this init container may, and it opens no port.
+fn boot_guard(settings: &Settings, daemon: &Daemon) -> Value {
+    let flags = ["--guard-boot", "--boot-report=/dev/termination-log"];
+    let mount = json!({"name": BOOT_GUARD, "mountPath": iam_config::HOST_ETC});
+    container(settings, daemon, BOOT_GUARD, &flags, [None, None], &[mount])
+}
+
+fn container(
+    settings: &Settings,
+    daemon: &Daemon,
+    name: &str,
+    further_flags: &[&str],
+    [readiness, liveness]: [Option<Value>; 2],
+    mounts: &[Value],
+) -> Value {
     without_empty(json!({
-        "name": settings.component.name(),
+        "name": name,
         "image": settings.image,
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["/usr/local/bin/nodegate"],
-        "args": daemon.arguments,
+        "args": Vec::from_iter(daemon.arguments.iter().map(String::as_str).chain(further_flags.iter().copied())),
         "env": daemon.environment,
         "envFrom": settings.env_from,
         "resources": settings.resources,
-        "readinessProbe": probe(Some("/readyz"), 2, 3),
-        "livenessProbe": probe(liveness_path, 10, 6),
+        "readinessProbe": readiness,
+        "livenessProbe": liveness,
         "securityContext": {
-            // Capabilities do not reach any other user's process.
+            // Kubernetes gives added capabilities only to a process that runs as root.
             "runAsUser": 0,
             "allowPrivilegeEscalation": false,
             "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN"]},
@@ -74,18 +95,7 @@ fn container(settings: &Settings, daemon: &Daemon, mounts: &[Value]) -> Value {
     }))
 }
 
-/// Whoever may write a systemd unit is root on the node, so only this container may, and it serves nobody.
-fn boot_guard(main: &Value, daemon: &Daemon) -> Value {
-    let own = ["--guard-boot", "--boot-report=/dev/termination-log"];
-    let mut container = main.clone();
-    container["name"] = BOOT_GUARD.into();
-    container["args"] = daemon.arguments.iter().map(String::as_str).chain(own).collect();
-    container["volumeMounts"] = json!([{"name": BOOT_GUARD, "mountPath": iam::HOST_ETC}]);
-    (container["readinessProbe"], container["livenessProbe"]) = (Value::Null, Value::Null);
-    without_empty(container)
-}
-
-/// Each with its mount.
+/// nodegate's own volumes, each with its mount.
 fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
     let volume = |name: &str, kind: &str, source: Value, path: &str, is_read_only: bool| {
         let name = format!("nodegate-{name}");
@@ -93,7 +103,11 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
         (json!({"name": name, kind: source}), without_empty(mount))
     };
     let on_host = |path: &str, kind: &str| json!({"path": path, "type": kind});
-    let (state, is_static) = (settings.component.state_folder(), settings.style == Style::StaticPod);
+    let is_static = settings.style == Style::StaticPod;
+    let state = match settings.component {
+        Component::Proxy => proxy_config::DEFAULT_STATE_DIR,
+        Component::Iam => iam_config::DEFAULT_STATE_DIR,
+    };
 
     let mut volumes = vec![volume("state", "hostPath", on_host(state, "DirectoryOrCreate"), state, false)];
     if settings.component == Component::Proxy {
@@ -105,13 +119,13 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
             "/host/proc/sys/net",
             false,
         ));
-        if settings.volume_mounts.iter().all(|mount| mount["mountPath"] != XTABLES_LOCK) {
+        if settings.volume_mounts.iter().all(|mount| mount.mount_path != XTABLES_LOCK) {
             let source = on_host(XTABLES_LOCK, "FileOrCreate");
             volumes.push(volume("xtables-lock", "hostPath", source, XTABLES_LOCK, false));
         }
     }
     if is_static {
-        // The folder and not the file, so that a renewed kubeconfig is seen.
+        // The folder is mounted, since a mounted file would not show a renewed kubeconfig.
         let source = on_host(HOST_IDENTITY_FOLDER, "Directory");
         volumes.push(volume("identity", "hostPath", source, HOST_IDENTITY_FOLDER, true));
     }
@@ -126,7 +140,7 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
     volumes
 }
 
-/// Drops the keys of `object` that say nothing.
+/// Drops the fields of `object` that are null or empty.
 pub(crate) fn without_empty(mut object: Value) -> Value {
     if let Some(entries) = object.as_object_mut() {
         entries.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value));

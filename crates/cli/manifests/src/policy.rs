@@ -1,4 +1,5 @@
-//! Confines the right to patch Nodes, which RBAC can only grant for every field of every node.
+//! An admission policy that limits the IAM agent to removing its startup taint from its own Node. RBAC can only
+//! grant `patch` for every field of every Node.
 
 use serde_json::{Value, json};
 
@@ -8,8 +9,8 @@ has(request.userInfo.extra) &&
 'authentication.kubernetes.io/node-name' in request.userInfo.extra &&
 request.userInfo.extra['authentication.kubernetes.io/node-name'] == [request.name]";
 
-/// Goes by the fields that are there, so that it also covers those of later releases.
-const LEAVES_THE_REST: &str = "\
+/// Compares whichever fields the Node has, so it also covers fields that later Kubernetes releases add.
+const CHANGES_ONLY_TAINTS: &str = "\
 ['metadata', 'spec'].all(part, [dyn(oldObject), dyn(object)].all(node, node[part].all(field,
   field in ['managedFields', 'taints'] ||
   field in dyn(oldObject)[part] && field in dyn(object)[part] &&
@@ -17,11 +18,14 @@ const LEAVES_THE_REST: &str = "\
 
 /// The ValidatingAdmissionPolicy's `spec`. `key` and `user` are valid names, and so hold no quote.
 pub(crate) fn spec(user: &str, key: &str) -> Value {
-    let lifts_the_taint = format!(
+    let removes_the_taint = format!(
         "(has(object.spec.taints) ? object.spec.taints : []) ==\n\
          (has(oldObject.spec.taints) ? oldObject.spec.taints : []).filter(taint, taint.key != '{key}')"
     );
-    let refusal = |expression: &str, message: &str| json!({"expression": expression, "message": format!("the IAM agent may {message}"), "reason": "Forbidden"});
+    let refusal = |expression: &str, message: &str| {
+        let message = format!("the IAM agent may {message}");
+        json!({"expression": expression, "message": message, "reason": "Forbidden"})
+    };
     json!({
         "failurePolicy": "Fail",
         "matchConstraints": {
@@ -30,8 +34,8 @@ pub(crate) fn spec(user: &str, key: &str) -> Value {
         "matchConditions": [{"name": "iam-agent", "expression": format!("request.userInfo.username == '{user}'")}],
         "validations": [
             refusal(IS_OWN_NODE, "change only the node that its pod's token names"),
-            refusal(&lifts_the_taint, &format!("only remove the taint {key}")),
-            refusal(LEAVES_THE_REST, "change nothing but taints"),
+            refusal(&removes_the_taint, &format!("only remove the taint {key}")),
+            refusal(CHANGES_ONLY_TAINTS, "change nothing but taints"),
         ],
     })
 }

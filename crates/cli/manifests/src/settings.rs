@@ -1,17 +1,10 @@
-//! All that can be chosen.
+//! Everything that a user can choose about a daemon's objects.
 
-use std::collections::BTreeMap;
-
-use serde_json::{Value, json};
-
-/// One of the daemons.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Component {
-    /// The Service proxy, in place of kube-proxy
-    Proxy,
-    /// The IAM agent, in place of kube2iam
-    Iam,
-}
+use k8s_openapi::api::core::v1::{
+    Affinity, EnvFromSource, EnvVar, ResourceRequirements, Toleration, Volume, VolumeMount,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use model::{Component, KUBE_SYSTEM, Lossless, StringMap};
 
 /// How a daemon is run, and where its identity comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -25,7 +18,7 @@ pub enum Style {
     StaticPod,
 }
 
-/// What to run, where and how. Each [`Value`] has the shape of its namesake in a pod.
+/// What to run, where and how. Parts of a pod are [`Lossless`], since `install` copies them from a running one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// The daemon.
@@ -44,40 +37,40 @@ pub struct Settings {
     pub api_servers: Vec<String>,
     /// Accept an address that looks like the `kubernetes` Service's.
     pub not_cluster_ip: bool,
-    /// Labels that a node needs, besides being Linux.
-    pub node_selector: BTreeMap<String, String>,
-    /// If there is none, every taint is tolerated. Otherwise those of a node that is starting are added.
-    pub tolerations: Vec<Value>,
-    /// Null for none.
-    pub affinity: Value,
-    /// Further labels for the pods. Ours win.
-    pub pod_labels: BTreeMap<String, String>,
-    /// Further annotations for the pods. Ours win.
-    pub pod_annotations: BTreeMap<String, String>,
+    /// The labels that a node must have. One for Linux is always added.
+    pub node_selector: StringMap,
+    /// If there is none, every taint is tolerated. Otherwise tolerations for a starting node are added.
+    pub tolerations: Vec<Lossless<Toleration>>,
+    /// The pods' affinity.
+    pub affinity: Option<Lossless<Affinity>>,
+    /// Further labels for the pods. They cannot override nodegate's own.
+    pub pod_labels: StringMap,
+    /// Further annotations for the pods. They cannot override nodegate's own.
+    pub pod_annotations: StringMap,
     /// The container's requests and limits.
-    pub resources: Value,
+    pub resources: Option<Lossless<ResourceRequirements>>,
     /// The text of a file that holds the proxy's configuration. Without one, flags alone apply.
     pub config: Option<String>,
     /// What messages call that file.
     pub config_name: String,
-    /// The daemon's flags, in which the kubelet expands `$(NAME)`. They replace our defaults, and may not
-    /// include [`Component::reserved_flags`].
+    /// The daemon's flags, in which the kubelet expands `$(NAME)`. They replace the default flags, and may not
+    /// include [`reserved_flags`].
     pub arguments: Vec<String>,
-    /// Further variables. They replace ours of the same name.
-    pub env: Vec<Value>,
+    /// Further variables. They replace nodegate's own of the same name.
+    pub env: Vec<Lossless<EnvVar>>,
     /// Further sources of variables.
-    pub env_from: Vec<Value>,
+    pub env_from: Vec<Lossless<EnvFromSource>>,
     /// Further volumes.
-    pub volumes: Vec<Value>,
+    pub volumes: Vec<Lossless<Volume>>,
     /// Further mounts.
-    pub volume_mounts: Vec<Value>,
-    /// The key of the taint that the IAM agent lifts once it is ready.
+    pub volume_mounts: Vec<Lossless<VolumeMount>>,
+    /// The key of the taint that the IAM agent removes once it is ready.
     pub startup_taint: Option<String>,
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role.
     pub allow_uncovered_nodes: bool,
-    /// Have an init container of the IAM agent's leave a systemd unit, which guards the node from its next boot on.
+    /// Add an init container that installs a systemd unit, which blocks the metadata service after a reboot.
     pub guards_boot: bool,
-    /// Give the IAM agent `--require-imdsv2=new-pods`, unless `arguments` decide.
+    /// Give the IAM agent `--require-imdsv2=new-pods`, unless `arguments` has that flag.
     pub requires_tokens: bool,
 }
 
@@ -88,22 +81,26 @@ impl Settings {
             Component::Proxy => (Style::ConfigMap, "50m"),
             Component::Iam => (Style::InCluster, "10m"),
         };
+        let requests =
+            [("cpu", cpu), ("memory", "32Mi")].map(|(name, it)| (name.to_owned(), Quantity(it.into())));
         Self {
             component,
-            namespace: "kube-system".to_owned(),
+            namespace: KUBE_SYSTEM.to_owned(),
             style,
             image: image.to_owned(),
             image_pull_policy: "IfNotPresent".to_owned(),
             image_pull_secrets: Vec::new(),
             api_servers: Vec::new(),
             not_cluster_ip: false,
-            node_selector: BTreeMap::new(),
+            node_selector: StringMap::new(),
             tolerations: Vec::new(),
-            affinity: Value::Null,
-            pod_labels: BTreeMap::new(),
-            pod_annotations: BTreeMap::new(),
+            affinity: None,
+            pod_labels: StringMap::new(),
+            pod_annotations: StringMap::new(),
             // No limits: a node whose proxy is throttled or killed stops following its Services.
-            resources: json!({"requests": {"cpu": cpu, "memory": "32Mi"}}),
+            resources: Some(
+                ResourceRequirements { requests: Some(requests.into()), ..Default::default() }.into(),
+            ),
             config: None,
             config_name: "config.conf".to_owned(),
             arguments: Vec::new(),
@@ -119,51 +116,12 @@ impl Settings {
     }
 }
 
-impl Component {
-    /// The subcommand, which is also the container's name and the component label.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Proxy => "proxy",
-            Self::Iam => "iam",
-        }
-    }
-
-    /// The name of each of its objects.
-    pub fn object_name(self) -> &'static str {
-        match self {
-            Self::Proxy => "nodegate-proxy",
-            Self::Iam => "nodegate-iam",
-        }
-    }
-
-    /// The labels on each of its objects, by which the DaemonSet also selects its pods.
-    pub fn labels(self) -> Value {
-        json!({"app.kubernetes.io/name": "nodegate", "app.kubernetes.io/component": self.name()})
-    }
-
-    /// The node label by which `install` moves a node between this daemon and its predecessor.
-    pub const fn handover_label(self) -> &'static str {
-        match self {
-            Self::Proxy => "nodegate/proxy-handover",
-            Self::Iam => "nodegate/iam-handover",
-        }
-    }
-
-    /// The flags that follow from other settings, without their dashes. Each takes a value.
-    pub fn reserved_flags(self) -> &'static [&'static str] {
-        match self {
-            Self::Proxy => &["api-server", "config", "kubeconfig", "master", "state-dir"],
-            Self::Iam => {
-                &["api-server", "api-token", "boot-guard", "kubeconfig", "startup-taint", "state-dir"]
-            }
-        }
-    }
-
-    /// The folder that it keeps on the node.
-    pub(crate) fn state_folder(self) -> &'static str {
-        match self {
-            Self::Proxy => proxy_config::DEFAULT_STATE_DIR,
-            Self::Iam => iam::DEFAULT_STATE_DIR,
+/// The daemon's flags that follow from other settings, without their dashes. Each takes a value.
+pub fn reserved_flags(component: Component) -> &'static [&'static str] {
+    match component {
+        Component::Proxy => &["api-server", "config", "kubeconfig", "master", "state-dir"],
+        Component::Iam => {
+            &["api-server", "api-token", "boot-guard", "kubeconfig", "startup-taint", "state-dir"]
         }
     }
 }

@@ -31,9 +31,34 @@ impl<K> Lossless<K> {
         T::deserialize(&self.json).ok()
     }
 
+    /// Like [`Self::edit`], through another type that describes part of the object. Does nothing if it does not fit.
+    pub fn edit_as<T: Serialize + DeserializeOwned>(&mut self, change: impl FnOnce(&mut T))
+    where
+        K: DeserializeOwned,
+    {
+        let Some(mut view) = self.cast::<Lossless<T>>() else { return };
+        view.edit(change);
+        if let Some(changed) = view.cast() {
+            *self = changed;
+        }
+    }
+
     /// The same object as an [`Object`].
     pub fn erase(&self) -> Object {
-        Lossless { typed: self.cast().unwrap_or_default(), json: self.json.clone() }
+        Object::from_json(self.json.clone())
+    }
+}
+
+impl Object {
+    /// Wraps an object's JSON.
+    pub fn from_json(json: Value) -> Self {
+        Self { typed: ObjectRef::deserialize(&json).unwrap_or_default(), json }
+    }
+}
+
+impl<K: Default + Serialize> Default for Lossless<K> {
+    fn default() -> Self {
+        K::default().into()
     }
 }
 

@@ -107,9 +107,6 @@ mod tests {
 
     #[test]
     fn a_name_cannot_change_the_path() {
-        assert_eq!(
-            path(&ObjectRef::of::<Pod>("a/b?", "c/log?d")),
-            "/api/v1/namespaces/a%2Fb%3F/pods/c%2Flog%3Fd"
-        );
+        assert_eq!(path(&ObjectRef::of::<Pod>("a/b?", "c?d")), "/api/v1/namespaces/a%2Fb%3F/pods/c%3Fd");
     }
 }

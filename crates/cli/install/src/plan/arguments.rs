@@ -1,50 +1,53 @@
 //! Carries a running daemon's flags over.
 
-use manifests::Component;
-use ops::daemons::Daemon;
+use model::Component;
+use model::daemon::{Daemon, Launch};
 use proxy_config::flag_name;
 
-use crate::{Error, Result, objects};
+use crate::error::{Error, Result};
 
-/// Those of its flags that neither follow from other settings nor are among `replacements`.
+/// The daemon's flags, except those that follow from other settings and those that `replacements` has too.
 pub fn carry(
-    daemon: &Daemon<'_>,
+    daemon: &Daemon,
     component: Component,
     replacements: &[String],
-    is_ours: bool,
+    is_upgrade: bool,
 ) -> Result<Vec<String>> {
     let replaced: Vec<_> = flags(replacements).map(name).collect();
     let is_dropped = |name: &String| {
-        component.reserved_flags().contains(&name.as_str()) || name == "insecure" || replaced.contains(name)
+        manifests::reserved_flags(component).contains(&name.as_str())
+            || name == "insecure"
+            || replaced.contains(name)
     };
     let mut carried = Vec::new();
     for flag in flags(&daemon.arguments).filter(|flag| !is_dropped(&name(flag))) {
-        let words = flag
-            .iter()
-            .map(|word| if daemon.is_in_script { from_shell(word, daemon) } else { Some(word.clone()) });
+        let words = flag.iter().map(|word| {
+            if daemon.launch == Launch::Script { from_shell(word, daemon) } else { Some(word.clone()) }
+        });
         match words.collect::<Option<Vec<_>>>() {
             Some(words) => carried.extend(words),
-            // The Node's own name takes its place.
+            // The manifest passes the Node's name instead.
             None if ["hostname-override", "node"].contains(&name(flag).as_str()) => {}
             None => {
                 return Err(Error::Stopped(format!(
                     "in {}, a shell works out {:?}, and nodegate's image has none; give its value after --, as in \
                      `-- --{}=VALUE`",
-                    objects::title(daemon.object),
+                    daemon.workload.reference,
                     flag.join(" "),
                     name(flag)
                 )));
             }
         }
     }
-    // Something else makes the redirect then. If nothing does, the agent is not ready, and the canary fails.
-    let mentions_redirect = mention(&daemon.arguments, "iptables") || mention(replacements, "iptables");
-    if component == Component::Iam && !is_ours && !mentions_redirect {
-        if daemon.pod_spec["initContainers"][0].is_object() {
+    // Without --iptables, kube2iam relies on a redirect that something else made, so nodegate does too. If there is
+    // none, the agent does not become ready and the canary fails.
+    let has_redirect_flag = has_flag(&daemon.arguments, "iptables") || has_flag(replacements, "iptables");
+    if component == Component::Iam && !is_upgrade && !has_redirect_flag {
+        if daemon.workload.pod_spec.init_containers.iter().any(|it| !it.is_empty()) {
             return Err(Error::Stopped(format!(
                 "{} has no --iptables, so its redirect may come from an init container, which is not carried over. \
                  Have nodegate make it, as in `-- --iptables`, or pass `-- --iptables=false`",
-                objects::title(daemon.object)
+                daemon.workload.reference
             )));
         }
         carried.push("--iptables=false".to_owned());
@@ -52,11 +55,11 @@ pub fn carry(
     Ok(carried)
 }
 
-pub fn mention(words: &[String], flag: &str) -> bool {
+pub fn has_flag(words: &[String], flag: &str) -> bool {
     flags(words).any(|it| name(it) == flag)
 }
 
-/// Each flag with its value, if that is a word of its own. Neither daemon takes other words.
+/// Groups each flag with its value, where that is a separate word. Neither daemon takes positional arguments.
 fn flags(words: &[String]) -> impl Iterator<Item = &[String]> {
     words.chunk_by(|_, next| !next.starts_with('-') || next[1..].starts_with(|it: char| it.is_ascii_digit()))
 }
@@ -65,8 +68,8 @@ fn name(flag: &[String]) -> String {
     flag_name(&flag[0]).unwrap_or_else(|| flag[0].clone())
 }
 
-/// A script's word as the kubelet would expand it, if it uses nothing but the container's variables.
-fn from_shell(word: &str, daemon: &Daemon<'_>) -> Option<String> {
+/// Rewrites a shell's `$NAME` as the kubelet's `$(NAME)`. `None` if the word needs more than the container's variables.
+fn from_shell(word: &str, daemon: &Daemon) -> Option<String> {
     let mut pieces = word.split('$');
     let mut converted = pieces.next()?.to_owned();
     for piece in pieces {
@@ -89,11 +92,15 @@ mod tests {
 
     use super::*;
 
+    fn daemon(pod: serde_json::Value) -> Daemon {
+        Daemon::any(&serde_json::from_value(json!({"kind": "Pod", "spec": pod})).unwrap())
+    }
+
     fn carried(command: &[&str], component: Component, replacements: &[&str]) -> Result<String> {
         let env = json!([{"name": "IP", "valueFrom": {}}]);
-        let pod = json!({"spec": {"containers": [{"command": command, "env": env}]}});
+        let pod = json!({"containers": [{"command": command, "env": env}]});
         let replacements: Vec<_> = replacements.iter().map(ToString::to_string).collect();
-        carry(&Daemon::any(&pod), component, &replacements, false).map(|words| words.join(" "))
+        carry(&daemon(pod), component, &replacements, false).map(|words| words.join(" "))
     }
 
     #[test]
@@ -132,8 +139,8 @@ mod tests {
             carried(&["kube2iam", "--api-token=secret"], Component::Iam, &[]).unwrap(),
             "--iptables=false"
         );
-        let helped = json!({"spec": {"initContainers": [{}], "containers": [{"command": ["kube2iam"]}]}});
-        assert!(carry(&Daemon::any(&helped), Component::Iam, &[], false).is_err());
+        let helped = json!({"initContainers": [{}], "containers": [{"command": ["kube2iam"]}]});
+        assert!(carry(&daemon(helped), Component::Iam, &[], false).is_err());
         assert_eq!(carried(&["kube2iam", "--iptables"], Component::Iam, &[]).unwrap(), "--iptables");
     }
 }

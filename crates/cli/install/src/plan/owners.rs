@@ -1,31 +1,28 @@
-//! Recognises the systems that would undo a takeover, and knows their off switches.
+//! Recognises the systems that would undo a takeover, and says how to stop each.
 
-use ops::Api;
-use ops::daemons::Daemon;
-use ops::json::{items, text};
-use ops::terminal::short_list;
-use serde_json::Value;
+use terminal::short_list;
 
-use crate::{Error, Result, objects};
+use crate::daemon_set::DaemonSet;
+use crate::error::{Error, Result};
+use crate::snapshot::Snapshot;
 
 /// Fails if something would bring this DaemonSet back, or revert changes to it.
-pub fn check(api: &Api, daemon_set: &Value) -> Result<()> {
-    let Some((owner, switch)) = owner(daemon_set, &any_node(api)?, api.version()) else { return Ok(()) };
-    Err(Error::Stopped(format!(
-        "{} belongs to {owner}, which would undo any change to it. {switch}. Then run this again, with \
-         --owner-disabled",
-        objects::title(daemon_set)
+pub fn check(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Result<()> {
+    let Some((owner, fix)) = owner(snapshot, daemon_set) else { return Ok(()) };
+    Err(Error::stopped(format_args!(
+        "{} belongs to {owner}, which would undo any change to it. {fix}. Then run this again, with --owner-disabled",
+        daemon_set.reference()
     )))
 }
 
-fn owner(daemon_set: &Value, node: &Value, version: &str) -> Option<(String, String)> {
-    let metadata = &daemon_set["metadata"];
-    let keys =
-        ["labels", "annotations"].into_iter().flat_map(|it| metadata[it].as_object().into_iter().flatten());
-    let keys: Vec<_> = keys.map(|(key, _)| key.as_str()).collect();
-    let has = |part: &str| keys.iter().any(|key| key.contains(part));
+fn owner(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Option<(String, &'static str)> {
+    let (metadata, version) = (&daemon_set.workload().metadata, &snapshot.version);
+    let has = |part: &str| {
+        metadata.labels.iter().chain(&metadata.annotations).flatten().any(|(key, _)| key.contains(part))
+    };
     let is_proxy =
-        Daemon::any(daemon_set).program.is_proxy() && !objects::name(daemon_set).starts_with("nodegate-");
+        daemon_set.daemon.program.is_proxy() && !daemon_set.reference().name().starts_with("nodegate-");
+    let system = snapshot.sample_node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let known = [
         (
             has("k0sproject.io/") || is_proxy && version.contains("+k0s"),
@@ -34,7 +31,7 @@ fn owner(daemon_set: &Value, node: &Value, version: &str) -> Option<(String, Str
              kube-proxy, so save its configuration first, for --config",
         ),
         (
-            is_proxy && text(&node["status"]["nodeInfo"]["osImage"]).starts_with("Talos"),
+            is_proxy && system.is_some_and(|it| it.os_image.starts_with("Talos")),
             "Talos",
             "Set cluster.proxy.disabled: true in the machine configuration of each control-plane node",
         ),
@@ -49,9 +46,9 @@ fn owner(daemon_set: &Value, node: &Value, version: &str) -> Option<(String, Str
             "AKS",
             "Run `az aks update` with a --kube-proxy-config file that says \"enabled\": false",
         ),
-        (has("kops.k8s.io/"), "kops", KOPS_SWITCH),
+        (has("kops.k8s.io/"), "kops", KOPS_FIX),
         (
-            metadata["labels"]["addonmanager.kubernetes.io/mode"].is_string(),
+            has("addonmanager.kubernetes.io/mode"),
             "the addon manager",
             "Remove its manifest from /etc/kubernetes/addons on each control-plane machine, and its label \
              addonmanager.kubernetes.io/mode",
@@ -74,86 +71,40 @@ fn owner(daemon_set: &Value, node: &Value, version: &str) -> Option<(String, Str
              before you remove it, annotate its Secrets with helm.sh/resource-policy: keep",
         ),
     ];
-    let known =
-        known.into_iter().find(|(is_it, ..)| *is_it).map(|(_, owner, switch)| (owner.into(), switch.into()));
-    known.or_else(|| {
-        let owner = items(&metadata["ownerReferences"]).first()?;
-        let title = format!("the {} {}", text(&owner["kind"]), text(&owner["name"]));
-        Some((title, "Turn it off there, or stop that controller".to_owned()))
+    known.into_iter().find_map(|(is_it, owner, fix)| is_it.then(|| (owner.to_owned(), fix))).or_else(|| {
+        let owner = metadata.owner_references.as_ref()?.first()?;
+        Some((format!("the {} {}", owner.kind, owner.name), "Turn it off there, or stop that controller"))
     })
 }
 
-const KOPS_SWITCH: &str =
+const KOPS_FIX: &str =
     "Set spec.kubeProxy.enabled: false with `kops edit cluster`, then update the cluster and roll its nodes";
 
 /// Fails if a proxy runs that the API cannot stop: in a static pod, or within k3s.
-pub fn check_outside_daemon_sets(api: &Api) -> Result<()> {
-    if api.version().contains("+k3s") && !is_disabled_in_k3s(api)? {
+pub fn check_proxies_outside_daemon_sets(snapshot: &Snapshot) -> Result<()> {
+    if snapshot.has_k3s_proxy {
         return Err(Error::Stopped(
             "k3s runs kube-proxy within itself. Start its servers with --disable-kube-proxy and restart every \
              node's k3s; then run this again"
                 .into(),
         ));
     }
-    let mut hosts = Vec::new();
-    api.list_each("/api/v1/namespaces/kube-system/pods", |pod| {
-        if Daemon::recognise(&pod).is_some_and(|it| it.is_static() && it.program.is_proxy()) {
-            hosts.push(text(&pod["spec"]["nodeName"]).to_owned());
-        }
-    })?;
-    if hosts.is_empty() {
+    if snapshot.static_proxy_nodes.is_empty() {
         return Ok(());
     }
-    let switch = if any_node(api)?["metadata"]["labels"]["kops.k8s.io/instancegroup"].is_string() {
-        KOPS_SWITCH
-    } else if api.version().contains("+rke2") {
+    let labels = snapshot.sample_node.metadata.labels.as_ref();
+    let fix = if labels.is_some_and(|it| it.contains_key("kops.k8s.io/instancegroup")) {
+        KOPS_FIX
+    } else if snapshot.version.contains("+rke2") {
         "Set disable-kube-proxy: true in /etc/rancher/rke2/config.yaml and restart RKE2"
-    } else if api.version().contains("-gke") {
+    } else if snapshot.version.contains("-gke") {
         "GKE has no switch for it, apart from a cluster with Dataplane V2"
     } else {
         "Move its file out of the kubelet's staticPodPath, usually /etc/kubernetes/manifests; its rules stay"
     };
     Err(Error::Stopped(format!(
-        "a proxy runs as a static pod, which the API cannot stop, on {}. {switch}. Then run this again, with its \
+        "a proxy runs as a static pod, which the API cannot stop, on {}. {fix}. Then run this again, with its \
          configuration as --config",
-        short_list(hosts)
+        short_list(&snapshot.static_proxy_nodes)
     )))
-}
-
-fn is_disabled_in_k3s(api: &Api) -> Result<bool> {
-    let mut is_disabled = false;
-    api.list_each("/api/v1/nodes", |node| {
-        is_disabled |=
-            text(&node["metadata"]["annotations"]["k3s.io/node-args"]).contains("disable-kube-proxy");
-    })?;
-    Ok(is_disabled)
-}
-
-fn any_node(api: &Api) -> Result<Value> {
-    Ok(api.get("/api/v1/nodes?limit=1")?.unwrap_or_default()["items"][0].clone())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    /// A test's API server cannot claim to be these, and has no Talos node.
-    #[test]
-    fn a_distribution_is_also_known_by_its_version_or_its_nodes() {
-        let running = |name, program| json!({"metadata": {"name": name}, "spec": {"template": {"spec": {"containers": [{"command": [program]}]}}}});
-        let talos = json!({"status": {"nodeInfo": {"osImage": "Talos (v1.9.1)"}}});
-        for (node, version, expected) in [
-            (&Value::Null, "v1.34.1-eks-113cf36", Some("EKS")),
-            (&Value::Null, "v1.34.1+k0s", Some("k0s")),
-            (&talos, "v1.34.1", Some("Talos")),
-            (&Value::Null, "v1.34.1", None),
-        ] {
-            let found = owner(&running("kube-proxy", "kube-proxy"), node, version);
-            assert_eq!(found.as_ref().map(|(owner, _)| owner.as_str()), expected);
-            assert_eq!(owner(&running("kube2iam", "kube2iam"), node, version), None);
-            assert_eq!(owner(&running("nodegate-proxy", "kube-proxy"), node, version), None);
-        }
-    }
 }

@@ -1,59 +1,77 @@
 //! Chooses the API servers that a daemon starts from.
 
-use std::net::{IpAddr, SocketAddr};
+use kubeconfig::ServerUrl;
+use manifests::{Settings, Style};
+use model::Component;
+use model::control_plane::is_service_name;
+use model::daemon::{Fetch, Resolved};
+use terminal::short_list;
 
-use client::ServerUrl;
-use manifests::{Component, Settings, Style};
-use ops::Api;
-use ops::json::text;
+use super::state::Plan;
+use crate::error::{Error, Result};
+use crate::snapshot::Snapshot;
 
-use crate::{Error, Result};
+/// The daemon discovers any others by itself.
+const MAX_SERVERS: usize = 5;
 
-/// The daemon finds the rest by itself.
-const MOST_SEEDS: usize = 5;
-
-/// Completes the servers in `settings`, which are those given, those carried over, or none.
-pub fn settle(api: &Api, settings: &mut Settings, are_given: bool, is_installed: bool) -> Result<()> {
-    let service = api.get("/api/v1/namespaces/default/services/kubernetes")?.unwrap_or_default();
-    let cluster_ip: Option<IpAddr> = text(&service["spec"]["clusterIP"]).parse().ok();
-    let is_the_service = |url: &String| match address(url) {
-        Some(address) => Some(address.ip()) == cluster_ip,
-        None => url.contains("//kubernetes.default"),
-    };
-    let needs_one = settings.component == Component::Proxy || settings.style == Style::ConfigMap;
-    if let Some(url) = settings.api_servers.iter().find(|url| are_given && needs_one && is_the_service(url)) {
-        return Err(Error::Stopped(format!(
-            "--api-server {url} is the kubernetes Service, which works only once a proxy runs; leave it out, and \
-             the servers' own addresses are used"
-        )));
+impl Plan {
+    pub(super) fn carry_servers(&mut self, current: &Resolved, fetch: Fetch<'_>, settings: &mut Settings) {
+        settings.api_servers = current.servers.known.iter().map(|server| server.url.to_string()).collect();
+        settings.api_servers.dedup();
+        let Some(cause) = current.servers.unresolved.as_ref().filter(|_| settings.api_servers.is_empty())
+        else {
+            return;
+        };
+        // The file that cannot be read may name no server, in which case the environment does.
+        match current.daemon.server_in_environment(fetch) {
+            Ok(Some(address)) if !model::daemon::has_variable(&address) => {
+                settings.api_servers.push(format!("https://{address}"));
+            }
+            _ if self.component == Component::Proxy => self.warnings.push(format!(
+                "the old daemon's API server is not carried over, because {cause}; if it is a load balancer, pass it as \
+                 --api-server"
+            )),
+            _ => {}
+        }
     }
-    // Unlike `manifests`, we need not guess.
-    settings.not_cluster_ip = true;
-    if are_given {
-        return Ok(());
-    }
-    settings.api_servers.retain(|url| !is_the_service(url) && !url.starts_with("http://"));
-    if !needs_one || is_installed && !settings.api_servers.is_empty() {
-        return Ok(());
-    }
-    let members = members(api)?;
-    // Any other address is a load balancer's or a relay's, which the operator chose.
-    if settings.api_servers.iter().all(|url| address(url).is_some_and(|it| members.contains(&it))) {
-        let known: Vec<_> = settings.api_servers.iter().filter_map(|url| address(url)).collect();
-        let others = members.iter().filter(|member| !known.contains(member));
-        settings.api_servers.extend(others.map(|member| format!("https://{member}")));
-        settings.api_servers.truncate(MOST_SEEDS);
-    }
-    Ok(())
-}
 
-fn address(url: &str) -> Option<SocketAddr> {
-    ServerUrl::parse(url, true).ok()?.address()
-}
-
-fn members(api: &Api) -> Result<Vec<SocketAddr>> {
-    let slice = api.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes")?;
-    let mut members = ops::servers::listed_in(&slice.unwrap_or_default());
-    members.sort();
-    Ok(members)
+    /// Completes the servers in `settings`, which are those of `--api-server`, those carried over, or none.
+    pub(super) fn choose_servers(
+        &mut self,
+        snapshot: &Snapshot,
+        settings: &mut Settings,
+        are_given: bool,
+    ) -> Result<()> {
+        let address = |text: &String| ServerUrl::parse(text, true).ok()?.address();
+        let is_service = |text: &String| match address(text) {
+            Some(address) => snapshot.cluster_ips.contains(&address.ip()),
+            None => ServerUrl::parse(text, true).is_ok_and(|url| is_service_name(url.host())),
+        };
+        let needs_one = self.component == Component::Proxy || settings.style == Style::ConfigMap;
+        // `manifests` guesses which address is the ClusterIP. Here it is known.
+        settings.not_cluster_ip = true;
+        let servers = &mut settings.api_servers;
+        if let Some(url) = servers.iter().find(|url| are_given && needs_one && is_service(url)) {
+            return Err(Error::stopped(format_args!(
+                "--api-server {url} is the kubernetes Service, which works only once a proxy runs; leave it out, and \
+                 the servers' own addresses are used"
+            )));
+        }
+        servers.retain(|url| are_given || !is_service(url) && !url.starts_with("http://"));
+        // Any address that is not a server's own is a load balancer or a relay, which the operator chose.
+        let are_all_direct =
+            servers.iter().all(|url| address(url).is_some_and(|it| snapshot.api_servers.contains(&it)));
+        let is_settled = are_given || !snapshot.nodegate.is_empty() && !servers.is_empty();
+        if needs_one && are_all_direct && !is_settled {
+            let mut others = snapshot.api_servers.clone();
+            others.retain(|other| servers.iter().all(|url| address(url) != Some(*other)));
+            others.sort();
+            servers.extend(others.iter().map(|other| format!("https://{other}")));
+            servers.truncate(MAX_SERVERS);
+        }
+        if !servers.is_empty() {
+            self.notes.push(format!("API servers: {}.", short_list(servers)));
+        }
+        Ok(())
+    }
 }

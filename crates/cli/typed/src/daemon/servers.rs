@@ -53,7 +53,7 @@ impl Servers {
             (Some(url), _) => servers.add(url, ServerOrigin::Flag("master")),
             (_, Ok(Some(url))) => servers.add(&url, ServerOrigin::Kubeconfig),
             (_, Err(cause)) => servers.unresolved = Some(cause),
-            (_, Ok(None)) => match from_environment(daemon, fetch) {
+            (_, Ok(None)) => match daemon.server_in_environment(fetch) {
                 Ok(address) => address.iter().for_each(|it| servers.add(it, ServerOrigin::Environment)),
                 // With --api-server, what envFrom may hold does not matter.
                 Err(_) if daemon.variable(HOST_VARIABLE).is_none() && daemon.flag("api-server").is_some() => {
@@ -83,7 +83,10 @@ impl Servers {
     }
 }
 
-fn from_environment(daemon: &Daemon, fetch: Fetch<'_>) -> Result<Option<String>, Unresolved> {
-    let Some(host) = daemon.read_variable(HOST_VARIABLE, fetch)? else { return Ok(None) };
-    Ok(Some(authority(&host, daemon.read_variable(PORT_VARIABLE, fetch)?.as_deref().unwrap_or("443"))))
+impl Daemon {
+    /// `HOST:PORT` from [`HOST_VARIABLE`] and [`PORT_VARIABLE`], if the container sets the first.
+    pub fn server_in_environment(&self, fetch: Fetch<'_>) -> Result<Option<String>, Unresolved> {
+        let Some(host) = self.read_variable(HOST_VARIABLE, fetch)? else { return Ok(None) };
+        Ok(Some(authority(&host, self.read_variable(PORT_VARIABLE, fetch)?.as_deref().unwrap_or("443"))))
+    }
 }

@@ -1,0 +1,206 @@
+//! The plan of `install`.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use manifests::Style;
+use model::Component;
+use proxy_config::Mode;
+use terminal::{counted, short_list};
+
+use super::state::{Change, ForwardCheck, Plan};
+use super::{owners, predecessor};
+use crate::daemon_set::DaemonSet;
+use crate::error::{Error, Result};
+use crate::handover::{self, Side};
+use crate::kubeadm;
+use crate::nodes::Node;
+use crate::options::InstallOptions;
+use crate::record::{Goal, Objects};
+use crate::snapshot::Snapshot;
+
+/// One plan for each chosen component. `config` is the text of `--config`.
+pub fn install(
+    snapshots: Vec<Snapshot>,
+    options: &InstallOptions,
+    config: Option<&str>,
+) -> Result<Vec<Plan>> {
+    if options.choices.style == Some(Style::StaticPod) {
+        return Err(Error::stopped(
+            "a static pod is a file on each node, which install cannot write; use `nodegate manifests`",
+        ));
+    }
+    let (chosen, others) = choose(snapshots);
+    let is_for_one =
+        config.is_some() || options.choices.startup_taint.is_some() || !options.arguments.is_empty();
+    if chosen.len() > 1 && is_for_one {
+        return Err(Error::stopped(
+            "--config, --startup-taint and flags after -- are for one daemon, and this cluster has two; name it \
+             with --component proxy or --component iam",
+        ));
+    }
+    let mut plans = chosen.iter().map(|it| Plan::install(it, options, config)).collect::<Result<Vec<_>>>()?;
+    for Snapshot { component, predecessors, .. } in &others {
+        let warn = |it: &DaemonSet| {
+            format!("{} is left as it is; --component {} replaces it", it.reference(), component.name())
+        };
+        plans[0].warnings.extend(predecessors.iter().map(warn));
+    }
+    Ok(plans)
+}
+
+/// Splits off the components that are installed, or else those that have a predecessor, or else the first.
+fn choose(mut all: Vec<Snapshot>) -> (Vec<Snapshot>, Vec<Snapshot>) {
+    let mut chosen: Vec<_> =
+        all.extract_if(.., |it| it.record.is_some() || !it.nodegate.is_empty()).collect();
+    if chosen.is_empty() {
+        chosen.extend(all.extract_if(.., |it| !it.predecessors.is_empty()));
+    }
+    if chosen.is_empty() {
+        chosen.push(all.remove(0));
+    }
+    (chosen, all)
+}
+
+impl Plan {
+    fn install(snapshot: &Snapshot, options: &InstallOptions, config: Option<&str>) -> Result<Self> {
+        let mut plan = Self::new(snapshot);
+        let (nodegate, outgoing) =
+            (predecessor::at_most_one(&snapshot.nodegate)?, predecessor::live(snapshot)?);
+        owners::check_proxies_outside_daemon_sets(snapshot)?;
+        // The owner of a DaemonSet is checked the first time that install touches that DaemonSet.
+        let untouched =
+            [outgoing.filter(|_| plan.record.incumbent.is_none()), nodegate.filter(|_| plan.found.is_none())];
+        for daemon_set in untouched.into_iter().flatten().filter(|_| !options.owner_disabled) {
+            owners::check(snapshot, daemon_set)?;
+        }
+        if let Some(outgoing) = outgoing {
+            plan.record.replaced = Some(predecessor::back_up(snapshot, outgoing));
+        }
+        let is_handover = outgoing.is_some() || nodegate.is_none() || plan.record.incumbent.is_some();
+
+        let settings = plan.settings(snapshot, options, config, is_handover)?;
+        let objects = Objects::try_from(settings.objects()?).map_err(Error::stopped)?;
+        plan.warnings.extend(settings.warnings());
+        plan.record.namespace = settings.namespace;
+        if plan.component == Component::Proxy && !options.ignore_forward_policy {
+            plan.forward_check = forward_check(snapshot, &objects, nodegate);
+        }
+        if let Some(serving) = outgoing.or(nodegate).filter(|_| plan.component == Component::Iam) {
+            plan.compare_role_rules(serving, &objects.daemon_set);
+        }
+        plan.goal = Goal::Nodegate { objects, stage: plan.record.stage.clone() };
+        plan.record.set_goal(&plan.goal);
+        if is_handover {
+            plan.start_handover();
+        }
+        plan.check_coverage(nodegate.is_some())?;
+        plan.record_fallback(snapshot);
+        plan.list_changes(snapshot, outgoing)?;
+
+        let image = settings.image;
+        plan.headline = match (nodegate.map(|it| it.daemon.image()), outgoing) {
+            (_, Some(outgoing)) => format!("replace {} with {image}", outgoing.reference()),
+            (Some(current), None) if current == image => format!("stay on {image}"),
+            (Some(current), None) => format!("go from {current} to {image}"),
+            (None, None) => format!("install {image}, with nothing to replace"),
+        };
+        Ok(plan)
+    }
+
+    /// Fails if any node would lose its daemon.
+    fn check_coverage(&mut self, is_installed: bool) -> Result<()> {
+        let names = |nodes: &[&Node]| short_list(nodes.iter().map(|node| node.name()));
+        let (mut covered, mut others): (Vec<_>, Vec<_>) =
+            self.nodes.iter().partition(|node| node.target(&self.goal) == Side::Nodegate);
+        if covered.is_empty() && !others.is_empty() {
+            return Err(Error::stopped(
+                "no node has the labels that are asked for, by --node-selector or by the DaemonSet in use; correct \
+                 them, or pass --all-nodes",
+            ));
+        }
+        let staying = self.record.predecessor().filter(|_| self.record.stage.is_some());
+        if staying.is_some() {
+            self.notes.push(format!(
+                "This is a stage: the old daemon stays, on {}. Run install with a wider --node-selector for the \
+                 next, and with --all-nodes for the last.",
+                counted(others.len(), "node")
+            ));
+        }
+        others.retain(|node| match staying {
+            Some(predecessor) => node.nodegate_pod.is_some() && !predecessor.runs_on(&node.info),
+            None => node.nodegate_pod.is_some() || node.has_predecessor_pod,
+        });
+        if !others.is_empty() {
+            return Err(Error::stopped(format_args!(
+                "this would leave {} with no {} at all: {}. Widen --node-selector and --toleration, or pass --all-nodes",
+                counted(others.len(), "node"),
+                self.component.object_name(),
+                names(&others)
+            )));
+        }
+        covered.retain(|node| {
+            !is_installed && self.record.predecessor().is_some_and(|it| !it.runs_on(&node.info))
+        });
+        if !covered.is_empty() {
+            self.notes.push(format!("It will also run where the old daemon could not: {}.", names(&covered)));
+        }
+        Ok(())
+    }
+
+    fn list_changes(&mut self, snapshot: &Snapshot, outgoing: Option<&DaemonSet>) -> Result<()> {
+        let is_last_stage = self.record.stage.is_none();
+        self.changes.extend(self.goal.supporting().iter().cloned().map(Change::Apply));
+        if let Some(mut daemon_set) = self.goal.daemon_set().map(|it| it.object.clone()) {
+            // Between stages, the DaemonSet keeps the affinity of the handover.
+            if !is_last_stage {
+                daemon_set
+                    .edit(|it| handover::pause(it, self.component, Side::Nodegate, self.record.incumbent));
+            }
+            self.changes.push(Change::ApplyDaemonSet(daemon_set.into()));
+        }
+        let obsolete = self.record.created.iter().filter(|it| !self.goal.includes(it));
+        self.changes.extend(obsolete.cloned().map(Change::Delete));
+
+        let kubeadm_config =
+            snapshot.object(&model::kubeadm::config_map()).and_then(|it| it.cast::<ConfigMap>());
+        let has_proxy_config = snapshot.object(&kubeadm::proxy_config_map()).is_some();
+        let change =
+            kubeadm_config.map(|it| kubeadm::needed_change(&it, has_proxy_config)).transpose()?.flatten();
+        match change {
+            Some(kubeadm::Change::ConfigMapDeleted) => {
+                if is_last_stage && self.predecessor().is_some() {
+                    self.changes.push(Change::Delete(kubeadm::proxy_config_map()));
+                }
+                self.warnings.push(
+                    "this kubeadm has no proxy.disabled, and leaves kube-proxy out only while its ConfigMap is gone; \
+                     run install again right after upgrading to 1.31"
+                        .into(),
+                );
+            }
+            Some(kubeadm::Change::Disabled { .. }) => {
+                self.changes.push(Change::DisableKubeadmProxy);
+                self.notes
+                    .push("kubeadm gets proxy.disabled, so that an upgrade leaves kube-proxy out.".into());
+            }
+            None => {}
+        }
+        self.record.kubeadm = change.or(self.record.kubeadm.take());
+        if let Some(outgoing) = outgoing.filter(|_| is_last_stage) {
+            self.changes.push(Change::Delete(outgoing.reference().clone()));
+            self.notes.push(format!("The backup goes in {}.", self.store.reference));
+        }
+        Ok(())
+    }
+}
+
+fn forward_check(snapshot: &Snapshot, wanted: &Objects, current: Option<&DaemonSet>) -> ForwardCheck {
+    let adds_accept_rules = |daemon_set: &DaemonSet, files| {
+        matches!(snapshot.resolve(&daemon_set.daemon, files).mode(), Some(Mode::Iptables | Mode::Ipvs))
+    };
+    if adds_accept_rules(&wanted.daemon_set, &wanted.supporting) {
+        ForwardCheck::Nowhere
+    } else if current.is_some_and(|it| adds_accept_rules(it, &[])) {
+        ForwardCheck::Everywhere
+    } else {
+        ForwardCheck::OnTakeover
+    }
+}

@@ -1,0 +1,108 @@
+//! The plan of `uninstall`.
+
+use model::Component;
+use proxy_config::Mode;
+use terminal::{counted, short_list};
+
+use super::predecessor;
+use super::state::{Change, Plan};
+use crate::error::{Error, Result};
+use crate::handover::{NodeState, Side};
+use crate::kubeadm;
+use crate::nodes::Node;
+use crate::options::UninstallOptions;
+use crate::snapshot::Snapshot;
+
+/// One plan for each component that has a record.
+pub fn uninstall(snapshots: &[Snapshot], options: &UninstallOptions) -> Result<Vec<Plan>> {
+    // This is the reverse of install's order, since an IAM agent may need the proxy.
+    let recorded = snapshots.iter().rev().filter(|it| it.record.is_some());
+    let plans = recorded.map(|it| Plan::uninstall(it, options)).collect::<Result<Vec<_>>>()?;
+    match snapshots.iter().find_map(|it| it.nodegate.first()).filter(|_| plans.is_empty()) {
+        Some(unrecorded) => Err(Error::stopped(format_args!(
+            "{} was not made by install, so there is no backup to restore. Remove it the way it was made, once \
+             another daemon can take its place",
+            unrecorded.reference()
+        ))),
+        None => Ok(plans),
+    }
+}
+
+impl Plan {
+    fn uninstall(snapshot: &Snapshot, options: &UninstallOptions) -> Result<Self> {
+        let mut plan = Self { keeps_rules: options.keep_rules, ..Self::new(snapshot) };
+        // A predecessor that runs already, such as a newer one that kubeadm brought back, is used instead of the backup.
+        if let Some(live) = predecessor::live(snapshot)? {
+            plan.record.replaced = Some(predecessor::back_up(snapshot, live));
+        }
+        plan.record.stage = None;
+        if plan.record.incumbent.is_none() {
+            plan.start_handover();
+            // A node without a nodegate pod may still have nodegate's rules, so every node needs an update.
+            for node in plan.nodes.iter_mut().filter(|_| plan.record.incumbent == Some(Side::Predecessor)) {
+                node.label.get_or_insert(NodeState::MovingTo(Side::Predecessor));
+            }
+        }
+        plan.record_fallback(snapshot);
+
+        plan.changes
+            .extend(plan.record.replaced.iter().flat_map(|it| it.objects()).map(Change::CreateIfAbsent));
+        if let Some(kubeadm::Change::Disabled { before, after }) = plan.record.kubeadm.clone() {
+            plan.changes.push(Change::RestoreKubeadm { before, after });
+        }
+        let own_objects = plan.record.created.iter().rev().chain([&plan.store.reference]);
+        plan.changes.extend(own_objects.cloned().map(Change::Delete));
+        plan.headline = match plan.predecessor() {
+            Some(predecessor) => format!("hand back to {}", predecessor.reference()),
+            None => "remove nodegate, which replaced nothing".to_owned(),
+        };
+        let warnings = [plan.uncovered_nodes(), plan.version_skew(snapshot), plan.mode_mismatch(snapshot)];
+        plan.warnings.extend(warnings.into_iter().flatten());
+        Ok(plan)
+    }
+
+    fn uncovered_nodes(&self) -> Option<String> {
+        let is_uncovered = |node: &&Node| {
+            node.nodegate_pod.is_some() && self.predecessor().is_none_or(|it| !it.runs_on(&node.info))
+        };
+        let names: Vec<_> = self.nodes.iter().filter(is_uncovered).map(Node::name).collect();
+        let consequence = match self.component {
+            Component::Proxy => "no Service will work",
+            Component::Iam => "every pod will get the node's own role",
+        };
+        let count = counted(names.len(), "node");
+        (!names.is_empty())
+            .then(|| format!("nothing takes over on {count}, so {consequence} there: {}", short_list(names)))
+    }
+
+    fn version_skew(&self, snapshot: &Snapshot) -> Option<String> {
+        let image = self.predecessor().filter(|_| self.component == Component::Proxy)?.daemon.image();
+        let tag = image.split('@').next()?.rsplit(':').next()?;
+        (Some(minor_version(tag)?) != minor_version(&snapshot.version)).then(|| {
+            format!(
+                "the backup runs {image}, and the cluster is at {}; upgrade it afterwards",
+                snapshot.version
+            )
+        })
+    }
+
+    /// When kube-proxy starts, it removes the rules of its other modes. If nodegate runs in such a mode, that includes
+    /// the rule that nodegate's own tables depend on.
+    fn mode_mismatch(&self, snapshot: &Snapshot) -> Option<String> {
+        let backup =
+            self.record.replaced.as_ref().filter(|it| !it.daemon_set.daemon.program.is_nodegate())?;
+        let theirs = snapshot.resolve(&backup.daemon_set.daemon, &backup.companions).mode()?;
+        let ours = snapshot.resolve(&snapshot.nodegate.first()?.daemon, &[]).mode()?;
+        ((ours == Mode::Nftables) != (theirs == Mode::Nftables)).then(|| {
+            format!(
+                "kube-proxy comes back in {theirs} mode, and nodegate is in {ours} mode, so on each node new \
+                 connections fail until kube-proxy has synced. To avoid that, first run install with a \
+                 configuration in {theirs} mode"
+            )
+        })
+    }
+}
+
+fn minor_version(version: &str) -> Option<&str> {
+    version.strip_prefix("v1.")?.split('.').next()
+}

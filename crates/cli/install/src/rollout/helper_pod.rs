@@ -1,0 +1,171 @@
+//! Runs one command on one node, in a short-lived pod.
+
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use kube::core::ObjectMeta;
+use model::{Lossless, ObjectRef, WorkloadKind, status};
+
+use super::pod_failure;
+use super::state::{Rollout, poll_delay};
+use crate::error::{Error, Failure, Result};
+use crate::nodes::Node;
+use crate::objects;
+
+/// Marks helper pods. Every release uses this key, so that it finds those that a killed run of another release left.
+const LABEL: &str = "nodegate/errand";
+/// The kubelet copies this file into the pod's status, which can be read even where logs cannot.
+pub const REPORT_PATH: &str = "/dev/termination-log";
+
+/// A command to run in a daemon's image, with that daemon's variables, privileges and host mounts.
+pub struct HelperPod<'a> {
+    /// One word, for the pod's name and for messages.
+    pub purpose: &'a str,
+    pub namespace: &'a str,
+    pub daemon_pod: &'a PodSpec,
+    pub daemon_container: Container,
+    pub command: Vec<String>,
+}
+
+impl Rollout<'_> {
+    /// The container of nodegate's daemon.
+    pub(super) fn nodegate_container(&self) -> Container {
+        self.plan.record.pod.containers.first().cloned().unwrap_or_default()
+    }
+
+    /// A helper pod that runs nodegate with these arguments.
+    pub(super) fn nodegate_helper<'a>(&'a self, purpose: &'a str, arguments: &[&str]) -> HelperPod<'a> {
+        let (record, daemon_container) = (&self.plan.record, self.nodegate_container());
+        let program = daemon_container.command.iter().flatten().take(1).cloned();
+        let command = program.chain(arguments.iter().map(ToString::to_string)).collect();
+        HelperPod {
+            purpose,
+            namespace: &record.namespace,
+            daemon_pod: &record.pod,
+            daemon_container,
+            command,
+        }
+    }
+
+    /// Runs the pod to its end, and returns its termination message. `check` may end the wait with an error.
+    pub(super) fn run_helper(
+        &self,
+        helper: HelperPod<'_>,
+        node: &str,
+        check: impl FnMut() -> Result<()>,
+    ) -> Result<String> {
+        let title = format!("the {} pod", helper.purpose);
+        let pod = Lossless::from(self.helper_pod(helper, node)).erase();
+        objects::create_if_absent(self.api, &pod).map_err(|error| match error.code() {
+            Some(400..500) => Error::failed(format_args!("{node}: {title} is refused: {error}")),
+            _ => error.into(),
+        })?;
+        let outcome = self.wait_for_helper(&pod, check);
+        self.api.delete(&pod)?;
+        outcome?.map_err(|failure| failure.of(node, title))
+    }
+
+    fn wait_for_helper(
+        &self,
+        pod: &ObjectRef,
+        mut check: impl FnMut() -> Result<()>,
+    ) -> Result<Result<String, Failure>> {
+        let (start, timeout) = (Instant::now(), self.options.timeout);
+        loop {
+            poll_delay(start);
+            let Some(status) = self.api.get::<Pod>(pod)?.map(|it| it.status.unwrap_or_default()) else {
+                self.check_not_cancelled()?;
+                return Ok(Err(Failure::new("was deleted", "")));
+            };
+            if let Some(end) =
+                status::containers(&status).find_map(status::last_termination).filter(|it| it.exit_code == 0)
+            {
+                return Ok(Ok(end.message.clone().unwrap_or_default()));
+            } else if let Some(failure) = pod_failure::permanent(&status, None) {
+                return Ok(Err(failure));
+            } else if start.elapsed() > timeout {
+                return Ok(Err(pod_failure::timed_out(self.api, pod, &status, "finish", timeout)));
+            }
+            self.check_not_cancelled()?;
+            check()?;
+        }
+    }
+
+    fn helper_pod(&self, helper: HelperPod<'_>, node: &str) -> Pod {
+        let HelperPod { purpose, namespace, daemon_pod, daemon_container: daemon, command } = helper;
+        // The state folder is left out, because mounting it would create it, and a check must leave no trace.
+        let mut volumes = daemon_pod.volumes.clone().unwrap_or_default();
+        volumes.retain(|volume| volume.host_path.is_some() && volume.name != "nodegate-state");
+        // The boot guard's mount is needed to remove the systemd unit that it installed.
+        let boot_guard =
+            daemon_pod.init_containers.iter().flatten().filter(|it| it.name == manifests::BOOT_GUARD);
+        let mut mounts =
+            Vec::from_iter(boot_guard.chain([&daemon]).flat_map(|it| it.volume_mounts.clone()).flatten());
+        mounts.retain(|mount| volumes.iter().any(|volume| volume.name == mount.name));
+        let container = Container {
+            name: purpose.to_owned(),
+            command: Some(command),
+            volume_mounts: Some(mounts),
+            termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+            image: daemon.image,
+            image_pull_policy: daemon.image_pull_policy,
+            env: daemon.env,
+            env_from: daemon.env_from,
+            security_context: daemon.security_context,
+            ..Container::default()
+        };
+        let component = self.plan.component.name();
+        let metadata = ObjectMeta {
+            name: Some(format!("nodegate-{component}-{purpose}-{:012x}", fastrand::u64(..1 << 48))),
+            namespace: Some(namespace.to_owned()),
+            labels: Some([(LABEL.to_owned(), component.to_owned())].into()),
+            ..ObjectMeta::default()
+        };
+        let spec = PodSpec {
+            node_name: Some(node.to_owned()),
+            host_network: Some(true),
+            restart_policy: Some("Never".to_owned()),
+            priority_class_name: Some("system-node-critical".to_owned()),
+            tolerations: Some(vec![manifests::tolerate_all()]),
+            automount_service_account_token: Some(false),
+            enable_service_links: Some(false),
+            termination_grace_period_seconds: Some(1),
+            // If this run is killed, the kubelet ends the pod.
+            active_deadline_seconds: Some(self.options.timeout.as_secs().cast_signed() + 30),
+            // A predecessor may set its SELinux type or its user here.
+            security_context: daemon_pod.security_context.clone(),
+            image_pull_secrets: daemon_pod.image_pull_secrets.clone(),
+            containers: vec![container],
+            volumes: Some(volumes),
+            ..PodSpec::default()
+        };
+        Pod { metadata, spec: Some(spec), status: None }
+    }
+
+    /// Ends the helper pods of an earlier run. One of them might otherwise remove the rules that this run brings back.
+    pub(super) fn delete_old_helper_pods(&self) -> Result<()> {
+        let (query, start) =
+            (WorkloadKind::Pod.within("").labelled([(LABEL, self.plan.component.name())]), Instant::now());
+        loop {
+            let pods = self.api.list(&query)?;
+            pods.iter()
+                .filter(|pod| !pod.is_terminating())
+                .try_for_each(|pod| self.api.delete(&pod.reference))?;
+            let included =
+                self.plan.nodes.iter().filter(|node| node.is_included(self.options)).map(Node::name);
+            let is_on_included_node = |node: &str| included.clone().any(|it| it == node);
+            match pods.iter().find(|pod| {
+                !pod.has_finished && pod.pod_spec.node_name.as_deref().is_some_and(is_on_included_node)
+            }) {
+                None => return Ok(()),
+                Some(pod) if start.elapsed() > self.options.timeout => {
+                    return Err(Error::stopped(format_args!(
+                        "{}, of an earlier run, does not end; look at its node, or name that with --skip-node",
+                        pod.reference
+                    )));
+                }
+                Some(_) => poll_delay(start),
+            }
+        }
+    }
+}

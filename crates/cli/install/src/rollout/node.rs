@@ -1,0 +1,270 @@
+//! Moves one node from one daemon's pod to another's. No daemon removes its rules when it stops, so the node keeps
+//! working throughout.
+
+use std::time::{Duration, Instant};
+
+use host::report::NodeReport;
+use k8s_openapi::api::core::v1::{self as core, Event};
+use model::daemon::{PerNodeFlags, Resolved};
+use model::{Component, ObjectRef, Query, Workload, placement};
+
+use super::helper_pod::HelperPod;
+use super::pod_failure;
+use super::state::{Rollout, poll_delay};
+use crate::console;
+use crate::daemon_set::DaemonSet;
+use crate::error::{Error, Failure, Result};
+use crate::handover::{NodeState, Side};
+use crate::nodes::Node;
+use crate::pods::{self, Pod, Revisions};
+use crate::record::Backup;
+
+impl Rollout<'_> {
+    /// Returns a few words on how the node ended up.
+    pub(super) fn update_node(&self, node: &Node, revisions: &Revisions, is_canary: bool) -> Result<String> {
+        let outcome = match node.target(&self.plan.goal) {
+            Side::Nodegate => self.take_over(node, revisions, is_canary),
+            Side::Predecessor => self.hand_back(node, is_canary),
+        };
+        // A node that is deleted or shut down meanwhile is no reason to roll back.
+        if matches!(outcome, Err(Error::Failed(_))) && !is_canary && !self.is_reachable(node.name())? {
+            return Ok("gone or unreachable, and left as it is".into());
+        }
+        outcome
+    }
+
+    fn take_over(&self, node: &Node, revisions: &Revisions, is_canary: bool) -> Result<String> {
+        let (plan, name, nodegate) = (&self.plan, node.name(), self.nodegate());
+        let (state, predecessor) = (node.state(&plan.record), plan.predecessor().map(DaemonSet::workload));
+        let is_handover = state != NodeState::On(Side::Nodegate) || node.has_predecessor_pod;
+        if is_handover {
+            let is_unchecked = !self.is_rolling_back && !self.reports.lock().contains_key(name);
+            if is_unchecked && let Some(problem) = self.check_node(node)? {
+                return Err(Error::stopped(format_args!("{name}: {problem}")));
+            }
+            if state != NodeState::MovingTo(Side::Nodegate) {
+                self.redirect_early(name)?;
+            }
+            self.set_state(name, NodeState::MovingTo(Side::Nodegate))?;
+            // A proxy that has run beside kube-proxy does not notice that kube-proxy has stopped until a Service
+            // changes. A new pod notices at once.
+            let ran_both =
+                |it: &Node| it.name() == name && it.has_predecessor_pod && it.nodegate_pod.is_some();
+            let needs_restart = plan.component == Component::Proxy
+                && (plan.record.incumbent == Some(Side::Nodegate) || plan.nodes.iter().any(ran_both));
+            if let Some(pod) = node.nodegate_pod.as_ref().filter(|_| needs_restart) {
+                self.wait_for_pods(name, None, predecessor, None)?;
+                self.api.delete(&pod.reference)?;
+            }
+        }
+        let pod = self.wait_for_pods(name, Some(&nodegate), predecessor, Some(revisions))?;
+        if let Some(pod) = pod.filter(|_| is_canary) {
+            self.watch_canary(&nodegate, &pod)?;
+        }
+        let mut summary = "nodegate is ready".to_owned();
+        if is_handover {
+            summary += self.clear_ipvs(name)?;
+            self.set_state(name, NodeState::On(Side::Nodegate))?;
+        }
+        Ok(summary)
+    }
+
+    fn hand_back(&self, node: &Node, is_canary: bool) -> Result<String> {
+        let (plan, name, component) = (&self.plan, node.name(), self.plan.component.name());
+        self.set_state(name, NodeState::MovingTo(Side::Predecessor))?;
+        let backup = plan.record.replaced.as_ref().filter(|it| it.daemon_set.runs_on(&node.info));
+        let predecessor = backup.map(|backup| backup.daemon_set.workload());
+        let pod = self.wait_for_pods(name, predecessor, Some(&self.nodegate()), None)?;
+        let running = predecessor.zip(pod.as_ref());
+        // If no proxy takes over in a rollback, nodegate's rules are all that the node has.
+        let keeps_rules = plan.keeps_rules
+            || self.is_rolling_back && backup.is_none() && plan.component == Component::Proxy;
+        if !keeps_rules {
+            let helper = match backup.map(|backup| status_address(backup, plan.component)) {
+                Some([address, port]) => self.nodegate_helper(
+                    "hand-back",
+                    &["on-node", "hand-back", component, "--address", &address, "--port", &port],
+                ),
+                None => self.nodegate_helper("cleanup", &[component, "--cleanup"]),
+            };
+            // Neither kube-proxy nor kube2iam has a readiness probe, so a ready pod may still crash.
+            self.run_helper(helper, name, || {
+                running.map_or(Ok(()), |(it, pod)| self.check_still_ready(it, pod))
+            })?;
+        }
+        if let Some((predecessor, pod)) = running.filter(|_| is_canary) {
+            self.watch_canary(predecessor, pod)?;
+        }
+        self.set_state(name, NodeState::On(Side::Predecessor))?;
+        let rules = if keeps_rules { "nodegate's rules are kept" } else { "nodegate's rules are gone" };
+        Ok(predecessor.map_or(rules.to_owned(), |it| format!("{} runs, and {rules}", it.name())))
+    }
+
+    /// Waits until `outgoing` has no pod on the node and `incoming` has a ready one, which it returns. A pod of
+    /// `incoming` that is not among the up-to-date `revisions` is deleted.
+    fn wait_for_pods(
+        &self,
+        node: &str,
+        incoming: Option<&Workload>,
+        outgoing: Option<&Workload>,
+        revisions: Option<&Revisions>,
+    ) -> Result<Option<Pod>> {
+        let pods = |it: Option<&Workload>| {
+            it.map_or(Ok(Vec::new()), |it| pods::list(&self.source(), it, Some(node)))
+        };
+        let (start, timeout, mut allowed_restarts) = (Instant::now(), self.options.timeout, 0);
+        loop {
+            let old = pods(outgoing)?.pop();
+            let mut new = pods(incoming)?.into_iter().find(|pod| !pod.is_terminating);
+            self.check_not_cancelled()?;
+            if let Some(outdated) = new.take_if(|pod| revisions.is_some_and(|it| !it.is_up_to_date(pod))) {
+                self.api.delete(&outdated.reference)?;
+            }
+            match (&old, &new) {
+                (None, None) if incoming.is_none() => return Ok(None),
+                (None, Some(pod)) if pod.is_ready => return Ok(new),
+                (None, Some(pod)) => {
+                    if let Some(failure) = pod_failure::permanent(&pod.status, Some(allowed_restarts)) {
+                        return Err(failure.of(node, &pod.reference));
+                    }
+                }
+                // The new pod may crash while the old one holds its ports, and its status reports that late.
+                (Some(_), Some(pod)) => allowed_restarts = pod_failure::restarts(&pod.status) + 1,
+                (_, None) => {}
+            }
+            if start.elapsed() > timeout {
+                let Some((pod, act)) = old.zip(Some("stop")).or(new.zip(Some("become ready"))) else {
+                    let cause = incoming.and_then(|it| self.last_warning(it));
+                    let cause = cause.as_deref().unwrap_or("check that kube-scheduler runs");
+                    return Err(Error::failed(format_args!(
+                        "{node}: no pod came within {timeout:?} (--timeout): {cause}"
+                    )));
+                };
+                return Err(pod_failure::timed_out(self.api, &pod.reference, &pod.status, act, timeout)
+                    .of(node, pod.reference));
+            }
+            poll_delay(start);
+        }
+    }
+
+    /// The latest warning Event about a DaemonSet, such as why its pods are refused.
+    fn last_warning(&self, daemon_set: &Workload) -> Option<String> {
+        let events =
+            self.api.list(&Query::<Event>::within(daemon_set.namespace()).warnings_about(daemon_set.name()));
+        events.ok()?.into_iter().max_by_key(|event| event.last_timestamp.clone())?.message
+    }
+
+    fn watch_canary(&self, daemon_set: &Workload, pod: &Pod) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < self.options.canary_wait {
+            std::thread::sleep(self.options.canary_wait.min(Duration::from_secs(1)));
+            self.check_still_ready(daemon_set, pod)?;
+        }
+        Ok(())
+    }
+
+    fn check_still_ready(&self, daemon_set: &Workload, earlier: &Pod) -> Result<()> {
+        let pods = pods::list(&self.source(), daemon_set, Some(&earlier.node))?;
+        let failure = match pods.iter().find(|pod| pod.reference == earlier.reference) {
+            Some(pod)
+                if pod.is_ready
+                    && pod_failure::restarts(&pod.status) == pod_failure::restarts(&earlier.status) =>
+            {
+                return Ok(());
+            }
+            Some(pod) => pod_failure::not_stable(self.api, &pod.reference, &pod.status),
+            None => Failure::new("was deleted", ""),
+        };
+        Err(failure.of(&earlier.node, &earlier.reference))
+    }
+
+    /// Some kube2iam pods delete their redirect in a preStop hook, which would give every pod the node's role. So
+    /// nodegate's redirect is put in place before such a pod stops.
+    fn redirect_early(&self, node: &str) -> Result<()> {
+        let has_hook =
+            |it: &DaemonSet| it.daemon.container.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some());
+        let arguments = self.nodegate_container().args.unwrap_or_default();
+        let words: Vec<_> = arguments.iter().map(String::as_str).chain(["--init-only"]).collect();
+        if self.plan.component != Component::Iam
+            || !self.plan.predecessor().is_some_and(has_hook)
+            || words.contains(&"--iptables=false")
+        {
+            return Ok(());
+        }
+        // The label makes a rollback visit this node and remove the redirect.
+        self.set_state(node, NodeState::MovingTo(Side::Predecessor))?;
+        self.run_helper(self.nodegate_helper("redirect", &words), node, || Ok(())).map(drop)
+    }
+
+    /// Runs `kube-proxy --cleanup` on a node where kube-proxy was in IPVS mode, and returns words for the summary.
+    ///
+    /// A failure is only a warning, since IPVS no longer gets new connections. The command also removes nodegate's rules
+    /// in iptables until the proxy repairs them, so it is not run for other modes.
+    fn clear_ipvs(&self, node: &str) -> Result<&'static str> {
+        let has_ipvs = |report: &NodeReport| report.ipvs.get() == Ok(&true);
+        let has_ipvs_now = || self.node_report(node).map(|report| has_ipvs(&report));
+        let had_ipvs = self.reports.lock().get(node).map(has_ipvs);
+        if self.plan.component != Component::Proxy || !had_ipvs.map_or_else(has_ipvs_now, Ok)? {
+            return Ok("");
+        }
+        let kube_proxy = self.plan.predecessor().map(|it| &it.daemon).filter(|it| !it.program.is_nodegate());
+        let outcome = kube_proxy.map(|daemon| {
+            let program =
+                daemon.container.command.iter().flatten().next().filter(|it| it.ends_with("/kube-proxy"));
+            let helper = HelperPod {
+                purpose: "cleanup",
+                namespace: daemon.workload.namespace(),
+                daemon_pod: &daemon.workload.pod_spec,
+                daemon_container: daemon.container.clone(),
+                command: vec![
+                    program.map_or("kube-proxy", String::as_str).to_owned(),
+                    "--cleanup".to_owned(),
+                ],
+            };
+            self.run_helper(helper, node, || Ok(()))
+        });
+        // The command also fails when the kernel modules of another mode are missing, so only a new report can tell.
+        let cause = match outcome {
+            Some(Err(Error::Failed(failure))) => failure.to_string(),
+            Some(outcome) => outcome.map(|_| "`kube-proxy --cleanup` did not remove them".to_owned())?,
+            None => "there is no kube-proxy image to remove them with".to_owned(),
+        };
+        if !has_ipvs_now()? {
+            return Ok(", and kube-proxy's IPVS leftovers are cleared");
+        }
+        console::warn(format_args!(
+            "{node} keeps IPVS leftovers until it reboots, though they get no new connections: {cause}"
+        ));
+        Ok("")
+    }
+
+    fn set_state(&self, node: &str, state: NodeState) -> Result<()> {
+        self.plan.store.check_not_superseded(self.api)?;
+        let (node, key) = (ObjectRef::of::<core::Node>("", node), self.plan.component.handover_label());
+        Ok(self.api.set_label(&node, key, Some(state.label_value()))?)
+    }
+
+    fn is_reachable(&self, node: &str) -> Result<bool> {
+        Ok(self
+            .api
+            .get(&ObjectRef::of::<core::Node>("", node))?
+            .is_some_and(|it: placement::Node| it.is_reachable))
+    }
+}
+
+/// The address and the port at which a predecessor shows that it works: kube-proxy's metrics, or kube2iam's own port.
+/// Either may name a variable, which the kubelet expands in the helper pod.
+fn status_address(backup: &Backup, component: Component) -> [String; 2] {
+    let daemon = &backup.daemon_set.daemon;
+    if component == Component::Iam {
+        return ["127.0.0.1", daemon.flag("app-port").unwrap_or("8181")].map(str::to_owned);
+    }
+    let resolved =
+        Resolved::new(daemon.clone(), PerNodeFlags::Omit, &|it| crate::objects::find(&backup.companions, it));
+    let in_file = resolved
+        .config()
+        .filter(|_| resolved.config_file.is_some())
+        .map(|it| it.metrics_address().to_string());
+    let in_flag = daemon.flag("metrics-bind-address").unwrap_or("127.0.0.1");
+    [in_file.unwrap_or_else(|| in_flag.to_owned()), daemon.flag("metrics-port").unwrap_or("10249").to_owned()]
+}

@@ -1,0 +1,177 @@
+//! The order of a rollout's steps, and the decision to roll back.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use model::{Api, Component};
+use parking_lot::Mutex;
+use terminal::{Style, counted, short_list};
+
+use super::state::Rollout;
+use crate::console::{self, say};
+use crate::error::{Error, Result};
+use crate::nodes::Node;
+use crate::options::RolloutOptions;
+use crate::plan::Plan;
+use crate::pods::Revisions;
+use crate::record::Goal;
+
+/// Later passes update the nodes that joined meanwhile, and those whose pod did not stay ready.
+const PASSES: usize = 3;
+
+pub fn run(api: &Api, plans: Vec<Plan>, options: &RolloutOptions) -> Result<()> {
+    let mut rollouts: Vec<_> = plans.into_iter().map(|plan| Rollout::new(api, options, plan)).collect();
+    rollouts.iter().try_for_each(Rollout::preflight)?;
+    // Every record is written before any node changes, so that a run which resumes this one knows all its components.
+    rollouts.iter_mut().try_for_each(Rollout::begin)?;
+    let mut rollouts = rollouts.into_iter();
+    let outcome = rollouts.by_ref().try_for_each(Rollout::converge_or_roll_back);
+    if matches!(outcome, Err(Error::Failed(_))) {
+        rollouts.try_for_each(Rollout::abandon)?;
+    }
+    outcome
+}
+
+impl Rollout<'_> {
+    fn converge_or_roll_back(mut self) -> Result<()> {
+        let name = self.plan.component.name();
+        let failure = match self.converge() {
+            Ok(()) => {
+                say(Style::Good, format_args!("{name}: done."));
+                return Ok(());
+            }
+            Err(Error::Failed(failure)) => failure,
+            Err(Error::Superseded) => return Err(Error::Superseded),
+            Err(other) => return Err(unfinished(other)),
+        };
+        let Some(fallback) = self.plan.record.fallback.clone().filter(|it| *it != self.plan.goal) else {
+            return Err(unfinished(failure));
+        };
+        if fallback == Goal::Predecessor && self.is_only_proxy()? {
+            return Err(unfinished(format_args!(
+                "{failure}\nThere is no proxy to go back to, so the pods that work stay."
+            )));
+        }
+        console::write(|page| page.labelled_lines(2, Style::Bad, "failed:", &failure));
+        say(Style::Warning, format_args!("{name}: rolling back."));
+        (self.plan.goal, self.is_rolling_back) = (fallback, true);
+        // The pod's log has just been shown, so only the summary is repeated.
+        let cause = failure.summary;
+        match self.converge() {
+            Ok(()) => {
+                Err(Error::failed(format_args!("{cause}\nThe change of nodegate-{name} was rolled back.")))
+            }
+            Err(error) => Err(unfinished(format_args!("{cause}\nThe rollback stopped too: {error}"))),
+        }
+    }
+
+    /// Whether a rollback would leave nodes with no proxy. Where nodegate has run, it has removed any rules that a
+    /// stopped kube-proxy had left.
+    fn is_only_proxy(&self) -> Result<bool> {
+        Ok(self.plan.component == Component::Proxy
+            && self.plan.predecessor().is_none()
+            && self.list_nodes()?.iter().any(Node::has_ready_nodegate_pod))
+    }
+
+    fn converge(&mut self) -> Result<()> {
+        self.prepare_objects()?;
+        let (plan, mut updated, mut left_out) = (&self.plan, BTreeSet::new(), Vec::new());
+        let revisions = Revisions::read(self.api, &self.nodegate(), plan.component)?;
+        for pass in 0..=PASSES {
+            let mut nodes = self.list_nodes()?;
+            let parallelism = self.options.parallelism(nodes.len());
+            nodes.retain(|node| node.needs_update(&plan.goal, &plan.record, Some(&revisions)));
+            (nodes, left_out) = nodes.into_iter().partition(|node| node.is_included(self.options));
+            if nodes.is_empty() || self.is_rolling_back && pass > 0 {
+                break;
+            }
+            if pass == PASSES {
+                let flapping: Vec<_> =
+                    nodes.iter().map(Node::name).filter(|it| updated.contains(*it)).collect();
+                if !flapping.is_empty() {
+                    return Err(Error::failed(format_args!(
+                        "the pod does not stay ready on {}",
+                        short_list(flapping)
+                    )));
+                }
+                left_out.append(&mut nodes);
+                break;
+            }
+            nodes.sort_by_key(|node| node.sort_key(self.options));
+            self.update_nodes(&nodes, &revisions, parallelism, pass == 0 && !self.is_rolling_back)?;
+            updated.extend(nodes.iter().map(|node| node.name().to_owned()));
+        }
+        self.finish_objects()?;
+        self.warn_of_left_out(&left_out);
+        Ok(())
+    }
+
+    /// With `has_canary`, the first node is updated alone.
+    fn update_nodes(
+        &self,
+        nodes: &[Node],
+        revisions: &Revisions,
+        parallelism: usize,
+        has_canary: bool,
+    ) -> Result<()> {
+        let (done, failed) = (AtomicUsize::new(0), Mutex::new(BTreeSet::new()));
+        let update = |node: &Node, is_canary| {
+            let outcome = self.update_node(node, revisions, is_canary);
+            let count = format!("{}/{}", done.fetch_add(1, Ordering::Relaxed) + 1, nodes.len());
+            match outcome {
+                Ok(state) => console::write(|page| {
+                    page.labelled(2, Style::Good, &count, format_args!("{}: {state}", node.name()))
+                }),
+                Err(Error::Failed(failure)) if self.is_rolling_back => {
+                    console::warn(failure);
+                    failed.lock().insert(node.name().to_owned());
+                }
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        };
+        let (canary, rest) = nodes.split_at(has_canary.into());
+        if let [canary] = canary {
+            say(
+                Style::Plain,
+                format_args!("{}: starting with {}.", self.plan.component.name(), canary.name()),
+            );
+            update(canary, true)?;
+        }
+        self.for_each(rest, parallelism, |node| update(node, false))?;
+        let failed = failed.into_inner();
+        if failed.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::stopped(format_args!("it failed on {}", short_list(failed))))
+        }
+    }
+
+    fn warn_of_left_out(&self, nodes: &[Node]) {
+        if nodes.is_empty() {
+            return;
+        }
+        let advice = match self.plan.goal {
+            Goal::Nodegate { .. } => {
+                "Once they are back, `nodegate doctor --local` there shows any leftovers".into()
+            }
+            Goal::Predecessor => format!(
+                "They keep nodegate's rules until they reboot, or `nodegate {} --cleanup` is run there",
+                self.plan.component.name()
+            ),
+        };
+        let names = short_list(nodes.iter().map(Node::name));
+        console::warn(format_args!(
+            "the rollout left out {}: {names}. {advice}",
+            counted(nodes.len(), "node")
+        ));
+    }
+}
+
+fn unfinished(cause: impl Display) -> Error {
+    Error::stopped(format_args!(
+        "{cause}\nThe change is unfinished, and each node keeps its rules. `nodegate install` goes forward from here, \
+         and `nodegate uninstall` back."
+    ))
+}

@@ -1,0 +1,94 @@
+//! What the steps of one component's rollout share.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use host::report::NodeReport;
+use model::{Api, Source, Workload};
+use parking_lot::Mutex;
+
+use crate::daemon_set::{self, DaemonSet};
+use crate::error::{Error, Result};
+use crate::nodes::{self, Node};
+use crate::options::RolloutOptions;
+use crate::plan::Plan;
+
+pub struct Rollout<'a> {
+    pub api: &'a Api,
+    pub options: &'a RolloutOptions,
+    pub plan: Plan,
+    /// Each node's report from before it was updated.
+    pub reports: Mutex<BTreeMap<String, NodeReport>>,
+    /// During a rollback, a failure on one node does not stop the others.
+    pub is_rolling_back: bool,
+    /// Set once a node has failed, so that no other is started or waited for.
+    is_cancelled: AtomicBool,
+}
+
+impl<'a> Rollout<'a> {
+    pub fn new(api: &'a Api, options: &'a RolloutOptions, plan: Plan) -> Self {
+        Self {
+            api,
+            options,
+            plan,
+            reports: Mutex::default(),
+            is_rolling_back: false,
+            is_cancelled: false.into(),
+        }
+    }
+
+    pub fn source(&self) -> Source {
+        Source::Cluster(self.api.clone())
+    }
+
+    /// nodegate's DaemonSet, by name and selector.
+    pub fn nodegate(&self) -> Workload {
+        daemon_set::nodegate(self.plan.component, &self.plan.record.namespace)
+    }
+
+    /// The nodes as they are now.
+    pub fn list_nodes(&self) -> Result<Vec<Node>> {
+        let plan = &self.plan;
+        nodes::list(
+            &self.source(),
+            plan.component,
+            &plan.record.namespace,
+            plan.predecessor().map(DaemonSet::workload),
+        )
+    }
+
+    /// Works on up to `parallelism` nodes at once, until one fails.
+    pub fn for_each<T: Sync>(
+        &self,
+        nodes: &[T],
+        parallelism: usize,
+        work: impl Fn(&T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let first_error = Mutex::new(None);
+        model::parallel_up_to(parallelism, nodes, |node| {
+            if !self.is_cancelled.load(Ordering::Relaxed)
+                && let Err(error) = work(node)
+            {
+                first_error.lock().get_or_insert(error);
+                self.is_cancelled.store(true, Ordering::Relaxed);
+            }
+        });
+        self.is_cancelled.store(false, Ordering::Relaxed);
+        first_error.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Fails once another node has failed, or another run has taken over.
+    pub fn check_not_cancelled(&self) -> Result<()> {
+        if self.is_cancelled.load(Ordering::Relaxed) {
+            return Err(Error::stopped("another node has failed"));
+        }
+        self.plan.store.check_not_superseded(self.api)
+    }
+}
+
+/// Sleeps between two polls of something that began at `start`. The interval grows with the wait, so that a quick
+/// change is seen quickly and a slow one costs the API server little.
+pub fn poll_delay(start: Instant) {
+    std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(40), Duration::from_secs(1)));
+}

@@ -1,0 +1,195 @@
+//! Reads everything that the plan for one component depends on.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use k8s_openapi::api::apps::v1 as apps;
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, Secret, Service, ServiceAccount};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use model::daemon::{Daemon, PerNodeFlags, Resolved};
+use model::placement::OS_LABEL;
+use model::{
+    Component, KUBE_SYSTEM, Object, ObjectRef, Query, Source, StringMap, WorkloadKind, control_plane,
+};
+use serde::Deserialize;
+
+use crate::daemon_set::DaemonSet;
+use crate::error::Result;
+use crate::nodes::{self, Node};
+use crate::record::Record;
+use crate::record_store::RecordStore;
+use crate::{kubeadm, objects};
+
+pub struct Snapshot {
+    pub component: Component,
+    /// The API server's version, such as `v1.34.1-eks-113cf36`.
+    pub version: String,
+    pub store: RecordStore,
+    pub record: Option<Record>,
+    /// The DaemonSets that have nodegate's name for this component.
+    pub nodegate: Vec<DaemonSet>,
+    /// The other DaemonSets that do its job. They include a kube-proxy or kube2iam whose image was swapped for ours.
+    pub predecessors: Vec<DaemonSet>,
+    /// The objects that the first predecessor cannot run without.
+    pub predecessor_needs: Vec<ObjectRef>,
+    /// The label selectors of the Services and PodMonitors that may select the predecessor's pods.
+    pub selectors: Vec<StringMap>,
+    pub nodes: Vec<Node>,
+    /// One Node, whose labels and system show the distribution.
+    pub sample_node: core::Node,
+    /// Whether this is k3s with its built-in kube-proxy switched on.
+    pub has_k3s_proxy: bool,
+    /// The nodes on which a proxy runs as a static pod. They are only looked for before a first install.
+    pub static_proxy_nodes: Vec<String>,
+    pub api_servers: Vec<SocketAddr>,
+    /// The ClusterIPs of the `kubernetes` Service.
+    pub cluster_ips: Vec<IpAddr>,
+    /// The objects that the DaemonSets, the record or kubeadm refer to, as far as they exist.
+    objects: BTreeMap<ObjectRef, Object>,
+}
+
+impl Snapshot {
+    pub fn read(source: &Source, version: &str, component: Component) -> Result<Self> {
+        let (store, record) = RecordStore::load(source, component)?;
+        let (nodegate, predecessors): (Vec<_>, Vec<_>) = daemon_sets(source, component)?
+            .into_iter()
+            .partition(|it| it.reference().name() == component.object_name());
+        let predecessor = predecessors.first().or(record.as_ref().and_then(Record::predecessor));
+        let namespace = nodegate.first().map(|it| it.reference().namespace());
+        let namespace = namespace.or(record.as_ref().map(|it| &*it.namespace)).unwrap_or_default();
+        let is_first_proxy = component == Component::Proxy && nodegate.is_empty();
+
+        let predecessor_needs =
+            predecessors.first().map(|it| needs(source, &it.daemon)).transpose()?.unwrap_or_default();
+        let mut wanted = predecessor_needs.clone();
+        wanted.extend(record.iter().flat_map(|it| it.created.clone()));
+        if component == Component::Proxy {
+            wanted.extend([model::kubeadm::config_map(), kubeadm::proxy_config_map()]);
+        }
+        wanted.extend(nodegate.iter().chain(predecessor).flat_map(|it| files_of(source, &it.daemon)));
+        let mut objects = BTreeMap::new();
+        for reference in wanted {
+            match source.first::<Object>(&Query::new(reference.clone())) {
+                // A Secret only shows which API server the daemon uses. The plan warns if that is unknown.
+                Err(error) if error.code() == Some(403) && reference.is::<Secret>() => {}
+                found => objects.extend(found?.map(|it| (reference, objects::without_server_fields(it)))),
+            }
+        }
+
+        Ok(Self {
+            component,
+            version: version.to_owned(),
+            selectors: predecessor
+                .map(|it| selectors(source, it.reference().namespace()))
+                .unwrap_or_default(),
+            nodes: nodes::list(source, component, namespace, predecessor.map(DaemonSet::workload))?,
+            sample_node: source.first(&Query::all())?.unwrap_or_default(),
+            has_k3s_proxy: is_first_proxy && version.contains("+k3s") && !is_disabled_in_k3s(source)?,
+            static_proxy_nodes: if is_first_proxy { static_proxy_nodes(source)? } else { Vec::new() },
+            api_servers: empty_if_absent(control_plane::servers(source))?,
+            cluster_ips: empty_if_absent(control_plane::cluster_ips(source))?,
+            store,
+            record,
+            nodegate,
+            predecessors,
+            predecessor_needs,
+            objects,
+        })
+    }
+
+    /// An object that a DaemonSet, the record or kubeadm refers to, without the fields that the server sets.
+    pub fn object(&self, reference: &ObjectRef) -> Option<&Object> {
+        self.objects.get(reference)
+    }
+
+    /// Resolves a daemon against `preferred`, and then against the cluster's objects.
+    pub fn resolve(&self, daemon: &Daemon, preferred: &[Object]) -> Resolved {
+        Resolved::new(daemon.clone(), PerNodeFlags::Omit, &self.fetch(preferred))
+    }
+
+    pub fn fetch<'a>(
+        &'a self,
+        preferred: &'a [Object],
+    ) -> impl Fn(&ObjectRef) -> Result<Object, model::Error> + 'a {
+        |reference| objects::find(preferred.iter().chain(self.object(reference)), reference)
+    }
+}
+
+fn daemon_sets(source: &Source, component: Component) -> Result<Vec<DaemonSet>> {
+    Ok(source.filter_map(&Query::<apps::DaemonSet>::all().read_as(), |it: DaemonSet| {
+        let system = it.workload().pod_spec.node_selector.as_ref().and_then(|labels| labels.get(OS_LABEL));
+        let is_ignored = system.is_some_and(|name| name == "windows") || it.workload().is_terminating();
+        (it.daemon.program.component() == Some(component) && !is_ignored).then_some(it)
+    })?)
+}
+
+/// The ConfigMaps and Secrets that resolving the daemon asks for.
+fn files_of(source: &Source, daemon: &Daemon) -> Vec<ObjectRef> {
+    let asked = RefCell::new(Vec::new());
+    let fetch = |reference: &ObjectRef| {
+        asked.borrow_mut().push(reference.clone());
+        source.require(reference)
+    };
+    Resolved::new(daemon.clone(), PerNodeFlags::Omit, &fetch);
+    let _ = daemon.server_in_environment(&fetch);
+    asked.into_inner()
+}
+
+/// What a daemon cannot run without. It is backed up in case someone deletes it after the takeover.
+fn needs(source: &Source, daemon: &Daemon) -> Result<Vec<ObjectRef>> {
+    let (namespace, account) = (daemon.workload.namespace(), daemon.workload.service_account());
+    let maps = daemon.config_maps().filter(|name| *name != "kube-root-ca.crt");
+    let mut found: Vec<_> = maps.map(|name| ObjectRef::of::<ConfigMap>(namespace, name)).collect();
+    if account == "default" {
+        return Ok(found);
+    }
+    found.push(ObjectRef::of::<ServiceAccount>(namespace, account));
+    source.for_each(&Query::all(), |binding: ClusterRoleBinding| {
+        let mut accounts = binding.subjects.iter().flatten().filter(|it| it.kind == "ServiceAccount");
+        if accounts.any(|it| it.name == account && it.namespace.as_deref() == Some(namespace)) {
+            // The API server restores its own roles.
+            let role = Some(&binding.role_ref.name).filter(|name| !name.starts_with("system:"));
+            found.extend(role.map(|name| ObjectRef::of::<ClusterRole>("", name)));
+            found.push(ObjectRef::to(&binding));
+        }
+    })?;
+    Ok(found)
+}
+
+/// Failures are ignored: most clusters have no PodMonitors, and the result only keeps monitoring working.
+fn selectors(source: &Source, namespace: &str) -> Vec<StringMap> {
+    #[derive(Deserialize)]
+    struct PodMonitor {
+        spec: PodMonitorSpec,
+    }
+    #[derive(Deserialize)]
+    struct PodMonitorSpec {
+        selector: LabelSelector,
+    }
+    let monitors = Query::new(ObjectRef::new("monitoring.coreos.com/v1", "PodMonitor", "", ""));
+    let of_monitors = source.filter_map(&monitors, |it: PodMonitor| it.spec.selector.match_labels);
+    let of_services = source.filter_map(&Query::within(namespace), |it: Service| it.spec?.selector);
+    [of_services, of_monitors].into_iter().flatten().flatten().collect()
+}
+
+fn is_disabled_in_k3s(source: &Source) -> Result<bool> {
+    let arguments = source
+        .filter_map(&Query::all(), |it: core::Node| it.metadata.annotations?.remove("k3s.io/node-args"))?;
+    Ok(arguments.iter().any(|it| it.contains("disable-kube-proxy")))
+}
+
+fn static_proxy_nodes(source: &Source) -> Result<Vec<String>> {
+    Ok(source.filter_map(&WorkloadKind::Pod.within(KUBE_SYSTEM), |pod| {
+        let is_proxy = pod.is_static_pod() && Daemon::recognise(&pod)?.program.is_proxy();
+        pod.pod_spec.node_name.filter(|_| is_proxy)
+    })?)
+}
+
+fn empty_if_absent<T>(outcome: Result<Vec<T>, model::Error>) -> Result<Vec<T>, model::Error> {
+    match outcome {
+        Err(model::Error::NotInCluster(_) | model::Error::NotInFiles(_)) => Ok(Vec::new()),
+        other => other,
+    }
+}
