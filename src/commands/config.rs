@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::{finish, print, print_aside};
+use super::{finish, print, print_to_stderr};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -37,7 +37,7 @@ fn check(file: &Path, format: Format) -> anyhow::Result<()> {
     } else {
         proxy_config::check(file)?
     };
-    loaded.warnings.iter().for_each(|warning| print_aside(format_args!("warning: {warning}")));
+    loaded.warnings.iter().for_each(|warning| print_to_stderr(format_args!("warning: {warning}")));
     print(&match format {
         Format::Yaml => loaded.config.to_yaml(),
         Format::Json => loaded.config.to_json(),

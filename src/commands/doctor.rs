@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use terminal::printable;
 
-use super::{print, print_aside};
+use super::{print, print_page, print_to_stderr};
 
 /// The exit status if there is no report. It is that of a usage error, so that 1 always means findings.
 const COULD_NOT_RUN: u8 = 2;
@@ -30,7 +30,7 @@ enum Format {
 
 pub fn run(program: &str, arguments: &Arguments) -> ExitCode {
     audit(program, arguments).unwrap_or_else(|error| {
-        print_aside(printable(&format!("error: {error}")));
+        print_to_stderr(printable(&format!("error: {error}")));
         ExitCode::from(COULD_NOT_RUN)
     })
 }
@@ -40,8 +40,7 @@ fn audit(program: &str, Arguments { output, options }: &Arguments) -> anyhow::Re
     if *output == Format::Json {
         print(&report.to_json())?;
     } else {
-        let page = report.to_page(*output == Format::Wide);
-        page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))?;
+        print_page(&report.to_page(*output == Format::Wide))?;
     }
     Ok(ExitCode::from(u8::from(report.has_problems())))
 }

@@ -7,7 +7,7 @@ use explain::{Exec, Origin, Outcome, Question, Target};
 use model::Source;
 use terminal::{Page, printable};
 
-use super::{print, print_aside};
+use super::{print, print_page, print_to_stderr};
 
 #[derive(clap::Args)]
 #[command(
@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         Ok(Outcome::Trouble) => 1,
         Ok(Outcome::Unknown) => 2,
         Err(error) => {
-            print_aside(format_args!("error: {}", printable(&error.to_string())));
+            print_to_stderr(format_args!("error: {}", printable(&error.to_string())));
             2
         }
     })
@@ -78,7 +78,7 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
     } else {
         let mut page = Page::default();
         report.write(&mut page);
-        page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))?;
+        print_page(&page)?;
     }
     Ok(report.outcome())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{finish, print, print_aside};
+use super::{finish, print, print_to_stderr};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,6 +37,6 @@ fn write(Arguments { choices, config, env, arguments }: Arguments) -> anyhow::Re
         settings.config_name = path.display().to_string();
     }
     let yaml = settings.to_yaml()?;
-    settings.warnings().iter().for_each(|warning| print_aside(format_args!("warning: {warning}")));
+    settings.warnings().iter().for_each(|warning| print_to_stderr(format_args!("warning: {warning}")));
     print(&yaml)
 }

@@ -15,8 +15,6 @@ pub mod relay;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use ops::terminal::Page;
-
 /// Writes to standard output. A reader that has had enough, such as `head`, is no error.
 fn print(text: &str) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
@@ -27,15 +25,12 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Likewise, wrapped and in colour for a terminal.
-fn print_page(draw: impl FnOnce(&mut Page<'_>)) -> anyhow::Result<()> {
-    let mut output = std::io::stdout().lock();
-    let mut page = Page::for_terminal(&mut output);
-    draw(&mut page);
-    page.finish().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))
+/// Writes a page to standard output.
+fn print_page(page: &terminal::Page) -> anyhow::Result<()> {
+    page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))
 }
 
-fn print_aside(text: impl std::fmt::Display) {
+fn print_to_stderr(text: impl std::fmt::Display) {
     // There is nowhere left to report a failure.
     let _ = writeln!(std::io::stderr(), "{text}");
 }
@@ -43,7 +38,7 @@ fn print_aside(text: impl std::fmt::Display) {
 /// Ends a command that a person runs: an error is plain text.
 fn finish(outcome: anyhow::Result<()>) -> ExitCode {
     outcome
-        .map_err(|error| print_aside(format_args!("error: {error}")))
+        .map_err(|error| print_to_stderr(format_args!("error: {error}")))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 

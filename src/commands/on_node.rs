@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::anyhow;
-use manifests::Component;
+use model::Component;
 
 use super::{finish, print};
 

@@ -110,7 +110,7 @@ fn the_reported_outcome_of_forwarding_is_that_of_real_packets() {
         let facts = || if family == Family::V4 { report(node).ipv4 } else { report(node).ipv6 };
         let agrees = |outcome: Outcome, rules: &str| match outcome <= Outcome::AcceptedUnlessMatched {
             true => assert!(client.probe(target).is_ok(), "{rules}"),
-            false => assert!(client.glance(target).is_err(), "{rules}"),
+            false => assert!(client.probe_once(target).is_err(), "{rules}"),
         };
         for back_end in ["nft", "legacy"] {
             let program = format!("{ip}tables-{back_end}");

@@ -16,13 +16,13 @@ fn an_external_ip_takes_only_its_own_port_of_a_node() {
     with_fixture(|fixture| {
         let (api, _proxy) = (fixture.cluster.api(), fixture.started());
 
-        let (node_ip, outsider) =
-            (fixture.node.ip(Family::V4), fixture.cluster.add_outsider("outsider", &fixture.node));
+        let (node_ip, external_client) =
+            (fixture.node.ip(Family::V4), fixture.cluster.add_external_client("external", &fixture.node));
         let _own = [80, 81].map(|port| fixture.node.serve(port));
         let ingress = api.create(Service::new("ingress").tcp("http", 80).external_ips([node_ip]));
         fixture.set_endpoints(&ingress, &fixture.servers[..1]);
-        await_backend(&outsider, Target::tcp(node_ip, 80), "first");
-        await_backend(&outsider, Target::tcp(node_ip, 81), fixture.node.name());
+        await_backend(&external_client, Target::tcp(node_ip, 80), "first");
+        await_backend(&external_client, Target::tcp(node_ip, 81), fixture.node.name());
     });
 }
 
@@ -179,7 +179,7 @@ impl<'s> Published<'s> {
 #[test]
 fn a_service_that_leads_to_the_api_servers_is_served_on_the_kubeconfigs_address() {
     with_fixture(|fixture| {
-        let outsider = fixture.cluster.add_outsider("outsider", &fixture.node);
+        let external_client = fixture.cluster.add_external_client("external", &fixture.node);
         let mut published = Published::new(fixture);
         // nodegate then starts through the rules that kube-proxy has left.
         for program in [Program::KubeProxy, Program::Nodegate(BINARY.into())] {
@@ -190,7 +190,7 @@ fn a_service_that_leads_to_the_api_servers_is_served_on_the_kubeconfigs_address(
             });
             published.balancer.kill();
             published.expect_connected(&mut proxy);
-            for client in [&outsider, &fixture.node, &fixture.client] as [&Host; 3] {
+            for client in [&external_client, &fixture.node, &fixture.client] as [&Host; 3] {
                 published.await_status(client, API_SERVER);
             }
             assert_eq!(published.explain("node")["verdict"], "forward");
@@ -237,17 +237,20 @@ fn the_kubeconfigs_address_leads_only_to_the_api_servers_among_its_endpoints() {
 
 fn stops_outsiders_but_not_the_node(restrict: impl FnOnce(Service) -> Service) {
     through_the_published_address(|fixture, published, proxy| {
-        let outsider = fixture.cluster.add_outsider("outsider", &fixture.node);
+        let external_client = fixture.cluster.add_external_client("external", &fixture.node);
         published.set_endpoints([published.api_server(), fixture.servers[0].endpoint()]);
         published.expect_connected(proxy);
         published.balancer.kill();
-        published.await_status(&outsider, API_SERVER);
+        published.await_status(&external_client, API_SERVER);
 
         fixture.cluster.api().apply(restrict(published.service.clone()));
         published.expect_connected(proxy);
-        assert_eq!(outsider.probe_once(Target::tcp(published.address.ip(), 443)), Err(Failure::Dropped));
+        assert_eq!(
+            external_client.probe_once(Target::tcp(published.address.ip(), 443)),
+            Err(Failure::Dropped)
+        );
         assert_eq!(published.explain("node")["verdict"], "forward");
-        assert_eq!(published.explain(&outsider.ip(Family::V4).to_string())["verdict"], "drop");
+        assert_eq!(published.explain(&external_client.ip(Family::V4).to_string())["verdict"], "drop");
     });
 }
 

@@ -148,17 +148,17 @@ fn in_nftables_mode_the_old_accept_rules_stay_if_the_forward_policy_is_drop() {
 
 fn the_old_accept_rules_stay(firewall: &str, failure: Failure) {
     with_fixture(|fixture| {
-        let outsider = fixture.cluster.add_outsider("outsider", &fixture.node);
+        let external_client = fixture.cluster.add_external_client("external", &fixture.node);
         let target = fixture.web.node_port_targets([fixture.node.ip(Family::V4)])[0];
         iptables(fixture, firewall);
         kube_proxy(fixture, BackEnd::IptablesNft).start().wait_until_synced().stop();
         let mut new = nodegate(fixture, BackEnd::Nftables);
         new.daemon().wait_for_log("so the chain KUBE-FORWARD is kept");
         assert!(!iptables(fixture, "-t nat -S").contains("KUBE-SERVICES"));
-        await_backend(&outsider, target, "first");
+        await_backend(&external_client, target, "first");
 
         iptables(fixture, "-F KUBE-FORWARD");
-        eventually_eq("without them the firewall wins", Err(failure), || outsider.probe_once(target));
+        eventually_eq("without them the firewall wins", Err(failure), || external_client.probe_once(target));
     });
 }
 

@@ -119,7 +119,7 @@ fn iptables_mode_leaves_unserved_addresses_alone(cluster: &Cluster, node: &Node,
     let mut proxy = cluster.proxy(node, Program::KubeProxy);
     proxy.start().wait_until_synced();
     let ip = web.cluster_ip(Family::V4);
-    eventually::<_, Failure>("the Service answers", || client.glance(Target::tcp(ip, 80)));
+    eventually::<_, Failure>("the Service answers", || client.probe_once(Target::tcp(ip, 80)));
     gateway.exec("ip", &["route", "add", "local", &ranges::SERVICES.v4.to_string(), "dev", "lo"]);
     for target in [Target::tcp(ip, 81), Target::tcp(ranges::SERVICES.nth(200).v4, 80)] {
         let _decoy = gateway.serve_at([target]);

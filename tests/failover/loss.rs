@@ -127,7 +127,7 @@ fn restarting_every_server_in_turn_fails_no_connection_and_loses_no_update() {
         for (proxy, traffic) in proxies.iter_mut().zip(traffic) {
             canary.wait_at(proxy.node());
             for target in &added {
-                eventually("every added Service answers", || proxy.node().glance(*target));
+                eventually("every added Service answers", || proxy.node().probe_once(*target));
             }
             let report = traffic.stop();
             assert!(report.answered() > 0 && report.failures.is_empty(), "{report:?}");

@@ -34,7 +34,7 @@ fn a_front_proxy_may_answer_in_json_and_route_by_the_literal_host_header() {
             api.apply(EndpointSlice::new(&web, Family::V4, 8080).endpoints([pod.endpoint()]));
             let _front = front_proxy(&cluster, &host, &pair, &format!("alpn {protocol}"), AS_JSON);
             let [_, mut nodegate] = peers.serve(protocol, pointing_at("https://api.example"));
-            let is_served = || peers.nodes[1].glance(Target::tcp(web.cluster_ip(Family::V4), 80)).is_ok();
+            let is_served = || peers.nodes[1].probe_once(Target::tcp(web.cluster_ip(Family::V4), 80)).is_ok();
             eventually_eq("a listed Service is served", true, is_served);
             api.delete(&web);
             eventually_eq("a deleted one is not", false, is_served);
@@ -114,7 +114,7 @@ fn objects_with_strings_that_are_not_utf_8_are_served() {
         api.create(EndpointSlice::new(&last, Family::V4, 8080).endpoints([pod.endpoint()]));
         for node in &peers.nodes {
             for target in [Target::tcp(last.cluster_ip(Family::V4), 80), listed, watched] {
-                eventually("the Service answers", || node.glance(target));
+                eventually("the Service answers", || node.probe_once(target));
             }
         }
         assert_eq!(nodegate.daemon().lines_with("Skipping"), [""; 0]);

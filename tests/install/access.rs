@@ -58,7 +58,7 @@ fn the_cluster_is_chosen_as_kubectl_would() {
 
         run(&[]).expect(0, &[&format!("Cluster: real at {url} (context plugin), Kubernetes v1.34.3")]);
         run(&["--context=oidc"]).expect(0, &["(context oidc)"]);
-        run(&["--context=stale"]).expect(1, &["does not know us", "is not accepted"]);
+        run(&["--context=stale"]).expect(1, &["does not accept the credentials", "is not accepted"]);
         run(&["--context=away"]).expect(1, &["cannot reach", "Connection refused"]);
         run(&["--context=typo"]).expect(1, &["the context \"typo\"", "\"plugin\""]);
         run(&["--as=ann"]).expect(1, &["User \"ann\" cannot list"]);

@@ -96,9 +96,7 @@ fn stages_follow_a_label_and_odd_nodes_are_handled() {
         let silent = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
         world.patch("/api/v1/nodes/n4/status", silent);
         world.take_histories();
-        world
-            .install(V2, &["--all-nodes", "--skip-node=n3"])
-            .expect(0, &["left out 2 nodes: n3 and n4"]);
+        world.install(V2, &["--all-nodes", "--skip-node=n3"]).expect(0, &["left out 2 nodes: n3 and n4"]);
         world.await_daemons(&[V2; 4]);
         assert_eq!(world.take_histories(), [&[][..], &["check", V2], &[V2], &[V2]]);
         assert_eq!(world.items(DAEMON_SETS).len(), 1);

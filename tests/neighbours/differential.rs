@@ -78,7 +78,7 @@ impl<'a, 'c> Side<'a, 'c> {
             crate::fixture::tcp_and_udp(fixture.server.ips(), TARGET_PORT),
         ];
         let targets: Vec<_> = frontends.chain(others).flat_map(Self::tcp).collect();
-        let clients = [&fixture.outsider, &fixture.client, &fixture.server, &fixture.node];
+        let clients = [&fixture.external_client, &fixture.client, &fixture.server, &fixture.node];
         clients.into_iter().flat_map(|client| targets.iter().map(move |target| (client, *target))).collect()
     }
 }

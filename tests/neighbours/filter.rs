@@ -24,11 +24,15 @@ fn service_traffic_passes_a_forward_policy_of_drop(fixture: &Fixture) {
     let (web, idle) = (fixture.deploy(fixture.service("web")), fixture.store(fixture.service("idle")));
     let mut proxy = fixture.start();
     for is_running in [true, false] {
-        expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
+        expect(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
         expect(&fixture.server, &web.cluster_targets(), Ok("server"));
         expect(&fixture.client, &idle.cluster_targets(), Err(Failure::Refused));
         // The firewall still decides on all other traffic, including a pod's unmasqueraded connections to Services.
-        expect(&fixture.outsider, &tcp_and_udp(fixture.server.ips(), TARGET_PORT), Err(Failure::Dropped));
+        expect(
+            &fixture.external_client,
+            &tcp_and_udp(fixture.server.ips(), TARGET_PORT),
+            Err(Failure::Dropped),
+        );
         expect(&fixture.client, &web.cluster_targets(), Err(Failure::Dropped));
         if is_running {
             proxy.kill();
@@ -48,7 +52,7 @@ fn in_ipvs_mode_unmasqueraded_traffic_passes_a_drop_policy_but_no_drop_rule(fixt
     proxy.set("mode", "ipvs").start().wait_until_synced();
     expect(&fixture.client, &web.cluster_targets(), Ok("server"));
     expect(&fixture.other, &web.cluster_targets(), Err(Failure::Dropped));
-    expect(&fixture.outsider, &[Target::tcp(fixture.node.ip(Family::V4), 81)], Err(Failure::Dropped));
+    expect(&fixture.external_client, &[Target::tcp(fixture.node.ip(Family::V4), 81)], Err(Failure::Dropped));
 
     // A flow that gets no reply, such as syslog's, stays in the state NEW. Its later packets must pass too.
     let mut one_way = fixture.client.open(web.cluster_targets()[1]).unwrap();
@@ -74,10 +78,10 @@ fn in_the_other_back_end_only_the_policy_is_overridden(fixture: &Fixture) {
     let (tcp, udp): (Vec<_>, Vec<_>) =
         fixture.node_ports(&web).into_iter().partition(|it| it.protocol == Protocol::Tcp);
     let _proxy = fixture.start();
-    expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
+    expect(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
     firewall("-A FORWARD -p udp -j REJECT");
-    await_outcome(&fixture.outsider, &udp, Err(Failure::Refused));
-    expect(&fixture.outsider, &tcp, Ok("server"));
+    await_outcome(&fixture.external_client, &udp, Err(Failure::Refused));
+    expect(&fixture.external_client, &tcp, Ok("server"));
 }
 
 fn health_check_ports_pass_an_input_policy_of_drop(fixture: &Fixture) {
@@ -88,11 +92,11 @@ fn health_check_ports_pass_an_input_policy_of_drop(fixture: &Fixture) {
     for ip in fixture.node.ips() {
         eventually("the port is open", || {
             fixture
-                .outsider
+                .external_client
                 .run(|| TcpStream::connect_timeout(&(ip, port).into(), Duration::from_millis(100)))
         });
         eventually_eq("it answers", Ok(200), || {
-            fixture.outsider.http_get((ip, port), "/").map(|it| it.status)
+            fixture.external_client.http_get((ip, port), "/").map(|it| it.status)
         });
     }
     assert!(fixture.saved().contains(&format!("--dport {port}")));
@@ -142,12 +146,12 @@ fn a_segment_far_outside_the_window_ends_no_connection(fixture: &Fixture) {
     let tcp = |targets: Vec<Target>| targets.into_iter().filter(|it| it.protocol == Protocol::Tcp);
     for target in tcp(fixture.node_ports(&web)) {
         assert_eq!(
-            survives(&fixture.outsider, target, &fixture.server),
+            survives(&fixture.external_client, target, &fixture.server),
             fixture.is_nodegate(),
             "a reply, {target}"
         );
         assert_eq!(
-            survives(&fixture.outsider, target, &fixture.outsider),
+            survives(&fixture.external_client, target, &fixture.external_client),
             fixture.is_nodegate(),
             "a request, {target}"
         );
@@ -200,7 +204,7 @@ fn tcp_is_refused_whatever_the_limit_on_icmp(fixture: &Fixture) {
     fixture.node.exec("nft", &[no_icmp]);
     let mut targets = [idle.cluster_targets(), fixture.node_ports(&idle)].concat();
     targets.retain(|target| target.protocol == Protocol::Tcp);
-    for client in [&fixture.outsider, &fixture.client, &fixture.node] {
+    for client in [&fixture.external_client, &fixture.client, &fixture.node] {
         expect(client, &targets.repeat(20), Err(Failure::Refused));
     }
 }

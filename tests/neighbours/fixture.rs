@@ -54,7 +54,7 @@ pub struct Fixture<'c> {
     pub server: Pod,
     /// The pod to which other programs' DNAT rules point.
     pub other: Pod,
-    pub outsider: Host,
+    pub external_client: Host,
     objects: RefCell<Vec<Value>>,
     _echoes: [Echo; 2],
 }
@@ -67,7 +67,7 @@ impl<'c> Fixture<'c> {
         let [client, server, other] = ["client", "server", "other"].map(|name| node.add_pod(name));
         Self {
             _echoes: [&server, &other].map(|pod| pod.serve(TARGET_PORT)),
-            outsider: cluster.add_outsider("outsider", &node),
+            external_client: cluster.add_external_client("external", &node),
             objects: RefCell::default(),
             cluster,
             program,

@@ -31,7 +31,7 @@ fn a_swap_in_either_direction_fails_no_connection(fixture: &Fixture) {
         Vec::from_iter(fixture.saved().lines().filter(is_shared).filter(is_common).map(str::to_owned))
     };
     let order = jumps();
-    let traffic = Traffic::start(&fixture.outsider, fixture.node_ports(&web));
+    let traffic = Traffic::start(&fixture.external_client, fixture.node_ports(&web));
     traffic.let_run(20);
 
     old.stop();
@@ -65,7 +65,7 @@ fn leftover_tables_are_inactive(fixture: &Fixture, kube_proxys_mode: &str) {
         fixture.service("guarded").load_balancer(fixture.node.ips()).source_ranges(fixture.node.pod_cidrs()),
     );
     let mut ours = fixture.start();
-    expect(&fixture.outsider, &fixture.node_ports(&deleted), Ok("server"));
+    expect(&fixture.external_client, &fixture.node_ports(&deleted), Ok("server"));
     ours.kill();
 
     fixture.set_endpoints(&moved, &[&fixture.other]);
@@ -77,7 +77,7 @@ fn leftover_tables_are_inactive(fixture: &Fixture, kube_proxys_mode: &str) {
         [fixture.node_ports(&deleted), fixture.node_ports(&idle), guarded.targets(fixture.node.ips())]
             .concat();
     let _listener = fixture.node.serve_at(freed.clone());
-    for client in [&fixture.outsider, &fixture.client, &fixture.node] {
+    for client in [&fixture.external_client, &fixture.client, &fixture.node] {
         expect(client, &fixture.node_ports(&moved), Ok("other"));
         expect(client, &freed, Ok(fixture.node.name()));
     }
@@ -115,7 +115,7 @@ fn leftover_tables_are_inactive_if_kube_proxy_started_while_nodegate_ran(fixture
     ours.kill();
     fixture.delete(&web);
     let _listener = fixture.node.serve_at(fixture.node_ports(&web));
-    await_outcome(&fixture.outsider, &fixture.node_ports(&web), Ok(fixture.node.name()));
+    await_outcome(&fixture.external_client, &fixture.node_ports(&web), Ok(fixture.node.name()));
 }
 
 fn rules_restored_from_kube_proxys_time_are_replaced(fixture: &Fixture) {
@@ -135,7 +135,7 @@ fn a_change_of_mode_leaves_nothing_of_the_old_one(fixture: &Fixture) {
     let (web, idle) = (fixture.deploy(fixture.service("web")), fixture.store(fixture.service("idle")));
     let mut proxy = fixture.proxy(nodegate());
     proxy.start().wait_until_synced();
-    let traffic = Traffic::start(&fixture.outsider, fixture.node_ports(&web));
+    let traffic = Traffic::start(&fixture.external_client, fixture.node_ports(&web));
     for mode in ["nftables", "ipvs", "iptables"] {
         proxy.set("mode", mode).restart();
         traffic.let_run(20);

@@ -32,12 +32,15 @@ fn a_service_beats_a_host_port_with_or_without_the_daemon(fixture: &Fixture) {
     let mut proxy = fixture.start();
     portmap::add(fixture, "after", &balancer[..2], json!({}));
     for is_running in [true, false] {
-        for client in [&fixture.outsider, &fixture.client, &fixture.node] {
+        for client in [&fixture.external_client, &fixture.client, &fixture.node] {
             expect(client, &[&node_ports[..], &balancer].concat(), Ok("server"));
             expect(client, &unrelated, Ok("other"));
         }
         for target in &balancer {
-            assert_eq!(fixture.outsider.probe(*target).unwrap().source, fixture.outsider.ip(target.family()));
+            assert_eq!(
+                fixture.external_client.probe(*target).unwrap().source,
+                fixture.external_client.ip(target.family())
+            );
         }
         if is_running {
             proxy.kill();
@@ -52,7 +55,7 @@ fn a_host_port_does_not_get_round_source_ranges(fixture: &Fixture) {
     let _proxy = fixture.start();
     portmap::add(fixture, "balancer", &on_node(fixture, 80)[..2], json!({}));
     expect(&fixture.client, &on_node(fixture, 80), Ok("server"));
-    expect(&fixture.outsider, &on_node(fixture, 80), Err(Failure::Dropped));
+    expect(&fixture.external_client, &on_node(fixture, 80), Err(Failure::Dropped));
 }
 
 fn service_traffic_skips_the_vpc_cnis_connection_mark(fixture: &Fixture) {
@@ -79,22 +82,22 @@ fn inserted_rules_come_first(fixture: &Fixture) {
     let (tcp, udp): (Vec<_>, Vec<_>) =
         on_node(fixture, 80).into_iter().partition(|it| it.protocol == Protocol::Tcp);
     fixture.iptables("-t nat -I PREROUTING -p tcp --dport 80 -j DNAT --to-destination {other}");
-    expect(&fixture.outsider, &tcp, Ok("other"));
-    expect(&fixture.outsider, &udp, Ok("server"));
+    expect(&fixture.external_client, &tcp, Ok("other"));
+    expect(&fixture.external_client, &udp, Ok("server"));
 
     // A service mesh exempts its own traffic from the proxy like this.
     fixture.iptables("-t nat -N MESH");
     fixture.iptables("-t nat -I PREROUTING -j MESH");
     fixture.iptables("-t nat -A MESH -p udp --dport 80 -j ACCEPT");
-    await_outcome(&fixture.outsider, &udp, Ok(fixture.node.name()));
-    expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
+    await_outcome(&fixture.external_client, &udp, Ok(fixture.node.name()));
+    expect(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
 }
 
 fn portmap_can_masquerade_through_kube_mark_masq(fixture: &Fixture) {
     let _proxy = fixture.start();
     let ports = on_node(fixture, 81);
     portmap::add(fixture, "pod", &ports[..2], json!({"externalSetMarkChain": "KUBE-MARK-MASQ"}));
-    expect(&fixture.outsider, &ports, Ok("other"));
+    expect(&fixture.external_client, &ports, Ok("other"));
     // A pod that reaches its own hostPort gets an answer only if it is masqueraded.
     for target in ports {
         assert_eq!(fixture.other.probe(target).unwrap().source, fixture.node.router_ips()[target.family()]);
@@ -110,7 +113,7 @@ fn masquerading_comes_before_an_appended_snat(fixture: &Fixture) {
     for family in Family::BOTH {
         let source = |client: &Host, target| client.probe(target).unwrap().source;
         let node_port = web.node_port_targets([fixture.node.ip(family)])[0];
-        assert_eq!(source(&fixture.outsider, node_port), fixture.node.router_ips()[family]);
+        assert_eq!(source(&fixture.external_client, node_port), fixture.node.router_ips()[family]);
         assert_eq!(
             source(&fixture.client, web.targets([web.cluster_ip(family)])[0]),
             fixture.node.ip(family)

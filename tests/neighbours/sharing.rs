@@ -152,7 +152,7 @@ fn the_shared_rules_are_repaired(fixture: &Fixture) {
         fixture.node.exec("sh", &["-c", edit]);
         eventually_eq(&format!("`{edit}` is repaired"), f64::from(count), || proxy.metric(REPAIRS));
         assert_eq!(rules(), right, "{edit}");
-        expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
+        expect(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
         expect(&fixture.client, &idle.cluster_targets(), Err(Failure::Refused));
     }
     eventually_eq("each repair is logged once", edits.len(), || {
@@ -176,7 +176,7 @@ fn services_outlast_a_flush_of_iptables_with_no_daemon(fixture: &Fixture) {
     expect(&fixture.client, &web.cluster_targets(), Ok("server"));
     for target in fixture.node_ports(&web) {
         assert_eq!(
-            fixture.outsider.probe(target).unwrap().source,
+            fixture.external_client.probe(target).unwrap().source,
             fixture.node.router_ips()[target.family()]
         );
     }
@@ -208,7 +208,7 @@ fn iptables_reads_our_rules_as_those_that_it_would_write(fixture: &Fixture) {
     assert_eq!(handles(), restored);
     // iptables-nft has rewritten the mark match in its native form, which nodegate must accept.
     assert_eq!(restored.contains("meta mark & 0x00004000 != 0x00004000"), fixture.mode == Mode::Iptables);
-    expect(&fixture.outsider, &fixture.node_ports(&web), Ok("server"));
+    expect(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
 }
 
 fn others_rules_and_counters_come_through_unchanged(fixture: &Fixture) {

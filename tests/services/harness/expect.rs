@@ -111,7 +111,7 @@ impl<'s> Flows<'s> {
                 Ok(outcome) if outcome == expected => Ok(()),
                 other => Err(format!("{other:?}")),
             });
-            self.compare_with_explain(target, Seen::Verdict(expected));
+            self.compare_with_explain(target, Seen::Outcome(expected));
         }
     }
 

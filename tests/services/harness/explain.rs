@@ -10,7 +10,7 @@ use model::Source;
 use serde_json::{Value, json};
 use testbed::{Answer, Host, Object, Program, Target};
 
-use super::{Scene, Site, Verdict};
+use super::{Fixture, Outcome, TestNode};
 
 /// How many answers of explain have agreed with packets, in all scenarios.
 pub static AGREEMENTS: AtomicUsize = AtomicUsize::new(0);
@@ -25,7 +25,7 @@ const LISTS: [(&str, &str); 4] = [
 /// What a check saw at one target.
 #[derive(Clone, Copy, Debug)]
 pub enum Seen<'a> {
-    Verdict(Verdict),
+    Outcome(Outcome),
     /// Every endpoint answered.
     All(&'a [Answer]),
     /// Some did.
@@ -34,20 +34,20 @@ pub enum Seen<'a> {
 
 /// The cluster's objects at one moment, with the configuration of each site's proxy.
 pub struct Witness<'s> {
-    scene: &'s Scene<'s>,
+    scene: &'s Fixture<'s>,
     views: [View<'s>; 2],
 }
 
 /// What explain is given for one site.
 struct View<'s> {
-    site: &'s Site,
+    site: &'s TestNode,
     node: Value,
     objects: Vec<Value>,
     source: Source,
 }
 
 impl<'s> Witness<'s> {
-    pub fn new(scene: &'s Scene<'s>) -> Self {
+    pub fn new(scene: &'s Fixture<'s>) -> Self {
         let mut objects = Vec::new();
         for (kind, path) in LISTS {
             objects.extend(
@@ -62,7 +62,7 @@ impl<'s> Witness<'s> {
             object["spec"]["template"]["spec"]["containers"][0]["image"] = "nodegate".into();
         }
         let nodes = scene.api().get("/api/v1/nodes");
-        let view = |site: &'s Site| {
+        let view = |site: &'s TestNode| {
             let stored = items(&nodes["items"]).iter().find(|node| node.name() == site.node.name());
             let node = stored.cloned().unwrap_or_else(|| json!({"metadata": {"name": site.node.name()}}));
             // explain can know a machine's addresses only from its Node. The proxy ignores entries of this type.
@@ -87,7 +87,7 @@ impl<'s> Witness<'s> {
         let View { site, node, .. } = &self.views[home];
         let owner = self.views.iter().position(|view| own_addresses(view.site).any(|it| it == ip));
         let mut questions = vec![own.to_string()];
-        if client.name() == site.outsider.name() {
+        if client.name() == site.external_client.name() {
             questions.push("external".into());
         } else if client.name() == site.node.name() {
             questions.push("node".into());
@@ -96,9 +96,10 @@ impl<'s> Witness<'s> {
         } else if items(&node["spec"]["podCIDRs"]).iter().any(|range| contains(range, own)) {
             questions.push("pod".into());
         }
-        // An outsider shares the LAN with both nodes.
+        // An external_client shares the LAN with both nodes.
         let is_direct = |owner: &usize| {
-            client.name() == site.outsider.name() && self.views[*owner].site.node.ip(target.family()) == ip
+            client.name() == site.external_client.name()
+                && self.views[*owner].site.node.ip(target.family()) == ip
         };
         for from in questions {
             let mut at = owner.filter(is_direct).unwrap_or(home);
@@ -118,7 +119,7 @@ impl<'s> Witness<'s> {
     }
 
     /// A proxy that detects pods by interface treats such a pod as external, so a user must ask about it that way.
-    fn is_behind_the_wrong_interface(&self, site: &Site, pod: &Host) -> bool {
+    fn is_behind_the_wrong_interface(&self, site: &TestNode, pod: &Host) -> bool {
         let wrong = if pod.name() == site.bridged.name() { "InterfaceNamePrefix" } else { "BridgeInterface" };
         self.scene.configuration(site).contains(&format!("detectLocalMode: \"{wrong}\""))
     }
@@ -158,7 +159,7 @@ impl<'s> Witness<'s> {
 
     fn judge(
         &self,
-        site: &Site,
+        site: &TestNode,
         client: &Host,
         target: Target,
         path: &Value,
@@ -168,10 +169,10 @@ impl<'s> Witness<'s> {
         let is_shut_out =
             path["onlyFrom"].as_array().is_some_and(|it| !it.iter().any(|range| contains(range, own)));
         let (verdict, answers) = match seen {
-            Seen::Verdict(Verdict::Served) => ("forward", &[][..]),
-            Seen::Verdict(Verdict::Refused) => ("reject", &[][..]),
-            Seen::Verdict(Verdict::Dropped) => ("drop", &[][..]),
-            Seen::Verdict(Verdict::Ignored) => ("untouched", &[][..]),
+            Seen::Outcome(Outcome::Served) => ("forward", &[][..]),
+            Seen::Outcome(Outcome::Refused) => ("reject", &[][..]),
+            Seen::Outcome(Outcome::Dropped) => ("drop", &[][..]),
+            Seen::Outcome(Outcome::Ignored) => ("untouched", &[][..]),
             Seen::All(answers) | Seen::Some(answers) => ("forward", answers),
         };
         if Some(verdict) != if is_shut_out { Some("drop") } else { path["verdict"].as_str() } {
@@ -205,7 +206,7 @@ impl<'s> Witness<'s> {
 }
 
 /// The addresses that the backend may see.
-fn sources(site: &Site, client: &Host, target: Target, answer: &Answer, is_kept: bool) -> Vec<IpAddr> {
+fn sources(site: &TestNode, client: &Host, target: Target, answer: &Answer, is_kept: bool) -> Vec<IpAddr> {
     let family = target.family();
     match answer.backend.as_str() {
         // A node connects to an address of its own from that address.
@@ -217,7 +218,7 @@ fn sources(site: &Site, client: &Host, target: Target, answer: &Answer, is_kept:
     }
 }
 
-fn own_addresses(site: &Site) -> impl Iterator<Item = IpAddr> {
+fn own_addresses(site: &TestNode) -> impl Iterator<Item = IpAddr> {
     site.node.ips().into_iter().chain(site.spare_ips)
 }
 

@@ -11,6 +11,3 @@ pub use fixture::Fixture;
 pub use topology::{
     BALANCER, EXTERNAL_IP, OTHER_PORT, TARGET_PORT, TestNode, Topology, dual_stack, exposed, tcp_and_udp,
 };
-
-// TEMPORARY: now `Fixture`, `Outcome` and `TestNode`.
-pub use {Fixture as Scene, Outcome as Verdict, TestNode as Site};

@@ -36,8 +36,6 @@ pub struct TestNode {
     pub bridged: Pod,
     /// A client outside the cluster, whose traffic to Services arrives at this node.
     pub external_client: Host,
-    // TEMPORARY: now `external_client`.
-    pub outsider: Host,
     _servers: Vec<Echo>,
 }
 
@@ -92,7 +90,6 @@ impl TestNode {
                 .flat_map(|host| [host.serve(TARGET_PORT), host.serve(OTHER_PORT)])
                 .collect(),
             bridged: node.add_bridged_pod(&format!("{name}-bridged")),
-            outsider: external_client.clone(),
             external_client,
             node,
             spare_ips,

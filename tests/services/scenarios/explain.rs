@@ -4,8 +4,8 @@
 
 use testbed::{Endpoint, Service};
 
-use crate::harness::Verdict::Served;
-use crate::harness::{Scene, dual_stack};
+use crate::harness::Outcome::Served;
+use crate::harness::{Fixture, dual_stack};
 
 scenarios![
     a_wrong_verdict_is_caught,
@@ -15,7 +15,7 @@ scenarios![
 ];
 
 /// Deploys a Service with one endpoint on each node, kills a's proxy, and then gives the Service `endpoints`.
-fn with_stale_rules(scene @ &Scene { a, b, .. }: &Scene, endpoints: &[Endpoint]) -> Service {
+fn with_stale_rules(scene @ &Fixture { a, b, .. }: &Fixture, endpoints: &[Endpoint]) -> Service {
     let web = scene.deploy(dual_stack("web"), [a.one.endpoint(), b.one.endpoint()]);
     scene.flows(&a.client, web.cluster_targets()).reach(&[&a.one, &b.one]);
     scene.proxy(a).kill();
@@ -23,25 +23,25 @@ fn with_stale_rules(scene @ &Scene { a, b, .. }: &Scene, endpoints: &[Endpoint])
     web
 }
 
-fn a_wrong_verdict_is_caught(scene @ &Scene { a, .. }: &Scene) {
+fn a_wrong_verdict_is_caught(scene @ &Fixture { a, .. }: &Fixture) {
     let web = with_stale_rules(scene, &[]);
     scene.flows(&a.client, web.cluster_targets()).unlike_explain("the verdict was forward").are(Served);
     scene.proxy(a).start().wait_until_synced();
 }
 
-fn an_endpoint_that_never_answers_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+fn an_endpoint_that_never_answers_is_caught(scene @ &Fixture { a, b, .. }: &Fixture) {
     let web = with_stale_rules(scene, &[a.one.endpoint(), b.one.endpoint(), b.two.endpoint()]);
     scene.flows(&a.client, web.cluster_targets()).unlike_explain("only").reach(&[&a.one, &b.one]);
     scene.proxy(a).start().wait_until_synced();
 }
 
-fn an_unexpected_endpoint_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+fn an_unexpected_endpoint_is_caught(scene @ &Fixture { a, b, .. }: &Fixture) {
     let web = with_stale_rules(scene, &[a.one.endpoint()]);
     scene.flows(&a.client, web.cluster_targets()).unlike_explain("another endpoint").reach(&[&a.one, &b.one]);
     scene.proxy(a).start().wait_until_synced();
 }
 
-fn a_wrong_source_address_is_caught(scene @ &Scene { a, b, .. }: &Scene) {
+fn a_wrong_source_address_is_caught(scene @ &Fixture { a, b, .. }: &Fixture) {
     let web = with_stale_rules(scene, &[a.one.endpoint(), b.one.endpoint()]);
     scene.proxy(a).set("nftables.masqueradeAll", true);
     scene.flows(&a.client, web.cluster_targets()).unlike_explain("the source").reach(&[&a.one, &b.one]);

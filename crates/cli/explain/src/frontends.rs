@@ -81,7 +81,7 @@ impl View<'_> {
             kind: match reasons.role {
                 Role::ClusterIp => FrontendKind::ClusterIp,
                 Role::NodePort => FrontendKind::NodePort,
-                Role::Balancer => FrontendKind::LoadBalancer,
+                Role::LoadBalancer => FrontendKind::LoadBalancer,
                 Role::ExternalIp => FrontendKind::ExternalIp,
             },
             service: Some(route.service.to_string()),

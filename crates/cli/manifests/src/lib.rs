@@ -27,9 +27,7 @@ mod syntax;
 
 pub use args::Args;
 pub use check::{is_variable_from_api, is_volume_from_api};
-// TEMPORARY
 pub use environment::literal_variable;
-pub use model::{Component, Permission as Right, STARTUP_TAINT_PERMISSION as STARTUP_TAINT_RIGHT};
 pub use placement::tolerate_all;
 pub use settings::{Settings, Style, reserved_flags};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use client::{Identity, OperatorSources};
 use duration::GoDuration;
 
-use crate::{Api, ApiError};
+use crate::{Api, Error};
 
 /// Which cluster to talk to, and as whom.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -25,27 +25,28 @@ pub struct Access {
     #[arg(long = "as-group", value_name = "GROUP", requires = "as_user")]
     pub as_groups: Vec<String>,
     /// How long to wait for each answer [default: 1m]
-    #[arg(long, value_name = "DURATION", value_parser = parse_time_limit)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     pub request_timeout: Option<Duration>,
 }
 
 impl Access {
-    /// Finds the credentials, and checks that the server answers and takes them.
-    pub fn connect(&self) -> Result<Api, ApiError> {
+    /// Finds the credentials, and checks that the server answers and accepts them.
+    pub fn connect(&self) -> Result<Api, Error> {
         let sources = OperatorSources {
             kubeconfig: self.kubeconfig.clone(),
             context: self.context.clone(),
             as_user: self.as_user.clone(),
             as_groups: self.as_groups.clone(),
         };
-        let (identity, context) = Identity::for_operator(&sources).map_err(ApiError::other)?;
+        let (identity, context) =
+            Identity::for_operator(&sources).map_err(|it| Error::Kubeconfig(it.into()))?;
         Api::connect(identity, context, self.request_timeout.unwrap_or(Duration::from_secs(60)))
     }
 }
 
 /// Reads a flag that says how long to wait: a Go duration or a number of seconds, up to a day.
-pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
-    let limit = text.parse().ok().map(Duration::from_secs).or_else(|| GoDuration::parse(text)?.to_std());
-    let limit = limit.filter(|limit| !limit.is_zero() && limit.as_secs() <= 24 * 3600);
-    limit.ok_or_else(|| "write a time such as 30s or 5m, above zero and up to 24h".to_owned())
+pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let timeout = text.parse().ok().map(Duration::from_secs).or_else(|| GoDuration::parse(text)?.to_std());
+    let timeout = timeout.filter(|timeout| !timeout.is_zero() && timeout.as_secs() <= 24 * 3600);
+    timeout.ok_or("write a time such as 30s or 5m, above zero and up to 24h")
 }

@@ -1,70 +1,90 @@
-//! Blocking requests to an API server, in JSON, that ride out short outages.
+//! Blocking requests to an API server, which are retried through short outages.
+//!
+//! `kube` builds the requests. They are sent through the daemons' own transport, because that follows kubectl's
+//! rules for certificates, proxies and credential plugins, and `kube::Client` does not.
 
-use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use client::{Call, Execution, Failure, Identity, OperatorContext, Session};
-use serde_json::{Value, json};
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
+use client::{Execution, Failure, Identity, OperatorContext, Session};
+use k8s_openapi::apimachinery::pkg::version;
+use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
+use kube::core::subresource::LogParams;
+use kube::core::{ListMeta, request};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::runtime::Runtime;
 
-const PAGE_LEN: usize = 500;
-/// For how long a request is made again when the server is away or busy.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// The same for the first request, where a wrong address is likelier than an outage.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+use crate::query::{FieldSelector, set_type};
+use crate::{Error, ObjectRef, Query};
 
-/// A request failed. The message names the cause.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct ApiError {
-    message: String,
-    code: Option<u16>,
+const PAGE_SIZE: u32 = 500;
+/// For how long a request is retried while the server is unreachable or overloaded.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the first request is retried if nothing answers. A wrong address is then likelier than an outage.
+const CONNECT_RETRY_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+
+type Request = Result<http::Request<Vec<u8>>, request::Error>;
+
+/// Which failures a request is retried for. A 429 always is, as in client-go.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    /// Server errors and broken connections.
+    Outages,
+    /// Server errors, and broken connections only briefly.
+    FirstRequest,
+    /// No others. The answer comes from a node, so an error says nothing about the API server.
+    ThrottlingOnly,
 }
 
-impl ApiError {
-    pub(crate) fn other(cause: impl ToString) -> Self {
-        Self { message: cause.to_string(), code: None }
-    }
-
-    /// The HTTP status, if the server answered.
-    pub fn code(&self) -> Option<u16> {
-        self.code
-    }
+#[derive(Deserialize)]
+struct ListPage {
+    metadata: ListMeta,
+    #[serde(default)]
+    items: Vec<Value>,
 }
 
-/// One cluster's API. Threads may share it.
+/// One cluster's API. Clones share a connection, and threads may use it at once.
+#[derive(Clone)]
 pub struct Api {
-    session: Session,
+    session: Arc<Session>,
+    runtime: Arc<Runtime>,
     context: OperatorContext,
-    time_limit: Duration,
+    request_timeout: Duration,
     version: String,
-    runtime: Handle,
-    /// Dropping it ends the thread that drives the connection.
-    _alive: oneshot::Sender<()>,
+    is_dry_run: bool,
 }
 
 impl Api {
     pub(crate) fn connect(
         identity: Identity,
         context: OperatorContext,
-        time_limit: Duration,
-    ) -> Result<Self, ApiError> {
-        let driver = Builder::new_current_thread().enable_all().build().map_err(ApiError::other)?;
-        let (runtime, (_alive, dropped)) = (driver.handle().clone(), oneshot::channel());
-        std::thread::Builder::new().spawn(move || driver.block_on(dropped)).map_err(ApiError::other)?;
-        let session = Session::new(identity).map_err(ApiError::other)?;
-        let mut api = Self { session, context, time_limit, version: String::new(), runtime, _alive };
-        let answer = api.request("/version", Call::Get, FIRST_PATIENCE)?;
-        let version: Value = serde_json::from_slice(&answer).unwrap_or_default();
-        let stranger =
-            || ApiError::other(format!("{} is no Kubernetes API server; check the kubeconfig", api.server()));
-        api.version = version["gitVersion"].as_str().ok_or_else(stranger)?.to_owned();
+        request_timeout: Duration,
+    ) -> Result<Self, Error> {
+        // The worker answers the server's pings while the command is busy or waits for the user.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let runtime = runtime.map_err(|error| Error::Runtime(error.into()))?.into();
+        let session = Session::new(identity)
+            .map_err(|cause| Error::Connection { server: "the server".into(), cause })?;
+        let mut api = Self {
+            session: session.into(),
+            runtime,
+            context,
+            request_timeout,
+            version: String::new(),
+            is_dry_run: false,
+        };
+        let info: version::Info = api.json(raw_get("/version"), Retry::FirstRequest)?;
+        if info.git_version.is_empty() {
+            return Err(Error::UnexpectedAnswer { server: api.server(), path: "/version".into() });
+        }
+        api.version = info.git_version;
         Ok(api)
     }
 
-    /// The cluster as a person knows it, with its address.
+    /// The cluster's name and address, for a person to recognise.
     pub fn description(&self) -> String {
         match &self.context.names {
             Some((context, cluster)) => format!("{cluster} at {} (context {context})", self.server()),
@@ -87,160 +107,211 @@ impl Api {
         &self.context.namespace
     }
 
-    /// The object at `path`, unless there is none.
-    pub fn get(&self, path: &str) -> Result<Option<Value>, ApiError> {
-        unless_absent(self.json(path, Call::Get))
+    /// The same API, on which the server validates each write and returns its result, but stores nothing.
+    pub fn dry_run(&self) -> Self {
+        Self { is_dry_run: true, ..self.clone() }
     }
 
-    /// What is at `path`, as text.
-    pub fn text(&self, path: &str) -> Result<String, ApiError> {
-        Ok(String::from_utf8_lossy(&self.request(path, Call::Get, PATIENCE)?).into_owned())
+    /// The object, or `None` if it does not exist.
+    pub fn get<T: DeserializeOwned>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
+        none_if_absent(
+            self.json(object.collection().get(object.name(), &GetParams::default()), Retry::Outages),
+        )
     }
 
-    /// All objects of a collection. `path` may have a query.
-    pub fn list(&self, path: &str) -> Result<Vec<Value>, ApiError> {
+    /// The JSON at a path that is no object's, such as a discovery document. `None` if there is nothing.
+    pub fn get_path<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
+        none_if_absent(self.json(raw_get(path), Retry::Outages))
+    }
+
+    /// All objects that match.
+    pub fn list<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Vec<T>, Error> {
         let mut objects = Vec::new();
-        self.list_each(path, |object| objects.push(object))?;
-        Ok(objects)
+        self.for_each(query, |object| objects.push(object)).map(|()| objects)
     }
 
-    /// Hands over each object of a collection, with its `apiVersion` and `kind`, holding only a page at a time.
-    pub fn list_each(&self, path: &str, mut take: impl FnMut(Value)) -> Result<(), ApiError> {
-        let mut position = String::new();
+    /// Calls `take` with each object that matches. Only one page of the list is in memory at a time.
+    pub fn for_each<T: DeserializeOwned>(
+        &self,
+        query: &Query<T>,
+        mut take: impl FnMut(T),
+    ) -> Result<(), Error> {
+        if !query.target.name().is_empty() {
+            return self.get(&query.target).map(|found| found.into_iter().for_each(take));
+        }
+        let mut position = None;
         loop {
-            let page_path = with_query(path, &[("limit", &PAGE_LEN.to_string()), ("continue", &position)]);
-            let mut page = self.json(&page_path, Call::Get)?;
-            let kind = page["kind"].as_str().unwrap_or_default().trim_end_matches("List").to_owned();
-            if let Some(Value::Array(items)) = page.get_mut("items").map(Value::take) {
-                for mut item in items.into_iter().filter(Value::is_object) {
-                    item["apiVersion"] = page["apiVersion"].clone();
-                    item["kind"] = kind.as_str().into();
-                    take(item);
-                }
-            }
-            match page["metadata"]["continue"].as_str() {
-                None | Some("") => return Ok(()),
-                Some(next) => next.clone_into(&mut position),
+            position = self.page(query, PAGE_SIZE, position, &mut take)?;
+            if position.is_none() {
+                return Ok(());
             }
         }
     }
 
-    /// Creates `object` in the collection at `path`. After a broken connection the request is made again, so a
-    /// 409 may mean that the first one took effect.
-    pub fn create(&self, path: &str, object: &Value) -> Result<Value, ApiError> {
-        self.json(path, Call::Create(object))
+    /// The first object that matches.
+    pub fn first<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Option<T>, Error> {
+        if !query.target.name().is_empty() {
+            return self.get(&query.target);
+        }
+        let mut first = None;
+        self.page(query, 1, None, &mut |object| first = Some(object)).map(|_| first)
     }
 
-    /// Replaces the object at `path`; with a `resourceVersion`, only if it has not changed since.
-    pub fn replace(&self, path: &str, object: &Value) -> Result<Value, ApiError> {
-        self.json(path, Call::Replace(object))
+    /// Reads one page of a list, and returns where the next one starts.
+    fn page<T: DeserializeOwned>(
+        &self,
+        query: &Query<T>,
+        limit: u32,
+        continue_token: Option<String>,
+        take: &mut dyn FnMut(T),
+    ) -> Result<Option<String>, Error> {
+        let field_selector = query.fields.as_ref().map(|fields| match fields {
+            FieldSelector::NodeName(node) => format!("spec.nodeName={node}"),
+            FieldSelector::WarningsAbout(name) => format!("involvedObject.name={name},type=Warning"),
+        });
+        let params = ListParams { field_selector, continue_token, ..ListParams::default() };
+        let collection = query.target.collection();
+        let page: ListPage =
+            self.json(collection.list(&params.labels_from(&query.labels).limit(limit)), Retry::Outages)?;
+        for mut item in page.items {
+            set_type(&mut item, &query.target);
+            take(T::deserialize(&item).map_err(|_| self.unexpected(&collection.url_path))?);
+        }
+        Ok(page.metadata.continue_.filter(|token| !token.is_empty()))
     }
 
-    /// Applies `object` on the server's side as the manager `nodegate`, taking over the fields that it sets.
-    pub fn apply(&self, path: &str, object: &Value) -> Result<Value, ApiError> {
-        self.json(&with_query(path, &[("fieldManager", "nodegate"), ("force", "true")]), Call::Apply(object))
+    /// Creates an object. The request is repeated after a broken connection, so a 409 may mean that it took effect.
+    pub fn create<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+        self.json(at.collection().create(&self.post_params(), body(object)?), Retry::Outages)
     }
 
-    /// Changes the object at `path` by a JSON Merge Patch, unless there is none.
-    pub fn merge(&self, path: &str, patch: &Value) -> Result<Option<Value>, ApiError> {
-        unless_absent(self.json(path, Call::Merge(patch)))
+    /// Replaces an object. If `object` has a `resourceVersion`, the server answers 409 when that is out of date.
+    pub fn replace<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+        self.json(at.collection().replace(at.name(), &self.post_params(), body(object)?), Retry::Outages)
     }
 
-    /// Deletes the object at `path`, and in the background what it owns. It need not exist.
-    pub fn delete(&self, path: &str) -> Result<(), ApiError> {
-        let options = json!({"propagationPolicy": "Background"});
-        unless_absent(self.json(path, Call::Delete(&options))).map(drop)
+    /// Makes a server-side apply as the field manager `nodegate`, which takes over the fields that `object` sets.
+    pub fn apply<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply("nodegate").force() };
+        self.json(at.collection().patch(at.name(), &params, &Patch::Apply(object)), Retry::Outages)
+    }
+
+    /// Sets one label of an object, or removes it. It is no error if the object is gone.
+    pub fn set_label(&self, at: &ObjectRef, key: &str, value: Option<&str>) -> Result<(), Error> {
+        let patch = Patch::Merge(serde_json::json!({"metadata": {"labels": {key: value}}}));
+        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::default() };
+        none_if_absent(self.send(at.collection().patch(at.name(), &params, &patch), Retry::Outages)).map(drop)
+    }
+
+    /// Deletes an object, and in the background what it owns. It is no error if the object is gone.
+    pub fn delete(&self, at: &ObjectRef) -> Result<(), Error> {
+        let params = DeleteParams { dry_run: self.is_dry_run, ..DeleteParams::background() };
+        none_if_absent(self.send(at.collection().delete(at.name(), &params), Retry::Outages)).map(drop)
+    }
+
+    /// The last lines of a pod's log.
+    pub fn log(&self, pod: &ObjectRef, lines: i64) -> Result<String, Error> {
+        let params = LogParams { tail_lines: Some(lines), ..LogParams::default() };
+        let log = self.send(pod.collection().logs(pod.name(), &params), Retry::ThrottlingOnly)?;
+        Ok(String::from_utf8_lossy(&log).into_owned())
+    }
+
+    /// Gets JSON from a pod's own HTTP port, through `pods/proxy`. `path` starts with a slash.
+    pub fn proxy_get<T: DeserializeOwned>(&self, pod: &ObjectRef, port: u16, path: &str) -> Result<T, Error> {
+        let path = format!("{}/{}:{port}/proxy{path}", pod.collection().url_path, pod.name());
+        self.json(raw_get(&path), Retry::ThrottlingOnly)
     }
 
     /// Runs `command` in a container, through `pods/exec`.
-    pub fn exec(
-        &self,
-        namespace: &str,
-        pod: &str,
-        container: &str,
-        command: &[&str],
-    ) -> Result<Execution, ApiError> {
-        let mut query = vec![("container", container), ("stdout", "true"), ("stderr", "true")];
-        query.extend(command.iter().map(|word| ("command", *word)));
-        let path = format!("/api/v1/namespaces/{}/pods/{}/exec", segment(namespace), segment(pod));
-        let path = with_query(&path, &query);
-        self.runtime.block_on(self.session.execute(&path, self.time_limit)).map_err(|it| self.explain(it))
+    pub fn exec(&self, pod: &ObjectRef, container: &str, command: &[&str]) -> Result<Execution, Error> {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs([("container", container), ("stdout", "true"), ("stderr", "true")]);
+        query.extend_pairs(command.iter().map(|word| ("command", word)));
+        let path = format!("{}/{}/exec?{}", pod.collection().url_path, pod.name(), query.finish());
+        self.runtime.block_on(self.session.execute(&path, self.request_timeout)).map_err(|it| self.error(it))
     }
 
-    fn json(&self, path: &str, call: Call<'_>) -> Result<Value, ApiError> {
-        let answer = serde_json::from_slice(&self.request(path, call, PATIENCE)?);
-        answer.ok().filter(Value::is_object).ok_or_else(|| {
-            ApiError::other(format!("{} answered {path} with something other than an object", self.server()))
-        })
+    fn post_params(&self) -> PostParams {
+        PostParams { dry_run: self.is_dry_run, field_manager: None }
     }
 
-    fn request(&self, path: &str, call: Call<'_>, patience: Duration) -> Result<Vec<u8>, ApiError> {
+    fn json<T: DeserializeOwned>(&self, request: Request, retry: Retry) -> Result<T, Error> {
+        let path = request.as_ref().map(|it| it.uri().path().to_owned()).unwrap_or_default();
+        let answer = serde_json::from_slice(&self.send(request, retry)?).map(without_noise);
+        answer.and_then(|answer| T::deserialize(&answer)).map_err(|_| self.unexpected(&path))
+    }
+
+    fn send(&self, request: Request, retry: Retry) -> Result<Vec<u8>, Error> {
+        let request = request?.map(bytes::Bytes::from);
         let (start, mut may_log_in_again) = (Instant::now(), true);
-        // These answers come from a node, and asking again does not make it well.
-        let is_relayed = is_relayed(path);
         loop {
-            let failure = match self.runtime.block_on(self.session.call(path, call, self.time_limit)) {
+            let failure = match self.runtime.block_on(self.session.send(&request, self.request_timeout)) {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => failure,
             };
-            let may_pass = match failure.code() {
-                Some(401) => std::mem::take(&mut may_log_in_again),
-                Some(429) => true,
-                Some(500 | 502..=504) => !is_relayed,
-                Some(_) => false,
-                None => matches!(failure, Failure::Transport(_)) && !is_relayed,
+            let is_broken = matches!(failure, Failure::Transport(_));
+            let timeout = match (failure.code(), retry) {
+                // The session gets new credentials after a 401.
+                (Some(401), _) if std::mem::take(&mut may_log_in_again) => continue,
+                (Some(429), _) | (Some(500 | 502..=504), Retry::Outages | Retry::FirstRequest) => {
+                    RETRY_TIMEOUT
+                }
+                (None, Retry::Outages) if is_broken => RETRY_TIMEOUT,
+                (None, Retry::FirstRequest) if is_broken => CONNECT_RETRY_TIMEOUT,
+                _ => Duration::ZERO,
             };
-            let pause = failure.retry_after().max(RETRY_PAUSE);
-            if !may_pass || start.elapsed() + pause > patience {
-                return Err(self.explain(failure));
+            let delay = failure.retry_after().max(RETRY_DELAY);
+            if start.elapsed() + delay > timeout {
+                return Err(self.error(failure));
             }
-            std::thread::sleep(pause);
+            std::thread::sleep(delay);
         }
     }
 
-    fn explain(&self, failure: Failure) -> ApiError {
-        let (code, server) = (failure.code(), self.server());
-        let message = match failure {
-            Failure::Refused { code: 401, .. } => {
-                format!("{server} does not know us: {}", self.session.explain_refusal())
-            }
-            Failure::Refused { message, .. } if !message.is_empty() => message,
-            Failure::Transport(cause) => {
-                format!("cannot reach {server}: {cause}; check that it is up, and that the context is right")
-            }
-            Failure::Credentials(cause) => cause,
-            other => format!("cannot talk to {server}: {other}"),
+    fn error(&self, failure: Failure) -> Error {
+        let server = self.server();
+        let Failure::Refused { code, message, .. } = failure else {
+            return Error::Connection { server, cause: failure };
         };
-        ApiError { message, code }
+        let message = match code {
+            401 => format!("{server} does not accept the credentials: {}", self.session.explain_refusal()),
+            _ if message.is_empty() => format!("{server} answered {code}"),
+            _ => message,
+        };
+        Error::Status { code, message }
+    }
+
+    fn unexpected(&self, path: &str) -> Error {
+        Error::UnexpectedAnswer { server: self.server(), path: path.to_owned() }
     }
 }
 
-/// Whether `path` is the `proxy` or `log` of a pod, Service or Node.
-fn is_relayed(path: &str) -> bool {
-    let mut segments = path.split(['/', '?']);
-    let subresource = if path.starts_with("/api/v1/namespaces/") { segments.nth(7) } else { segments.nth(5) };
-    path.starts_with("/api/v1/") && matches!(subresource, Some("proxy" | "log"))
+fn raw_get(path: &str) -> Request {
+    http::Request::get(path).body(Vec::new()).map_err(request::Error::BuildRequest)
 }
 
-fn unless_absent(outcome: Result<Value, ApiError>) -> Result<Option<Value>, ApiError> {
+fn body(object: &impl Serialize) -> Result<Vec<u8>, request::Error> {
+    serde_json::to_vec(object).map_err(request::Error::SerializeBody)
+}
+
+fn none_if_absent<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     match outcome {
-        Err(error) if error.code == Some(404) => Ok(None),
+        Err(error) if error.code() == Some(404) => Ok(None),
         other => other.map(Some),
     }
 }
 
-/// `path` with further parameters, encoded.
-pub fn with_query(path: &str, parameters: &[(&str, &str)]) -> String {
-    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
-    format!("{path}{}{query}", if path.contains('?') { '&' } else { '?' })
-}
-
-/// The selector of the objects that have all these labels.
-pub fn label_selector(labels: impl IntoIterator<Item = (impl Display, impl Display)>) -> String {
-    Vec::from_iter(labels.into_iter().map(|(key, value)| format!("{key}={value}"))).join(",")
-}
-
-/// A name as one segment of a path.
-pub fn segment(name: &str) -> String {
-    form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
+/// Drops nulls, which the server writes for empty lists, and `managedFields`, which is most of an object's size. The
+/// server keeps its `managedFields` when an update has none.
+fn without_noise(mut value: Value) -> Value {
+    match &mut value {
+        Value::Array(items) => items.iter_mut().for_each(|item| *item = without_noise(item.take())),
+        Value::Object(fields) => fields.retain(|key, field| {
+            let is_kept = !(field.is_null() || key == "managedFields" && field.is_array());
+            *field = if is_kept { without_noise(field.take()) } else { Value::Null };
+            is_kept
+        }),
+        _ => {}
+    }
+    value
 }

@@ -1,19 +1,45 @@
-//! What the commands that an operator runs have in common.
+//! A typed view of a cluster, for the commands that an operator runs.
+//!
+//! A [`Source`] answers a [`Query`] with `k8s_openapi` objects, from a live [`Api`] or from files. A [`Workload`] is
+//! any object that runs pods. A [`daemon::Daemon`] is a workload that runs a proxy or an IAM agent, and
+//! [`daemon::Resolved`] holds its configuration, identity and API servers. An object that is backed up or edited is
+//! read as [`Lossless`], which keeps the fields that these types do not know.
 
 mod access;
 mod api;
-pub mod daemons;
-pub mod files;
-pub mod json;
+mod component;
+pub mod control_plane;
+pub mod daemon;
+mod error;
+mod file_set;
 pub mod kubeadm;
-pub mod kubeconfig;
+mod lossless;
 mod parallel;
+mod permissions;
 pub mod placement;
+mod query;
+mod reference;
 pub mod roles;
-pub mod servers;
-pub mod terminal;
+mod source;
+pub mod status;
+mod workload;
 
-pub use access::{Access, parse_time_limit};
-pub use api::{Api, ApiError, label_selector, segment, with_query};
+pub use access::{Access, parse_timeout};
+pub use api::Api;
 pub use client::Execution;
+pub use component::Component;
+pub use error::Error;
+pub use file_set::FileSet;
+pub use lossless::{Lossless, Object};
 pub use parallel::{parallel, parallel_up_to};
+pub use permissions::{Permission, STARTUP_TAINT_PERMISSION};
+pub use query::Query;
+pub use reference::ObjectRef;
+pub use source::Source;
+pub use workload::{Workload, WorkloadKind};
+
+/// The namespace of Kubernetes' own daemons.
+pub const KUBE_SYSTEM: &str = "kube-system";
+
+/// Labels or annotations.
+pub type StringMap = std::collections::BTreeMap<String, String>;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Few enough for an API server's fair queues to take without refusing.
+/// The default number of requests at once. It is low enough that API Priority and Fairness does not reject them.
 const WIDTH: usize = 16;
 
 /// Calls `work` for each item, on several threads, and returns the results in the items' order.

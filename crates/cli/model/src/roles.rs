@@ -1,26 +1,19 @@
-//! What namespace restrictions would do to the roles that are in use. `install` and `doctor` both go by this.
+//! What namespace restrictions would do to the roles that are in use. `install` and `doctor` share this.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use iam::{AllowedRoles, Base, NamespaceAnnotations, PERMITTED_KEY, PatternFormat, RESTRICTS_BY_DEFAULT};
-use serde_json::{Value, json};
+use iam_config::{
+    AllowedRoles, Base, NamespaceAnnotations, PERMITTED_KEY, PatternFormat, RESTRICTS_BY_DEFAULT,
+};
+use k8s_openapi::api::core::v1::Namespace;
+use serde_json::json;
 
-use crate::daemons::{Daemon, Program};
-use crate::json::text;
-use crate::{Api, ApiError};
+use crate::daemon::{Daemon, Program};
+use crate::{Api, Error, Workload, WorkloadKind};
 
-/// Stands for a base that only the nodes know. No account has this number.
+/// Stands for a base ARN that the agent discovers on its node. No account has this number.
 const UNKNOWN_BASE: &str = "arn:aws:iam::000000000000:role/";
-/// Pods, and whatever may have none at the moment.
-const COLLECTIONS: [&str; 6] = [
-    "/api/v1/pods",
-    "/apis/apps/v1/daemonsets",
-    "/apis/apps/v1/deployments",
-    "/apis/apps/v1/statefulsets",
-    "/apis/batch/v1/cronjobs",
-    "/apis/batch/v1/jobs",
-];
 
 /// How an IAM agent restricts roles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,20 +22,20 @@ pub enum Enforcement {
     None,
     /// Regular expressions match anywhere, and kiam's annotation is not read.
     AsKube2iam,
-    /// As this release does.
+    /// nodegate's rules: a pattern must match the whole ARN, and kiam's annotation counts too.
     Strict,
 }
 
 /// An agent's flags about roles.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RoleRules {
-    /// How it restricts them, as far as its manifest shows.
+    /// How the agent restricts roles, as far as its manifest shows.
     pub enforcement: Enforcement,
     /// The annotation that names a pod's role.
     pub role_key: String,
-    /// The annotation that lists a namespace's.
+    /// The annotation that lists the roles that a namespace allows.
     pub namespace_key: String,
-    /// How that is written.
+    /// The syntax of the patterns in that annotation.
     pub format: PatternFormat,
     base: Base,
     default_role: Option<String>,
@@ -51,52 +44,44 @@ pub struct RoleRules {
 /// A pod, or a template of pods, that names a role. Displays as `NAMESPACE/KIND/NAME (ROLE)`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RoleUse {
-    /// Whether it is a pod that has a node.
+    /// Whether it is a pod that has been scheduled.
     pub is_running: bool,
     namespace: String,
     object: String,
     role: String,
 }
 
-/// What it takes for the roles in use to go on working.
+/// What must change for the roles in use to keep working under stricter rules.
 #[derive(Debug, Default)]
 pub struct Migration {
     /// The roles in use in each namespace.
     pub in_use: BTreeMap<String, BTreeSet<String>>,
-    /// For each namespace that has no annotation, one that allows just those.
+    /// For each namespace that has no annotation, the value of one that allows only the roles in use.
     pub annotations: BTreeMap<String, String>,
-    /// The uses that would be refused even then.
+    /// The uses that would be refused even with those annotations.
     pub losses: Vec<RoleUse>,
 }
 
 impl RoleUse {
-    /// That of `pod`, which is `object` or its template.
-    pub fn of(object: &Value, pod: &Value, rules: &RoleRules) -> Option<Self> {
-        let role = pod["metadata"]["annotations"][&rules.role_key].as_str()?;
+    /// The role that the workload's pods ask for. `None` if they name none that could exist, or cannot use one.
+    pub fn of(workload: &Workload, rules: &RoleRules) -> Option<Self> {
+        let role = workload.pod_annotations.get(&rules.role_key)?;
         let name = role.rsplit('/').next().unwrap_or_default();
         let can_exist =
             !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "_+=,.@-".contains(it));
-        let has_finished = ["Succeeded", "Failed"].contains(&text(&object["status"]["phase"]))
-            || object["status"]["completionTime"].is_string();
-        let (kind, metadata) = (text(&object["kind"]).to_lowercase(), &object["metadata"]);
-        (can_exist && !has_finished && pod["spec"]["hostNetwork"] != true).then(|| Self {
-            is_running: kind == "pod" && object["spec"]["nodeName"].is_string(),
-            namespace: text(&metadata["namespace"]).to_owned(),
-            object: format!("{kind}/{}", text(&metadata["name"])),
+        (can_exist && !workload.has_finished && !workload.is_on_host_network()).then(|| Self {
+            is_running: workload.is_pod() && workload.pod_spec.node_name.is_some(),
+            namespace: workload.namespace().to_owned(),
+            object: format!("{}/{}", workload.reference.kind.to_lowercase(), workload.name()),
             role: role.to_owned(),
         })
     }
 
-    /// All of a cluster's.
-    pub fn list(api: &Api, rules: &RoleRules) -> Result<Vec<Self>, ApiError> {
+    /// All of a cluster's. Templates count too, since a CronJob may have no pod at the moment.
+    pub fn list(api: &Api, rules: &RoleRules) -> Result<Vec<Self>, Error> {
         let mut uses = Vec::new();
-        for path in COLLECTIONS {
-            api.list_each(path, |object| {
-                let template = ["/spec/jobTemplate/spec/template", "/spec/template"]
-                    .iter()
-                    .find_map(|it| object.pointer(it));
-                uses.extend(Self::of(&object, template.unwrap_or(&object), rules));
-            })?;
+        for kind in WorkloadKind::COMMON {
+            api.for_each(&kind.within(""), |workload| uses.extend(Self::of(&workload, rules)))?;
         }
         Ok(uses)
     }
@@ -110,24 +95,23 @@ impl fmt::Display for RoleUse {
 }
 
 impl RoleRules {
-    /// Those of kube2iam or of `nodegate iam`.
-    pub fn of(daemon: &Daemon<'_>) -> Self {
-        let flag = |name| daemon.flag(name).filter(|value| !value.is_empty());
-        let annotations = &daemon.object["spec"]["template"]["metadata"]["annotations"];
-        let is_current =
-            daemon.program == Program::NodegateIam && annotations[RESTRICTS_BY_DEFAULT] == "true";
-        let enforcement = match (daemon.setting("namespace-restrictions"), is_current) {
+    /// Reads the flags of kube2iam or of `nodegate iam`.
+    pub fn of(daemon: &Daemon) -> Self {
+        let flag = |name| daemon.flag(name);
+        let mark = daemon.workload.pod_annotations.get(RESTRICTS_BY_DEFAULT);
+        let restricts_by_default =
+            daemon.program == Program::NodegateIam && mark.is_some_and(|value| value == "true");
+        let enforcement = match (daemon.boolean("namespace-restrictions"), restricts_by_default) {
             (Some(false), _) | (None, false) => Enforcement::None,
             (Some(true), false) => Enforcement::AsKube2iam,
             (_, true) => Enforcement::Strict,
         };
-        let discovers =
-            daemon.switch("auto-discover-base-arn") || daemon.switch("auto-discover-default-role");
+        let discovers = daemon.is_on("auto-discover-base-arn") || daemon.is_on("auto-discover-default-role");
         let base = flag("base-role-arn").or(discovers.then_some(UNKNOWN_BASE));
         Self {
             enforcement,
-            role_key: flag("iam-role-key").unwrap_or("iam.amazonaws.com/role").to_owned(),
-            namespace_key: flag("namespace-key").unwrap_or("iam.amazonaws.com/allowed-roles").to_owned(),
+            role_key: flag("iam-role-key").unwrap_or(iam_config::DEFAULT_ROLE_KEY).to_owned(),
+            namespace_key: flag("namespace-key").unwrap_or(iam_config::DEFAULT_NAMESPACE_KEY).to_owned(),
             format: flag("namespace-restriction-format")
                 .and_then(PatternFormat::named)
                 .unwrap_or(PatternFormat::Glob),
@@ -138,24 +122,24 @@ impl RoleRules {
         }
     }
 
-    /// The same flags, under another kind of agent.
+    /// The same flags, with another enforcement.
     pub fn enforced(&self, enforcement: Enforcement) -> Self {
         Self { enforcement, ..self.clone() }
     }
 
-    /// What the move from `before` to these rules takes. A role that is refused already is never granted.
-    pub fn migration_from(&self, before: &Self, namespaces: &[Value], uses: &[RoleUse]) -> Migration {
-        let namespaces = BTreeMap::from_iter(namespaces.iter().map(|it| (text(&it["metadata"]["name"]), it)));
+    /// Plans the move from `before` to these rules. A role that is refused already is never granted.
+    pub fn migration_from(&self, before: &Self, namespaces: &[Namespace], uses: &[RoleUse]) -> Migration {
+        let namespaces = BTreeMap::from_iter(namespaces.iter().map(|it| (it.metadata.name.as_deref(), it)));
         let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
         uses.iter().for_each(|it| by_namespace.entry(it.namespace.as_str()).or_default().push(it));
         let mut migration = Migration::default();
         for (name, mut uses) in by_namespace {
-            let namespace = namespaces.get(name).copied();
+            let namespace = namespaces.get(&Some(name)).copied();
             let earlier = before.annotations(namespace).into();
             uses.retain(|it| before.allows(&it.role, &earlier) && !self.is_default(&it.role));
             let roles = BTreeSet::from_iter(uses.iter().map(|it| it.role.clone()));
             let mut annotations = self.annotations(namespace);
-            // One that is out of sight may have an annotation, which must not be overwritten.
+            // A namespace that we cannot see may have an annotation, which must not be overwritten.
             if namespace.is_some() && annotations == NamespaceAnnotations::default() && !roles.is_empty() {
                 let patterns =
                     json!(Vec::from_iter(roles.iter().filter_map(|role| self.format.pattern_for(role))));
@@ -169,8 +153,8 @@ impl RoleRules {
         migration
     }
 
-    fn annotations(&self, namespace: Option<&Value>) -> NamespaceAnnotations {
-        let annotation = |key: &str| Some(namespace?["metadata"]["annotations"][key].as_str()?.to_owned());
+    fn annotations(&self, namespace: Option<&Namespace>) -> NamespaceAnnotations {
+        let annotation = |key: &str| namespace?.metadata.annotations.as_ref()?.get(key).cloned();
         NamespaceAnnotations {
             allowed_roles: annotation(&self.namespace_key),
             permitted: annotation(PERMITTED_KEY),

@@ -17,7 +17,6 @@
 
 mod deserialize;
 mod error;
-mod legacy;
 mod limits;
 mod parsed;
 mod source;
@@ -30,7 +29,6 @@ use std::path::Path;
 
 pub use deserialize::FieldError;
 pub use error::{Cause, Error};
-pub use legacy::*;
 pub use limits::{MAX_BYTES, MAX_DEPTH, MAX_NODES};
 pub use parsed::Parsed;
 pub use source::Source;

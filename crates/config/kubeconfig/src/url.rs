@@ -37,13 +37,6 @@ enum UrlProblem {
     Port,
 }
 
-// TEMPORARY: for callers that still return `Result<_, String>`.
-impl From<UrlError> for String {
-    fn from(error: UrlError) -> Self {
-        error.to_string()
-    }
-}
-
 impl ServerUrl {
     /// Reads a URL, or a bare `host:port`, for which `tls_by_default` gives the scheme.
     pub fn parse(text: &str, tls_by_default: bool) -> Result<Self, UrlError> {

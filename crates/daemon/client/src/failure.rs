@@ -31,8 +31,8 @@ pub enum Failure {
         message: String,
         /// The delay in the server's `Retry-After`.
         retry_after: Option<Duration>,
-        /// Whether the request named a resource version that the server has not reached.
-        is_behind: bool,
+        /// The reasons in the Status's `details.causes`, such as `ResourceVersionTooLarge`.
+        causes: Vec<String>,
     },
 }
 
@@ -55,6 +55,11 @@ impl Failure {
         if let Self::Refused { code, .. } = self { Some(*code) } else { None }
     }
 
+    /// Whether the server's Status lists a cause with this reason.
+    pub fn has_cause(&self, reason: &str) -> bool {
+        matches!(self, Self::Refused { causes, .. } if causes.iter().any(|it| it == reason))
+    }
+
     /// The delay in the server's `Retry-After`, or zero.
     pub fn retry_after(&self) -> Duration {
         if let Self::Refused { retry_after: Some(delay), .. } = self { *delay } else { Duration::ZERO }
@@ -68,7 +73,7 @@ impl From<api::Status> for Failure {
             code: u16::try_from(status.code).unwrap_or(500),
             message: status.message.chars().take(MAX_MESSAGE_LEN).collect(),
             retry_after: seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER)),
-            is_behind: status.details.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge"),
+            causes: status.details.causes.into_iter().map(|cause| cause.reason).collect(),
         }
     }
 }

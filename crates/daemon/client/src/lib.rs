@@ -26,10 +26,8 @@ pub use failure::Failure;
 pub use identity::{
     Identity, IdentityError, IdentitySources, Kube2iamSources, OperatorContext, OperatorSources,
 };
-// TEMPORARY: other crates should import it from `kubeconfig`.
-pub use kubeconfig::ServerUrl;
 pub use machine::{host_name, local_addresses};
-pub use session::{Call, Execution, Session};
+pub use session::{Execution, Session};
 pub use transport::{Connection, Outbound};
 pub use watch::{Event, Query};
 #[cfg(fuzzing)]

@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use http::Method;
 use http::header::CONTENT_TYPE;
 use kubeconfig::ServerUrl;
-use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio_tungstenite::tungstenite::Message;
 
@@ -19,23 +17,6 @@ use crate::{Connection, Failure, Identity, wire};
 
 /// The largest response that is read. Lists come in pages that are far smaller.
 const MAX_RESPONSE_LEN: usize = 256 << 20;
-
-/// What to do with a path.
-#[derive(Clone, Copy, Debug)]
-pub enum Call<'a> {
-    /// Read it.
-    Get,
-    /// Create this object in it.
-    Create(&'a Value),
-    /// Replace it with this object.
-    Replace(&'a Value),
-    /// Apply this object, on the server's side.
-    Apply(&'a Value),
-    /// Change it by this JSON Merge Patch.
-    Merge(&'a Value),
-    /// Delete it, with these DeleteOptions.
-    Delete(&'a Value),
-}
 
 /// The result of a command in a container.
 #[derive(Clone, Debug, Default)]
@@ -80,20 +61,6 @@ impl Session {
         self.identity.credentials.explain_unauthorized()
     }
 
-    /// Makes one request, and returns the answer's body. `timeout` is for the server alone, since logging in
-    /// may take longer.
-    pub async fn call(&self, path: &str, call: Call<'_>, timeout: Duration) -> Result<Vec<u8>, Failure> {
-        let request = match call {
-            Call::Get => Request { accept: Some("application/json, */*"), ..Request::get(path) },
-            Call::Create(body) => Request::json(Method::POST, path, "application/json", body),
-            Call::Replace(body) => Request::json(Method::PUT, path, "application/json", body),
-            Call::Apply(body) => Request::json(Method::PATCH, path, "application/apply-patch+yaml", body),
-            Call::Merge(body) => Request::json(Method::PATCH, path, "application/merge-patch+json", body),
-            Call::Delete(body) => Request::json(Method::DELETE, path, "application/json", body),
-        };
-        self.exchange(&request, timeout).await
-    }
-
     /// Makes one request, and returns the body of a successful response. `timeout` does not cover the exec plugin,
     /// which may wait for a person to log in, nor connecting, which has its own timeouts.
     pub async fn send(&self, request: &http::Request<Bytes>, timeout: Duration) -> Result<Vec<u8>, Failure> {
@@ -103,14 +70,10 @@ impl Session {
             body: request.headers().get(CONTENT_TYPE).map(|it| (it.clone(), request.body().clone())),
             accept: Some("application/json, */*"),
         };
-        self.exchange(&request, timeout).await
-    }
-
-    async fn exchange(&self, request: &Request, timeout: Duration) -> Result<Vec<u8>, Failure> {
         let credentials = self.identity.credentials.get().await?;
         let connection = self.connection(&credentials).await?;
         let response = async {
-            let (head, body) = connection.send(request, &credentials).await?.into_parts();
+            let (head, body) = connection.send(&request, &credentials).await?.into_parts();
             let bytes = body.read_up_to(MAX_RESPONSE_LEN).await?;
             check_len(&bytes)?;
             if head.status.is_success() {

@@ -89,8 +89,8 @@ pub fn chain(
             Rule::from([
                 condition,
                 update,
-                Statement::Protocol(sets::wire_protocol(protocol)),
-                Statement::Translate(*target),
+                Statement::L4proto(sets::wire_protocol(protocol)),
+                Statement::Dnat(*target),
             ])
         };
         known.push(rule(Statement::Lookup(key.clone(), id.clients())));

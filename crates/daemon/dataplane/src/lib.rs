@@ -22,8 +22,6 @@ mod unblock;
 
 pub use affinity::{EndpointId, stable_hash};
 pub use batcher::{Kernel, Written};
-// TEMPORARY: now from_config
-pub use from_config as intent;
 pub use layout::{Layout, PodTraffic, Sharing};
 pub use read::{TableSnapshot, adopt_copies, read_tables};
 pub use tables::{Dataplane, OnRefusal};

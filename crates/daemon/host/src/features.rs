@@ -144,7 +144,7 @@ fn dry_runs(family: Family) -> Vec<(&'static str, Transaction)> {
                 "CONFIG_NFT_FIB_IPV4 (module nft_fib_ipv4)",
                 "CONFIG_NFT_FIB_IPV6 (module nft_fib_ipv6)",
             ),
-            dry_run("fib", None, vec![Statement::IsLocal(Side::Destination)]),
+            dry_run("fib", None, vec![Statement::FibTypeLocal(Side::Destination)]),
         ),
         (REJECT, dry_run("reject", None, vec![Statement::Reject])),
     ]

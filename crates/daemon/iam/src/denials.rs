@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
-use runtime::events::Queue;
+use runtime::events::{Event, Queue};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -94,10 +94,9 @@ impl Reporter {
         let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
         // A repeated note gets the same name, so the API server stores only one such Event until it expires.
         let event_name = format!("{stem}.{:08x}", short_hash(&format!("{uid} {note}")));
-        self.events.record(
-            json!({ "namespace": namespace, "name": event_name }),
-            json!({ "apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid }),
-            ["Warning", reason, "AssumeRole", note],
-        );
+        let regarding =
+            json!({ "apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid });
+        let (kind, action) = ("Warning", "AssumeRole");
+        self.events.record(Event { namespace, name: event_name, regarding, kind, reason, action, note });
     }
 }

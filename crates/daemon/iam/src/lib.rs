@@ -40,9 +40,3 @@ pub use error::Error;
 pub use iam_config::{Action, Options, Settings};
 pub use redirect::{cleanup, guard_boot, hand_back, init_only, rules_text, user_data};
 pub use version::version_line;
-
-// TEMPORARY: until the operator's commands use `iam_config`.
-pub use iam_config::{
-    AllowedRoles, Base, BootReport, CILIUM_CONFIG, DEFAULT_STATE_DIR, HOST_ETC, NamespaceAnnotations,
-    Objection, PERMITTED_KEY, PatternFormat, RESTRICTS_BY_DEFAULT,
-};

@@ -89,7 +89,7 @@ impl Sandboxes {
 
     /// Whether `sandbox` still exists, and `address` has not been routed to another sandbox.
     pub fn still_has(&mut self, sandbox: &Sandbox, address: IpAddr) -> Result<bool> {
-        if self.changes.has_news() {
+        if self.changes.has_events() {
             self.confirmed.clear();
         }
         if self.confirmed.get(&address) == Some(sandbox) {

@@ -2,7 +2,7 @@
 
 use client::Client;
 use routing::ServiceName;
-use runtime::events::Queue;
+use runtime::events::{Event, Queue};
 use serde_json::json;
 
 /// Queues Events from any thread.
@@ -35,11 +35,15 @@ impl Recorder {
         // Every node posts this Event. Deriving its name from its content makes the API server store only the
         // first.
         let name = format!("{name}.{:016x}", dataplane::stable_hash(&format!("{uid} {note}")));
-        self.queue.record(
-            json!({ "namespace": namespace, "name": name }),
+        self.queue.record(Event {
+            namespace,
+            name,
             regarding,
-            ["Warning", reason, "ProxyService", note],
-        );
+            kind: "Warning",
+            reason,
+            action: "ProxyService",
+            note,
+        });
     }
 
     fn about_node(&self, kind: &str, reason: &str, action: &str, note: &str) {
@@ -47,10 +51,6 @@ impl Recorder {
         let stem = self.node_name.split('.').next().unwrap_or_default();
         let stem = stem[..stem.floor_char_boundary(200)].trim_end_matches('-');
         let name = format!("{stem}.{:x}", jiff::Timestamp::now().as_nanosecond());
-        self.queue.record(
-            json!({ "namespace": "default", "name": name }),
-            regarding,
-            [kind, reason, action, note],
-        );
+        self.queue.record(Event { namespace: "default", name, regarding, kind, reason, action, note });
     }
 }

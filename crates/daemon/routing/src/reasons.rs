@@ -14,7 +14,7 @@ use crate::{Basis, Frontend, FrontendAddress, NodeContext, Selection, Service, S
 pub enum Role {
     ClusterIp,
     NodePort,
-    Balancer,
+    LoadBalancer,
     ExternalIp,
 }
 
@@ -66,7 +66,7 @@ pub(crate) fn reasons(
     let (_, kind, port) = claim::requests(service).find(|(requested, ..)| *requested == frontend)?;
     let port = &service.ports[port?];
     let role = match (kind, frontend) {
-        (ClaimKind::LoadBalancer, _) => Role::Balancer,
+        (ClaimKind::LoadBalancer, _) => Role::LoadBalancer,
         (ClaimKind::ExternalIp, _) => Role::ExternalIp,
         (ClaimKind::Allocated, Frontend::Port(FrontendAddress::NodePort { .. }, ..)) => Role::NodePort,
         (ClaimKind::Allocated, _) => Role::ClusterIp,

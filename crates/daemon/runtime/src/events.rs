@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use client::Client;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -14,6 +13,20 @@ const ATTEMPTS: u32 = 5;
 /// The API server's limits on `note` and `reportingInstance`, in bytes.
 const MAX_NOTE_LEN: usize = 1024;
 const MAX_INSTANCE_LEN: usize = 128;
+
+/// An Event to post. The server stores only the first of several with one name.
+#[allow(missing_docs, reason = "the fields are those of events.k8s.io")]
+pub struct Event<'a> {
+    pub namespace: &'a str,
+    pub name: String,
+    /// A reference to the object that the Event is about.
+    pub regarding: Value,
+    /// `Normal` or `Warning`.
+    pub kind: &'a str,
+    pub reason: &'a str,
+    pub action: &'a str,
+    pub note: &'a str,
+}
 
 /// Queues Events from any thread.
 #[derive(Clone)]
@@ -32,14 +45,13 @@ impl Queue {
         Self { controller, instance: format!("{controller}-{node_name}"), waiting }
     }
 
-    /// Queues an Event about the object `regarding`. `kind` is `Normal` or `Warning`. It never blocks.
-    pub fn record(&self, metadata: Value, regarding: Value, [kind, reason, action, note]: [&str; 4]) {
+    /// Queues an Event. It never blocks.
+    pub fn record(&self, Event { namespace, name, regarding, kind, reason, action, note }: Event<'_>) {
         let instance = &self.instance;
-        let namespace = api::ObjectMeta::deserialize(&metadata).unwrap_or_default().namespace;
         let event = json!({
             "apiVersion": "events.k8s.io/v1",
             "kind": "Event",
-            "metadata": metadata,
+            "metadata": {"namespace": namespace, "name": name},
             "eventTime": format!("{:.6}", jiff::Timestamp::now()),
             "reportingController": self.controller,
             "reportingInstance": instance[..instance.floor_char_boundary(MAX_INSTANCE_LEN)],
@@ -49,7 +61,7 @@ impl Queue {
             "action": action,
             "note": note[..note.floor_char_boundary(MAX_NOTE_LEN)],
         });
-        let _ = self.waiting.try_send((namespace, event));
+        let _ = self.waiting.try_send((namespace.to_owned(), event));
     }
 }
 
@@ -60,7 +72,7 @@ async fn post_all(client: Client, mut waiting: mpsc::Receiver<(String, Value)>) 
         for attempt in 0..ATTEMPTS {
             let Err(failure) = client.post(&path, &event).await else { break };
             tracing::debug!("An Event was not stored: {failure}");
-            if !has_warned && failure.code() == Some(403) && !may_create_events(&client, &namespace).await {
+            if !has_warned && failure.code() == Some(403) && !failure.has_cause("NamespaceTerminating") {
                 has_warned = true;
                 tracing::warn!(
                     "Going on without Events; to have them, grant create on events.events.k8s.io: {failure}"
@@ -74,21 +86,4 @@ async fn post_all(client: Client, mut waiting: mpsc::Receiver<(String, Value)>) 
         }
         tokio::time::sleep(POST_INTERVAL).await;
     }
-}
-
-/// Asks the authorizer, because a 403 can also mean that the namespace is being deleted. No answer counts as no.
-async fn may_create_events(client: &Client, namespace: &str) -> bool {
-    #[derive(Deserialize)]
-    struct Review {
-        status: ReviewStatus,
-    }
-    #[derive(Deserialize)]
-    struct ReviewStatus {
-        allowed: bool,
-    }
-    let request =
-        json!({"namespace": namespace, "verb": "create", "group": "events.k8s.io", "resource": "events"});
-    let review = json!({"spec": {"resourceAttributes": request}});
-    let response = client.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await;
-    response.is_ok_and(|body| Review::deserialize(body).is_ok_and(|review| review.status.allowed))
 }

@@ -53,9 +53,6 @@ pub fn not_found() -> Response {
     plain_error(StatusCode::NOT_FOUND, "404 page not found")
 }
 
-// TEMPORARY: the proxy should call `health_response`.
-pub use health_response as verdict;
-
 /// The response to a health check: 200 or 503.
 pub fn health_response(is_healthy: bool, json: String) -> Response {
     respond(if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, JSON, json)

@@ -133,12 +133,6 @@ impl Cluster {
         self.lan.add_external_client(name, node)
     }
 
-    // TEMPORARY: now `add_external_client`.
-    #[doc(hidden)]
-    pub fn add_outsider(&self, name: &str, node: &Node) -> Host {
-        self.add_external_client(name, node)
-    }
-
     /// Prepares a proxy on `node` with what kubeadm's DaemonSet would give its pod.
     pub fn proxy(&self, node: &Node, program: Program) -> Proxy {
         if program == Program::KubeProxy && guest::control_plane_source().is_some() {

@@ -174,8 +174,10 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             .client
             .list_at(connection, &self.query, &consistency, |object| records.extend(reduce(&object)));
         let version = match listing.await {
-            Err(Failure::Refused { is_behind: true, .. })
-                if matches!(consistency, Consistency::AtLeast(_)) =>
+            // This server has not yet reached the version that another one gave.
+            Err(failure)
+                if failure.has_cause("ResourceVersionTooLarge")
+                    && matches!(consistency, Consistency::AtLeast(_)) =>
             {
                 self.step = Step::List(Consistency::Latest);
                 return Ok(());

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{
-    self, Ct, Drop, IiftypeNotLoopback, IsLocal, Lookup, MetaMarkSet, Return, TcpFlags, UpdateSet, Within,
+    self, AddrIn, Ct, Drop, FibTypeLocal, IiftypeNotLoopback, Lookup, MetaMarkSet, Return, TcpFlags,
+    UpdateSet,
 };
 use netfilter::nft::{Chain, ChainKind, CtState, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
@@ -28,14 +29,14 @@ const TRANSLATED_CHAIN: &str = "translated";
 const REFUSAL_CHAIN: &str = "refusal";
 const INVALID_CHAIN: &str = "fits-no-flow";
 
-const TCP: Statement = Statement::Protocol(Protocol::Tcp);
+const TCP: Statement = Statement::L4proto(Protocol::Tcp);
 /// How long after an invalid segment a reset that answers it is dropped. Longer than any round trip.
 const RESET_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The chain that protects 127.0.0.0/8. With `route_localnet` on, the kernel would otherwise let hosts on the local
 /// network reach services that listen on loopback, or send packets with a loopback source.
 pub fn loopback_guard() -> Chain {
-    let from_outside = |side| [Within(side, loopback(Family::Ipv4)), IiftypeNotLoopback, Drop].into();
+    let from_outside = |side| [AddrIn(side, loopback(Family::Ipv4)), IiftypeNotLoopback, Drop].into();
     let rules = vec![
         [Ct(CtState::EstablishedOrRelated), Return].into(),
         from_outside(Source),
@@ -94,7 +95,7 @@ impl Layout {
 
         let mut elsewhere = first;
         elsewhere
-            .extend(exempt_addresses.map(|address| [Within(Destination, (*address).into()), Return].into()));
+            .extend(exempt_addresses.map(|address| [AddrIn(Destination, (*address).into()), Return].into()));
         if self.refuses_other_ports {
             elsewhere
                 .push([Lookup(vec![Field::Address(Destination)], &CLUSTER_IPS), goto(REFUSAL_CHAIN)].into());
@@ -111,10 +112,10 @@ impl Layout {
 
     fn unallocated(&self, family: Family) -> Chain {
         let rule = |network| match (self.drops_unallocated, self.has_ipvs_leftovers) {
-            (true, _) => Some([Within(Destination, network), Drop].into()),
+            (true, _) => Some([AddrIn(Destination, network), Drop].into()),
             // IPVS mode assigns each ClusterIP to the node. One that is local and belongs to no Service is
             // therefore a deleted Service, which IPVS would go on serving.
-            (false, true) => Some([Within(Destination, network), IsLocal(Destination), Drop].into()),
+            (false, true) => Some([AddrIn(Destination, network), FibTypeLocal(Destination), Drop].into()),
             (false, false) => None,
         };
         chain(UNALLOCATED_CHAIN, of_family(&self.service_networks, family).filter_map(rule).collect())
@@ -142,7 +143,7 @@ impl Layout {
         let reversed = vec![Field::Address(Destination), Field::Address(Source), Field::Dport, Field::Sport];
         let mut rules = vec![Rule::from([Lookup(ADDRESS.frontend(), &ADDRESS.served), Drop])];
         let is_node_port = Lookup(NODE_PORT.frontend(), &NODE_PORT.served);
-        rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), Drop]));
+        rules.extend(self.on_node_ports(family, &[is_node_port, FibTypeLocal(Destination), Drop]));
         let update = UpdateSet(INVALID_SEGMENTS.key.into(), &INVALID_SEGMENTS, RESET_TIMEOUT);
         rules.push([TCP, TcpFlags { value: 0, mask: reset }, update].into());
         let is_bare_reset = TcpFlags { value: reset, mask: reset | acknowledgement };

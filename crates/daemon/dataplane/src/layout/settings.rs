@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netfilter::Family;
 use netfilter::nft::Side::Destination;
-use netfilter::nft::Statement::{self, AddrNotIn, Within};
+use netfilter::nft::Statement::{self, AddrIn, AddrNotIn};
 use netfilter::nft::{Interface, Rule};
 
 use super::build::{all_addresses, loopback, of_family};
@@ -99,7 +99,7 @@ impl Layout {
     /// For each network on which NodePorts answer, a rule that matches it and continues with `rest`.
     pub(super) fn on_node_ports(&self, family: Family, rest: &[Statement]) -> Vec<Rule> {
         let rule = |network: IpNet| {
-            let within = (network.prefix_len() > 0).then_some(Within(Destination, network));
+            let within = (network.prefix_len() > 0).then_some(AddrIn(Destination, network));
             let conditions = within.into_iter().chain([AddrNotIn(Destination, loopback(family))]);
             Rule(conditions.chain(rest.iter().cloned()).collect())
         };
@@ -109,7 +109,7 @@ impl Layout {
     /// The same for IPv4 loopback, if NodePorts answer there.
     pub(super) fn on_localhost(&self, family: Family, rest: &[Statement]) -> Option<Rule> {
         let is_on = self.localhost_node_ports && family == Family::Ipv4;
-        is_on.then(|| Rule([&[Within(Destination, loopback(family))], rest].concat()))
+        is_on.then(|| Rule([&[AddrIn(Destination, loopback(family))], rest].concat()))
     }
 
     pub(super) fn keeps_claims(&self) -> bool {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use netfilter::iptables::BackEnd;
 use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{
-    self, Accept, Drop, IsLocal, Lookup, MetaMarkSet, NumgenOneIn, Return, ToPort, Within,
+    self, Accept, AddrIn, Dport, Drop, FibTypeLocal, Lookup, MetaMarkSet, NumgenOneIn, Return,
 };
 use netfilter::nft::{Chain, ChainKind, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
@@ -27,8 +27,8 @@ const CLAIM_CHAIN: &str = "claim";
 /// learn of new ones. But the address may also work only through DNAT. Trying both ways covers both cases.
 pub fn api_server_bypass(family: Family, servers: &[SocketAddr]) -> Chain {
     let rule = |server: &SocketAddr| {
-        let (address, tcp) = (Within(Destination, server.ip().into()), Statement::Protocol(Protocol::Tcp));
-        [address, tcp, ToPort(server.port()), IsLocal(Source), NumgenOneIn(2), Accept].into()
+        let (address, tcp) = (AddrIn(Destination, server.ip().into()), Statement::L4proto(Protocol::Tcp));
+        [address, tcp, Dport(server.port()), FibTypeLocal(Source), NumgenOneIn(2), Accept].into()
     };
     chain(API_SERVERS_CHAIN, servers.iter().filter(|it| Family::of(it.ip()) == family).map(rule).collect())
 }
@@ -88,7 +88,7 @@ impl Layout {
         };
         let when = |condition| Rule([&[condition], &claim[..]].concat());
         let on_node_ports = |set| {
-            let conditions = [Lookup(NODE_PORT.frontend(), set), IsLocal(Destination)];
+            let conditions = [Lookup(NODE_PORT.frontend(), set), FibTypeLocal(Destination)];
             self.on_node_ports(family, &[&conditions[..], &claim].concat())
         };
         let mut rules = vec![when(Lookup(ADDRESS.frontend(), &ADDRESS.served))];
@@ -100,7 +100,7 @@ impl Layout {
             rules.push(when(Lookup(ADDRESS.frontend(), &ADDRESS.refused)));
             rules.extend(on_node_ports(&NODE_PORT.refused));
             rules.push(when(Lookup(vec![Field::Address(Destination)], &CLUSTER_IPS)));
-            rules.extend(of_family(&self.service_networks, family).map(|it| when(Within(Destination, it))));
+            rules.extend(of_family(&self.service_networks, family).map(|it| when(AddrIn(Destination, it))));
         }
         let nat_base_chains = self.nat_base_chains(
             family,
@@ -117,10 +117,12 @@ impl Layout {
             [Lookup(ADDRESS.frontend(), &ADDRESS.served), goto(ADDRESS.name)].into(),
         ];
         let is_node_port = Lookup(NODE_PORT.frontend(), &NODE_PORT.served);
-        rules.extend(self.on_node_ports(family, &[is_node_port, IsLocal(Destination), goto(NODE_PORT.name)]));
+        rules.extend(
+            self.on_node_ports(family, &[is_node_port, FibTypeLocal(Destination), goto(NODE_PORT.name)]),
+        );
         if self.has_ipvs_leftovers {
             // Refuse here already, since IPVS would take these connections before a filter chain saw them.
-            rules.push([IsLocal(Destination), jump(REFUSE_HERE_CHAIN)].into());
+            rules.push([FibTypeLocal(Destination), jump(REFUSE_HERE_CHAIN)].into());
             rules.push([goto(REFUSE_CHAIN)].into());
         }
         chain(SERVICES_CHAIN, rules)
@@ -136,9 +138,9 @@ impl Layout {
         let mark = MetaMarkSet(self.masquerade_mark);
         let from_pods: Vec<Rule> = match &self.pods {
             PodTraffic::Networks(networks) => {
-                of_family(networks, family).map(|network| [Within(Source, network), Return].into()).collect()
+                of_family(networks, family).map(|network| [AddrIn(Source, network), Return].into()).collect()
             }
-            PodTraffic::Interface(interface) => vec![[Statement::From(interface.clone()), Return].into()],
+            PodTraffic::Interface(interface) => vec![[Statement::Iifname(interface.clone()), Return].into()],
         };
 
         let mut marking = vec![
@@ -154,7 +156,7 @@ impl Layout {
             marking.push([Lookup(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
-        let from_elsewhere = [[IsLocal(Source), mark, Return].into(), [goto(&pick_local)].into()];
+        let from_elsewhere = [[FibTypeLocal(Source), mark, Return].into(), [goto(&pick_local)].into()];
         let own = [
             chain(sets.name, vec![[jump(&policy)].into(), [goto(&pick)].into()]),
             chain(&policy, marking),

@@ -9,7 +9,9 @@ use std::net::IpAddr;
 
 use iam_config::Redirect;
 use netfilter::nft::Side::{self, Destination, Source};
-use netfilter::nft::Statement::{self, Drop, FromPort, Goto, NotFrom, NotTo, OfFamily, ToPort, Within};
+use netfilter::nft::Statement::{
+    self, AddrIn, Dport, Drop, Goto, IifnameNot, MetaProtocol, OifnameNot, Sport,
+};
 use netfilter::nft::{Chain, ChainKind, Hook, HookPoint, Interface, Rule, Table};
 use netfilter::{Family, Protocol};
 
@@ -41,13 +43,13 @@ pub fn desired(redirect: &Redirect, pins: &Pins, family: Family) -> DesiredTable
                      [agent, pods]: [Side; 2],
                      port: fn(u16) -> Statement,
                      other_port: fn(Interface) -> Statement| {
-        let (inner, tcp) = (format!("{name}-by-port"), Statement::Protocol(Protocol::Tcp));
+        let (inner, tcp) = (format!("{name}-by-port"), Statement::L4proto(Protocol::Tcp));
         let frontends = redirect.frontend_addresses().filter(|it| Family::of(it.ip()) == family);
         let select = frontends.map(|it| {
-            [OfFamily, Within(agent, it.ip().into()), tcp.clone(), port(it.port()), Goto(inner.clone())]
+            [MetaProtocol, AddrIn(agent, it.ip().into()), tcp.clone(), port(it.port()), Goto(inner.clone())]
         });
         let check = pins.iter().map(|(address, port)| {
-            [OfFamily, Within(pods, (*address).into()), other_port(port.clone()), Drop]
+            [MetaProtocol, AddrIn(pods, (*address).into()), other_port(port.clone()), Drop]
         });
         let hook = Some(Hook { kind: ChainKind::Filter, point, priority: PRIORITY });
         [
@@ -55,7 +57,7 @@ pub fn desired(redirect: &Redirect, pins: &Pins, family: Family) -> DesiredTable
             Chain { name: inner.clone(), hook: None, rules: check.map(Rule::from).collect() },
         ]
     };
-    let requests = direction("requests", HookPoint::Prerouting, [Destination, Source], ToPort, NotFrom);
-    let answers = direction("answers", HookPoint::Postrouting, [Source, Destination], FromPort, NotTo);
+    let requests = direction("requests", HookPoint::Prerouting, [Destination, Source], Dport, IifnameNot);
+    let answers = direction("answers", HookPoint::Postrouting, [Source, Destination], Sport, OifnameNot);
     DesiredTable { table: table(family), comment: FORMAT, chains: [requests, answers].concat() }
 }

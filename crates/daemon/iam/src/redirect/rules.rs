@@ -12,7 +12,9 @@
 use std::net::SocketAddr;
 
 use iam_config::{InterfacePattern, Redirect};
-use netfilter::nft::Statement::{self, Drop, FailsReversePath, From, Goto, IsLocal, Reject, Return, ToPort};
+use netfilter::nft::Statement::{
+    self, Dport, Drop, FibOifMissing, FibTypeLocal, Goto, Iifname, Reject, Return,
+};
 use netfilter::nft::{Chain, ChainKind, Connection, Hook, HookPoint, Interface, Rule, Side, Table};
 use netfilter::{Family, Protocol};
 
@@ -47,9 +49,9 @@ pub fn reconcile(connection: &mut Connection, redirect: &Redirect) -> Result<boo
 }
 
 fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
-    let tcp = Statement::Protocol(Protocol::Tcp);
+    let tcp = Statement::L4proto(Protocol::Tcp);
     let requests: Vec<_> = (redirect.metadata.iter().filter(|address| Family::of(address.ip()) == family))
-        .map(|to| [Statement::Within(Side::Destination, to.ip().into()), tcp.clone(), ToPort(to.port())])
+        .map(|to| [Statement::AddrIn(Side::Destination, to.ip().into()), tcp.clone(), Dport(to.port())])
         .collect();
     if requests.is_empty() {
         return Vec::new();
@@ -69,10 +71,9 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
         // Requests straight to the agent's port are checked only if --host-interface narrows the interfaces.
         // Otherwise the check would also drop metrics scrapes that arrive by an asymmetric route.
         let direct = (!redirect.interfaces.are_all())
-            .then(|| [tcp.clone(), ToPort(redirect.port), IsLocal(Side::Destination)]);
+            .then(|| [tcp.clone(), Dport(redirect.port), FibTypeLocal(Side::Destination)]);
         let cilium = Interface::new(CILIUM_POD_PREFIX, true);
-        let rules =
-            cilium.into_iter().map(skip).chain(for_pods(redirect, &[FailsReversePath, Drop])).collect();
+        let rules = cilium.into_iter().map(skip).chain(for_pods(redirect, &[FibOifMissing, Drop])).collect();
         let hook = (ChainKind::Filter, HookPoint::Prerouting, VERIFY_PRIORITY);
         add("verify", hook, &[&requests[..], direct.as_slice()].concat(), rules);
     }
@@ -80,7 +81,7 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
         redirect.host_ips.iter().find(|address| redirect.installs_dnat && Family::of(**address) == family)
     {
         // `nft` can load a DNAT to a port only if the same rule matches the protocol.
-        let rules = for_pods(redirect, &[tcp, Statement::Translate(SocketAddr::new(*host, redirect.port))]);
+        let rules = for_pods(redirect, &[tcp, Statement::Dnat(SocketAddr::new(*host, redirect.port))]);
         add("translate", (ChainKind::Nat, HookPoint::Prerouting, REDIRECT_PRIORITY), &requests, rules);
     }
     add("guard", (ChainKind::Filter, HookPoint::Forward, GUARD_PRIORITY), &requests, vec![[Reject].into()]);
@@ -91,7 +92,7 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
 fn for_pods(redirect: &Redirect, statements: &[Statement]) -> Vec<Rule> {
     match &redirect.interfaces.included[..] {
         [] => vec![Rule(statements.to_vec())],
-        included => to_nft(included).map(|it| Rule([&[From(it)], statements].concat())).collect(),
+        included => to_nft(included).map(|it| Rule([&[Iifname(it)], statements].concat())).collect(),
     }
 }
 
@@ -101,7 +102,7 @@ fn to_nft(patterns: &[InterfacePattern]) -> impl Iterator<Item = Interface> {
 }
 
 fn skip(interface: Interface) -> Rule {
-    [From(interface), Return].into()
+    [Iifname(interface), Return].into()
 }
 
 #[cfg(test)]

@@ -69,7 +69,7 @@ fn as_rewritten(condition: &Match) -> Statement {
     match condition {
         Match::Marked(bits) => Statement::MetaMarkAll(*bits, true),
         Match::NotMarked(bits) => Statement::MetaMarkAll(*bits, false),
-        Match::TcpPort(port) => Statement::ToPort(*port),
+        Match::TcpPort(port) => Statement::Dport(*port),
         other => as_extension(other),
     }
 }
@@ -82,7 +82,7 @@ fn translate(family: Family, rule: &Rule, form: fn(&Match) -> Statement) -> nft:
         other => other.extension(family).map_or(Statement::Accept, Statement::XtTarget),
     };
     let matches = rule.matches.iter().map(form);
-    let protocol = rule.protocol().map(Statement::Protocol);
+    let protocol = rule.protocol().map(Statement::L4proto);
     nft::Rule(protocol.into_iter().chain(matches).chain([Statement::Counter, action]).collect())
 }
 

@@ -199,7 +199,7 @@ fn encode_rule(table: &Table, chain: &str, written: &Rule, writer: &mut Writer) 
     // iptables' extensions check that the rule is limited to their protocol.
     let has_extension =
         written.0.iter().any(|it| matches!(it, Statement::XtMatch(_) | Statement::XtTarget(_)));
-    if let Some(Statement::Protocol(protocol)) = written.0.first().filter(|_| has_extension) {
+    if let Some(Statement::L4proto(protocol)) = written.0.first().filter(|_| has_extension) {
         writer.nested(rule::COMPAT, |it| {
             it.number(rule::COMPAT_PROTOCOL, *protocol as u32).number(rule::COMPAT_FLAGS, 0);
         });

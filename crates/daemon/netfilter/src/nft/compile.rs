@@ -65,7 +65,7 @@ impl Program<'_> {
     fn statement(&mut self, statement: &Statement) {
         let family = self.family;
         match statement {
-            Statement::Within(side, network) => self.network(*side, *network, EQUAL),
+            Statement::AddrIn(side, network) => self.network(*side, *network, EQUAL),
             Statement::AddrNotIn(side, network) => self.network(*side, *network, NOT_EQUAL),
             Statement::DaddrBits { mask, value } => {
                 let [mask, value] = [mask, value].map(|it| address_bytes(ending_in(self.family, *it)));
@@ -73,19 +73,23 @@ impl Program<'_> {
                 self.bitwise(FIRST_REGISTER, &mask, &[0; 16][..mask.len()]);
                 self.compare(EQUAL, &value);
             }
-            Statement::IsLocal(side) => {
+            Statement::FibTypeLocal(side) => {
                 let (address_type, local) = (3, 2u32);
                 let side = if *side == Side::Source { 1 } else { 2 };
                 self.plain("fib", &[(1, FIRST_REGISTER), (2, address_type), (3, side)]);
                 self.compare(EQUAL, &local.to_ne_bytes());
             }
-            Statement::From(interface) => self.meta_is(META_INPUT_NAME, EQUAL, &interface.pattern()),
-            Statement::NotFrom(interface) => self.meta_is(META_INPUT_NAME, NOT_EQUAL, &interface.pattern()),
-            Statement::NotTo(interface) => self.meta_is(META_OUTPUT_NAME, NOT_EQUAL, &interface.pattern()),
-            Statement::OfFamily => {
+            Statement::Iifname(interface) => self.meta_is(META_INPUT_NAME, EQUAL, &interface.pattern()),
+            Statement::IifnameNot(interface) => {
+                self.meta_is(META_INPUT_NAME, NOT_EQUAL, &interface.pattern())
+            }
+            Statement::OifnameNot(interface) => {
+                self.meta_is(META_OUTPUT_NAME, NOT_EQUAL, &interface.pattern())
+            }
+            Statement::MetaProtocol => {
                 self.meta_is(META_ETHER_TYPE, EQUAL, &family.choose([0x08, 0x00], [0x86, 0xdd]))
             }
-            Statement::FromPort(port) => {
+            Statement::Sport(port) => {
                 self.field(Field::Sport, FIRST_REGISTER);
                 self.compare(EQUAL, &port.to_be_bytes());
             }
@@ -95,12 +99,12 @@ impl Program<'_> {
             Statement::OiftypeNotLoopback => {
                 self.meta_is(META_OUTPUT_TYPE, NOT_EQUAL, &LOOPBACK_HARDWARE.to_ne_bytes())
             }
-            Statement::Protocol(protocol) => self.meta_is(META_PROTOCOL, EQUAL, &[*protocol as u8]),
-            Statement::ToPort(port) => {
+            Statement::L4proto(protocol) => self.meta_is(META_PROTOCOL, EQUAL, &[*protocol as u8]),
+            Statement::Dport(port) => {
                 self.field(Field::Dport, FIRST_REGISTER);
                 self.compare(EQUAL, &port.to_be_bytes());
             }
-            Statement::FailsReversePath => {
+            Statement::FibOifMissing => {
                 let (output_interface, by_source, by_input, only_presence) = (1, 0x1, 0x8, 0x20);
                 let flags = by_source | by_input | only_presence;
                 self.plain("fib", &[(1, FIRST_REGISTER), (2, output_interface), (3, flags)]);
@@ -141,7 +145,7 @@ impl Program<'_> {
                 self.lookup(key, map, Some(FIRST_REGISTER));
                 self.dnat(register(family.address_len()));
             }
-            Statement::Translate(target) => {
+            Statement::Dnat(target) => {
                 self.immediate(FIRST_REGISTER, &address_bytes(target.ip()));
                 self.immediate(register(16), &target.port().to_be_bytes());
                 self.dnat(register(16));

@@ -61,9 +61,9 @@ pub enum CtState {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Statement {
     /// `meta protocol ip`: a bridged frame holds a packet of the table's IP family.
-    OfFamily,
+    MetaProtocol,
     /// `ip saddr NETWORK` or `ip daddr NETWORK`.
-    Within(Side, IpNet),
+    AddrIn(Side, IpNet),
     /// `ip saddr != NETWORK` or `ip daddr != NETWORK`.
     AddrNotIn(Side, IpNet),
     /// `ip daddr & MASK == VALUE`, on the last byte of the address.
@@ -74,28 +74,28 @@ pub enum Statement {
         value: u8,
     },
     /// `fib saddr type local` or `fib daddr type local`: the address is one of this machine's.
-    IsLocal(Side),
+    FibTypeLocal(Side),
     /// `iifname NAME`.
-    From(Interface),
+    Iifname(Interface),
     /// `iifname != NAME`.
-    NotFrom(Interface),
+    IifnameNot(Interface),
     /// `oifname != NAME`.
-    NotTo(Interface),
+    OifnameNot(Interface),
     /// `meta iiftype != loopback`.
     IiftypeNotLoopback,
     /// `meta oiftype != loopback`.
     OiftypeNotLoopback,
     /// `meta l4proto PROTOCOL`.
-    Protocol(Protocol),
+    L4proto(Protocol),
     /// `th dport PORT`. It must follow a `meta l4proto`.
-    ToPort(u16),
+    Dport(u16),
     /// `th sport PORT`. It must follow a `meta l4proto`.
-    FromPort(u16),
+    Sport(u16),
     /// `tcp flags & MASK == VALUE`. It must follow a `meta l4proto tcp`.
     #[allow(missing_docs)]
     TcpFlags { value: u8, mask: u8 },
     /// `fib saddr . iif oif missing`: the packet fails the reverse path check.
-    FailsReversePath,
+    FibOifMissing,
     /// `ct state` or `ct status`.
     Ct(CtState),
     /// `numgen random mod N == 0`: matches one packet in N.
@@ -123,7 +123,7 @@ pub enum Statement {
     /// `dnat to KEY map @MAP`. It ends the rule if the key is not in the map.
     DnatMap(Vec<Field>, &'static Set),
     /// `dnat to ADDRESS:PORT`.
-    Translate(SocketAddr),
+    Dnat(SocketAddr),
     /// `masquerade fully-random`.
     Masquerade,
     /// `reject`, with ICMP port-unreachable.
@@ -152,22 +152,22 @@ impl Statement {
     fn text(&self, family: Family) -> String {
         let key = |key| key_text(family, key);
         match self {
-            Self::Within(side, network) => format!("{family} {side} {network}"),
+            Self::AddrIn(side, network) => format!("{family} {side} {network}"),
             Self::AddrNotIn(side, network) => format!("{family} {side} != {network}"),
             Self::DaddrBits { mask, value } => {
                 format!("{family} daddr & {} == {}", ending_in(family, *mask), ending_in(family, *value))
             }
-            Self::IsLocal(side) => format!("fib {side} type local"),
-            Self::OfFamily => format!("meta protocol {family}"),
-            Self::From(interface) => format!("iifname {}", interface.text()),
-            Self::NotFrom(interface) => format!("iifname != {}", interface.text()),
-            Self::NotTo(interface) => format!("oifname != {}", interface.text()),
-            Self::FromPort(port) => format!("th sport {port}"),
+            Self::FibTypeLocal(side) => format!("fib {side} type local"),
+            Self::MetaProtocol => format!("meta protocol {family}"),
+            Self::Iifname(interface) => format!("iifname {}", interface.text()),
+            Self::IifnameNot(interface) => format!("iifname != {}", interface.text()),
+            Self::OifnameNot(interface) => format!("oifname != {}", interface.text()),
+            Self::Sport(port) => format!("th sport {port}"),
             Self::IiftypeNotLoopback => "meta iiftype != loopback".to_owned(),
             Self::OiftypeNotLoopback => "meta oiftype != loopback".to_owned(),
-            Self::Protocol(protocol) => format!("meta l4proto {protocol}"),
-            Self::ToPort(port) => format!("th dport {port}"),
-            Self::FailsReversePath => "fib saddr . iif oif missing".to_owned(),
+            Self::L4proto(protocol) => format!("meta l4proto {protocol}"),
+            Self::Dport(port) => format!("th dport {port}"),
+            Self::FibOifMissing => "fib saddr . iif oif missing".to_owned(),
             Self::Ct(CtState::New) => "ct state new".to_owned(),
             Self::Ct(CtState::EstablishedOrRelated) => "ct state established,related".to_owned(),
             Self::Ct(CtState::Invalid) => "ct state invalid".to_owned(),
@@ -182,7 +182,7 @@ impl Statement {
             }
             Self::Vmap(fields, map) => format!("{} vmap @{}", key(fields), map.name),
             Self::DnatMap(fields, map) => format!("dnat {family} to {} map @{}", key(fields), map.name),
-            Self::Translate(target) => format!("dnat to {target}"),
+            Self::Dnat(target) => format!("dnat to {target}"),
             Self::Masquerade => "masquerade fully-random".to_owned(),
             Self::Reject => "reject".to_owned(),
             Self::RejectWithTcpReset => "reject with tcp reset".to_owned(),

@@ -22,7 +22,7 @@ impl Table {
         Self { family, name: Cow::Borrowed(name), is_for_bridges: false }
     }
 
-    /// Names a table of the family `bridge`. Each of its rules must start with [`Statement::OfFamily`](super::Statement::OfFamily).
+    /// Names a table of the family `bridge`. Each of its rules must start with [`Statement::MetaProtocol`](super::Statement::MetaProtocol).
     pub const fn for_bridges(family: Family, name: &'static str) -> Self {
         Self { family, name: Cow::Borrowed(name), is_for_bridges: true }
     }

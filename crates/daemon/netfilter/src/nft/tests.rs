@@ -235,10 +235,10 @@ fn the_verdict_of_a_listed_rule_is_read() {
 #[test]
 fn a_redirection_is_read_with_its_interface_prefix() {
     let rule = vec![
-        Statement::From(Interface::new("cali", true).unwrap()),
-        Statement::Within(Side::Destination, "203.0.113.9/32".parse().unwrap()),
-        Statement::Protocol(Protocol::Tcp),
-        Statement::Translate(([198, 18, 0, 1], 8181).into()),
+        Statement::Iifname(Interface::new("cali", true).unwrap()),
+        Statement::AddrIn(Side::Destination, "203.0.113.9/32".parse().unwrap()),
+        Statement::L4proto(Protocol::Tcp),
+        Statement::Dnat(([198, 18, 0, 1], 8181).into()),
     ];
     let expressions = compiled(Family::Ipv4, rule);
     let found = crate::redirect::nft::decode(Family::Ipv4, Attributes(expressions.bytes())).unwrap();

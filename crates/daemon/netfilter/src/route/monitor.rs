@@ -42,11 +42,6 @@ impl Monitor {
         self.0.drain(|_| has_events = true).is_err() || has_events
     }
 
-    #[doc(hidden)] // TEMPORARY: now has_events
-    pub fn has_news(&mut self) -> bool {
-        self.has_events()
-    }
-
     /// Waits until something may have changed.
     pub fn wait(&mut self) -> Result<(), Error> {
         match self.0.receive(RecvFlags::empty()).map(drop) {

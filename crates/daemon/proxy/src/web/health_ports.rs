@@ -173,7 +173,7 @@ fn answer(service: &ServiceName, local_endpoints: usize, is_live: bool) -> Respo
         "{{\n\t\"service\": {{\n\t\t\"namespace\": {namespace},\n\t\t\"name\": {name}\n\t}},\n\
          \t\"localEndpoints\": {local_endpoints},\n\t\"serviceProxyHealthy\": {is_live}\n}}"
     );
-    let mut response = server::verdict(local_endpoints > 0 && is_live, body);
+    let mut response = server::health_response(local_endpoints > 0 && is_live, body);
     response.headers_mut().insert("x-load-balancing-endpoint-weight", local_endpoints.into());
     response
 }

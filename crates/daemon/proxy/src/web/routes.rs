@@ -79,7 +79,7 @@ impl Routes {
     }
 
     fn answer(&self, port: Port, path: &str) -> Response {
-        let json = |(is_good, body): Answer| server::verdict(is_good, body.to_string());
+        let json = |(is_good, body): Answer| server::health_response(is_good, body.to_string());
         let counted = |counter: &prometheus::IntCounterVec, response: Response| {
             counter.with_label_values(&[response.status().as_str()]).inc();
             response

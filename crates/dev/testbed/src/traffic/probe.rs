@@ -57,12 +57,6 @@ impl Host {
         self.open_flow(target, Wait::UntilDropped)?.ask_once()
     }
 
-    // TEMPORARY: now `probe_once`, which reports `Failure::Dropped` for a drop.
-    #[doc(hidden)]
-    pub fn glance(&self, target: Target) -> Result<Answer, Failure> {
-        self.probe_once(target).map_err(|it| if it == Failure::Dropped { Failure::TimedOut } else { it })
-    }
-
     /// A [`probe`](Self::probe) that waits `timeout` to connect, and as long again for the answer.
     pub fn probe_within(&self, target: Target, timeout: Duration) -> Result<Answer, Failure> {
         let wait = Wait::Timeout(timeout);
@@ -162,13 +156,6 @@ impl Flow {
             Socket::Stream(_) => self.ask(),
             Socket::Udp(_) => self.exchange("", Wait::UntilDropped),
         }
-    }
-
-    // TEMPORARY: now `ask_once`, which reports `Failure::Dropped` for a drop.
-    #[doc(hidden)]
-    pub fn glance(&mut self) -> Result<Answer, Failure> {
-        self.exchange("", Wait::UntilDropped)
-            .map_err(|it| if it == Failure::Dropped { Failure::TimedOut } else { it })
     }
 
     /// Makes a request of about `size` bytes, which must all come back.

@@ -64,11 +64,6 @@ impl Component {
         }
     }
 
-    /// TEMPORARY: now `permissions`.
-    pub fn rights(self) -> &'static [Permission] {
-        self.permissions()
-    }
-
     /// The ClusterRole that grants those permissions. The proxy uses the one that Kubernetes ships.
     pub fn cluster_role(self) -> &'static str {
         match self {

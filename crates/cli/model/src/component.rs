@@ -37,7 +37,7 @@ impl Component {
     }
 
     /// The node label by which `install` moves a node between this daemon and its predecessor.
-    pub const fn handover_label(self) -> &'static str {
+    pub fn handover_label(self) -> &'static str {
         match self {
             Self::Proxy => "nodegate/proxy-handover",
             Self::Iam => "nodegate/iam-handover",
