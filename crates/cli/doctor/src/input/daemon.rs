@@ -44,11 +44,6 @@ impl NodeDaemon {
                 resolved.identity = pod.identity;
             }
         }
-        // MODEL: see `certificate_groups.rs`.
-        let certified = super::certificate_groups::read(&resolved, source);
-        if let (Ok(Identity::User { groups, .. }), Some(certified)) = (&mut resolved.identity, certified) {
-            *groups = certified;
-        }
         let static_nodes = static_pods.iter().map(|pod| pod.node.clone()).collect();
         let api = source.api().filter(|_| resolved.daemon.program.is_nodegate());
         let pods = api.map(|api| pods::fetch(api, &resolved, static_pods, options.max_probes.into()));

@@ -1,6 +1,5 @@
 //! What the checks look at: a [`Cluster`], read from an API server or from files, or the [`Host`] that doctor runs on.
 
-mod certificate_groups;
 mod cluster;
 mod control_plane;
 mod daemon;

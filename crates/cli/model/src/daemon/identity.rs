@@ -5,7 +5,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use x509_cert::der::Decode;
-use x509_cert::der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION};
+use x509_cert::der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
 
 use super::{Daemon, Fetch, Mounted, Program, Unresolved};
 
@@ -119,7 +119,10 @@ impl Identity {
                 let attributes = subject.0.iter().flat_map(|it| it.0.iter()).filter(move |it| it.oid == oid);
                 attributes.map(|it| String::from_utf8_lossy(it.value.value()).into_owned())
             };
-            Some(Self::User { name: values(COMMON_NAME).next()?, groups: values(ORGANIZATION).collect() })
+            Some(Self::User {
+                name: values(COMMON_NAME).next()?,
+                groups: values(ORGANIZATION_NAME).collect(),
+            })
         };
         user().ok_or_else(|| Unresolved::Hidden("its client certificate cannot be read".to_owned()))
     }
