@@ -99,12 +99,20 @@ fn restarting_every_server_in_turn_fails_no_connection_and_loses_no_update() {
             wait_for_discovery(proxy.start().daemon(), servers);
             canary.wait_at(proxy.node());
         }
-        let traffic =
-            proxies.each_ref().map(|it| Traffic::start(it.node(), canary.service().cluster_targets()));
+        let backend = cluster.add_node("backend");
+        let _echo = backend.serve(8080);
+        // Each update of the canary deletes the conntrack entries of its UDP flows, which loses a reply that is in
+        // flight. So UDP goes to a Service that does not change.
+        let steady = cluster.api().create(Service::new("steady").udp("udp", 80));
+        cluster.api().create(EndpointSlice::new(&steady, Family::V4, 8080).endpoints([backend.endpoint()]));
+        let targets = [canary.service().cluster_targets()[0], steady.cluster_targets()[0]];
+        let traffic = proxies.each_ref().map(|it| {
+            eventually("the steady Service answers", || it.node().probe_once(targets[1]));
+            Traffic::start(it.node(), targets)
+        });
 
         // A later change to the canary would hide a lost one, so each round also adds a Service.
-        let (mut added, backend) = (Vec::new(), cluster.add_node("backend"));
-        let _echo = backend.serve(8080);
+        let mut added = Vec::new();
         for (index, server) in servers.iter().enumerate() {
             let api = servers[(index + 1) % servers.len()].api();
             thread::scope(|scope| {

@@ -61,7 +61,7 @@ fn the_cluster_is_chosen_as_kubectl_would() {
         run(&["--context=stale"]).expect(1, &["does not accept the credentials", "is not accepted"]);
         run(&["--context=away"]).expect(1, &["cannot reach", "Connection refused"]);
         run(&["--context=typo"]).expect(1, &["the context \"typo\"", "\"plugin\""]);
-        run(&["--as=ann"]).expect(1, &["User \"ann\" cannot list"]);
+        run(&["--as=ann"]).expect(1, &["User \"ann\" cannot get"]);
         let admin = format!("--kubeconfig={}", world.cluster.admin_kubeconfig().display());
         run(&[&admin]).expect(0, &["Cluster: kubernetes at"]);
         world

@@ -54,7 +54,7 @@ impl Input {
         let pods = files.objects().filter(|it| it.kind == "Pod").map(Object::parse);
         input.workloads.extend(pods.chain(read_templates(&files).map(|(_, parsed)| parsed)).flatten());
         let source = Source::Files(files);
-        // MODEL: `Files` does not say which objects a later copy replaced, so the documents are read again.
+        // `Files` does not say which objects a later copy replaced, so the documents are read again.
         input.add_services(&source, &yaml::documents(bytes, name).unwrap_or_default())?;
         input.attach_slices(&source)?;
         let exempt: Vec<_> = input.services.iter().filter_map(exemption).collect();

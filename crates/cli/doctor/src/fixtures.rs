@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::commands::Commands;
 use crate::finding::{Finding, Findings, Severity};
-use crate::input::{Cluster, DaemonPod, Host, file_source};
+use crate::input::{Cluster, DaemonPod, Host};
 use crate::{Options, checks};
 
 fn commands() -> Commands {
@@ -16,7 +16,7 @@ fn commands() -> Commands {
 pub fn cluster(objects: &[&str]) -> Cluster {
     let files = files::parse(objects.join("\n---\n").as_bytes(), "input").unwrap();
     let options = Options { max_data_age: std::time::Duration::from_secs(30), ..Options::default() };
-    Cluster::read(file_source(files), &options, commands()).unwrap()
+    Cluster::read(model::Source::Files(model::FileSet::new(files, None)), &options, commands()).unwrap()
 }
 
 /// A DaemonSet in kube-system, with a ServiceAccount of its own name. `container` and `pod_spec` are YAML fields.

@@ -34,7 +34,7 @@ pub fn audit(options: &Options, program: &str) -> anyhow::Result<Report> {
     }
     let source = match &options.files[..] {
         [] => Source::Cluster(options.access.connect()?),
-        paths => input::file_source(files::read(paths)?),
+        paths => Source::Files(model::FileSet::new(files::read(paths)?, None)),
     };
     let title = match &source {
         Source::Cluster(api) => format!("Cluster {}", api.description()),

@@ -45,7 +45,7 @@ pub use report::{Outcome, Report};
 ///
 /// Fails if a field has the wrong type in an object of a kind that routes depend on.
 pub fn source_from_files(mut files: files::Files, namespace: &str) -> Result<Source> {
-    // MODEL: a FileSet keeps the input's order, and keeps two copies of an object if only one names the default
+    // A FileSet keeps the input's order, and keeps two copies of an object if only one names the default
     // namespace. A cluster lists by name, and holds only the copy that was applied last.
     let key = |it: &files::Object| {
         // Knative, for one, has a kind Service of its own.

@@ -62,7 +62,7 @@ impl Proxy {
     }
 
     fn of(source: &Source, daemon: Daemon, report: &mut Report) -> Self {
-        // MODEL: `Fetch` has no way to decline, and explain must not read Secrets.
+        // explain never reads a Secret, so it acts as if that were forbidden.
         let fetch = |object: &ObjectRef| match object.is::<Secret>() {
             true => Err(Error::Status { code: 403, message: format!("explain does not read the {object}") }),
             false => source.require(object),

@@ -62,7 +62,11 @@ pub(crate) fn deduplicate(objects: Vec<Object>, patches: &mut Vec<Place>) -> Vec
     let mut is_kept = vec![true; objects.len()];
     let mut kept_by_name = HashMap::new();
     for (index, object) in objects.iter().enumerate().filter(|(_, object)| !object.name.is_empty()) {
-        let group = object.api_version.split_once('/').map_or("", |(group, _)| group);
+        let group = match object.api_version.split_once('/').map_or("", |(group, _)| group) {
+            // Workloads have moved from the one group to the other.
+            "extensions" => "apps",
+            group => group,
+        };
         let kept =
             kept_by_name.entry((group, &object.kind, &object.namespace, &object.name)).or_insert(index);
         if *kept != index {

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use kube::core::{ApiResource, DynamicObject, GroupVersionKind, Request, Resource};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 /// Names one object. Displays as `DaemonSet kube-system/kube-proxy`.
@@ -68,10 +67,8 @@ impl ObjectRef {
 
     /// Builds requests for the collection that holds the object.
     pub(crate) fn collection(&self) -> Request {
-        // Namespaces come from flags and files, and kube puts them into the path as they are.
-        const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
-        let namespace = utf8_percent_encode(self.namespace(), RESERVED).to_string();
-        Request::new(DynamicObject::url_path(&self.resource(), Some(&*namespace).filter(|it| !it.is_empty())))
+        let namespace = Some(self.namespace()).filter(|it| !it.is_empty());
+        Request::new(DynamicObject::url_path(&self.resource(), namespace))
     }
 }
 

@@ -35,7 +35,9 @@ impl Cluster {
     #[track_caller]
     pub fn start(api_servers: usize) -> Self {
         let Some(source) = guest::control_plane_source() else {
-            return Self::start_with(api_servers, |_| {});
+            let cluster = Self::start_with(api_servers, |_| {});
+            cluster.wait_until_all_servers_are_listed();
+            return cluster;
         };
         let lan = Lan::new();
         let (outside, servers, authority, admin_kubeconfig) =
@@ -157,6 +159,15 @@ impl Cluster {
     }
 
     /// An API server reports ready shortly before it has created these objects.
+    /// Servers that start together can overwrite each other's entry in the `kubernetes` EndpointSlice. They correct
+    /// that only at their next update, up to 10 s later.
+    fn wait_until_all_servers_are_listed(&self) {
+        let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?fieldSelector=metadata.name=kubernetes";
+        crate::eventually_eq("every API server is listed", Some(self.servers.len()), || {
+            self.api().get(path)["items"][0]["endpoints"].as_array().map(Vec::len)
+        });
+    }
+
     fn wait_for_built_in_objects(&self) {
         for path in ["/api/v1/namespaces/kube-system", "/api/v1/namespaces/default/services/kubernetes"] {
             eventually(&format!("{path} exists"), || match self.api().request("GET", path, None) {

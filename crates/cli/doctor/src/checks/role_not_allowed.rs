@@ -47,7 +47,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     out.add(Warning, found, IMPACT, Fix::new(ADVICE, commands)).affecting("Refused", refused);
 }
 
-// MODEL: a Workload does not keep a DaemonSet's status.
+/// Reads the DaemonSet again, since a Workload does not keep its status.
 fn status(cluster: &Cluster, daemon: &NodeDaemon) -> Option<DaemonSetStatus> {
     let query = Query::<DaemonSet>::within(daemon.workload.namespace());
     let all = match cluster.source.files() {

@@ -67,7 +67,7 @@ impl NodeDaemon {
 
     /// Why the daemon may have flags that the input does not show. For `Finding::unless`.
     pub fn hidden_flags(&self) -> Option<&'static str> {
-        // MODEL: `Launch::Direct` also covers a program that `args` passes to the entry point, or that follows a wrapper.
+        // `Launch::Direct` also covers a program that `args` passes to the entry point, or that follows a wrapper.
         let count = |words: &Option<Vec<String>>| words.as_ref().map_or(0, Vec::len);
         let (command, args) = (count(&self.container.command), count(&self.container.args));
         let uses_entry_point = command == 0 && !self.program.is_nodegate();

@@ -13,5 +13,5 @@ pub use cluster::Cluster;
 pub use daemon::NodeDaemon;
 pub use host::Host;
 pub use pods::{BootGuard, DaemonPod};
-pub use reader::{Input, file_source};
+pub use reader::Input;
 pub use summary::{WorkloadSummary, is_same_namespace};

@@ -1,12 +1,11 @@
 //! Reads objects, and records those that cannot be read so that the report lists them under "Not checked".
 
-use std::collections::HashSet;
 use std::fmt::Display;
 
-use files::{Files, Place};
+use files::Place;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::Pod;
-use model::{Error, FileSet, Query, Source};
+use model::{Error, Query, Source};
 use serde::de::DeserializeOwned;
 
 use crate::finding::Target;
@@ -64,7 +63,7 @@ impl<'a> Reader<'a> {
         for (object, parsed) in files.select(query) {
             match parsed {
                 Ok(parsed) => take(parsed, Some(&object.place)),
-                // MODEL: a Workload flattens a Pod's spec, and so its error does not name the field.
+                // The error of a Workload does not name the field of a Pod, because it flattens the Pod's spec.
                 Err(error) => {
                     let as_pod = object.parse::<Pod>().err().filter(|_| object.kind == "Pod");
                     self.skip(inputs, Target::in_file(object), as_pod.map_or(error, Error::from));
@@ -89,15 +88,4 @@ impl<'a> Reader<'a> {
             let _ = self.for_each(query, inputs, |_, _| {});
         }
     }
-}
-
-/// Files as a source. Of several objects with one kind, namespace and name the last counts, as when they are applied.
-pub fn file_source(mut files: Files) -> Source {
-    // MODEL: `files` tells objects apart by API group, but a DaemonSet of `extensions` is the same as one of `apps`.
-    let mut seen = HashSet::new();
-    let key = |it: &files::Object| format!("{} {}/{}", it.kind, it.namespace, it.name);
-    files.objects.reverse();
-    files.objects.retain(|object| object.name.is_empty() || seen.insert(key(object)));
-    files.objects.reverse();
-    Source::Files(FileSet::new(files, None))
 }

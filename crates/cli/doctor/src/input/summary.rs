@@ -53,7 +53,7 @@ impl WorkloadSummary {
     }
 
     pub fn role_use(&self, rules: &RoleRules) -> Option<RoleUse> {
-        // MODEL: `RoleUse::of` takes a whole Workload, though it reads only these fields.
+        // These are the only fields that `RoleUse::of` reads.
         let pod_spec = PodSpec { host_network: Some(self.is_on_host_network), ..PodSpec::default() };
         let (reference, pod_annotations) = (self.reference.clone(), self.pod_annotations.clone());
         RoleUse::of(&Workload { reference, pod_annotations, pod_spec, ..Workload::default() }, rules)

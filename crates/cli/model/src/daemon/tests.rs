@@ -114,6 +114,14 @@ fn a_flag_with_an_unknown_value_is_left_out_with_its_value() {
     assert_eq!(known.unknown, ["$EXTRA", "--cluster-cidr", "--v"]);
 }
 
+#[test]
+fn the_agents_boolean_flag_before_an_unknown_word_is_kept() {
+    let known = KnownArguments::new(&["--iptables", "$(MORE)"].map(String::from), |it| {
+        (!has_variable(it)).then(|| it.to_owned())
+    });
+    assert_eq!(known.words, ["--iptables"]);
+}
+
 /// A kube-proxy with these container fields, which mounts the ConfigMap `files` at `/etc/proxy`.
 fn resolve(container: &str, files: &[(&str, &str)]) -> Resolved {
     let data = Value::from_iter(files.iter().copied());

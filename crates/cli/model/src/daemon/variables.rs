@@ -95,10 +95,8 @@ impl KnownArguments {
                 known.words.push(word);
                 continue;
             }
-            // A boolean flag parses on its own, and takes no value from the next word.
-            let awaits_value = |last: &mut String| {
-                last.starts_with('-') && !last.contains('=') && Invocation::parse([&*last]).is_err()
-            };
+            let awaits_value =
+                |last: &mut String| last.starts_with('-') && !last.contains('=') && !is_boolean(last);
             let flag = match word.starts_with('-') {
                 true => word.split('=').next().unwrap_or_default().to_owned(),
                 false => known.words.pop_if(awaits_value).unwrap_or_else(|| word.clone()),
@@ -111,4 +109,10 @@ impl KnownArguments {
         }
         known
     }
+}
+
+/// Whether the proxy or the IAM agent accepts this flag without a value.
+fn is_boolean(flag: &String) -> bool {
+    let for_agent = iam_config::parse(std::slice::from_ref(flag));
+    Invocation::parse([flag]).is_ok() || !matches!(for_agent, Err(iam_config::Error::Syntax(_)))
 }
