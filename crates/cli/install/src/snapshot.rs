@@ -43,9 +43,10 @@ pub struct Snapshot {
     pub has_k3s_proxy: bool,
     /// The nodes on which a proxy runs as a static pod. They are only looked for before a first install.
     pub static_proxy_nodes: Vec<String>,
-    pub api_servers: Vec<SocketAddr>,
-    /// The ClusterIPs of the `kubernetes` Service.
-    pub cluster_ips: Vec<IpAddr>,
+    /// The API servers' own addresses. A failure to read them stops only a plan that needs them.
+    pub api_servers: Result<Vec<SocketAddr>, model::Error>,
+    /// The ClusterIPs of the `kubernetes` Service. A failure stops only `install`.
+    pub cluster_ips: Result<Vec<IpAddr>, model::Error>,
     /// The objects that the DaemonSets, the record or kubeadm refer to, as far as they exist.
     objects: BTreeMap<ObjectRef, Object>,
 }
@@ -53,12 +54,17 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn read(source: &Source, version: &str, component: Component) -> Result<Self> {
         let (store, record) = RecordStore::load(source, component)?;
-        let (nodegate, predecessors): (Vec<_>, Vec<_>) = daemon_sets(source, component)?
+        let (mut nodegate, predecessors): (Vec<_>, Vec<_>) = daemon_sets(source, component)?
             .into_iter()
             .partition(|it| it.reference().name() == component.object_name());
+        // A leftover of the same name in another namespace must not be taken for the recorded DaemonSet.
+        nodegate.sort_by_key(|it| {
+            record.as_ref().is_some_and(|record| record.namespace != it.reference().namespace())
+        });
         let predecessor = predecessors.first().or(record.as_ref().and_then(Record::predecessor));
-        let namespace = nodegate.first().map(|it| it.reference().namespace());
-        let namespace = namespace.or(record.as_ref().map(|it| &*it.namespace)).unwrap_or_default();
+        let namespace = record.as_ref().map(|it| &*it.namespace);
+        let namespace =
+            namespace.or(nodegate.first().map(|it| it.reference().namespace())).unwrap_or_default();
         let is_first_proxy = component == Component::Proxy && nodegate.is_empty();
 
         let predecessor_needs =
@@ -88,8 +94,8 @@ impl Snapshot {
             sample_node: source.first(&Query::all())?.unwrap_or_default(),
             has_k3s_proxy: is_first_proxy && version.contains("+k3s") && !is_disabled_in_k3s(source)?,
             static_proxy_nodes: if is_first_proxy { static_proxy_nodes(source)? } else { Vec::new() },
-            api_servers: empty_if_absent(control_plane::servers(source))?,
-            cluster_ips: empty_if_absent(control_plane::cluster_ips(source))?,
+            api_servers: empty_if_absent(control_plane::servers(source)),
+            cluster_ips: empty_if_absent(control_plane::cluster_ips(source)),
             store,
             record,
             nodegate,

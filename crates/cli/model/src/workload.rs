@@ -59,7 +59,7 @@ pub struct Workload {
     pub pod_annotations: StringMap,
     /// The spec of its pods.
     pub pod_spec: PodSpec,
-    /// The labels by which it selects its pods.
+    /// Labels that all its pods have. Other pods may have them too, as `matchExpressions` is left out.
     pub match_labels: StringMap,
     /// A Pod's status. It is empty for other kinds, and in a manifest.
     pub status: PodStatus,
@@ -83,7 +83,7 @@ struct Manifest {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
-    selector: Selector,
+    selector: Option<Selector>,
     template: Option<PodTemplateSpec>,
     job_template: Option<Box<Manifest>>,
     #[serde(flatten)]
@@ -121,7 +121,9 @@ impl From<Manifest> for Workload {
             reference,
             metadata,
             // Before apps/v1, the selector was optional and followed the template.
-            match_labels: spec.selector.match_labels.unwrap_or_else(|| pod_labels.clone()),
+            match_labels: spec
+                .selector
+                .map_or_else(|| pod_labels.clone(), |it| it.match_labels.unwrap_or_default()),
             pod_labels,
             pod_annotations: pod_metadata.annotations.unwrap_or_default(),
             pod_spec,
@@ -230,6 +232,14 @@ mod tests {
         let status =
             "{completionTime: '2026-01-01T00:00:00Z', conditions: [{type: Complete, status: 'True'}]}";
         assert!(read(&format!("{{kind: Job, status: {status}}}")).has_finished);
+    }
+
+    #[test]
+    fn a_selector_of_expressions_does_not_follow_the_template() {
+        let set = read(
+            "{kind: DaemonSet, spec: {selector: {matchExpressions: []}, template: {metadata: {labels: {a: b}}}}}",
+        );
+        assert!(set.match_labels.is_empty());
     }
 
     #[test]

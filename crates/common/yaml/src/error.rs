@@ -154,7 +154,7 @@ impl Cause {
             | TabInPlainScalar
             | TabAtBlockScalarStart => Self::syntax("a tab is used to indent; use spaces"),
             BomInsideDocument => Self::syntax(
-                "a byte-order mark is inside a document; remove it, or put --- between joined files",
+                "a byte-order mark is inside the file, as after joining two; remove it, and keep a line of --- between them",
             ),
             // The parser's message would quote the character.
             UnexpectedCharacter { character } if character.is_control() => {

@@ -36,9 +36,12 @@ pub use write::to_yaml;
 
 /// Every document in `bytes` as a `T`, leaving out the empty ones. Errors call the input `name`.
 pub fn documents<T: serde::de::DeserializeOwned>(bytes: &[u8], name: &str) -> Result<Vec<T>, Error> {
-    let trees = Source::new(bytes, name).documents()?;
-    let typed = trees.iter().map(|tree| tree.deserialize());
-    typed.collect::<Result<_, _>>().map_err(|error| Error::new(name, None, Cause::Field(error)))
+    Source::new(bytes, name).documents()?.iter().map(|document| typed(document, name)).collect()
+}
+
+/// One document as a `T`. Errors call the input `name`.
+pub fn typed<T: serde::de::DeserializeOwned>(document: &tree::Node, name: &str) -> Result<T, Error> {
+    document.deserialize().map_err(|error| Error::new(name, None, Cause::Field(error)))
 }
 
 /// The bytes of a file of up to [`MAX_BYTES`].

@@ -15,7 +15,6 @@ const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(crate) struct File {
-    kind: Option<String>,
     pub current_context: String,
     pub contexts: Vec<NamedContext>,
     pub clusters: Vec<NamedCluster>,
@@ -25,12 +24,12 @@ pub(crate) struct File {
 impl File {
     /// Parses the first document whose kind is `Config` or is left out. A file with no document is empty.
     pub fn parse(bytes: &[u8], name: &str) -> Result<Self, Error> {
-        let mut documents = yaml::documents::<Self>(bytes, name)?;
-        let is_config = |document: &Self| document.kind.as_ref().is_none_or(|kind| kind == "Config");
-        if let Some(index) = documents.iter().position(is_config) {
-            return Ok(documents.swap_remove(index));
+        let documents = yaml::Source::new(bytes, name).documents()?;
+        let kinds = Vec::from_iter(documents.iter().map(|document| document.get("kind")?.as_str()));
+        if let Some(index) = kinds.iter().position(|kind| kind.is_none_or(|kind| kind == "Config")) {
+            return Ok(yaml::typed(&documents[index], name)?);
         }
-        let problem = match documents.first().and_then(|document| document.kind.as_deref()) {
+        let problem = match kinds.first().copied().flatten() {
             None => return Ok(Self::default()),
             Some("KubeProxyConfiguration") => Problem::ProxyConfiguration,
             Some(kind) => Problem::WrongKind(kind.to_owned()),

@@ -65,6 +65,15 @@ impl Plan {
         let mut plan = Self::new(snapshot);
         let (nodegate, outgoing) =
             (predecessor::at_most_one(&snapshot.nodegate)?, predecessor::live(snapshot)?);
+        if let Some((live, record)) = nodegate.zip(plan.found.as_ref())
+            && live.reference().namespace() != record.namespace
+        {
+            return Err(Error::stopped(format_args!(
+                "nodegate was installed in the namespace {}, so {} is not its DaemonSet; delete that, and run this again",
+                record.namespace,
+                live.reference()
+            )));
+        }
         owners::check_proxies_outside_daemon_sets(snapshot)?;
         // The owner of a DaemonSet is checked the first time that install touches that DaemonSet.
         let untouched =

@@ -43,9 +43,15 @@ impl Plan {
         are_given: bool,
     ) -> Result<()> {
         let address = |text: &String| ServerUrl::parse(text, true).ok()?.address();
+        let (cluster_ips, trusts_names) = (snapshot.cluster_ips.clone()?, settings.not_cluster_ip);
         let is_service = |text: &String| match address(text) {
-            Some(address) => snapshot.cluster_ips.contains(&address.ip()),
-            None => ServerUrl::parse(text, true).is_ok_and(|url| is_service_name(url.host())),
+            Some(address) => cluster_ips.contains(&address.ip()),
+            // On another port, such a name is one that the nodes' /etc/hosts gives to a load balancer.
+            None => {
+                !trusts_names
+                    && ServerUrl::parse(text, true)
+                        .is_ok_and(|it| is_service_name(it.host()) && it.port() == 443)
+            }
         };
         let needs_one = self.component == Component::Proxy || settings.style == Style::ConfigMap;
         // `manifests` guesses which address is the ClusterIP. Here it is known.
@@ -58,12 +64,11 @@ impl Plan {
             )));
         }
         servers.retain(|url| are_given || !is_service(url) && !url.starts_with("http://"));
-        // Any address that is not a server's own is a load balancer or a relay, which the operator chose.
-        let are_all_direct =
-            servers.iter().all(|url| address(url).is_some_and(|it| snapshot.api_servers.contains(&it)));
         let is_settled = are_given || !snapshot.nodegate.is_empty() && !servers.is_empty();
-        if needs_one && are_all_direct && !is_settled {
-            let mut others = snapshot.api_servers.clone();
+        let mut others = if needs_one && !is_settled { snapshot.api_servers.clone()? } else { Vec::new() };
+        // Any address that is not a server's own is a load balancer or a relay, which the operator chose.
+        if !others.is_empty() && servers.iter().all(|url| address(url).is_some_and(|it| others.contains(&it)))
+        {
             others.retain(|other| servers.iter().all(|url| address(url) != Some(*other)));
             others.sort();
             servers.extend(others.iter().map(|other| format!("https://{other}")));

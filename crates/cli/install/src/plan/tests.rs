@@ -215,6 +215,21 @@ fn the_cluster_ip_is_not_carried_over() {
 }
 
 #[test]
+fn a_load_balancer_that_is_named_kubernetes_is_kept() {
+    assert_eq!(servers(&with_kubeconfig(&["kubernetes:6443"]).install("").unwrap()), ["kubernetes:6443"]);
+}
+
+#[test]
+fn uninstall_goes_by_the_recorded_namespace_and_not_by_a_leftover() {
+    let mut cluster = with_kubeconfig(&["lb:6443"]).installed("");
+    let mut leftover = cluster.objects.iter().find(|it| it["kind"] == "DaemonSet").unwrap().clone();
+    leftover["metadata"]["namespace"] = "default".into();
+    cluster.objects.insert(0, leftover);
+    let plan = cluster.plan("uninstall").unwrap().remove(0);
+    assert_eq!((plan.record.incumbent, plan.nodes[0].label), (Some(Side::Nodegate), None));
+}
+
+#[test]
 fn the_cluster_ip_is_refused_as_a_flag() {
     Cluster::new().assert_refuses("--api-server=https://198.18.0.1", "is the kubernetes Service");
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodStatus};
 use kube::core::ObjectMeta;
 use model::{Lossless, ObjectRef, WorkloadKind, status};
 
@@ -54,13 +54,13 @@ impl Rollout<'_> {
         node: &str,
         check: impl FnMut() -> Result<()>,
     ) -> Result<String> {
-        let title = format!("the {} pod", helper.purpose);
+        let (container, title) = (helper.purpose, format!("the {} pod", helper.purpose));
         let pod = Lossless::from(self.helper_pod(helper, node)).erase();
         objects::create_if_absent(self.api, &pod).map_err(|error| match error.code() {
             Some(400..500) => Error::failed(format_args!("{node}: {title} is refused: {error}")),
             _ => error.into(),
         })?;
-        let outcome = self.wait_for_helper(&pod, check);
+        let outcome = self.wait_for_helper(&pod, container, check);
         self.api.delete(&pod)?;
         outcome?.map_err(|failure| failure.of(node, title))
     }
@@ -68,6 +68,7 @@ impl Rollout<'_> {
     fn wait_for_helper(
         &self,
         pod: &ObjectRef,
+        container: &str,
         mut check: impl FnMut() -> Result<()>,
     ) -> Result<Result<String, Failure>> {
         let (start, timeout) = (Instant::now(), self.options.timeout);
@@ -77,10 +78,8 @@ impl Rollout<'_> {
                 self.check_not_cancelled()?;
                 return Ok(Err(Failure::new("was deleted", "")));
             };
-            if let Some(end) =
-                status::containers(&status).find_map(status::last_termination).filter(|it| it.exit_code == 0)
-            {
-                return Ok(Ok(end.message.clone().unwrap_or_default()));
+            if let Some(message) = success(&status, container) {
+                return Ok(Ok(message));
             } else if let Some(failure) = pod_failure::permanent(&status, None) {
                 return Ok(Err(failure));
             } else if start.elapsed() > timeout {
@@ -167,5 +166,31 @@ impl Rollout<'_> {
                 Some(_) => poll_delay(start),
             }
         }
+    }
+}
+
+/// The termination message of this container, once it has succeeded. A webhook may have added other containers.
+fn success(status: &PodStatus, container: &str) -> Option<String> {
+    let end = status::last_termination(
+        status.container_statuses.as_ref()?.iter().find(|it| it.name == container)?,
+    )?;
+    (end.exit_code == 0).then(|| end.message.clone().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_helpers_own_container_counts_as_its_success() {
+        let ended = |name| json!({"name": name, "state": {"terminated": {"exitCode": 0, "message": name}}});
+        let status = |own| {
+            let status = json!({"initContainerStatuses": [ended("init")], "containerStatuses": [ended("sidecar"), own]});
+            serde_json::from_value(status).unwrap()
+        };
+        assert_eq!(success(&status(json!({"name": "check"})), "check"), None);
+        assert_eq!(success(&status(ended("check")), "check").as_deref(), Some("check"));
     }
 }

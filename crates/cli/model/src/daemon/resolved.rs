@@ -113,13 +113,27 @@ fn kubeconfig_path(
     let Some(file) = config_file else { return Ok(flag) };
     // The path of a configuration file on the nodes must not be mistaken for that of a kubeconfig there.
     let file = file.as_ref().map_err(|cause| Unresolved::Hidden(cause.to_string()))?;
-    let loaded = proxy_config::check_bytes(&file.content, &file.key).map_err(|_| unusable(file))?;
+    let in_file = match proxy_config::check_bytes(&file.content, &file.key) {
+        Ok(loaded) => loaded.config.kubeconfig().map(|path| path.display().to_string()),
+        // A mistake in another field does not change which kubeconfig the file names.
+        Err(_) => Some(kubeconfig_in_invalid(file).ok_or_else(|| unusable(file))?),
+    };
     // With --config, kube-proxy ignores --kubeconfig. nodegate uses it if the file names none.
-    Ok(loaded
-        .config
-        .kubeconfig()
-        .map(|path| path.display().to_string())
-        .or(flag.filter(|_| daemon.program.is_nodegate())))
+    Ok(in_file.or(flag.filter(|_| daemon.program.is_nodegate())))
+}
+
+fn kubeconfig_in_invalid(config: &File) -> Option<String> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Configuration {
+        client_connection: ClientConnection,
+    }
+    #[derive(serde::Deserialize)]
+    struct ClientConnection {
+        kubeconfig: String,
+    }
+    let configuration = yaml::documents::<Configuration>(&config.content, &config.key).ok()?.pop()?;
+    Some(configuration.client_connection.kubeconfig).filter(|path| !path.is_empty())
 }
 
 fn identity(

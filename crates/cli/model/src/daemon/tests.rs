@@ -166,6 +166,15 @@ fn the_configuration_file_leads_to_the_kubeconfigs_current_cluster() {
 }
 
 #[test]
+fn an_invalid_configuration_still_leads_to_its_kubeconfig() {
+    let config = format!("{CONFIG}clusterCIDR: x\nclientConnection: {{kubeconfig: /etc/proxy/kubeconfig}}");
+    let resolved =
+        resolve("args: [--config=/etc/proxy/config]", &[("config", &config), ("kubeconfig", TWO_CLUSTERS)]);
+    assert!(resolved.config().is_none());
+    assert_eq!(servers(&resolved), ["lb:6443"]);
+}
+
+#[test]
 fn kube_proxy_ignores_the_kubeconfig_flag_beside_a_configuration_file() {
     let args = "args: [--config=/etc/proxy/config, --kubeconfig=/etc/proxy/kubeconfig]";
     let resolved = resolve(args, &[("config", CONFIG), ("kubeconfig", TWO_CLUSTERS)]);

@@ -58,7 +58,8 @@ pub struct PluginCredentials {
 impl PluginCredentials {
     fn parse(output: &[u8]) -> Result<Self> {
         // The parser's error is dropped, because it may quote a secret.
-        let printed = yaml::documents::<ExecCredential>(output, "").unwrap_or_default().into_iter().next();
+        let documents = yaml::Source::new(output, "").documents().unwrap_or_default();
+        let printed = documents.first().and_then(|it| it.deserialize::<ExecCredential>().ok());
         let status = printed.context("it did not print an ExecCredential with a status")?.status;
         let given =
             |field, text: Option<String>| text.filter(|it| !it.is_empty()).map(|it| Source::Text(field, it));
