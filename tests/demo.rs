@@ -233,6 +233,11 @@ cases! {
     );
     a_repeated_service_is_noted:
         assert_notes(&format!("{WITH_CLUSTER_IP}---\n{SERVICE}{WITH_CLUSTER_IP}"), "comes again on line 5");
+    a_service_that_a_list_repeats_is_noted: assert_notes(
+        &format!("{WITH_CLUSTER_IP}---\nkind: List\nitems: [{{kind: Service, metadata: {{name: web}}, spec: {{ports: [{{port: 1}}]}}}}]"),
+        "comes again on line 6"
+    );
+    a_repeated_key_is_noted: assert_notes("spec:\n  ports: []\n  ports: [{port: 80}]", "Line 4: ignored \"ports\"");
     a_local_policy_without_a_local_endpoint_drops: assert_notes(
         &format!("spec: {{internalTrafficPolicy: Local, ports: [{{port: 80}}]}}\n{SLICE}{REMOTE_ENDPOINT}"),
         "dropped; the policy is Local"
@@ -272,6 +277,7 @@ cases! {
     only_a_headless_service_is_refused: assert_refused(&spec("clusterIP: None"), "is headless");
     a_misspelt_type_is_refused: assert_refused(&spec("type: nodeport"), "use one of ClusterIP, NodePort");
     a_bad_cluster_ip_is_refused: assert_refused(&spec("clusterIP: 198.19.0"), "is not an IP address");
+    a_bad_load_balancer_ip_is_refused: assert_refused(&spec("loadBalancerIP: lb"), "is not an IP address");
     a_quoted_port_is_refused:
         assert_refused(&spec("ports: [{port: '80'}]"), "line 3: spec.ports[0].port: expected a whole number");
     a_target_port_out_of_range_is_refused:

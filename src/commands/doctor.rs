@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use terminal::printable;
 
-use super::{print, print_page, print_to_stderr};
+use super::{print, print_to_stderr};
 
 /// The exit status if there is no report. It is that of a usage error, so that 1 always means findings.
 const COULD_NOT_RUN: u8 = 2;
@@ -40,7 +40,7 @@ fn audit(program: &str, Arguments { output, options }: &Arguments) -> anyhow::Re
     if *output == Format::Json {
         print(&report.to_json())?;
     } else {
-        print_page(&report.to_page(*output == Format::Wide))?;
+        report.to_page(*output == Format::Wide).print()?;
     }
     Ok(ExitCode::from(u8::from(report.has_problems())))
 }

@@ -7,7 +7,7 @@ use explain::{Exec, Origin, Outcome, Question, Target};
 use model::Source;
 use terminal::{Page, printable};
 
-use super::{print, print_page, print_to_stderr};
+use super::{print, print_to_stderr};
 
 #[derive(clap::Args)]
 #[command(
@@ -16,7 +16,8 @@ use super::{print, print_page, print_to_stderr};
 )]
 pub struct Arguments {
     /// NAMESPACE/SERVICE, SERVICE, svc/SERVICE, a DNS name or an IP address, with an optional :PORT; or IP:PORT/PROTOCOL
-    target: Target,
+    #[arg(required_unless_present = "files")]
+    target: Option<Target>,
     /// The node that handles the connection [default: all, grouped]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node: Option<String>,
@@ -58,14 +59,22 @@ pub fn run(arguments: &Arguments) -> ExitCode {
 }
 
 fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
+    let (target, files) = match (&arguments.target, &arguments.files[..]) {
+        (Some(target), files) => (target.clone(), files),
+        // -f takes every word that follows it, so a target that comes last is among them.
+        (None, [files @ .., last]) if !files.is_empty() && !last.exists() => {
+            (last.to_string_lossy().parse()?, files)
+        }
+        (None, _) => anyhow::bail!("name a Service or an address, as in `explain shop/web -f FILE`"),
+    };
     let question = Question {
-        target: arguments.target.clone(),
+        target,
         namespace: arguments.namespace.clone(),
         node: arguments.node.clone(),
         from: arguments.from,
         details_all_groups: arguments.output == Format::Json,
     };
-    let source = match &arguments.files[..] {
+    let source = match files {
         [] => Source::Cluster(arguments.access.connect()?),
         paths => explain::source_from_files(files::read(paths)?, question.namespace_for_files())?,
     };
@@ -76,9 +85,7 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
     if arguments.output == Format::Json {
         print(&serde_json::to_string_pretty(&report)?)?;
     } else {
-        let mut page = Page::default();
-        report.write(&mut page);
-        print_page(&page)?;
+        Page::of(|page| report.write(page)).print()?;
     }
     Ok(report.outcome())
 }

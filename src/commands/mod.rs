@@ -25,11 +25,6 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Writes a page to standard output.
-fn print_page(page: &terminal::Page) -> anyhow::Result<()> {
-    page.print().map_err(|error| anyhow::anyhow!("cannot write the output: {error}"))
-}
-
 fn print_to_stderr(text: impl std::fmt::Display) {
     // There is nowhere left to report a failure.
     let _ = writeln!(std::io::stderr(), "{text}");

@@ -214,6 +214,8 @@ fn colour_is_for_a_terminal_without_no_color() {
     let on_terminal = |no_color: &str| {
         let mut script = Command::new("script");
         script.args(["-qc", &format!("'{NODEGATE}' doctor -f old.yaml"), "/dev/null"]).current_dir(&folder);
+        // CI, CLICOLOR and others also decide on colour.
+        script.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         String::from_utf8(script.env("TERM", "xterm").env("NO_COLOR", no_color).output().unwrap().stdout)
             .unwrap()
     };

@@ -79,3 +79,13 @@ cases! {
     a_client_needs_the_family_of_the_address:
         assert_refused("198.19.0.10:80 --from 2001:db8::1", "an address of the same family");
 }
+
+#[test]
+fn the_target_may_follow_the_files() {
+    let run = |words: &[&str]| {
+        let mut command = std::process::Command::new(crate::NODEGATE);
+        Answer::of(command.args(["explain", "-f", "tests/explain/shop.yaml"]).args(words).output().unwrap())
+    };
+    run(&["shop/web"]).is(1, &["Connections to shop/web"]);
+    run(&["tests/explain/shop.yaml"]).is(2, &["name a Service or an address"]);
+}

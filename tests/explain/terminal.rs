@@ -27,7 +27,9 @@ fn there_is_colour_only_on_a_terminal_that_wants_it() {
     let on_terminal = |variables: &[(&str, &str)]| {
         let mut command = Command::new("script");
         command.args(["-qec", "\"$NODEGATE\" explain shop/web -f tests/explain/shop.yaml", "/dev/null"]);
-        command.env("NODEGATE", NODEGATE).env("SHELL", "/bin/sh").env("TERM", "xterm").env_remove("NO_COLOR");
+        // CI, CLICOLOR and others also decide on colour.
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.env("NODEGATE", NODEGATE).env("SHELL", "/bin/sh").env("TERM", "xterm");
         Answer::of(command.envs(variables.iter().copied()).stdin(Stdio::null()).output().unwrap())
     };
     on_terminal(&[]).is(1, &["\x1b[31mfrom anywhere: DROPPED"]);

@@ -283,15 +283,14 @@ fn a_server_with_only_cbc_cipher_suites_is_refused_with_the_fix() {
 }
 
 #[test]
-fn an_empty_ca_file_means_the_system_roots() {
+fn an_empty_ca_file_is_refused_and_does_not_mean_the_system_roots() {
     with_operator(|operator| {
         let config =
             operator.with_token(operator.direct().with(json!({"certificate-authority": scratch_file("")})));
         let own = operator.cluster.authority().folder().join("ca.crt");
-        assert_succeed(operator.both(&config, &[("SSL_CERT_FILE", own.to_str().unwrap())]));
-        let other = scratch_file(&operator.authority("other").self_signed().certificate);
-        let untrusted = ["unknown authority", "not from an authority that we trust"];
-        assert_fail(operator.both(&config, &[("SSL_CERT_FILE", other.to_str().unwrap())]), untrusted);
+        let [kubectl, nodegate] = operator.both(&config, &[("SSL_CERT_FILE", own.to_str().unwrap())]);
+        assert_succeed([kubectl]);
+        assert_fail([nodegate], ["holds no usable certificate"]);
     });
 }
 

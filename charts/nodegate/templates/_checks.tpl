@@ -25,7 +25,7 @@
 {{- end }}
 {{- range include "nodegate.servers" . | fromJsonArray }}
   {{- $isFirst := and (eq .port "443") (regexMatch `^[0-9.]+\.1$|.:1$` .host) (not (regexMatch `^127\.|^::1$` .host)) }}
-  {{- $isNamed := regexMatch `^kubernetes(\.default(\.svc(\..*)?)?)?\.?$` .host }}
+  {{- $isNamed := and (eq .port "443") (regexMatch `^kubernetes(\.default(\.svc(\..*)?)?)?\.?$` .host) }}
   {{- if and (or $isFirst $isNamed) (not $values.notClusterIP) }}
     {{- fail (printf "apiServers: %s looks like the kubernetes Service, which works only once a proxy runs; %s. If it is one of them, set notClusterIP" .url $where) }}
   {{- end }}

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use api::SERVICE_LABEL;
 use files::{Object, Place};
 use k8s_openapi::api::core::v1 as core;
-use model::{FileSet, ObjectRef, Query, Source, Workload};
+use model::{FileSet, Query, Source, Workload, WorkloadKind};
 use routing::Exemption;
 use service_model::{Service, read_services, read_slices, read_templates};
 use terminal::short_list;
@@ -51,11 +51,14 @@ impl Input {
         input.notes.extend(used.into_iter().filter(|it| is_service(it)).flat_map(unknown_fields));
 
         let files = FileSet::new(files, Some("default"));
-        let pods = files.objects().filter(|it| it.kind == "Pod").map(Object::parse);
-        input.workloads.extend(pods.chain(read_templates(&files).map(|(_, parsed)| parsed)).flatten());
+        input.notes.extend(files.objects().filter(|it| is_service(it)).flat_map(repeats));
+        input.workloads.extend(files.select(&WorkloadKind::Pod.within("")).filter_map(|(_, pod)| pod.ok()));
+        input.workloads.extend(read_templates(&files).filter_map(|(_, template)| template.ok()));
         let source = Source::Files(files);
-        // `Files` does not say which objects a later copy replaced, so the documents are read again.
-        input.add_services(&source, &yaml::documents(bytes, name).unwrap_or_default())?;
+        input.services = read_services(&source, &Query::all(), |_| true)?;
+        for service in &input.services {
+            refuse_special(&service.place, service.addresses().chain(service.requested_balancer_ip()))?;
+        }
         input.attach_slices(&source)?;
         let exempt: Vec<_> = input.services.iter().filter_map(exemption).collect();
         input.services.retain(|service| exemption(service).is_none());
@@ -66,24 +69,6 @@ impl Input {
         );
         input.notes.extend(exempt.iter().map(|reason| format!("{reason}: no rules.")));
         Ok(input)
-    }
-
-    /// `documents` names each document of the file, including those that a later one replaced.
-    fn add_services(&mut self, source: &Source, documents: &[ObjectRef]) -> Result<()> {
-        for service in read_services(source, &Query::all(), |_| true)? {
-            refuse_special(&service.place, service.addresses().chain(service.requested_balancer_ip()))?;
-            let is_copy = |it: &&ObjectRef| {
-                let namespace = if it.namespace().is_empty() { "default" } else { it.namespace() };
-                it.is::<core::Service>() && (namespace, it.name()) == service.name.parts()
-            };
-            if documents.iter().filter(is_copy).count() > 1 {
-                let (name, line) = (&service.name, service.place.as_ref().map_or(0, |place| place.line));
-                self.notes.push(format!("Service {name} comes again on line {line}; that one is used."));
-            }
-            self.services.retain(|it| it.name != service.name);
-            self.services.push(service);
-        }
-        Ok(())
     }
 
     fn attach_slices(&mut self, source: &Source) -> Result<()> {
@@ -118,6 +103,17 @@ fn count_kinds(objects: &[&Object]) -> Option<String> {
     }
     (!counts.is_empty())
         .then(|| Vec::from_iter(counts.iter().map(|(kind, n)| format!("{n} {kind}"))).join(", "))
+}
+
+/// A note if a Service comes twice, and one for each of its keys that does.
+fn repeats(service: &Object) -> impl Iterator<Item = String> {
+    let Object { namespace, name, place, .. } = service;
+    let whole = format!("Service {namespace}/{name} comes again on line {}; that one is used.", place.line);
+    let keys = service.duplicate_keys.iter();
+    keys.map(|it| {
+        format!("Line {}: ignored {:?}, as line {} sets it again.", it.dropped_line, it.key, it.line)
+    })
+    .chain(service.is_repeated.then_some(whole))
 }
 
 /// A note for each misspelt or misplaced field of a Service.

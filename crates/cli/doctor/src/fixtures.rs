@@ -45,7 +45,9 @@ pub fn deployment(name: &str, template: &str) -> String {
 
 /// A live cluster's view of one pod of nodegate's DaemonSet. `state` is its answer to `GET /state`.
 pub fn with_pod(daemon_set: &str, pod: &str, state: Option<Value>) -> Cluster {
-    let mut pod = DaemonPod::new(&yaml::documents(pod.as_bytes(), "pod").unwrap().remove(0));
+    let mut pod = DaemonPod::new(
+        &model::Typed::from_json(yaml::documents(pod.as_bytes(), "pod").unwrap().remove(0)).unwrap(),
+    );
     pod.state = state.map_or(pod.state, |state| Ok(serde_json::from_value(state).unwrap()));
     let mut cluster = cluster(&[daemon_set]);
     cluster.daemons[0].pods = Some(Ok(vec![pod]));

@@ -44,23 +44,8 @@ pub use report::{Outcome, Report};
 /// Prepares files for [`explain`]. An object without a namespace is put in `namespace`.
 ///
 /// Fails if a field has the wrong type in an object of a kind that routes depend on.
-pub fn source_from_files(mut files: files::Files, namespace: &str) -> Result<Source> {
-    // A FileSet keeps the input's order, and keeps two copies of an object if only one names the default
-    // namespace. A cluster lists by name, and holds only the copy that was applied last.
-    let key = |it: &files::Object| {
-        // Knative, for one, has a kind Service of its own.
-        let namespace = if it.namespace.is_empty() { namespace } else { &it.namespace };
-        (
-            it.kind.clone(),
-            namespace.to_owned(),
-            it.name.clone(),
-            it.api_version.contains('/') && it.kind == "Service",
-        )
-    };
-    files.objects.reverse();
-    files.objects.sort_by_cached_key(key);
-    files.objects.dedup_by(|one, other| !one.name.is_empty() && key(one) == key(other));
-    let source = Source::Files(FileSet::new(files, Some(namespace)));
+pub fn source_from_files(files: files::Files, namespace: &str) -> Result<Source> {
+    let source = Source::Files(FileSet::new(files, Some(namespace)).sorted_by_name());
     source.for_each(&Query::<Service>::all(), drop)?;
     source.for_each(&Query::<EndpointSlice>::all(), drop)?;
     source.for_each(&Query::<ServiceCIDR>::all(), drop)?;

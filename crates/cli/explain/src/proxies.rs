@@ -149,16 +149,15 @@ pub fn static_pods(
 
 /// The DaemonSets that run a proxy, or else one static pod that does.
 fn daemons(source: &Source, report: &mut Report) -> Result<Vec<Daemon>, Error> {
-    let mut within = |namespace| {
-        let mut found = Vec::new();
-        Workload::for_each(source, &WorkloadKind::DaemonSet.within(namespace), |parsed| {
-            let workload =
-                report.check("Whether a DaemonSet runs a proxy", parsed.map_err(|(_, error)| error));
-            found.extend(workload.as_ref().and_then(if_proxy));
-        })
-        .map(|()| found)
+    let within = |namespace| source.list(&WorkloadKind::DaemonSet.within(namespace));
+    let all = match source.files() {
+        Some(files) => files
+            .select(&WorkloadKind::DaemonSet.within(""))
+            .filter_map(|(_, parsed)| report.check("Whether a DaemonSet runs a proxy", parsed))
+            .collect(),
+        None => within("").or_else(|_| within(KUBE_SYSTEM))?,
     };
-    let mut found = within("").or_else(|_| within(KUBE_SYSTEM))?;
+    let mut found: Vec<_> = all.iter().filter_map(if_proxy).collect();
     for query in static_pod_queries() {
         if found.is_empty() {
             found.extend(source.first(&query)?.as_ref().and_then(if_proxy));

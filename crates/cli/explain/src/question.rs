@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use model::is_dns_label;
 use routing::Protocol;
-use service_model::is_dns_label;
 
 pub const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 /// kubectl's names for the kind, as in `svc/web`. Each is also a valid name for a namespace.

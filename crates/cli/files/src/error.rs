@@ -53,8 +53,6 @@ impl From<yaml::Error> for Error {
     }
 }
 
-/// Escapes the characters that could control a terminal, are invisible, or reorder text.
 fn printable(text: impl ToString) -> String {
-    let escape = |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
-    text.to_string().chars().map(escape).collect()
+    terminal::printable(&text.to_string())
 }

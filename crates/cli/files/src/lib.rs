@@ -33,6 +33,15 @@ pub struct Files {
     pub skipped_patches: Vec<Place>,
 }
 
+impl Files {
+    /// Puts the objects that name no namespace in `namespace`, as `kubectl apply` does.
+    pub fn default_to(&mut self, namespace: &str) {
+        let unnamed = self.objects.iter_mut().filter(|it| it.namespace.is_empty());
+        unnamed.for_each(|it| namespace.clone_into(&mut it.namespace));
+        self.objects = patches::deduplicate(std::mem::take(&mut self.objects), &mut self.skipped_patches);
+    }
+}
+
 /// Reads the objects of each file, folder or `-`, in order. It is an error if one of them is empty.
 ///
 /// A folder gives its `.yaml`, `.yml` and `.json` files at any depth, by name. Hidden files are ignored,

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
-use serde::{Serialize, Serializer};
-use yaml::tree::{Node, Value};
+use yaml::FieldError;
+use yaml::tree::{Duplicate, Node, Value};
 
 use crate::error::Error;
 
@@ -37,6 +36,10 @@ pub struct Object {
     pub namespace: String,
     /// `metadata.name`.
     pub name: String,
+    /// Whether the input held the same object earlier, which this one replaced.
+    pub is_repeated: bool,
+    /// The keys that come twice in one of its mappings. The later value counts.
+    pub duplicate_keys: Box<[Duplicate]>,
     json: Box<str>,
     /// The line of each value of `json` in the file, in the order of [`for_each_node`].
     lines: Box<[u32]>,
@@ -50,10 +53,11 @@ impl Object {
         {
             entries.retain(|entry| entry.key != "managedFields");
         }
-        let mut lines = Vec::new();
+        let (mut lines, mut duplicate_keys) = (Vec::new(), Vec::new());
         for_each_node(&mut node, &mut |node| {
             lines.push(node.line as u32);
-            if let Value::Mapping(entries, _) = &mut node.value {
+            if let Value::Mapping(entries, duplicates) = &mut node.value {
+                duplicate_keys.append(duplicates);
                 entries.retain(|entry| !entry.value.is_null());
             }
         });
@@ -64,8 +68,10 @@ impl Object {
             kind: owned(&["kind"]),
             namespace: owned(&["metadata", "namespace"]),
             name: owned(&["metadata", "name"]),
-            // A tree has only string keys and finite numbers, so writing it cannot fail.
-            json: serde_json::to_string(&Json(&node)).unwrap_or_default().as_str().into(),
+            is_repeated: false,
+            duplicate_keys: duplicate_keys.into(),
+            // A tree has only string keys and finite numbers, so it always converts to JSON.
+            json: node.deserialize::<serde_json::Value>().unwrap_or_default().to_string().as_str().into(),
             lines: lines.as_slice().into(),
         }
     }
@@ -75,25 +81,22 @@ impl Object {
         &self.json
     }
 
-    /// The object as a `T`. An error gives the line and the path of the field, and never its value.
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        // serde_json is quick, but its errors quote the value. So a failure is repeated on a tree.
-        serde_json::from_str(&self.json).or_else(|_| {
-            self.tree()?
-                .deserialize()
-                .map_err(|cause| Error::Field { name: self.place.file.to_string(), cause })
-        })
-    }
-
     /// The object as a tree, in which each value has the line that it has in the file.
-    fn tree(&self) -> Result<Node, Error> {
-        let source = yaml::Source::new(self.json.as_bytes(), &self.place.file);
-        let mut node = source.resolve(source.stream(std::marker::PhantomData)?)?;
+    pub fn tree(&self) -> Node {
+        let mut node = Node::from(serde_json::from_str::<serde_json::Value>(&self.json).unwrap_or_default());
         let mut lines = self.lines.iter();
         for_each_node(&mut node, &mut |node| {
             node.line = lines.next().map_or(self.place.line, |&it| it as usize)
         });
-        Ok(node)
+        if !self.namespace.is_empty() {
+            node.set(&["metadata", "namespace"], &self.namespace);
+        }
+        node
+    }
+
+    /// Adds the file's name to an error in [`Self::tree`].
+    pub fn error(&self, cause: FieldError) -> Error {
+        Error::Field { name: self.place.file.to_string(), cause }
     }
 }
 
@@ -118,23 +121,5 @@ fn for_each_node(node: &mut Node, visit: &mut impl FnMut(&mut Node)) {
             entries.iter_mut().for_each(|entry| for_each_node(&mut entry.value, visit))
         }
         _ => {}
-    }
-}
-
-struct Json<'a>(&'a Node);
-
-impl Serialize for Json<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match &self.0.value {
-            Value::Null => serializer.serialize_unit(),
-            Value::Bool(boolean) => serializer.serialize_bool(*boolean),
-            Value::Integer(integer) => serializer.serialize_i64(*integer),
-            Value::Float(float) => serializer.serialize_f64(*float),
-            Value::String(text) => serializer.serialize_str(text),
-            Value::Sequence(items) => serializer.collect_seq(items.iter().map(Json)),
-            Value::Mapping(entries, _) => {
-                serializer.collect_map(entries.iter().map(|it| (&it.key, Json(&it.value))))
-            }
-        }
     }
 }

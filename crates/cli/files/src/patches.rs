@@ -56,11 +56,11 @@ pub(crate) fn has_directive(object: &Node) -> bool {
     text_at(object, &["metadata", "uid"]).is_empty() && search(object)
 }
 
-/// Keeps one object for each group, kind, namespace and name: the later, unless it is less complete.
-/// The place of a less complete one is added to `patches`.
-pub(crate) fn deduplicate(objects: Vec<Object>, patches: &mut Vec<Place>) -> Vec<Object> {
+/// Of the objects with one group, kind, namespace and name, keeps the one with the highest [`Completeness`], or the
+/// last on a tie. A lower one is probably a patch, so its file and line are added to `patches`.
+pub(crate) fn deduplicate(mut objects: Vec<Object>, patches: &mut Vec<Place>) -> Vec<Object> {
     let mut is_kept = vec![true; objects.len()];
-    let mut kept_by_name = HashMap::new();
+    let (mut kept_by_name, mut repeated) = (HashMap::new(), Vec::new());
     for (index, object) in objects.iter().enumerate().filter(|(_, object)| !object.name.is_empty()) {
         let group = match object.api_version.split_once('/').map_or("", |(group, _)| group) {
             // Workloads have moved from the one group to the other.
@@ -73,14 +73,17 @@ pub(crate) fn deduplicate(objects: Vec<Object>, patches: &mut Vec<Place>) -> Vec
             let order = completeness(object).cmp(&completeness(&objects[*kept]));
             let dropped = if order.is_lt() { index } else { std::mem::replace(kept, index) };
             is_kept[dropped] = false;
+            repeated.push(index);
             if order.is_ne() {
                 patches.push(objects[dropped].place.clone());
             }
         }
     }
+    repeated.into_iter().for_each(|index| objects[index].is_repeated = true);
     objects.into_iter().zip(is_kept).filter_map(|(object, is_kept)| is_kept.then_some(object)).collect()
 }
 
+/// Whether a workload has the fields that a patch usually lacks.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Completeness {
     NoImage,

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use yaml::tree::{Entry, Node, Value};
+use yaml::tree::{Node, Value};
 use yaml::{Cause, Source};
 
 use crate::error::{Error, Problem};
@@ -203,15 +203,9 @@ impl Reader {
 /// The items of a typed list, such as a `PodList`, do not repeat their kind and version.
 fn inherit_type(item: &mut Node, list: &Header) {
     let Some(kind) = list.kind.strip_suffix("List").filter(|_| item.get("kind").is_none()) else { return };
-    if let Value::Mapping(entries, _) = &mut item.value
-        && !entries.is_empty()
-    {
-        for (key, text) in
-            [("kind", kind), ("apiVersion", &list.api_version)].into_iter().filter(|it| !it.1.is_empty())
-        {
-            let value = Node { line: item.line, value: Value::String(text.to_owned()) };
-            entries.retain(|entry| entry.key != key);
-            entries.insert(0, Entry { key: key.to_owned(), line: item.line, value });
+    for (key, text) in [("kind", kind), ("apiVersion", &list.api_version)] {
+        if !text.is_empty() && !item.entries().is_empty() {
+            item.set(&[key], text);
         }
     }
 }

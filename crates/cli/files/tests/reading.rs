@@ -256,7 +256,8 @@ fn a_bad_file_is_refused_with_its_name_and_the_fix() {
 
 fn field_error<T: serde::de::DeserializeOwned + std::fmt::Debug>(kind: &str, field: &str) -> String {
     let text = format!("apiVersion: v1\nkind: {kind}\nstatus:\n\n{field}");
-    parse(text).objects[0].parse::<T>().unwrap_err().to_string()
+    let object = &parse(text).objects[0];
+    object.error(object.tree().deserialize::<T>().unwrap_err()).to_string()
 }
 
 #[test]

@@ -8,10 +8,8 @@ use terminal::{Page, Style, printable};
 use crate::error::{Error, Result};
 
 pub fn write(draw: impl FnOnce(&mut Page)) {
-    let mut page = Page::default();
-    draw(&mut page);
     // A closed output must not stop a rollout half-way.
-    let _ = page.print();
+    let _ = Page::of(draw).print();
 }
 
 pub fn say(style: Style, text: impl Display) {

@@ -1,7 +1,6 @@
 //! Writes to objects that others also write.
 
-use model::{Api, Lossless, Object, ObjectRef};
-use serde::de::DeserializeOwned;
+use model::{Api, Lossless, Object, ObjectRef, Typed};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -18,7 +17,7 @@ pub struct Common {
 }
 
 /// The object without its status and the metadata that the server sets, so that it can be created again.
-pub fn without_server_fields<K: DeserializeOwned>(mut object: Lossless<K>) -> Lossless<K> {
+pub fn without_server_fields<K: Typed>(mut object: Lossless<K>) -> Lossless<K> {
     object.edit_as(|Common { metadata, status }| {
         (metadata.uid, metadata.resource_version, metadata.self_link) = (None, None, None);
         (metadata.generation, metadata.creation_timestamp, *status) = (None, None, None);
@@ -35,7 +34,7 @@ pub fn without_server_fields<K: DeserializeOwned>(mut object: Lossless<K>) -> Lo
 /// or `None` if it does not exist.
 pub fn edit<K>(api: &Api, at: &ObjectRef, change: impl Fn(&mut K)) -> Result<Option<Lossless<K>>>
 where
-    K: Clone + Serialize + DeserializeOwned,
+    K: Clone + Serialize + Typed,
 {
     for _ in 0..EDIT_ATTEMPTS {
         let Some(live) = api.get::<Lossless<K>>(at)? else { return Ok(None) };

@@ -28,7 +28,7 @@ pub struct Snapshot {
     pub version: String,
     pub store: RecordStore,
     pub record: Option<Record>,
-    /// The DaemonSets that have nodegate's name for this component.
+    /// The DaemonSets with the name that `install` gives this component's. Each namespace may have one.
     pub nodegate: Vec<DaemonSet>,
     /// The other DaemonSets that do its job. They include a kube-proxy or kube2iam whose image was swapped for ours.
     pub predecessors: Vec<DaemonSet>,
@@ -78,7 +78,7 @@ impl Snapshot {
         let mut objects = BTreeMap::new();
         for reference in wanted {
             match source.first::<Object>(&Query::new(reference.clone())) {
-                // A Secret only shows which API server the daemon uses. The plan warns if that is unknown.
+                // A Secret only shows which API server the daemon uses. The plan asks for it if that is unknown.
                 Err(error) if error.code() == Some(403) && reference.is::<Secret>() => {}
                 found => objects.extend(found?.map(|it| (reference, objects::without_server_fields(it)))),
             }

@@ -26,7 +26,7 @@ pub(crate) fn names(settings: &Settings, problems: &mut Vec<String>) {
         }
     };
     require(
-        syntax::is_dns_label,
+        model::is_dns_label,
         "--namespace",
         &settings.namespace,
         "up to 63 lower-case letters, digits and '-'",

@@ -67,7 +67,7 @@ impl Settings {
         let servers = servers::parse_all(self, &mut problems);
         match Daemon::new(self, &servers) {
             Ok(daemon) => {
-                let pod = serde_json::from_value(pod::spec(self, &daemon))
+                let pod = model::Typed::from_json(pod::spec(self, &daemon))
                     .expect("the pod is built from typed parts");
                 check::volumes(&pod, &mut problems);
                 if problems.is_empty() {

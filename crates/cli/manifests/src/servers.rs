@@ -47,7 +47,7 @@ fn fault(written: &str, url: &ServerUrl, settings: &Settings) -> Option<String> 
     let (address, path) = (url.address().map(|address| address.ip()), url.prefix());
     let name = url.host().strip_suffix('.').unwrap_or(url.host());
     let is_name = syntax::is_domain(name) && !name.chars().all(|c| c.is_ascii_digit() || c == '.');
-    let is_service = address.map_or(is_service_name(name), |it| is_first(it) && url.port() == 443);
+    let is_service = address.map_or(is_service_name(url), |it| is_first(it) && url.port() == 443);
     Some(if !url.is_tls() {
         "is plain HTTP, over which no credentials are sent; write https://".to_owned()
     } else if address.map_or(!is_name, |address| address.is_unspecified() || address.is_multicast()) {

@@ -16,10 +16,6 @@ fn is_lower_case(text: &str) -> bool {
     !text.contains(char::is_uppercase)
 }
 
-pub(crate) fn is_dns_label(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, "-") && is_lower_case(text)
-}
-
 pub(crate) fn is_domain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(|part| is_word(part, "-")) && is_lower_case(text)
 }

@@ -11,13 +11,13 @@ use k8s_openapi::apimachinery::pkg::version;
 use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
 use kube::core::subresource::LogParams;
 use kube::core::{ListMeta, request};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
+use yaml::tree::Node;
 
 use crate::query::{FieldSelector, set_type};
-use crate::{Error, ObjectRef, Query};
+use crate::{Error, ObjectRef, Query, Typed};
 
 const PAGE_SIZE: u32 = 500;
 /// For how long a request is retried while the server is unreachable or overloaded.
@@ -113,29 +113,25 @@ impl Api {
     }
 
     /// The object, or `None` if it does not exist.
-    pub fn get<T: DeserializeOwned>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
+    pub fn get<T: Typed>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
         none_if_absent(
             self.json(object.collection().get(object.name(), &GetParams::default()), Retry::Outages),
         )
     }
 
     /// The JSON at a path that is no object's, such as a discovery document. `None` if there is nothing.
-    pub fn get_path<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
+    pub fn get_path<T: Typed>(&self, path: &str) -> Result<Option<T>, Error> {
         none_if_absent(self.json(raw_get(path), Retry::Outages))
     }
 
     /// All objects that match.
-    pub fn list<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Vec<T>, Error> {
+    pub fn list<T: Typed>(&self, query: &Query<T>) -> Result<Vec<T>, Error> {
         let mut objects = Vec::new();
         self.for_each(query, |object| objects.push(object)).map(|()| objects)
     }
 
     /// Calls `take` with each object that matches. Only one page of the list is in memory at a time.
-    pub fn for_each<T: DeserializeOwned>(
-        &self,
-        query: &Query<T>,
-        mut take: impl FnMut(T),
-    ) -> Result<(), Error> {
+    pub fn for_each<T: Typed>(&self, query: &Query<T>, mut take: impl FnMut(T)) -> Result<(), Error> {
         if !query.target.name().is_empty() {
             return self.get(&query.target).map(|found| found.into_iter().for_each(take));
         }
@@ -149,7 +145,7 @@ impl Api {
     }
 
     /// The first object that matches.
-    pub fn first<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Option<T>, Error> {
+    pub fn first<T: Typed>(&self, query: &Query<T>) -> Result<Option<T>, Error> {
         if !query.target.name().is_empty() {
             return self.get(&query.target);
         }
@@ -158,7 +154,7 @@ impl Api {
     }
 
     /// Reads one page of a list, and returns where the next one starts.
-    fn page<T: DeserializeOwned>(
+    fn page<T: Typed>(
         &self,
         query: &Query<T>,
         limit: u32,
@@ -173,32 +169,32 @@ impl Api {
         let collection = query.target.collection();
         let page: ListPage =
             self.json(collection.list(&params.labels_from(&query.labels).limit(limit)), Retry::Outages)?;
-        for mut item in page.items {
+        for mut item in page.items.into_iter().map(Node::from) {
             set_type(&mut item, &query.target);
-            take(T::deserialize(&item).map_err(|_| self.unexpected(&collection.url_path))?);
+            take(T::from_tree(&item).map_err(|_| self.unexpected(&collection.url_path))?);
         }
         Ok(page.metadata.continue_.filter(|token| !token.is_empty()))
     }
 
     /// Creates an object. The request is repeated after a broken connection, so a 409 may mean that it took effect.
-    pub fn create<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
-        self.json(at.collection().create(&self.post_params(), body(object)?), Retry::Outages)
+    pub fn create<T: Serialize + Typed>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+        self.json(at.collection().create(&self.post_params(), body(object)), Retry::Outages)
     }
 
     /// Replaces an object. If `object` has a `resourceVersion`, the server answers 409 when that is out of date.
-    pub fn replace<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
-        self.json(at.collection().replace(at.name(), &self.post_params(), body(object)?), Retry::Outages)
+    pub fn replace<T: Serialize + Typed>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+        self.json(at.collection().replace(at.name(), &self.post_params(), body(object)), Retry::Outages)
     }
 
     /// Makes a server-side apply as the field manager `nodegate`, which takes over the fields that `object` sets.
-    pub fn apply<T: Serialize + DeserializeOwned>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
+    pub fn apply<T: Serialize + Typed>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
         let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply("nodegate").force() };
-        self.json(at.collection().patch(at.name(), &params, &Patch::Apply(object)), Retry::Outages)
+        self.json(at.collection().patch(at.name(), &params, &Patch::Apply(json!(object))), Retry::Outages)
     }
 
     /// Sets one label of an object, or removes it. It is no error if the object is gone.
     pub fn set_label(&self, at: &ObjectRef, key: &str, value: Option<&str>) -> Result<(), Error> {
-        let patch = Patch::Merge(serde_json::json!({"metadata": {"labels": {key: value}}}));
+        let patch = Patch::Merge(json!({"metadata": {"labels": {key: value}}}));
         let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::default() };
         none_if_absent(self.send(at.collection().patch(at.name(), &params, &patch), Retry::Outages)).map(drop)
     }
@@ -217,7 +213,7 @@ impl Api {
     }
 
     /// Gets JSON from a pod's own HTTP port, through `pods/proxy`. `path` starts with a slash.
-    pub fn proxy_get<T: DeserializeOwned>(&self, pod: &ObjectRef, port: u16, path: &str) -> Result<T, Error> {
+    pub fn proxy_get<T: Typed>(&self, pod: &ObjectRef, port: u16, path: &str) -> Result<T, Error> {
         let path = format!("{}/{}:{port}/proxy{path}", pod.collection().url_path, pod.name());
         self.json(raw_get(&path), Retry::ThrottlingOnly)
     }
@@ -235,10 +231,10 @@ impl Api {
         PostParams { dry_run: self.is_dry_run, field_manager: None }
     }
 
-    fn json<T: DeserializeOwned>(&self, request: Request, retry: Retry) -> Result<T, Error> {
+    fn json<T: Typed>(&self, request: Request, retry: Retry) -> Result<T, Error> {
         let path = request.as_ref().map(|it| it.uri().path().to_owned()).unwrap_or_default();
-        let answer = serde_json::from_slice(&self.send(request, retry)?).map(without_noise);
-        answer.and_then(|answer| T::deserialize(&answer)).map_err(|_| self.unexpected(&path))
+        let answer = serde_json::from_slice(&self.send(request, retry)?).ok().map(without_noise);
+        answer.and_then(|answer| T::from_json(answer).ok()).ok_or_else(|| self.unexpected(&path))
     }
 
     fn send(&self, request: Request, retry: Retry) -> Result<Vec<u8>, Error> {
@@ -290,8 +286,8 @@ fn raw_get(path: &str) -> Request {
     http::Request::get(path).body(Vec::new()).map_err(request::Error::BuildRequest)
 }
 
-fn body(object: &impl Serialize) -> Result<Vec<u8>, request::Error> {
-    serde_json::to_vec(object).map_err(request::Error::SerializeBody)
+fn body(object: &impl Serialize) -> Vec<u8> {
+    json!(object).to_string().into_bytes()
 }
 
 fn none_if_absent<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {

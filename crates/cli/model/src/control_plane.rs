@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kubeconfig::ServerUrl;
 
 use crate::{Error, ObjectRef, Source};
 
@@ -27,11 +28,12 @@ pub fn cluster_ips(source: &Source) -> Result<Vec<IpAddr>, Error> {
     Ok(spec.cluster_ips.iter().flatten().chain(&spec.cluster_ip).filter_map(|ip| ip.parse().ok()).collect())
 }
 
-/// Whether `host` is a DNS name of the Service `default/kubernetes`.
-pub fn is_service_name(host: &str) -> bool {
-    let host = host.trim_end_matches('.').to_lowercase();
-    matches!(&*host, "kubernetes" | "kubernetes.default" | "kubernetes.default.svc")
-        || host.starts_with("kubernetes.default.svc.")
+/// Whether `url` names the Service `default/kubernetes` by DNS. On any port but 443, such a name is one that the
+/// nodes' /etc/hosts gives to a load balancer.
+pub fn is_service_name(url: &ServerUrl) -> bool {
+    let host = url.host().trim_end_matches('.').to_lowercase();
+    let is_short_name = matches!(&*host, "kubernetes" | "kubernetes.default" | "kubernetes.default.svc");
+    url.port() == 443 && (is_short_name || host.starts_with("kubernetes.default.svc."))
 }
 
 /// `HOST:PORT`, with an IPv6 address in brackets.

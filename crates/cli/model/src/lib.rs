@@ -14,6 +14,7 @@ mod error;
 mod file_set;
 pub mod kubeadm;
 mod lossless;
+mod names;
 mod parallel;
 mod permissions;
 pub mod placement;
@@ -22,6 +23,7 @@ mod reference;
 pub mod roles;
 mod source;
 pub mod status;
+mod typed;
 mod workload;
 
 pub use access::{Access, parse_timeout};
@@ -31,11 +33,13 @@ pub use component::Component;
 pub use error::Error;
 pub use file_set::FileSet;
 pub use lossless::{Lossless, Object};
+pub use names::is_dns_label;
 pub use parallel::{parallel, parallel_up_to};
 pub use permissions::{Permission, STARTUP_TAINT_PERMISSION};
 pub use query::Query;
 pub use reference::ObjectRef;
 pub use source::Source;
+pub use typed::Typed;
 pub use workload::{Workload, WorkloadKind};
 
 /// The namespace of Kubernetes' own daemons.

@@ -2,11 +2,11 @@
 
 use std::ops::Deref;
 
-use serde::de::{DeserializeOwned, Error as _};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use crate::ObjectRef;
+use crate::{ObjectRef, Typed};
 
 /// A `K` together with the JSON that it was read from, which is what gets written again.
 ///
@@ -27,14 +27,14 @@ impl<K> Lossless<K> {
     }
 
     /// The same object as another type, if it has that shape.
-    pub fn cast<T: DeserializeOwned>(&self) -> Option<T> {
-        T::deserialize(&self.json).ok()
+    pub fn cast<T: Typed>(&self) -> Option<T> {
+        T::from_json(self.json.clone()).ok()
     }
 
     /// Like [`Self::edit`], through another type that describes part of the object. Does nothing if it does not fit.
-    pub fn edit_as<T: Serialize + DeserializeOwned>(&mut self, change: impl FnOnce(&mut T))
+    pub fn edit_as<T: Serialize + Typed>(&mut self, change: impl FnOnce(&mut T))
     where
-        K: DeserializeOwned,
+        K: Typed,
     {
         let Some(mut view) = self.cast::<Lossless<T>>() else { return };
         view.edit(change);
@@ -134,10 +134,10 @@ impl<K> Serialize for Lossless<K> {
     }
 }
 
-impl<'de, K: DeserializeOwned> Deserialize<'de> for Lossless<K> {
+impl<'de, K: Typed> Deserialize<'de> for Lossless<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = Value::deserialize(deserializer)?;
-        Ok(Self { typed: K::deserialize(&json).map_err(D::Error::custom)?, json })
+        Ok(Self { typed: K::from_json(json.clone()).map_err(D::Error::custom)?, json })
     }
 }
 

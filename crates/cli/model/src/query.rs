@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use kube::core::Selector;
-use serde_json::Value;
+use yaml::tree::Node;
 
 use crate::ObjectRef;
 
@@ -76,9 +76,7 @@ impl<T> Query<T> {
 }
 
 /// Sets an object's `apiVersion` and `kind`, which the items of a list lack.
-pub(crate) fn set_type(object: &mut Value, to: &ObjectRef) {
-    if let Some(fields) = object.as_object_mut() {
-        fields.shift_insert(0, "kind".into(), to.kind.as_str().into());
-        fields.shift_insert(0, "apiVersion".into(), to.api_version.as_str().into());
-    }
+pub(crate) fn set_type(object: &mut Node, to: &ObjectRef) {
+    object.set(&["kind"], &to.kind);
+    object.set(&["apiVersion"], &to.api_version);
 }

@@ -1,8 +1,6 @@
 //! Where objects come from.
 
-use serde::de::DeserializeOwned;
-
-use crate::{Api, Error, FileSet, ObjectRef, Query};
+use crate::{Api, Error, FileSet, ObjectRef, Query, Typed};
 
 /// A live cluster, or files that hold part of one.
 pub enum Source {
@@ -24,11 +22,7 @@ impl Source {
     }
 
     /// Calls `take` with each object that matches. Fails at the first object in a file that is invalid.
-    pub fn for_each<T: DeserializeOwned>(
-        &self,
-        query: &Query<T>,
-        mut take: impl FnMut(T),
-    ) -> Result<(), Error> {
+    pub fn for_each<T: Typed>(&self, query: &Query<T>, mut take: impl FnMut(T)) -> Result<(), Error> {
         match self {
             Self::Cluster(api) => api.for_each(query, take),
             Self::Files(files) => files.select(query).try_for_each(|(_, object)| object.map(&mut take)),
@@ -36,7 +30,7 @@ impl Source {
     }
 
     /// What `reduce` makes of each object that matches. Use it to keep little of a kind that may have many objects.
-    pub fn filter_map<T: DeserializeOwned, U>(
+    pub fn filter_map<T: Typed, U>(
         &self,
         query: &Query<T>,
         mut reduce: impl FnMut(T) -> Option<U>,
@@ -46,12 +40,12 @@ impl Source {
     }
 
     /// All objects that match.
-    pub fn list<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Vec<T>, Error> {
+    pub fn list<T: Typed>(&self, query: &Query<T>) -> Result<Vec<T>, Error> {
         self.filter_map(query, Some)
     }
 
     /// The first object that matches.
-    pub fn first<T: DeserializeOwned>(&self, query: &Query<T>) -> Result<Option<T>, Error> {
+    pub fn first<T: Typed>(&self, query: &Query<T>) -> Result<Option<T>, Error> {
         match self {
             Self::Cluster(api) => api.first(query),
             Self::Files(files) => files.select(query).next().map(|(_, object)| object).transpose(),
@@ -59,7 +53,7 @@ impl Source {
     }
 
     /// One object. If it is absent, the error is [`Error::NotInCluster`] or [`Error::NotInFiles`].
-    pub fn require<T: DeserializeOwned>(&self, object: &ObjectRef) -> Result<T, Error> {
+    pub fn require<T: Typed>(&self, object: &ObjectRef) -> Result<T, Error> {
         let found = if object.name().is_empty() { None } else { self.first(&Query::new(object.clone()))? };
         found.ok_or_else(|| match self {
             Self::Cluster(_) => Error::NotInCluster(object.to_string()),

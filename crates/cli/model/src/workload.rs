@@ -1,14 +1,16 @@
 //! One type for every kind of object that runs pods.
 
 use files::Place;
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetStatus, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::{CronJob, Job};
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus, PodTemplateSpec, ReplicationController};
 use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use yaml::FieldError;
+use yaml::tree::Node;
 
-use crate::{Error, ObjectRef, Query, Source, StringMap, status};
+use crate::{ObjectRef, Query, StringMap, Typed, status};
 
 /// The kinds that run pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,8 +48,7 @@ impl WorkloadKind {
 }
 
 /// A Pod, or an object of any API version that makes pods from a template.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(from = "Manifest")]
+#[derive(Clone, Debug, Default)]
 pub struct Workload {
     /// Its kind and name, with the API version as it was written.
     pub reference: ObjectRef,
@@ -63,31 +64,32 @@ pub struct Workload {
     pub match_labels: StringMap,
     /// A Pod's status. It is empty for other kinds, and in a manifest.
     pub status: PodStatus,
+    /// A DaemonSet's status. It is empty for other kinds, and in a manifest.
+    pub daemon_set_status: DaemonSetStatus,
     /// Whether it is a Pod or a Job that has ended.
     pub has_finished: bool,
-    /// Where it is in the files. Only [`Workload::for_each`] sets it.
+    /// Where it is in the files. The reader of the files may set it.
     pub place: Option<Place>,
 }
 
-/// The union of the fields that we read from each kind.
+/// An object with a spec `S` and a status `T`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Manifest {
+struct Manifest<S: Default, T: Default> {
     api_version: String,
     kind: String,
     metadata: ObjectMeta,
-    spec: Spec,
-    status: Status,
+    spec: S,
+    status: T,
 }
 
+/// The union of the fields that we read from the spec of each kind but Pod.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct ControllerSpec {
     selector: Option<Selector>,
     template: Option<PodTemplateSpec>,
-    job_template: Option<Box<Manifest>>,
-    #[serde(flatten)]
-    pod: PodSpec,
+    job_template: Option<Box<Manifest<Self, JobStatus>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -98,57 +100,51 @@ struct Selector {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct JobStatus {
     completion_time: Option<IgnoredAny>,
-    #[serde(flatten)]
-    pod: PodStatus,
 }
 
-impl From<Manifest> for Workload {
-    fn from(Manifest { api_version, kind, metadata, spec, status }: Manifest) -> Self {
-        let [namespace, name] =
-            [&metadata.namespace, &metadata.name].map(|it| it.as_deref().unwrap_or_default());
-        let reference = ObjectRef::new(&api_version, &kind, namespace, name);
-        let (pod_metadata, pod_spec, pod_status) = if reference.is::<Pod>() {
-            (metadata.clone(), spec.pod, status.pod)
-        } else {
-            let template =
-                spec.job_template.map_or(spec.template, |job| job.spec.template).unwrap_or_default();
-            (template.metadata.unwrap_or_default(), template.spec.unwrap_or_default(), PodStatus::default())
-        };
-        let pod_labels = pod_metadata.labels.unwrap_or_default();
-        Self {
-            reference,
-            metadata,
+impl Typed for Workload {
+    fn from_tree(tree: &Node) -> Result<Self, FieldError> {
+        let kind = tree.get("kind").and_then(Node::as_str);
+        if kind == Some("Pod") {
+            let Manifest { api_version, kind, metadata, spec, status } = tree.deserialize()?;
+            let template = PodTemplateSpec { metadata: Some(metadata.clone()), spec: Some(spec) };
+            let pod = Self::new(&api_version, &kind, metadata, template);
+            return Ok(Self { has_finished: status::has_finished(&status), status, ..pod });
+        }
+        let daemon_set: Manifest<IgnoredAny, DaemonSetStatus> =
+            if kind == Some("DaemonSet") { tree.deserialize()? } else { Manifest::default() };
+        let Manifest { api_version, kind, metadata, spec, status }: Manifest<ControllerSpec, JobStatus> =
+            tree.deserialize()?;
+        let template = spec.job_template.map_or(spec.template, |job| job.spec.template);
+        let controller = Self::new(&api_version, &kind, metadata, template.unwrap_or_default());
+        Ok(Self {
             // Before apps/v1, the selector was optional and followed the template.
             match_labels: spec
                 .selector
-                .map_or_else(|| pod_labels.clone(), |it| it.match_labels.unwrap_or_default()),
-            pod_labels,
-            pod_annotations: pod_metadata.annotations.unwrap_or_default(),
-            pod_spec,
-            has_finished: status.completion_time.is_some() || status::has_finished(&pod_status),
-            status: pod_status,
-            place: None,
-        }
+                .map_or(controller.match_labels, |it| it.match_labels.unwrap_or_default()),
+            has_finished: status.completion_time.is_some(),
+            daemon_set_status: daemon_set.status,
+            ..controller
+        })
     }
 }
 
 impl Workload {
-    /// Calls `take` with each workload that matches. An invalid one in a file is passed as an error.
-    pub fn for_each(
-        source: &Source,
-        query: &Query<Self>,
-        mut take: impl FnMut(Result<Self, (&files::Object, Error)>),
-    ) -> Result<(), Error> {
-        let Some(files) = source.files() else {
-            return source.for_each(query, |workload| take(Ok(workload)));
-        };
-        for (object, parsed) in files.select(query) {
-            let place = Some(object.place.clone());
-            take(parsed.map(|workload| Self { place, ..workload }).map_err(|error| (object, error)));
+    fn new(api_version: &str, kind: &str, metadata: ObjectMeta, template: PodTemplateSpec) -> Self {
+        let [namespace, name] =
+            [&metadata.namespace, &metadata.name].map(|it| it.as_deref().unwrap_or_default());
+        let ObjectMeta { labels, annotations, .. } = template.metadata.unwrap_or_default();
+        Self {
+            reference: ObjectRef::new(api_version, kind, namespace, name),
+            metadata,
+            match_labels: labels.clone().unwrap_or_default(),
+            pod_labels: labels.unwrap_or_default(),
+            pod_annotations: annotations.unwrap_or_default(),
+            pod_spec: template.spec.unwrap_or_default(),
+            ..Self::default()
         }
-        Ok(())
     }
 
     /// The object's name.
@@ -202,7 +198,7 @@ mod tests {
     use super::*;
 
     fn read(yaml: &str) -> Workload {
-        yaml::documents(yaml.as_bytes(), "input").unwrap().remove(0)
+        Workload::from_json(yaml::documents(yaml.as_bytes(), "input").unwrap().remove(0)).unwrap()
     }
 
     #[test]

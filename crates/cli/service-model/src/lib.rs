@@ -13,4 +13,3 @@ pub use convert::to_api;
 pub use read::{read_services, read_slices, read_templates};
 pub use service::{Service, container_ports, protocol_of, target_port, target_port_number};
 pub use slice::{Backend, Slice};
-pub use validate::is_dns_label;

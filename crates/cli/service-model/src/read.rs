@@ -4,8 +4,7 @@ use anyhow::{Result, anyhow};
 use files::Place;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use model::{FileSet, Query, Source, Workload};
-use serde::de::DeserializeOwned;
+use model::{FileSet, Query, Source, Typed, Workload};
 
 use crate::service::Service;
 use crate::slice::Slice;
@@ -43,14 +42,12 @@ pub fn read_slices(source: &Source, query: &Query<EndpointSlice>) -> Result<Vec<
 /// kind, such as an Argo Rollout.
 pub fn read_templates(files: &FileSet) -> impl Iterator<Item = (&str, Result<Workload, files::Error>)> {
     let has_template = |it: &&files::Object| it.kind != "Pod" && it.json().contains(r#""containers":["#);
-    files.objects().filter(has_template).map(|object| {
-        let written = Some(object.namespace.as_str()).filter(|namespace| !namespace.is_empty());
-        (written.or(files.default_namespace()).unwrap_or_default(), object.parse())
-    })
+    let read = |it: &files::Object| Workload::from_tree(&it.tree()).map_err(|cause| it.error(cause));
+    files.objects().filter(has_template).map(move |object| (&*object.namespace, read(object)))
 }
 
 /// Like [`Source::filter_map`], but `convert` also gets the place of an object from a file.
-fn read<K: DeserializeOwned, T>(
+fn read<K: Typed, T>(
     source: &Source,
     query: &Query<K>,
     convert: impl Fn(K, Option<Place>) -> Option<T>,

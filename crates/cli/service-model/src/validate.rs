@@ -25,7 +25,12 @@ pub fn service(service: &Service) -> Result<()> {
         one_of("ipFamilies", family, &["IPv4", "IPv6"])?;
     }
     let balancers = status.load_balancer.ingress.iter().map(|ingress| &ingress.ip);
-    let addresses = spec.cluster_ips.iter().chain(&spec.external_ips).chain(balancers);
+    let addresses = spec
+        .cluster_ips
+        .iter()
+        .chain(&spec.external_ips)
+        .chain(balancers)
+        .chain(&service.spec.load_balancer_ip);
     for text in addresses.filter(|text| !["", "None"].contains(&text.as_str())) {
         address(text)?;
     }
@@ -73,15 +78,9 @@ pub fn slice(slice: &api::EndpointSlice) -> Result<()> {
 }
 
 fn dns_label(field: &str, value: &str) -> Result<()> {
-    let fix = "use up to 63 lower-case letters, digits and hyphens";
-    ensure!(is_dns_label(value), "{field} is missing or not valid; {fix}");
+    let fix = "use up to 63 lower-case letters, digits and hyphens, with no hyphen at either end";
+    ensure!(model::is_dns_label(value), "{field} is missing or not valid; {fix}");
     Ok(())
-}
-
-/// Whether `text` can be the name of a namespace, a Service or a port.
-pub fn is_dns_label(text: &str) -> bool {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    (1..=63).contains(&text.len()) && text.chars().all(is_allowed)
 }
 
 /// An empty value stands for the default.

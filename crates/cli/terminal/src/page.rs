@@ -126,11 +126,18 @@ impl Page {
         anstream::adapter::strip_str(&self.0).to_string()
     }
 
+    /// A page with what `draw` writes on it.
+    pub fn of(draw: impl FnOnce(&mut Self)) -> Self {
+        let mut page = Self::default();
+        draw(&mut page);
+        page
+    }
+
     /// Writes to standard output. It is no error if the reader, such as `head`, has stopped reading.
     pub fn print(&self) -> io::Result<()> {
         match anstream::stdout().lock().write_all(self.0.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            outcome => outcome,
+            outcome => outcome.map_err(|error| io::Error::other(format!("cannot write the output: {error}"))),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Small pieces of sentences.
+//! Helpers for messages: escaping, plurals and shortened lists.
 
 use std::fmt::Display;
 

@@ -12,25 +12,38 @@ use crate::tree::{Node, Value};
 
 /// A value of the wrong type. Displays as `line 7: users[0].name: expected a string, found a list`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{place}{problem}")]
-pub struct FieldError {
-    /// The line and the path, each followed by a colon. Empty until a [`Field`] fills it in.
-    place: String,
+#[error("{}{}", .0.place(), .0.problem)]
+pub struct FieldError(Box<Details>);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Details {
+    /// The line of the innermost field. It is 0 for a tree that was not read from a file.
+    line: usize,
+    /// Such as `.users[0].name`. Each [`Field`] puts its own step in front as the error passes through it.
+    path: String,
     problem: String,
     /// Whether a type's own `Deserialize` wrote `problem`, which may then quote the value.
     is_custom: bool,
 }
 
+impl Details {
+    fn place(&self) -> String {
+        let line = (self.line > 0).then(|| format!("line {}: ", self.line));
+        let path = self.path.strip_prefix('.').unwrap_or(&self.path);
+        format!("{}{path}{}", line.unwrap_or_default(), if path.is_empty() { "" } else { ": " })
+    }
+}
+
 impl FieldError {
     fn expected(what: impl fmt::Display) -> Self {
-        Self { place: String::new(), problem: format!("expected {what}"), is_custom: false }
+        Self(Details { problem: format!("expected {what}"), ..Details::default() }.into())
     }
 }
 
 /// serde's default messages quote the value, so those are replaced.
 impl de::Error for FieldError {
     fn custom<T: fmt::Display>(message: T) -> Self {
-        Self { place: String::new(), problem: message.to_string(), is_custom: true }
+        Self(Details { problem: message.to_string(), is_custom: true, ..Details::default() }.into())
     }
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
@@ -83,44 +96,57 @@ fn in_plain_words(expected: &dyn Expected) -> String {
 impl Node {
     /// Converts the tree into `T`. A null value counts as an absent key.
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T, FieldError> {
-        let root = Field { node: self, path: String::new() };
-        root.locate(T::deserialize(root.clone()))
+        let root = Field::inner(self);
+        root.locate(T::deserialize(root))
     }
 }
 
-/// A node, and its path from the root.
-#[derive(Clone)]
+/// A node, and how it is reached from its parent.
+#[derive(Clone, Copy)]
 struct Field<'a> {
     node: &'a Node,
-    path: String,
+    step: Option<Step<'a>>,
+}
+
+#[derive(Clone, Copy)]
+enum Step<'a> {
+    Key(&'a str),
+    Index(usize),
 }
 
 impl<'a> Field<'a> {
-    /// Gives an error this field's line and path, unless a field further in has already given its own.
+    /// A field that adds nothing to the path: the root, or the content of an `Option` or a newtype.
+    fn inner(node: &'a Node) -> Self {
+        Self { node, step: None }
+    }
+
     fn locate<T>(&self, result: Result<T, FieldError>) -> Result<T, FieldError> {
-        result.map_err(|mut error| {
-            if error.place.is_empty() {
-                let colon = if self.path.is_empty() { "" } else { ": " };
-                error.place = format!("line {}: {}{colon}", self.node.line, self.path);
-            }
-            error
-        })
+        result.map_err(|error| self.add_place(error))
+    }
+
+    #[cold]
+    fn add_place(&self, FieldError(mut details): FieldError) -> FieldError {
+        if details.line == 0 {
+            details.line = self.node.line;
+        }
+        match self.step {
+            Some(Step::Key(key)) => details.path.insert_str(0, &format!(".{}", key.escape_debug())),
+            Some(Step::Index(index)) => details.path.insert_str(0, &format!("[{index}]")),
+            None => {}
+        }
+        FieldError(details)
     }
 
     fn entries(&self) -> MapDeserializer<'a, impl Iterator<Item = (&'a str, Field<'a>)>, FieldError> {
-        let dot = if self.path.is_empty() { "" } else { "." };
         let present = self.node.entries().iter().filter(|entry| !entry.value.is_null());
-        MapDeserializer::new(present.map(move |entry| {
-            let path = format!("{}{dot}{}", self.path, entry.key.escape_debug());
-            (entry.key.as_str(), Field { node: &entry.value, path })
-        }))
+        MapDeserializer::new(
+            present.map(|it| (&*it.key, Field { node: &it.value, step: Some(Step::Key(&it.key)) })),
+        )
     }
 
     fn items(&self) -> SeqDeserializer<impl Iterator<Item = Field<'a>>, FieldError> {
         let items = self.node.items().iter().enumerate();
-        SeqDeserializer::new(
-            items.map(|(index, node)| Field { node, path: format!("{}[{index}]", self.path) }),
-        )
+        SeqDeserializer::new(items.map(|(index, node)| Field { node, step: Some(Step::Index(index)) }))
     }
 }
 
@@ -143,8 +169,9 @@ impl<'de> Deserializer<'de> for Field<'de> {
             Value::Float(float) => visitor.visit_f64(*float),
             Value::String(text) => {
                 let expected = in_plain_words(&visitor);
-                let redact =
-                    |error: FieldError| if error.is_custom { FieldError::expected(expected) } else { error };
+                let redact = |error: FieldError| {
+                    if error.0.is_custom { FieldError::expected(expected) } else { error }
+                };
                 visitor.visit_borrowed_str(text).map_err(redact)
             }
             Value::Sequence(_) => self.items().deserialize_any(visitor),
@@ -153,7 +180,11 @@ impl<'de> Deserializer<'de> for Field<'de> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, FieldError> {
-        self.locate(if self.node.is_null() { visitor.visit_none() } else { visitor.visit_some(self.clone()) })
+        self.locate(if self.node.is_null() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(Self::inner(self.node))
+        })
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -161,7 +192,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
         _: &str,
         visitor: V,
     ) -> Result<V::Value, FieldError> {
-        self.locate(visitor.visit_newtype_struct(self.clone()))
+        self.locate(visitor.visit_newtype_struct(Self::inner(self.node)))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(

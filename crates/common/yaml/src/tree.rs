@@ -5,7 +5,7 @@ use std::fmt;
 /// A value and its line.
 #[derive(Clone, Debug)]
 pub struct Node {
-    /// The line where the value starts, counted from 1.
+    /// The line where the value starts, counted from 1. It is 0 in a tree that was made from JSON.
     pub line: usize,
     /// The value.
     pub value: Value,
@@ -82,6 +82,36 @@ impl Node {
     pub fn get(&self, key: &str) -> Option<&Node> {
         let entry = self.entries().iter().find(|entry| entry.key == key)?;
         Some(&entry.value).filter(|value| !value.is_null())
+    }
+
+    /// Sets the string at a path of keys, if the mapping that is to hold it exists.
+    pub fn set(&mut self, path: &[&str], text: &str) {
+        let (Value::Mapping(entries, _), [key, rest @ ..]) = (&mut self.value, path) else { return };
+        if rest.is_empty() {
+            let value = Self { line: self.line, value: Value::String(text.to_owned()) };
+            entries.retain(|entry| entry.key != *key);
+            entries.insert(0, Entry { key: (*key).to_owned(), line: self.line, value });
+        } else if let Some(entry) = entries.iter_mut().find(|entry| entry.key == *key) {
+            entry.value.set(rest, text);
+        }
+    }
+}
+
+impl From<serde_json::Value> for Node {
+    fn from(json: serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let entry = |(key, value): (String, Json)| Entry { key, line: 0, value: value.into() };
+        let value = match json {
+            Json::Null => Value::Null,
+            Json::Bool(boolean) => Value::Bool(boolean),
+            Json::Number(it) => {
+                it.as_i64().map_or(Value::Float(it.as_f64().unwrap_or_default()), Value::Integer)
+            }
+            Json::String(text) => Value::String(text),
+            Json::Array(items) => Value::Sequence(items.into_iter().map(Self::from).collect()),
+            Json::Object(fields) => Value::Mapping(fields.into_iter().map(entry).collect(), Vec::new()),
+        };
+        Self { line: 0, value }
     }
 }
 

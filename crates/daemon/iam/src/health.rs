@@ -88,7 +88,7 @@ impl Liveness {
     }
 }
 
-/// Logs an error unless it equals the `last` one.
+/// Fetches the instance ID, and sets `gauge` to whether that succeeded. Warns of a failure unless it repeats `last`.
 async fn poll(
     upstream: &Upstream,
     gauge: &IntGauge,

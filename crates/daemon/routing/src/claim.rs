@@ -1,4 +1,6 @@
 //! The frontends that a Service claims. When several Services claim one, the router picks a winner.
+//!
+//! This has nothing to do with the data plane's claim on a connection, which is a connection mark.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

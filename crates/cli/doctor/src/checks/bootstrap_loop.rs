@@ -113,4 +113,10 @@ mod tests {
         let outcome = check(ID, &[&daemon_set("proxy", &with_host("198.18.0.1"), "")]);
         outcome.assert_no_finding().assert_skips("no Service default/kubernetes");
     }
+
+    #[test]
+    fn the_services_name_on_another_port_is_a_load_balancer() {
+        let container = "command: [kube-proxy, '--master=https://kubernetes:6443']";
+        check(ID, &[&daemon_set("proxy", container, "")]).assert_passes();
+    }
 }

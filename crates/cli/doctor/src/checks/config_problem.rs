@@ -208,7 +208,7 @@ fn check_config_files(files: &FileSet, out: &mut Findings) {
     for object in files.objects().filter(|object| object.kind == CONFIG_KIND) {
         let file = &*object.place.file;
         // Reading the file again keeps its line numbers, but a pipe can be read only once.
-        let text = yaml::to_yaml(&object.parse::<Value>().unwrap_or_default());
+        let text = yaml::to_yaml(&object.tree().deserialize::<Value>().unwrap_or_default());
         let loaded = match Path::new(file).is_file() {
             true => proxy_config::check(file.as_ref()),
             false => proxy_config::check_bytes(text.as_bytes(), file),
@@ -366,5 +366,15 @@ mod tests {
     fn a_daemon_set_with_a_field_of_the_wrong_type_is_a_warning() {
         check(ID, &[&daemon_set("proxy", "image: any", "hostNetwork: 'yes'")])
             .assert_finds(Warning, "hostNetwork");
+    }
+
+    #[test]
+    fn the_configuration_in_a_static_pods_annotation_is_read() {
+        let pod = r#"{kind: Pod, metadata: {name: proxy, annotations: {config: "kind: KubeProxyConfiguration\nclusterCidr: x"}},
+            spec: {containers: [{command: [nodegate, proxy, --config=/etc/c], volumeMounts: [{name: v, mountPath: /etc}]}],
+            volumes: [{name: v, downwardAPI: {items: [{path: c, fieldRef: {fieldPath: "metadata.annotations['config']"}}]}}]}}"#;
+        let pod =
+            pod.replace("kind: KubeProxy", "apiVersion: kubeproxy.config.k8s.io/v1alpha1\\nkind: KubeProxy");
+        check("config-problem", &[&pod]).assert_finds(Warning, "clusterCidr");
     }
 }

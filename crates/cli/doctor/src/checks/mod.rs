@@ -2,7 +2,7 @@
 //!
 //! To add a check:
 //!
-//! 1. Copy a short one: `misplaced_role.rs` looks at the whole cluster, `bootstrap_loop.rs` at one daemon, and
+//! 1. Copy a short one: `misplaced_role.rs` looks at the whole cluster, `node_role_as_default.rs` at one daemon, and
 //!    `conntrack_headroom.rs` at the host. Call `out.add` for each finding, and `out.skip` or `out.require` for
 //!    whatever cannot be seen.
 //! 2. If something that the input cannot show would make a critical finding wrong, pass that to `Finding::unless`.

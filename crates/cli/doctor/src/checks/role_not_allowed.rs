@@ -1,8 +1,5 @@
 //! `role-not-allowed`: pods that name a role which nodegate refuses in their namespace.
 
-use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetStatus};
-use model::Query;
-
 use crate::prelude::*;
 use crate::shared::restrictions::{annotate, migration, role_uses};
 
@@ -15,7 +12,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     if daemon.program != Program::NodegateIam || rules.enforcement == Enforcement::None {
         return;
     }
-    let (mut uses, status) = (role_uses(cluster, &rules), status(cluster, daemon).unwrap_or_default());
+    let (mut uses, status) = (role_uses(cluster, &rules), &daemon.workload.daemon_set_status);
     // What halts a rollout may be a pod that got its role from a webhook, and so is not in `uses`.
     let is_halted = status.number_unavailable > Some(0);
     if uses.is_empty() && !is_halted || out.require(cluster.namespaces.as_ref()).is_none() {
@@ -45,16 +42,6 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     }
     let found = "Pods name roles that their namespaces do not allow.";
     out.add(Warning, found, IMPACT, Fix::new(ADVICE, commands)).affecting("Refused", refused);
-}
-
-/// Reads the DaemonSet again, since a Workload does not keep its status.
-fn status(cluster: &Cluster, daemon: &NodeDaemon) -> Option<DaemonSetStatus> {
-    let query = Query::<DaemonSet>::within(daemon.workload.namespace());
-    let all = match cluster.source.files() {
-        Some(files) => files.select(&query).filter_map(|(_, parsed)| parsed.ok()).collect(),
-        None => cluster.source.list(&query).ok()?,
-    };
-    all.into_iter().find(|it| it.metadata.name.as_deref() == Some(daemon.workload.name()))?.status
 }
 
 #[cfg(test)]

@@ -4,9 +4,7 @@ use std::fmt::Display;
 
 use files::Place;
 use k8s_openapi::Resource;
-use k8s_openapi::api::core::v1::Pod;
-use model::{Error, Query, Source};
-use serde::de::DeserializeOwned;
+use model::{Error, Query, Source, Typed};
 
 use crate::finding::Target;
 
@@ -51,7 +49,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Calls `take` with each object that matches. An invalid one in a file is recorded, and hides no other.
-    pub fn for_each<T: DeserializeOwned>(
+    pub fn for_each<T: Typed>(
         &mut self,
         query: &Query<T>,
         inputs: Inputs,
@@ -63,18 +61,14 @@ impl<'a> Reader<'a> {
         for (object, parsed) in files.select(query) {
             match parsed {
                 Ok(parsed) => take(parsed, Some(&object.place)),
-                // The error of a Workload does not name the field of a Pod, because it flattens the Pod's spec.
-                Err(error) => {
-                    let as_pod = object.parse::<Pod>().err().filter(|_| object.kind == "Pod");
-                    self.skip(inputs, Target::in_file(object), as_pod.map_or(error, Error::from));
-                }
+                Err(error) => self.skip(inputs, Target::in_file(object), error),
             }
         }
         Ok(())
     }
 
     /// All objects of kind `K`, each read as a `T`. It is an error if files hold none, since every cluster has some.
-    pub fn list<K: Resource, T: DeserializeOwned>(&mut self, inputs: Inputs) -> Result<Vec<T>, Error> {
+    pub fn list<K: Resource, T: Typed>(&mut self, inputs: Inputs) -> Result<Vec<T>, Error> {
         let mut objects = Vec::new();
         self.for_each(&Query::<K>::all().read_as(), inputs, |object, _| objects.push(object))?;
         let is_absent = objects.is_empty() && self.source.files().is_some();
@@ -82,7 +76,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Records the invalid objects in files, for a kind that checks look up later.
-    pub fn validate<T: DeserializeOwned>(&mut self, query: &Query<T>, inputs: Inputs) {
+    pub fn validate<T: Typed>(&mut self, query: &Query<T>, inputs: Inputs) {
         if self.source.files().is_some() {
             // Only a request to a cluster can fail as a whole.
             let _ = self.for_each(query, inputs, |_, _| {});

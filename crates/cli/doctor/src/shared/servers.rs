@@ -22,7 +22,7 @@ fn is_service(cluster: &Cluster, url: &ServerUrl) -> bool {
     match (url.address(), &cluster.control_plane.cluster_ips) {
         (Some(address), Ok(cluster_ips)) => cluster_ips.contains(&address.ip()),
         (Some(address), Err(_)) => address.port() == 443 && USUAL_CLUSTER_IPS.contains(&url.host()),
-        (None, _) => is_service_name(url.host()),
+        (None, _) => is_service_name(url),
     }
 }
 

@@ -93,7 +93,7 @@ mod tests {
     use super::*;
 
     fn daemon(pod: serde_json::Value) -> Daemon {
-        Daemon::any(&serde_json::from_value(json!({"kind": "Pod", "spec": pod})).unwrap())
+        Daemon::any(&model::Typed::from_json(json!({"kind": "Pod", "spec": pod})).unwrap())
     }
 
     fn carried(command: &[&str], component: Component, replacements: &[&str]) -> Result<String> {

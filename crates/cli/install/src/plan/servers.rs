@@ -15,23 +15,23 @@ use crate::snapshot::Snapshot;
 const MAX_SERVERS: usize = 5;
 
 impl Plan {
-    pub(super) fn carry_servers(&mut self, current: &Resolved, fetch: Fetch<'_>, settings: &mut Settings) {
-        settings.api_servers = current.servers.known.iter().map(|server| server.url.to_string()).collect();
-        settings.api_servers.dedup();
-        let Some(cause) = current.servers.unresolved.as_ref().filter(|_| settings.api_servers.is_empty())
-        else {
-            return;
+    pub(super) fn carry_servers(&self, current: &Resolved, fetch: Fetch<'_>) -> Result<Vec<String>> {
+        let mut servers: Vec<_> = current.servers.known.iter().map(|server| server.url.to_string()).collect();
+        servers.dedup();
+        let Some(cause) = current.servers.unresolved.as_ref().filter(|_| servers.is_empty()) else {
+            return Ok(servers);
         };
         // The file that cannot be read may name no server, in which case the environment does.
         match current.daemon.server_in_environment(fetch) {
             Ok(Some(address)) if !model::daemon::has_variable(&address) => {
-                settings.api_servers.push(format!("https://{address}"));
+                Ok(vec![format!("https://{address}")])
             }
-            _ if self.component == Component::Proxy => self.warnings.push(format!(
-                "the old daemon's API server is not carried over, because {cause}; if it is a load balancer, pass it as \
-                 --api-server"
-            )),
-            _ => {}
+            // The servers' own addresses would bypass a load balancer, and may not outlast a change of the servers.
+            _ if self.component == Component::Proxy => Err(Error::stopped(format_args!(
+                "the API server of {} is unknown, because {cause}; pass it as --api-server",
+                current.daemon.workload.reference
+            ))),
+            _ => Ok(servers),
         }
     }
 
@@ -46,12 +46,7 @@ impl Plan {
         let (cluster_ips, trusts_names) = (snapshot.cluster_ips.clone()?, settings.not_cluster_ip);
         let is_service = |text: &String| match address(text) {
             Some(address) => cluster_ips.contains(&address.ip()),
-            // On another port, such a name is one that the nodes' /etc/hosts gives to a load balancer.
-            None => {
-                !trusts_names
-                    && ServerUrl::parse(text, true)
-                        .is_ok_and(|it| is_service_name(it.host()) && it.port() == 443)
-            }
+            None => !trusts_names && ServerUrl::parse(text, true).is_ok_and(|it| is_service_name(&it)),
         };
         let needs_one = self.component == Component::Proxy || settings.style == Style::ConfigMap;
         // `manifests` guesses which address is the ClusterIP. Here it is known.

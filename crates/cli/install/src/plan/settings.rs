@@ -120,7 +120,7 @@ impl Plan {
             self.carry_config(&resolved, settings, is_upgrade)?;
         }
         if options.choices.api_servers.is_empty() {
-            self.carry_servers(&resolved, &snapshot.fetch(&backed_up), settings);
+            settings.api_servers = self.carry_servers(&resolved, &snapshot.fetch(&backed_up))?;
         }
         if !is_upgrade && !daemon.program.is_nodegate() && resolved.mode() == Some(Mode::Ipvs) {
             self.warnings.push(

@@ -169,6 +169,13 @@ fn an_empty_cluster_gets_the_proxy_with_every_api_server() {
 }
 
 #[test]
+fn a_server_that_cannot_be_read_must_be_given() {
+    let cluster = Cluster::new().with_kube_proxy(json!({"args": ["--kubeconfig=/on/the/node"]}));
+    cluster.assert_refuses("", "pass it as --api-server");
+    assert_eq!(servers(&cluster.install("--api-server=https://lb:6443").unwrap()), ["lb:6443"]);
+}
+
+#[test]
 fn the_load_balancer_of_the_kubeconfigs_current_cluster_is_kept() {
     assert_eq!(servers(&with_kubeconfig(&["old:6443", "lb:6443"]).install("").unwrap()), ["lb:6443"]);
 }

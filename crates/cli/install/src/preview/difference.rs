@@ -2,9 +2,8 @@
 
 use k8s_openapi::api::apps::v1 as apps;
 use k8s_openapi::api::core::v1::ConfigMap;
-use model::{Api, Component, Lossless, Object, ObjectRef};
+use model::{Api, Component, Lossless, Object, ObjectRef, Typed};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use terminal::{Page, Style};
 
@@ -81,7 +80,7 @@ impl Difference {
 fn dry_run(api: &Api, change: &Change, at: &ObjectRef, live: Option<&Object>) -> Result<Option<Object>> {
     fn edit<K>(api: &Api, at: &ObjectRef, change: impl Fn(&mut K)) -> Result<Option<Object>>
     where
-        K: Clone + Serialize + DeserializeOwned,
+        K: Clone + Serialize + Typed,
     {
         Ok(objects::edit(api, at, change)?.as_ref().map(Lossless::erase))
     }

@@ -13,7 +13,7 @@ pub type Fetch<'a> = &'a dyn Fn(&ObjectRef) -> Result<Object, Error>;
 pub struct File {
     /// Its bytes.
     pub content: Vec<u8>,
-    /// The ConfigMap or Secret that holds it.
+    /// The ConfigMap or Secret that holds it, or the workload if it is an annotation of its pods.
     pub object: ObjectRef,
     /// Its key in that object.
     pub key: String,
@@ -50,6 +50,11 @@ impl Daemon {
             _ if has_variable(path) => return Err(Unresolved::only_in_pod(path)),
             Some(Mounted::ConfigMap { name, key }) => (ObjectRef::of::<ConfigMap>(namespace, &name), key),
             Some(Mounted::Secret { name, key }) => (ObjectRef::of::<Secret>(namespace, &name), key),
+            Some(Mounted::Annotation(key)) => {
+                let content =
+                    self.workload.pod_annotations.get(&key).cloned().unwrap_or_default().into_bytes();
+                return Ok(File { content, object: self.workload.reference.clone(), key });
+            }
             Some(Mounted::Host(path)) => return Err(Unresolved::OnHost(path)),
             Some(Mounted::Unlisted { volume }) => {
                 return Err(Unresolved::Missing(format!(

@@ -10,6 +10,8 @@ pub enum Mounted {
     ConfigMap { name: String, key: String },
     /// A key of a Secret. The key is empty if the path is the volume's own folder.
     Secret { name: String, key: String },
+    /// The pod's own annotation of this key, which is how a static pod carries a file.
+    Annotation(String),
     /// This path on the node.
     Host(String),
     /// A projected token of the pod's ServiceAccount.
@@ -56,6 +58,11 @@ fn in_volume(volume: &Volume, path: &str) -> Option<Mounted> {
         return Some(Mounted::Host(path));
     }
     let is_path = |other: &str| components([other]).join("/") == path;
+    let mut own_fields = volume.downward_api.iter().flat_map(|it| it.items.iter().flatten());
+    if let Some(field) = own_fields.find(|it| is_path(&it.path)).and_then(|it| it.field_ref.as_ref()) {
+        let key = field.field_path.strip_prefix("metadata.annotations['")?.strip_suffix("']")?;
+        return Some(Mounted::Annotation(key.to_owned()));
+    }
     let sources = volume.projected.iter().flat_map(|it| it.sources.as_deref().unwrap_or_default());
     if sources.clone().filter_map(|it| it.service_account_token.as_ref()).any(|token| is_path(&token.path)) {
         return Some(Mounted::Token);

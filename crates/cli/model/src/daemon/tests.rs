@@ -5,7 +5,7 @@ use crate::{Source, Workload, WorkloadKind};
 
 fn workload(mut pod: Value) -> Workload {
     pod["kind"] = "Pod".into();
-    serde_json::from_value(pod).unwrap()
+    crate::Typed::from_json(pod).unwrap()
 }
 
 fn pod(image: &str, command: &[&str], args: &[&str]) -> Workload {

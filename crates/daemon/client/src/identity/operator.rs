@@ -92,7 +92,7 @@ fn find_files(sources: &OperatorSources) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Merges the files. Also accepts three settings that work with kubectl but that a daemon refuses.
+/// Merges the files. Also accepts two settings that work with kubectl but that a daemon refuses.
 fn read(paths: &[PathBuf], context: Option<&str>) -> Result<(RestConfig, OperatorContext)> {
     let mut chosen = kubeconfig::read_merged(paths, context)?;
     // kubectl renews an OIDC token in the file, so the one there is usually valid.
@@ -110,12 +110,6 @@ fn read(paths: &[PathBuf], context: Option<&str>) -> Result<(RestConfig, Operato
         let (user, password) = user_info.split_once(':').unwrap_or((&user_info, ""));
         config.basic_auth = Some(percent_decode_str(&format!("{user}:{password}")).collect());
         (config.token, config.fallback_token) = (None, None);
-    }
-    // An empty CA file means the system's roots. The file still makes HTTPS the default scheme.
-    if config.authority.take_if(|source| source.read().is_ok_and(|pem| pem.is_empty())).is_some()
-        && !server.contains("://")
-    {
-        server.insert_str(0, "https://");
     }
     let names = Some((chosen.context_name, chosen.cluster_name));
     Ok((config, OperatorContext { names, namespace: chosen.namespace }))

@@ -123,9 +123,8 @@ impl RankingInput<'_> {
         ip.is_some_and(|ip| ip.is_loopback() || self.local_addresses.contains(&ip))
     }
 
-    /// The local addresses at which a control-plane node may find its own server before discovery has worked, on
-    /// the configured port or 6443. This helps when the settings name loopback and the server listens elsewhere, or
-    /// the reverse.
+    /// Until API servers are discovered, each of this machine's addresses is tried, on the configured ports and 6443. A
+    /// control-plane node's server may listen on the node's IP while the kubeconfig names loopback, or the reverse.
     fn guesses(&self) -> Vec<SocketAddr> {
         let named = self.seeds.iter().filter(|(_, origin)| *origin != Origin::InCluster);
         let ports: BTreeSet<_> = named.flat_map(|(target, _)| [target.url.port(), DEFAULT_PORT]).collect();

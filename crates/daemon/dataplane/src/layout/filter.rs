@@ -26,7 +26,9 @@ pub const REFUSE_CHAIN: &str = "refuse";
 pub const REFUSE_HERE_CHAIN: &str = "refuse-here";
 const FORWARDED_CHAIN: &str = "forwarded";
 const TRANSLATED_CHAIN: &str = "translated";
+/// Sends the reset or the ICMP error, for the two `refuse` chains.
 const REFUSAL_CHAIN: &str = "refusal";
+/// Decides on packets that are `ct state invalid`.
 const INVALID_CHAIN: &str = "fits-no-flow";
 
 const TCP: Statement = Statement::L4proto(Protocol::Tcp);

@@ -35,7 +35,7 @@ impl ChainKind {
 pub struct Hook {
     /// The chain's type.
     pub kind: ChainKind,
-    /// The hook.
+    /// Where in a packet's path the chain runs.
     pub point: HookPoint,
     /// Lower runs earlier.
     pub priority: i32,
