@@ -290,7 +290,7 @@ fn an_empty_ca_file_is_refused_and_does_not_mean_the_system_roots() {
         let own = operator.cluster.authority().folder().join("ca.crt");
         let [kubectl, nodegate] = operator.both(&config, &[("SSL_CERT_FILE", own.to_str().unwrap())]);
         assert_succeed([kubectl]);
-        assert_fail([nodegate], ["holds no usable certificate"]);
+        assert_fail([nodegate], ["is not a whole PEM certificate"]);
     });
 }
 

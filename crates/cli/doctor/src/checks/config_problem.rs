@@ -371,7 +371,7 @@ mod tests {
     #[test]
     fn the_configuration_in_a_static_pods_annotation_is_read() {
         let pod = r#"{kind: Pod, metadata: {name: proxy, annotations: {config: "kind: KubeProxyConfiguration\nclusterCidr: x"}},
-            spec: {containers: [{command: [nodegate, proxy, --config=/etc/c], volumeMounts: [{name: v, mountPath: /etc}]}],
+            spec: {containers: [{command: [kube-proxy, --config=/etc/c], volumeMounts: [{name: v, mountPath: /etc}]}],
             volumes: [{name: v, downwardAPI: {items: [{path: c, fieldRef: {fieldPath: "metadata.annotations['config']"}}]}}]}}"#;
         let pod =
             pod.replace("kind: KubeProxy", "apiVersion: kubeproxy.config.k8s.io/v1alpha1\\nkind: KubeProxy");

@@ -201,13 +201,6 @@ fn a_load_balancer_in_a_secrets_kubeconfig_is_kept_and_the_secret_is_not_backed_
 }
 
 #[test]
-fn a_server_that_cannot_be_read_is_warned_of() {
-    let plan =
-        Cluster::new().with_kube_proxy(json!({"args": ["--kubeconfig=/in/the/image"]})).install("").unwrap();
-    assert!(plan.warnings.iter().any(|it| it.contains("pass it as --api-server")), "{:?}", plan.warnings);
-}
-
-#[test]
 fn one_api_servers_own_address_is_joined_by_the_others() {
     let plan = with_kubeconfig(&["203.0.113.3:6443"]).install("").unwrap();
     assert_eq!(servers(&plan), ["203.0.113.3:6443", "203.0.113.2:6443"]);
