@@ -21,10 +21,18 @@ enum Command {
     Iam(Box<iam::Options>),
     /// Take a cluster over from kube-proxy and kube2iam, or upgrade it, node by node
     Install(Box<install::InstallOptions>),
-    /// Restore what install replaced
+    /// Return to the previous image and settings, or abandon a half-done run, node by node
+    Rollback(Box<install::RollbackOptions>),
+    /// Restore what install replaced, and remove any rules that nodegate left
     Uninstall(Box<install::UninstallOptions>),
+    /// Hand what install made to a Helm release, and print its values
+    ToHelm(Box<install::HelmOptions>),
     /// Print the Kubernetes objects that run the proxy or the IAM agent
     Manifests(Box<commands::manifests::Arguments>),
+    /// Show what runs on each node, and whether it is healthy
+    Status(Box<commands::status::Arguments>),
+    /// Send real traffic on each node, and say which path fails and why
+    Check(Box<commands::check::Arguments>),
     /// Say what is wrong with a cluster's node daemons, and how to fix it; exit 1 with findings
     Doctor(Box<commands::doctor::Arguments>),
     /// Show where a connection to a Service goes, and why
@@ -61,6 +69,10 @@ fn main() -> ExitCode {
         Command::Iam(options) => commands::iam::run(*options),
         Command::Install(options) => commands::install::finish(install::install(&options)),
         Command::Uninstall(options) => commands::install::finish(install::uninstall(&options)),
+        Command::Rollback(options) => commands::install::finish(install::rollback(&options)),
+        Command::ToHelm(options) => commands::install::to_helm(&options),
+        Command::Status(arguments) => commands::status::run(name, &arguments),
+        Command::Check(arguments) => commands::check::run(&arguments),
         Command::Manifests(arguments) => commands::manifests::run(*arguments),
         Command::Doctor(arguments) => commands::doctor::run(name, &arguments),
         Command::Explain(arguments) => commands::explain::run(&arguments),

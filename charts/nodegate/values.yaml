@@ -2,10 +2,12 @@
 
 # The daemon to run: proxy or iam.
 component: proxy
-# Required: the image, in a registry that the nodes can reach.
-image: ""
+# Required: the image, in a registry that the nodes can reach. Write it as one reference, or as
+#   image: {repository: registry.example/nodegate, tag: 0.1.0, digest: "sha256:..."}
+# Without a tag or a digest, the tag is the chart's appVersion.
+image: null
 imagePullPolicy: IfNotPresent
-# The names of the Secrets that are needed to pull the image.
+# The Secrets that are needed to pull the image, each as a name or as {name: NAME}.
 imagePullSecrets: []
 
 # Required for the proxy: the API servers' own addresses, or their load balancer's, as https://HOST:PORT.
@@ -36,6 +38,15 @@ config: null
 # They may refer to $(NODE_NAME), $(HOST_IP) and any variable in env.
 args: []
 
+# How pods are replaced, as in a DaemonSet. By default one node changes at a time, and dead nodes do not count.
+updateStrategy: {}
+# For how long a new pod must be ready before the next node changes.
+minReadySeconds: 5
+priorityClassName: system-node-critical
+# These are added to every object, and to the pods.
+commonLabels: {}
+commonAnnotations: {}
+
 # These are added to the daemon's pod, and are written as in a pod's manifest.
 env: []
 envFrom: []
@@ -45,3 +56,18 @@ podLabels: {}
 podAnnotations: {}
 # Empty means requests of 32Mi of memory, and of 50m of CPU for the proxy or 10m for iam.
 resources: {}
+
+# A PodMonitor, for the Prometheus Operator. The proxy needs a metricsBindAddress that is not on loopback.
+podMonitor:
+  enabled: false
+  # How often to scrape, such as 30s. Empty means Prometheus's own interval. The alerts need 1m or less.
+  interval: ""
+  # Labels for the PodMonitor, such as those that your Prometheus selects.
+  labels: {}
+# A PrometheusRule with the alerts that docs/guides/alerts.md describes.
+alerts:
+  enabled: false
+  # Labels for the PrometheusRule, such as those that your Prometheus selects.
+  labels: {}
+  # The URL of your copy of this repository. Each alert links to docs/guides/alerts.md below it.
+  runbookBaseURL: ""

@@ -2,12 +2,7 @@
 
 use std::process::ExitCode;
 
-use terminal::printable;
-
-use super::{print, print_to_stderr};
-
-/// The exit status if there is no report. It is that of a usage error, so that 1 always means findings.
-const COULD_NOT_RUN: u8 = 2;
+use super::{finish_report, print};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,18 +24,15 @@ enum Format {
 }
 
 pub fn run(program: &str, arguments: &Arguments) -> ExitCode {
-    audit(program, arguments).unwrap_or_else(|error| {
-        print_to_stderr(printable(&format!("error: {error}")));
-        ExitCode::from(COULD_NOT_RUN)
-    })
+    finish_report(audit(program, arguments))
 }
 
-fn audit(program: &str, Arguments { output, options }: &Arguments) -> anyhow::Result<ExitCode> {
+fn audit(program: &str, Arguments { output, options }: &Arguments) -> anyhow::Result<u8> {
     let report = doctor::audit(options, program)?;
     if *output == Format::Json {
         print(&report.to_json())?;
     } else {
         report.to_page(*output == Format::Wide).print()?;
     }
-    Ok(ExitCode::from(u8::from(report.has_problems())))
+    Ok(report.has_problems().into())
 }

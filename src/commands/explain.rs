@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use explain::{Exec, Origin, Outcome, Question, Target};
 use model::Source;
-use terminal::{Page, printable};
+use terminal::Page;
 
-use super::{print, print_to_stderr};
+use super::{Format, finish_report, print_json};
 
 #[derive(clap::Args)]
 #[command(
@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Read these files or folders instead of a cluster; - for standard input
     #[arg(short, long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
+    /// Compare with the kernel of every node, and not just of five
+    #[arg(long, conflicts_with_all = ["skip_kernel", "files", "node"])]
+    all_nodes: bool,
     /// Do not compare with nodes' kernels, which takes pods/exec
     #[arg(long)]
     skip_kernel: bool,
@@ -40,22 +43,12 @@ pub struct Arguments {
     access: model::Access,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 pub fn run(arguments: &Arguments) -> ExitCode {
-    ExitCode::from(match answer(arguments) {
-        Ok(Outcome::Fine) => 0,
-        Ok(Outcome::Trouble) => 1,
-        Ok(Outcome::Unknown) => 2,
-        Err(error) => {
-            print_to_stderr(format_args!("error: {}", printable(&error.to_string())));
-            2
-        }
-    })
+    finish_report(answer(arguments).map(|outcome| match outcome {
+        Outcome::Fine => 0,
+        Outcome::Trouble => 1,
+        Outcome::Unknown => 2,
+    }))
 }
 
 fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
@@ -72,6 +65,7 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
         namespace: arguments.namespace.clone(),
         node: arguments.node.clone(),
         from: arguments.from,
+        asks_all_nodes: arguments.all_nodes,
         details_all_groups: arguments.output == Format::Json,
     };
     let source = match files {
@@ -83,7 +77,7 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
         api.map(|api| -> Box<Exec<'_>> { Box::new(|pod, name, command| api.exec(pod, name, command)) });
     let report = explain::explain(&source, &question, exec.as_deref())?;
     if arguments.output == Format::Json {
-        print(&serde_json::to_string_pretty(&report)?)?;
+        print_json(&report)?;
     } else {
         Page::of(|page| report.write(page)).print()?;
     }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use super::{finish, print, print_to_stderr};
 
 #[derive(clap::Args)]
+#[command(mut_arg("image", |image| image.required(true)))]
 pub struct Arguments {
     #[command(flatten)]
     choices: manifests::Args,

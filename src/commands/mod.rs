@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+pub mod check;
 pub mod completions;
 pub mod config;
 pub mod demo;
@@ -11,9 +12,16 @@ pub mod manifests;
 pub mod on_node;
 pub mod proxy;
 pub mod relay;
+pub mod status;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
 
 /// Writes to standard output. A reader that has had enough, such as `head`, is no error.
 fn print(text: &str) -> anyhow::Result<()> {
@@ -23,6 +31,23 @@ fn print(text: &str) -> anyhow::Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {
+    print(&terminal::printable_json(&serde_json::to_string_pretty(report)?))
+}
+
+/// Ends a command that gives a report, with the exit status that the report calls for. Without a report the status is
+/// 2, that of a usage error, so that 1 always means that something was found.
+fn finish_report(status: anyhow::Result<u8>) -> ExitCode {
+    ExitCode::from(status.unwrap_or_else(|error| {
+        let text = error.to_string();
+        print_to_stderr(format_args!(
+            "error: {}",
+            Vec::from_iter(text.lines().map(terminal::printable)).join(" ")
+        ));
+        2
+    }))
 }
 
 fn print_to_stderr(text: impl std::fmt::Display) {

@@ -33,15 +33,43 @@ pub enum Command {
         /// IP:PORT/PROTOCOL, with 0.0.0.0 or [::] for a NodePort; or a ClusterIP, for its other ports
         frontends: Vec<String>,
     },
+    /// Print the configuration that the running proxy uses
+    Config {
+        /// Where it serves its metrics
+        address: SocketAddr,
+    },
+    /// Keep running, and answer each connection and datagram with this name if one is given
+    Serve { name: Option<String> },
+    /// Try to reach the targets of a request in JSON, and print what came of each
+    Probe { request: String },
+    /// Print the role for which the metadata service gives keys
+    Credentials {
+        #[arg(value_parser = iam_config::parse_endpoint)]
+        address: SocketAddr,
+    },
+    /// Fail unless each server answers with a certificate of this authority
+    ApiServers {
+        /// The authority's certificates, as PEM text
+        #[arg(long)]
+        authority: String,
+        servers: Vec<String>,
+    },
 }
 
 pub fn run(command: &Command) -> ExitCode {
+    finish(carry_out(command))
+}
+
+fn carry_out(command: &Command) -> anyhow::Result<()> {
     match command {
-        Command::NodeReport { report } => finish(node_report(report.as_deref())),
-        Command::HandBack { component, address, port } => finish(hand_back(*component, address, *port)),
-        Command::Routes { frontends } => {
-            finish(explain::on_node::routes(frontends).map_err(Into::into).and_then(|json| print(&json)))
-        }
+        Command::NodeReport { report } => node_report(report.as_deref()),
+        Command::HandBack { component, address, port } => hand_back(*component, address, *port),
+        Command::Routes { frontends } => print(&explain::on_node::routes(frontends)?),
+        Command::Config { address } => print(&runtime::fetch(*address, "/config")?),
+        Command::Serve { name } => match check::on_node::serve(name.as_deref())? {},
+        Command::Probe { request } => print(&check::on_node::probe(request)?),
+        Command::Credentials { address } => print(&check::on_node::fetch_credentials(*address)?),
+        Command::ApiServers { authority, servers } => check::on_node::reach_api_servers(servers, authority),
     }
 }
 

@@ -93,7 +93,7 @@ fn source_of(objects: impl IntoIterator<Item = Value>) -> Source {
 
 fn about_web(node: Option<&str>) -> Question {
     let (target, node) = ("web".parse().unwrap(), node.map(str::to_owned));
-    Question { target, namespace: None, node, from: None, details_all_groups: true }
+    Question { target, namespace: None, node, from: None, asks_all_nodes: false, details_all_groups: true }
 }
 
 fn items(list: &Value) -> &[Value] {

@@ -116,6 +116,24 @@ fn a_429_on_the_first_request_is_retried_after_the_delay_that_it_asks_for() {
     });
 }
 
+/// Kills the command as soon as it has begun to change its first node.
+pub fn kill_at_canary(world: &World<'_>, command: Command) {
+    let _proxy = start_plain_api(world);
+    let is_first_change = |head: &str| {
+        head.starts_with("PATCH /api/v1/nodes/")
+            || head.starts_with("DELETE") && head.contains("/pods/") && !head.contains("-check-")
+    };
+    assert_eq!(interrupt(world, command, is_first_change, |child| child.kill().expect("kill it")), None);
+}
+
+/// Kills the command as soon as it has deleted a pod of this DaemonSet.
+pub fn kill_at_pod_of(world: &World<'_>, command: Command, daemon_set: &str) {
+    let (_proxy, pods) = (start_plain_api(world), format!("/pods/{daemon_set}-"));
+    let is_deletion =
+        |head: &str| head.starts_with("DELETE") && head.contains(&pods) && !head.contains("-check-");
+    assert_eq!(interrupt(world, command, is_deletion, |child| child.kill().expect("kill it")), None);
+}
+
 fn start_plain_api(world: &World<'_>) -> testbed::Daemon {
     let mut command = Command::new("kubectl");
     command.arg("proxy").arg("--kubeconfig").arg(world.cluster.admin_kubeconfig());

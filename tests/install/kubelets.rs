@@ -8,6 +8,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use testbed::Api;
 
+pub const FIRST_RELEASE: &str = "registry.invalid/nodegate:10b444c";
+
 #[derive(Default)]
 pub struct Kubelets {
     pub nodes: Mutex<BTreeMap<String, Machine>>,
@@ -28,6 +30,12 @@ pub struct Machine {
     /// iptables-legacy holds kube-proxy's rules, and its `FORWARD` chain has the policy DROP.
     pub has_legacy_firewall: bool,
     pub lacks: Option<&'static str>,
+    /// For how many more rounds no image can be pulled.
+    pub failing_pulls: u32,
+    /// It is at `maxPods`, and so refuses any pod that is not critical.
+    pub is_full: bool,
+    /// Whether nodegate's proxy has written rules here that nothing has removed.
+    pub has_rules: bool,
 }
 
 impl Kubelets {
@@ -65,16 +73,22 @@ impl Kubelets {
         }
         let Some(machine) = machine else { return };
         let mut container = pod["status"]["containerStatuses"][0].clone();
-        if container.is_null() {
+        if container.is_null() && pod["status"]["phase"] != "Failed"
+            || container["state"]["waiting"]["reason"] == "ImagePullBackOff"
+        {
             let first = &spec["containers"][0];
-            let is_confined = first["securityContext"]["seLinuxOptions"]["type"] != "spc_t"
-                && first["securityContext"]["privileged"] != true;
-            assert!(
-                !is_confined || !text(&metadata["name"]).starts_with("nodegate-"),
-                "SELinux would stop {pod}"
-            );
-            let has_lock = first["volumeMounts"].to_string().contains("/run/xtables.lock");
-            assert!(has_lock || !text(&metadata["name"]).starts_with("nodegate-proxy-"), "no lock in {pod}");
+            // The first release had neither of these.
+            if first["image"] != FIRST_RELEASE && text(&metadata["name"]).starts_with("nodegate-") {
+                let security = &first["securityContext"];
+                let is_unconfined =
+                    security["seLinuxOptions"]["type"] == "spc_t" || security["privileged"] == true;
+                assert!(is_unconfined, "SELinux would stop {pod}");
+                let has_lock = first["volumeMounts"].to_string().contains("/run/xtables.lock");
+                assert!(
+                    has_lock || !text(&metadata["name"]).starts_with("nodegate-proxy-"),
+                    "no lock in {pod}"
+                );
+            }
             send("PATCH", path + "/status", json!({"status": machine.start(spec)}));
         } else if container["state"]["waiting"]["reason"] == "CrashLoopBackOff" {
             // A kubelet never stops trying.
@@ -93,17 +107,23 @@ impl Machine {
             let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
             json!({"phase": phase, "conditions": [ready], "containerStatuses": [container]})
         };
-        if image.ends_with(":absent") {
+        if self.is_full && spec["priorityClassName"].is_null() {
+            return json!({"phase": "Failed", "reason": "OutOfpods"});
+        }
+        self.failing_pulls = self.failing_pulls.saturating_sub(1);
+        if image.ends_with(":absent") || self.failing_pulls > 0 {
             let waiting = json!({"reason": "ImagePullBackOff", "message": "no such tag"});
             return status("Pending", false, json!({"state": {"waiting": waiting}}));
         }
         if spec["restartPolicy"] == "Never" {
             self.history.push(name.to_owned());
+            self.has_rules &= !["hand-back", "cleanup"].contains(&name) || image.contains("kube-proxy");
             self.has_ipvs &= !(name == "cleanup" && image.contains("kube-proxy"));
             let ending = json!({"exitCode": u8::from(self.failing_helper == Some(name)), "message": self.node_report().to_string()});
             return status("Succeeded", false, json!({"state": {"terminated": ending}}));
         }
         self.history.push(image.to_owned());
+        self.has_rules |= name == "proxy";
         if self.crashing_image == Some(image) {
             let crash = json!({
                 "restartCount": 2,
@@ -122,7 +142,7 @@ impl Machine {
             "support": {"lacks": self.lacks, "canReject": true},
             "forwarding": true,
             "bridgeNetfilter": true,
-            "tables": {"unknown": "there is no kernel"},
+            "tables": {"kubeProxyNftables": false, "kubeProxyIptables": false, "nodegateProxy": self.has_rules, "nodegateIam": false},
             "kubeProxyLegacy": self.has_legacy_firewall,
             "forwardIptablesNft": null,
             "forwardIptablesLegacy": self.has_legacy_firewall.then_some(forward),

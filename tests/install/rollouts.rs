@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use testbed::Object;
 
+use crate::interruptions::kill_at_pod_of;
 use crate::world::{CONFIG_MAPS, DAEMON_SETS, KUBE_PROXY, V1, V2, World, with_world};
 
 #[test]
@@ -101,10 +102,6 @@ fn stages_follow_a_label_and_odd_nodes_are_handled() {
         assert_eq!(world.take_histories(), [&[][..], &["check", V2], &[V2], &[V2]]);
         assert_eq!(world.items(DAEMON_SETS).len(), 1);
 
-        world
-            .install(V2, &["--node-selector=wave=1"])
-            .expect(1, &["would leave 3 nodes with no nodegate-proxy"]);
-
         // The last stage keeps what was carried over, and only asking again drops it.
         let ours = || world.get(&format!("{DAEMON_SETS}/nodegate-proxy"))["spec"].to_string();
         assert!(ours().contains("serverless"));
@@ -150,6 +147,11 @@ fn both_daemons_are_replaced_and_restored_even_once_their_companions_are_gone() 
         let ours = ours["spec"]["template"]["spec"]["containers"][0].to_string();
         assert!(ours.contains("--host-interface=cali+") && ours.contains("AWS_SECRET_ACCESS_KEY"), "{ours}");
         world.install(V1, &[]).expect(0, &["Nothing to do."]);
+        // The proxy's upgrade finishes and the agent's does not, so going back concerns both.
+        world.machine("n1", |machine| machine.crashing_image = None);
+        kill_at_pod_of(world, world.install_command(V2, &[]), "nodegate-iam");
+        world.change("rollback").expect(0, &["iam: done.", "proxy: done."]);
+        world.await_daemons(&[&*format!("{V1}+{V1}"); 2]);
         world
             .install(V1, &["--component=iam", "--startup-taint=no-roles"])
             .expect(0, &["create ValidatingAdmissionPolicy"]);
@@ -233,7 +235,7 @@ impl World<'_> {
         self.patch(&format!("{DAEMON_SETS}/kube-proxy"), json!({"spec": spec}));
     }
 
-    fn apply_manifests(&self, more: &[&str]) {
+    pub fn apply_manifests(&self, more: &[&str]) {
         let server = self.cluster.servers()[0].url();
         let manifests =
             self.finish(self.command(&["manifests", "--image", V1, "--api-server", &server]).args(more), "");

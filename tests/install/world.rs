@@ -15,7 +15,8 @@ pub const V1: &str = "registry.invalid/nodegate:1";
 pub const V2: &str = "registry.invalid/nodegate:2";
 pub const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
-const QUICK: [&str; 3] = ["--yes", "--canary-wait=1ms", "--timeout=90s"];
+/// No traffic can pass through a stand-in kubelet's pods.
+const QUICK: [&str; 3] = ["--yes", "--canary-wait=1ms", "--no-check"];
 
 pub struct World<'a> {
     pub cluster: &'a Cluster,
@@ -128,6 +129,59 @@ impl World<'_> {
 
     pub fn uninstall(&self, more: &[&str]) -> Ending {
         self.finish(&mut self.uninstall_command(more), "")
+    }
+
+    /// Runs a command that changes nodes. `words` are separated by spaces.
+    pub fn change(&self, words: &str) -> Ending {
+        let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
+        self.finish(self.command(&[command]).args(QUICK).args(rest.split_whitespace()), "")
+    }
+
+    /// Runs nodegate, kubectl or helm. `line` is separated by spaces.
+    pub fn run(&self, line: &str) -> Ending {
+        self.run_with_input(line, "")
+    }
+
+    pub fn run_with_input(&self, line: &str, input: &str) -> Ending {
+        let words = Vec::from_iter(line.split_whitespace());
+        let mut command = if words[0] == "nodegate" { self.command(&[]) } else { Command::new(words[0]) };
+        self.finish(command.args(&words[1..]).env("KUBECONFIG", self.cluster.admin_kubeconfig()), input)
+    }
+
+    /// nodegate's DaemonSet for the proxy.
+    pub fn proxy(&self) -> Value {
+        self.get(&format!("{DAEMON_SETS}/nodegate-proxy"))
+    }
+
+    /// The configuration file that a new pod of the proxy gets.
+    pub fn config(&self) -> String {
+        self.config_of(&self.proxy()["spec"]["template"])
+    }
+
+    /// The configuration file that a pod or a template of the proxy mounts.
+    pub fn config_of(&self, pod: &Value) -> String {
+        let mut volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
+        let name = volumes.find_map(|it| it["configMap"]["name"].as_str()).expect("it mounts a ConfigMap");
+        text(&self.get(&format!("{CONFIG_MAPS}/{name}"))["data"]["config.conf"]).to_owned()
+    }
+
+    /// The ConfigMaps of the proxy's revisions.
+    pub fn config_maps(&self) -> Vec<Value> {
+        self.items(&format!(
+            "{CONFIG_MAPS}?labelSelector=app.kubernetes.io/component=proxy,!nodegate/leftovers"
+        ))
+    }
+
+    /// Whether `doctor` has a finding of this id.
+    pub fn finds(&self, id: &str) -> bool {
+        let report: Value =
+            self.run("nodegate doctor -o json --max-probes=0").raw.parse().expect("it prints JSON");
+        report["findings"].as_array().into_iter().flatten().any(|it| it["id"] == id)
+    }
+
+    pub fn set_reachable(&self, node: &str, is_reachable: bool) {
+        let ready = json!({"type": "Ready", "status": if is_reachable { "True" } else { "Unknown" }});
+        self.patch(&format!("/api/v1/nodes/{node}/status"), json!({"status": {"conditions": [ready]}}));
     }
 
     /// For each node, the images of its ready daemon pods, joined by `+`. Any other daemon pod shows as `?`.

@@ -25,6 +25,12 @@ fn helm(verb: &str, namespace: &str, values: &Value) -> Outcome {
 fn assert_same(values: &Value, mut expected: Vec<Value>) {
     let namespace = expected[0]["metadata"]["namespace"].as_str().unwrap();
     let mut rendered = helm("template", namespace, values).objects();
+    // Only the chart has an object that tells of its rules once the release is gone.
+    rendered.retain(|object| object["metadata"]["labels"]["nodegate/leftovers"].is_null());
+    // Without a cluster, the chart allows for one dead node. Whoever applies manifests sees a stalled update.
+    for daemon_set in expected.iter_mut().filter(|object| object["kind"] == "DaemonSet") {
+        daemon_set["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] = 2.into();
+    }
     for objects in [&mut rendered, &mut expected] {
         objects.sort_by_key(|object| object["kind"].to_string());
         objects.iter_mut().for_each(Value::sort_all_objects);
@@ -190,4 +196,75 @@ fn it_passes_lint_and_has_the_binarys_version() {
     for key in ["version", "appVersion"] {
         assert_eq!(chart[0][key].as_str(), Some(env!("CARGO_PKG_VERSION")));
     }
+}
+
+#[track_caller]
+fn daemon_set(values: Value) -> Value {
+    helm("template", "kube-system", &values)
+        .objects()
+        .into_iter()
+        .find(|it| it["kind"] == "DaemonSet")
+        .unwrap()
+}
+
+#[test]
+fn the_image_may_be_given_in_parts() {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    for (parts, reference) in [
+        (json!({}), concat!("a.example/b:", env!("CARGO_PKG_VERSION")).to_owned()),
+        (json!({"tag": "1.10"}), "a.example/b:1.10".to_owned()),
+        (json!({"tag": 20270102}), "a.example/b:20270102".to_owned()),
+        (json!({"digest": digest}), format!("a.example/b@{digest}")),
+        (json!({"tag": "1", "digest": digest}), format!("a.example/b:1@{digest}")),
+    ] {
+        let mut image = parts.clone();
+        image["repository"] = "a.example/b".into();
+        assert_eq!(
+            daemon_set(json!({"image": image}))["spec"]["template"]["spec"]["containers"][0]["image"],
+            reference
+        );
+    }
+}
+
+#[test]
+fn pull_secrets_may_have_the_shape_that_a_pod_gives_them() {
+    let pod = &daemon_set(json!({"imagePullSecrets": ["a", {"name": "b"}]}))["spec"]["template"]["spec"];
+    assert_eq!(pod["imagePullSecrets"], json!([{"name": "a"}, {"name": "b"}]));
+}
+
+#[test]
+fn the_pace_of_an_update_and_the_priority_can_be_chosen() {
+    let strategy = json!({"rollingUpdate": {"maxUnavailable": "10%"}});
+    let spec = &daemon_set(
+        json!({"updateStrategy": strategy, "minReadySeconds": 0, "priorityClassName": "high"}),
+    )["spec"];
+    let chosen = [
+        &spec["updateStrategy"]["rollingUpdate"]["maxUnavailable"],
+        &spec["minReadySeconds"],
+        &spec["template"]["spec"]["priorityClassName"],
+    ];
+    assert_eq!(json!(chosen), json!(["10%", 0, "high"]));
+    assert_eq!(
+        daemon_set(json!({"updateStrategy": {"type": "OnDelete"}}))["spec"]["updateStrategy"],
+        json!({"type": "OnDelete"})
+    );
+}
+
+#[test]
+fn common_labels_and_annotations_reach_every_object_but_not_the_selector() {
+    let values = json!({
+        "component": "iam", "startupTaint": "a", "style": "configmap", "apiServers": [SERVER],
+        "podMonitor": {"enabled": true}, "alerts": {"enabled": true},
+        "commonLabels": {"team": "net", "app.kubernetes.io/name": "other"}, "commonAnnotations": {"owner": "a: b"},
+    });
+    let (objects, daemon_set) = (helm("template", "kube-system", &values).objects(), daemon_set(values));
+    for metadata in objects.iter().chain([&daemon_set["spec"]["template"]]).map(|it| &it["metadata"]) {
+        let found = [
+            &metadata["labels"]["team"],
+            &metadata["labels"]["app.kubernetes.io/name"],
+            &metadata["annotations"]["owner"],
+        ];
+        assert_eq!(found, ["net", "nodegate", "a: b"], "{metadata:?}");
+    }
+    assert_eq!(daemon_set["spec"]["selector"]["matchLabels"], json!(Component::Iam.labels()));
 }

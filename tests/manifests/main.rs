@@ -1,6 +1,7 @@
 //! `nodegate manifests` and the Helm chart: what they print, what they refuse, and what a cluster makes of it.
 #![allow(clippy::unwrap_used)]
 
+mod alerts;
 mod chart;
 mod cluster;
 mod config;

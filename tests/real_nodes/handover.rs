@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 use testbed::real::{BROKEN, BUSYBOX, Mode, NODEGATE, RealCluster, RealNode, Workload};
-use testbed::{Daemon, Family, Host, Object, Service, eventually_eq, scratch_file, sealed};
+use testbed::{Family, Host, Object, Service, eventually_eq, sealed};
+
+use crate::commands::{findings, run, start};
 
 const NEXT: &str = "nodegate.invalid/nodegate:next";
 const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
@@ -83,12 +85,12 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
         cluster.kubectl(&["-n", "kube-system", "patch", "ds/kube-proxy", "--type=merge", "-p", &patch]);
         cluster.wait_for_pods("k8s-app=kube-proxy", 1);
         let workload = Workload::start(&cluster);
-        assert!(findings(&cluster).contains(&"uncovered-node".to_owned()));
+        assert!(findings(&cluster, &[]).contains(&"uncovered-node".to_owned()));
         install_stops_before_a_node_that_would_drop_traffic(&cluster, "iptables-nft");
 
         assert!(run(&cluster, &["install", "--image", NODEGATE], 0).contains("could not: worker-1"));
         let connections = workload.keep_connecting(workload.add_service("installed"));
-        assert_eq!(findings(&cluster), [""; 0]);
+        assert_eq!(findings(&cluster, &[]), [""; 0]);
 
         let upgrade = upgrade_the_addon(&cluster);
         assert!(upgrade.contains("Skipping the addon/kube-proxy phase"), "{upgrade}");
@@ -96,7 +98,7 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
 
         // An administrator reinstalls kube-proxy anyway.
         cluster.install_kube_proxy(Mode::Nftables);
-        let found = findings(&cluster);
+        let found = findings(&cluster, &[]);
         assert!(
             ["rival-proxy", "will-be-reinstalled"].iter().all(|id| found.contains(&(*id).to_owned())),
             "{found:?}"
@@ -107,7 +109,7 @@ fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
         let stock = cluster.api().get(KUBE_PROXY)["spec"].take();
         run(&cluster, &["install", "--image", NODEGATE], 0);
         workload.add_service("alone-again");
-        assert_eq!(findings(&cluster), [""; 0]);
+        assert_eq!(findings(&cluster, &[]), [""; 0]);
         connections.assert_none_failed("reinstalling and removing kube-proxy");
 
         run(&cluster, &["uninstall"], 0);
@@ -167,36 +169,14 @@ fn install_stops_before_a_node_that_would_drop_traffic(cluster: &RealCluster, ip
 
 /// The metrics address is one that no node has, which only shows when the proxy starts.
 fn a_version_that_cannot_start_is_rolled_back(cluster: &RealCluster) {
-    let path = "/api/v1/namespaces/kube-system/configmaps/nodegate-proxy";
-    let good = cluster.api().get(path)["data"].take();
-    let bad = (good["config.conf"].as_str().expect("it was carried over"))
-        .replace("bindAddressHardFail: false", "bindAddressHardFail: true")
-        .replace("metricsBindAddress: \"\"", "metricsBindAddress: 203.0.113.254:10249");
-    let config = format!("--config={}", scratch_file(&bad).display());
-    let output = run(cluster, &["install", "--image", NODEGATE, &config], 1);
+    let good = crate::commands::config(cluster);
+    let changes = ["--set=bindAddressHardFail=true", "--set=metricsBindAddress=203.0.113.254:10249"];
+    let output = run(cluster, &[&["install", "--image", NODEGATE], &changes[..]].concat(), 1);
     assert!(
         output.contains("cannot listen on 203.0.113.254:10249")
             && output.contains("The change of nodegate-proxy was rolled back.")
     );
-    assert_eq!(cluster.api().get(path)["data"], good);
-}
-
-fn start(cluster: &RealCluster, arguments: &[&str]) -> Daemon {
-    let mut command = cluster.command("nodegate");
-    cluster.gateway().start(arguments[0], command.args(arguments).args(["--yes", "--canary-wait=1s"]))
-}
-
-/// Runs nodegate until it exits, and returns its output on one line.
-#[track_caller]
-fn run(cluster: &RealCluster, arguments: &[&str], expected_code: i32) -> String {
-    let mut command = start(cluster, arguments);
-    let timeout = testbed::real::ROLLOUT_TIMEOUT * 2;
-    let status = testbed::eventually_within(timeout, "nodegate exits", || {
-        command.exit_status().ok_or("still running")
-    });
-    println!("$ nodegate {}\n{}", arguments.join(" "), command.log());
-    assert_eq!(status.code(), Some(expected_code));
-    Vec::from_iter(command.log().split_whitespace()).join(" ")
+    assert_eq!(crate::commands::config(cluster), good);
 }
 
 fn kill_when_worker_is_labelled(cluster: &RealCluster, label: &str, arguments: &[&str]) {
@@ -205,20 +185,6 @@ fn kill_when_worker_is_labelled(cluster: &RealCluster, label: &str, arguments: &
         cluster.api().get("/api/v1/nodes/worker-1")["metadata"]["labels"]["nodegate/proxy-handover"].take()
     });
     command.kill();
-}
-
-/// The IDs of `doctor`'s findings that are more severe than a note.
-fn findings(cluster: &RealCluster) -> Vec<String> {
-    let output =
-        cluster.gateway().run(|| cluster.command("nodegate").args(["doctor", "-o", "json"]).output());
-    let report: Value = serde_json::from_slice(&output.expect("run doctor").stdout).expect("it prints JSON");
-    println!("{report:#}");
-    let serious = report["findings"]
-        .as_array()
-        .expect("the report lists findings")
-        .iter()
-        .filter(|it| it["severity"] != "note");
-    serious.map(|it| it["id"].as_str().expect("a finding has an ID").to_owned()).collect()
 }
 
 #[track_caller]

@@ -8,6 +8,7 @@ use testbed::iam::{Aws, BASE_ARN, CREDENTIALS, grant, metadata_address, pod_obje
 use testbed::real::{BUSYBOX, KUBE2IAM, Mode, NODEGATE, RealCluster, RealNode};
 use testbed::{Family, Object, eventually_eq, sealed};
 
+use crate::commands::expect;
 use crate::{assert_unprivileged, start_cluster};
 
 const STARTUP_TAINT: &str = "example.com/no-roles-yet";
@@ -82,6 +83,9 @@ fn install_takes_over_and_uninstall_hands_back(cluster: &RealCluster, aws: &Aws)
     let quickly = ["--component=iam", "--yes", "--canary-wait=1s"];
     cluster.run("nodegate", &[&["install", "--image", NODEGATE], &quickly[..]].concat());
     assert_pods_get_roles(cluster, aws, "third");
+    let lost = ["got the keys of", "it now gets none", "rolled back"];
+    expect(cluster, "install --component=iam --set=iam-role-key=example.com/role", 1, &lost);
+    expect(cluster, "install --component=iam --set=verbose=true", 0, &["pods still get their keys"]);
     // The rule that kube2iam would write.
     for node in cluster.nodes() {
         let (from, to) = (metadata_address(Family::V4).ip(), node.ip(Family::V4));
@@ -90,7 +94,8 @@ fn install_takes_over_and_uninstall_hands_back(cluster: &RealCluster, aws: &Aws)
             RealNode::BRIDGE
         ));
     }
-    cluster.run("nodegate", &[&["uninstall"], &quickly[..]].concat());
+    // The web server gives no keys, so the check would rightly roll this back.
+    cluster.run("nodegate", &[&["uninstall", "--no-check"], &quickly[..]].concat());
     cluster.wait_for_pods("name=kube2iam", 2);
     assert!(!cluster.nodes().iter().any(|node| has_redirect(node) || has_unit(node)));
 }
@@ -160,6 +165,8 @@ fn kube2iam_daemon_set(aws: &Aws) -> Value {
 
 /// Starts a pod on each node. Each has a role of the pod's name.
 fn assert_pods_get_roles(cluster: &RealCluster, aws: &Aws, round: &str) {
+    // The nodes have room for few pods.
+    cluster.kubectl(&["delete", "pods", "-l=round", "--now"]);
     let names = cluster.nodes().each_ref().map(|node| {
         let name = format!("{round}-{}", node.name());
         let pod = pod_object("default", &name, node.name(), Some(&name)).label("round", round);

@@ -3,6 +3,8 @@
 use testbed::real::{Connections, Mode, NODEGATE, RealCluster, Workload};
 use testbed::{eventually, eventually_eq, sealed};
 
+use crate::commands::{expect, findings};
+
 #[test]
 fn swapping_the_image_of_kubeadms_daemonset_fails_no_connection() {
     sealed(|| {
@@ -25,12 +27,32 @@ fn swapping_the_image_of_kubeadms_daemonset_fails_no_connection() {
         exec_and_logs_reach_nodegate(&cluster);
         crate::explain::kernels_are_read_through_pods_exec(&cluster, after);
         a_single_lost_syn_is_noticed(&cluster, &connections);
+        drop(connections);
+        crate::explain::what_runs_is_judged(&cluster, after);
+        the_rules_of_an_undone_swap_are_found_and_removed(&cluster);
     });
 }
 
 fn a_privileged_pod_cannot_resize_the_machines_conntrack_table(cluster: &RealCluster) {
     let mounts = cluster.worker().shell(r#"grep " /sys/module " "/proc/$(busybox pidof kube-proxy)/mounts""#);
     assert!(mounts.contains(" sysfs ro,"), "{mounts}");
+}
+
+fn the_rules_of_an_undone_swap_are_found_and_removed(cluster: &RealCluster) {
+    cluster.kubectl(&["-n", "kube-system", "rollout", "undo", "ds/kube-proxy"]);
+    cluster.wait_for_rollout("kube-proxy");
+    let has = |flags, id: &str| findings(cluster, flags).iter().any(|it| it == id);
+    let on_nodes = ["--nodes", "--image", NODEGATE];
+    assert!(has(&[], "left-behind"));
+    eventually_eq("kube-proxy's rules are beside nodegate's", true, || has(&on_nodes, "proxy-leftovers"));
+    expect(
+        cluster,
+        "uninstall",
+        0,
+        &["a swap to nodegate's image was undone", "worker-1: nodegate's rules are gone"],
+    );
+    assert!(!cluster.nodes().iter().any(|node| node.exec("nft", &["list", "tables"]).contains("nodegate")));
+    assert!(!has(&[], "left-behind") && !has(&on_nodes, "proxy-leftovers"));
 }
 
 fn exec_and_logs_reach_nodegate(cluster: &RealCluster) {

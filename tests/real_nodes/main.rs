@@ -2,6 +2,9 @@
 //!
 //! A cluster takes a while to start, so each test is a series of checks on one.
 
+mod check;
+mod commands;
+mod day_two;
 mod explain;
 mod handover;
 mod iam_agent;

@@ -57,6 +57,16 @@
   {{- end }}
 {{- end }}
 
+{{- /* Beside the old daemon, the pods could never become ready. A selector or an affinity may keep the two apart. */}}
+{{- $oldName := ternary "kube2iam" "kube-proxy" $isIAM }}
+{{- if and .Release.IsInstall (not (or $isStatic (omit $selector "kubernetes.io/os") $required)) }}
+  {{- with lookup "apps/v1" "DaemonSet" "kube-system" $oldName }}
+    {{- if gt (int (.status).desiredNumberScheduled) 0 }}
+      {{- fail (printf "%s runs in this cluster, and Helm cannot replace it node by node. Run `nodegate install` first, and then `nodegate to-helm`, which prints the values for this command" $oldName) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- if $isStatic }}
   {{- $references := `"(configMap|secret|projected|persistentVolumeClaim|configMapKeyRef|secretKeyRef)":\{` }}
   {{- if or $values.imagePullSecrets $values.envFrom (list $values.env $values.volumes | toJson | regexMatch $references) }}

@@ -1,7 +1,7 @@
 {{/* The pod spec, shared by the DaemonSet and the static pod. */}}
 
 {{- define "nodegate.podLabels" -}}
-{{ mergeOverwrite (.Values.podLabels | default dict | deepCopy) (include "nodegate.labels" . | fromYaml) | toYaml }}
+{{ mergeOverwrite (.Values.commonLabels | default dict | deepCopy) (.Values.podLabels | default dict) (include "nodegate.labels" . | fromYaml) | toYaml }}
 {{- end }}
 
 {{- define "nodegate.tolerations" -}}
@@ -85,7 +85,7 @@
 
 {{/* The fields that the daemon's container and the init container share. */}}
 {{- define "nodegate.container" -}}
-image: {{ quote .Values.image }}
+image: {{ include "nodegate.image" . | quote }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}
 command: [/usr/local/bin/nodegate]
 env: {{- include "nodegate.env" . | nindent 0 }}
@@ -119,9 +119,14 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- $target := include "nodegate.probeTarget" . -}}
 hostNetwork: true
 enableServiceLinks: false
-priorityClassName: system-node-critical
+{{- $priorityClass := kindIs "string" .Values.priorityClassName | ternary .Values.priorityClassName "system-node-critical" }}
+{{- with $priorityClass }}
+priorityClassName: {{ quote . }}
+{{- end }}
 {{- if $isStatic }}
+{{- if eq $priorityClass "system-node-critical" }}
 priority: 2000001000
+{{- end }}
 {{- else }}
 serviceAccountName: {{ include "nodegate.name" . }}
 nodeSelector: {{- set (.Values.nodeSelector | default dict | deepCopy) "kubernetes.io/os" "linux" | toYaml | nindent 2 }}
@@ -130,7 +135,7 @@ nodeSelector: {{- set (.Values.nodeSelector | default dict | deepCopy) "kubernet
 affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 tolerations: {{- include "nodegate.tolerations" . | nindent 0 }}
-{{- with .Values.imagePullSecrets }}
+{{- with include "nodegate.pullSecrets" . | fromJsonArray }}
 imagePullSecrets:
 {{- range . }}
 - name: {{ quote . }}
@@ -197,7 +202,7 @@ volumes:
   downwardAPI:
     items: [{path: config.conf, fieldRef: {fieldPath: "metadata.annotations['nodegate/config']"}}]
 {{- else if $hasFiles }}
-- {name: nodegate-config, configMap: {name: {{ include "nodegate.name" . }}}}
+- {name: nodegate-config, configMap: {name: {{ include "nodegate.configMapName" . }}}}
 {{- end }}
 {{- with .Values.volumes }}
 {{- toYaml . | nindent 0 }}

@@ -9,15 +9,78 @@ app.kubernetes.io/name: nodegate
 app.kubernetes.io/component: {{ .Values.component }}
 {{- end }}
 
+{{/* The labels of every object. The user's cannot replace those that the DaemonSet selects its pods by. */}}
+{{- define "nodegate.allLabels" -}}
+{{ mergeOverwrite (.Values.commonLabels | default dict | deepCopy) (include "nodegate.labels" . | fromYaml) | toYaml }}
+{{- end }}
+
 {{- define "nodegate.globalMetadata" -}}
 metadata:
   name: {{ include "nodegate.name" . }}
-  labels: {{- include "nodegate.labels" . | nindent 4 }}
+  labels: {{- include "nodegate.allLabels" . | nindent 4 }}
+  {{- with .Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{- end }}
 
 {{- define "nodegate.metadata" -}}
 {{ include "nodegate.globalMetadata" . }}
   namespace: {{ quote .Release.Namespace }}
+{{- end }}
+
+{{- define "nodegate.image" -}}
+{{- with .Values.image }}
+  {{- if kindIs "string" . }}
+    {{- . }}
+  {{- else }}
+    {{- /* A values file gives a tag of digits as a float. */}}
+    {{- $tag := kindIs "string" (.tag | default "") | ternary .tag (int64 .tag) | default (.digest | empty | ternary $.Chart.AppVersion "") }}
+    {{- .repository }}{{ with $tag }}:{{ . }}{{ end }}{{ with .digest }}@{{ . }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The names of the pull Secrets, as a JSON list. */}}
+{{- define "nodegate.pullSecrets" -}}
+{{- $names := list }}
+{{- range .Values.imagePullSecrets }}
+  {{- if kindIs "string" . }}{{ $names = append $names . }}{{ else }}{{ $names = append $names .name }}{{ end }}
+{{- end }}
+{{- toJson $names }}
+{{- end }}
+
+{{/* The SHA-256 of the daemon's files. It is empty if there are none. */}}
+{{- define "nodegate.checksum" -}}
+{{- with print (include "nodegate.config" .) (include "nodegate.kubeconfig" .) }}{{ sha256sum . }}{{ end }}
+{{- end }}
+
+{{/* Each content has a ConfigMap of its own, unless the proxy is to follow changes to its file. */}}
+{{- define "nodegate.configMapName" -}}
+{{- $flags := include "nodegate.flags" . | fromJson }}
+{{- $reloads := and (hasKey $flags "reload-config") (has (get $flags "reload-config") (list "" "1" "t" "T" "true" "TRUE" "True")) }}
+{{- include "nodegate.name" . }}{{ if not $reloads }}-{{ include "nodegate.checksum" . | trunc 10 }}{{ end }}
+{{- end }}
+
+{{/* A dead node uses up one of maxUnavailable for good, so each adds one. Where the cluster cannot be seen, as under
+     `helm template`, one is allowed for. */}}
+{{- define "nodegate.updateStrategy" -}}
+{{- $given := .Values.updateStrategy | default dict }}
+{{- if eq (get $given "type") "OnDelete" -}}
+type: OnDelete
+{{- else }}
+  {{- $count := ($given.rollingUpdate).maxUnavailable }}
+  {{- if not $count }}
+    {{- $nodes := (lookup "v1" "Node" "" "").items }}
+    {{- $count = empty $nodes | ternary 2 1 }}
+    {{- range $nodes }}
+      {{- range (.status).conditions }}
+        {{- if and (eq .type "Ready") (eq .status "Unknown") }}{{ $count = add1 $count }}{{ end }}
+      {{- end }}
+    {{- end }}
+  {{- end -}}
+type: RollingUpdate
+rollingUpdate: {maxUnavailable: {{ toJson $count }}, maxSurge: 0}
+{{- end }}
 {{- end }}
 
 {{- define "nodegate.style" -}}

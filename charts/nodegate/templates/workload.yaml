@@ -1,7 +1,6 @@
 {{- include "nodegate.check" . }}
 {{- $config := include "nodegate.config" . }}
-{{- $kubeconfig := include "nodegate.kubeconfig" . }}
-{{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
+{{- $annotations := mergeOverwrite (.Values.commonAnnotations | default dict | deepCopy) (.Values.podAnnotations | default dict) }}
 {{- if eq .Values.component "iam" }}{{ $_ := set $annotations "nodegate/restricts-by-default" "true" }}{{ end }}
 {{- if eq (include "nodegate.style" .) "static-pod" }}
 {{- with $config }}{{ $_ := set $annotations "nodegate/config" . }}{{ end }}
@@ -20,28 +19,16 @@ metadata:
   {{- end }}
 spec: {{- include "nodegate.podSpec" . | nindent 2 }}
 {{- else }}
-{{- if or $config $kubeconfig }}
-{{- $_ := set $annotations "checksum/config" (print $config $kubeconfig | sha256sum) }}
-{{- $data := dict }}
-{{- with $config }}{{ $_ := set $data "config.conf" . }}{{ end }}
-{{- with $kubeconfig }}{{ $_ := set $data "kubeconfig.conf" . }}{{ end }}
-apiVersion: v1
-kind: ConfigMap
-{{- /* `data` is not the last key, because Helm trims the end of a document and would cut the file's final newline. */}}
-data: {{- toYaml $data | nindent 2 }}
-{{ include "nodegate.metadata" . }}
----
-{{- end }}
+{{- with include "nodegate.checksum" . }}{{ $_ := set $annotations "checksum/config" . }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "nodegate.metadata" . }}
 spec:
   selector:
     matchLabels: {{- include "nodegate.labels" . | nindent 6 }}
-  minReadySeconds: 5
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  revisionHistoryLimit: 5
+  minReadySeconds: {{ kindIs "invalid" .Values.minReadySeconds | ternary 5 .Values.minReadySeconds | int }}
+  updateStrategy: {{- include "nodegate.updateStrategy" . | nindent 4 }}
   template:
     metadata:
       labels: {{- include "nodegate.podLabels" . | nindent 8 }}

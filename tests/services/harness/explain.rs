@@ -132,6 +132,7 @@ impl<'s> Witness<'s> {
             namespace: None,
             node: Some(site.node.name().to_owned()),
             from: Some(from.parse().expect("a valid client")),
+            asks_all_nodes: false,
             details_all_groups: true,
         };
         let answer =

@@ -24,8 +24,13 @@ impl Commands {
         Command::new(&self.program).args(words)
     }
 
+    /// A nodegate command for the cluster.
+    pub fn in_cluster(&self, words: &str) -> Command {
+        self.cluster_flags.iter().fold(self.nodegate(words), Command::arg)
+    }
+
     pub fn install(&self) -> Command {
-        self.cluster_flags.iter().fold(self.nodegate("install"), Command::arg)
+        self.in_cluster("install")
     }
 
     /// An empty namespace is left out.

@@ -112,7 +112,7 @@ pub struct Findings {
     pub not_checked: BTreeSet<NotChecked>,
     /// The id of the check that is running.
     pub id: &'static str,
-    target: Target,
+    pub target: Target,
 }
 
 impl Findings {

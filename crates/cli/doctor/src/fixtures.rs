@@ -54,6 +54,15 @@ pub fn with_pod(daemon_set: &str, pod: &str, state: Option<Value>) -> Cluster {
     cluster
 }
 
+/// What the check `id` makes of a proxy's pod that reports fresh data and the fields of `state`.
+pub fn check_state(id: &str, mut state: Value) -> Outcome {
+    state["dataAgeSeconds"] = 0.into();
+    check_cluster(
+        id,
+        &with_pod(&daemon_set("proxy", "command: [nodegate, proxy]", ""), "{kind: Pod}", Some(state)),
+    )
+}
+
 /// A dual-stack machine on which nothing is wrong.
 pub fn healthy_host() -> Host {
     let tables = json!({

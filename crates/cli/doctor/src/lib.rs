@@ -1,5 +1,5 @@
 //! `nodegate doctor`: audits the node daemons in a cluster or in manifests, or the machine that it runs on. It
-//! changes nothing.
+//! changes nothing. `nodegate status`, in [`status`], is a summary of the same input.
 //!
 //! `input` reads what is to be audited. Each file in `checks` turns that into the findings of one id, with the help
 //! of `shared`. `report` prints them. **To add a check, see `checks/mod.rs`.**
@@ -10,10 +10,12 @@ mod finding;
 #[cfg(test)]
 mod fixtures;
 mod input;
+mod nodes;
 mod options;
 mod prelude;
 mod report;
 mod shared;
+pub mod status;
 
 use model::Source;
 use model::daemon::Program;
@@ -49,5 +51,9 @@ pub fn audit(options: &Options, program: &str) -> anyhow::Result<Report> {
     if daemons.is_empty() {
         daemons.push("No kube-proxy, kube2iam, kiam or nodegate was found; --daemonset names others.".into());
     }
-    Ok(Report::new(title, daemons, !cluster.is_live(), checks::run_on_cluster(&cluster)))
+    let mut findings = checks::run_on_cluster(&cluster);
+    if options.nodes {
+        nodes::audit(&cluster, &mut findings)?;
+    }
+    Ok(Report::new(title, daemons, !cluster.is_live(), findings))
 }

@@ -13,6 +13,9 @@ pub struct Options {
     /// Audit this machine instead of a cluster
     #[arg(long, conflicts_with_all = ["files", "daemon_sets", "kubeconfig", "context", "as_user"])]
     pub(crate) local: bool,
+    /// Also run the checks of --local on every node, in a short-lived pod
+    #[arg(long, conflicts_with_all = ["files", "local"])]
+    pub(crate) nodes: bool,
     /// Audit this DaemonSet too; may be repeated
     #[arg(long = "daemonset", value_name = "[NAMESPACE/]NAME")]
     pub(crate) daemon_sets: Vec<String>,
@@ -22,6 +25,14 @@ pub struct Options {
     /// How many nodegate pods of each DaemonSet to ask for their state
     #[arg(long, value_name = "N", default_value_t = 200)]
     pub(crate) max_probes: u16,
+    /// Whether to read no workloads but the node daemons.
+    #[arg(skip)]
+    pub(crate) reads_only_daemons: bool,
+    #[command(flatten, next_help_heading = "With --nodes")]
+    pub(crate) pods: node_pods::Args,
+    /// How long a pod may take, which includes pulling the image
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = model::parse_timeout)]
+    pub(crate) timeout: Duration,
     #[command(flatten)]
     pub(crate) access: model::Access,
 }

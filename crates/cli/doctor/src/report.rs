@@ -72,16 +72,7 @@ impl Report {
             "findings": Value::from_iter(self.findings.iter().map(finding_json)),
             "notChecked": Value::from_iter(self.not_checked.iter().map(not_checked)),
         });
-        // JSON's own escaping leaves in some characters that can control a terminal.
-        let mut text = String::new();
-        for character in format!("{report:#}").chars() {
-            if character.is_ascii() && character != '\x7f' || character.escape_debug().len() == 1 {
-                text.push(character);
-            } else {
-                text.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-            }
-        }
-        text
+        terminal::printable_json(&format!("{report:#}"))
     }
 
     fn summary(&self) -> String {

@@ -1,6 +1,6 @@
 //! Compares the intended routes with those installed on nodes, by running the proxy's own binary in its pod.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use crate::report::{Kernel, KernelState, Report};
 use crate::routes::Routes;
 use crate::scope::Scope;
 
-const BINARY: &str = "/usr/local/bin/nodegate";
-/// The most nodes that are compared for one question.
+pub const BINARY: &str = "/usr/local/bin/nodegate";
+/// The most nodes that are compared without `--all-nodes`.
 const MAX_NODES: usize = 5;
 /// A change takes time to reach a node, so a difference counts only if it is still there after each of these delays.
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
@@ -30,21 +30,37 @@ pub type Exec<'a> = dyn Fn(&ObjectRef, &str, &[&str]) -> Result<Execution, model
 
 type IntendedRoutes = Vec<(Frontend, InstalledRoute)>;
 
-/// Compares some of the nodes that run nodegate, taking them from the groups in turn.
-pub fn compare(source: &Source, exec: &Exec<'_>, scope: &Scope, groups: &[Vec<&Node>], report: &mut Report) {
+/// The names of the nodes to ask, out of those that run nodegate: all, or a few that are taken from the groups in turn.
+pub fn choose_nodes(groups: &[Vec<&Node>], takes_all: bool, report: &mut Report) -> Vec<String> {
     let mut ranked: Vec<_> = groups.iter().flat_map(|members| members.iter().copied().enumerate()).collect();
     ranked.retain(|(_, node)| node.proxy.is_nodegate() && node.name != ANY_OTHER_NODE);
     ranked.sort_by_key(|(rank, _)| *rank);
-    if ranked.len() > MAX_NODES {
+    if ranked.len() > MAX_NODES && !takes_all {
         let names = short_list(ranked.drain(MAX_NODES..).map(|(_, node)| &node.name));
-        report.not_checked.push(format!("The kernels of {names}: name a node with --node"));
+        report
+            .not_checked
+            .push(format!("The kernels of {names}: name a node with --node, or pass --all-nodes"));
     }
-    report.kernels = model::parallel(&ranked, |(_, node)| {
-        let outcome = compare_node(source, exec, scope, node);
-        let (state, details) =
-            outcome.unwrap_or_else(|cause| (KernelState::NotChecked, vec![cause.to_string()]));
-        Kernel { node: node.name.clone(), state, details }
-    });
+    ranked.into_iter().map(|(_, node)| node.name.clone()).collect()
+}
+
+/// Compares the kernels of the nodes called `asked`.
+pub fn compare(
+    source: &Source,
+    exec: &Exec<'_>,
+    scope: &Scope,
+    asked: &[String],
+    nodes: &[Node],
+    report: &mut Report,
+) {
+    let by_name: HashMap<_, _> = nodes.iter().map(|node| (&node.name, node)).collect();
+    report.kernels =
+        model::parallel(&Vec::from_iter(asked.iter().filter_map(|name| by_name.get(name))), |node| {
+            let outcome = compare_node(source, exec, scope, node);
+            let (state, details) =
+                outcome.unwrap_or_else(|cause| (KernelState::NotChecked, vec![cause.to_string()]));
+            Kernel { node: node.name.clone(), state, details }
+        });
 }
 
 fn compare_node(
@@ -83,7 +99,7 @@ fn intended_routes(scope: &Scope, node: &Node) -> IntendedRoutes {
 }
 
 /// The node's running nodegate pod, preferably one that is not terminating, and the name of its container.
-fn proxy_pod(source: &Source, node: &Node) -> Result<(ObjectRef, String)> {
+pub fn proxy_pod(source: &Source, node: &Node) -> Result<(ObjectRef, String)> {
     let if_running_proxy = |pod: Workload| {
         let daemon = Daemon::recognise(&pod).filter(|daemon| daemon.program == Program::NodegateProxy)?;
         let is_running = pod.status.phase.as_deref() == Some("Running");

@@ -5,7 +5,8 @@
 //! 1. Read the Services that the [`Question`] is about (`scope`) and their pods (`pods`). If files have no
 //!    EndpointSlices, work the endpoints out from other objects (`derive`).
 //! 2. Look for common mistakes in those objects (`problems`).
-//! 3. Read the proxies' settings (`proxies`) and the Nodes (`nodes`), and group the nodes that behave alike (`groups`).
+//! 3. Read the proxies' settings (`proxies`) and the Nodes (`nodes`), find out what really runs there (`running`), and
+//!    group the nodes that behave alike (`groups`).
 //! 4. For one node of each group, run the proxy's own router (`routes`). Find the route that a connection meets
 //!    (`frontends`), and follow it for each kind of client (`path`).
 //! 5. Compare the routes with those that are installed on some nodes (`kernel`).
@@ -25,11 +26,14 @@ mod proxies;
 mod question;
 mod report;
 mod routes;
+mod running;
 mod sample;
 mod scope;
 #[cfg(test)]
 mod tests;
 mod text;
+
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::{Node, Service};
@@ -68,11 +72,23 @@ pub fn explain(source: &Source, question: &Question, exec: Option<&Exec<'_>>) ->
     problems::check(source, &scope, &pods, &mut report);
     report.is_incomplete |= !scope.has_all_endpoints;
     if scope.has_paths() {
-        let nodes = nodes::read(source, question.node.as_deref(), &scope, &mut report)?;
-        let groups = groups::explain(&scope, &nodes, question, &mut report);
-        if let Some(exec) = exec {
-            kernel::compare(source, exec, &scope, &groups, &mut report);
+        let (proxies, only) = (
+            Vec::from_iter(proxies::read(source, &mut report).into_iter().map(Arc::new)),
+            question.node.as_deref(),
+        );
+        let mut nodes = nodes::read(source, &proxies, only, &scope, &mut report)?;
+        if source.api().is_some() {
+            running::follow_pods(source, &proxies, only, &mut nodes, &mut report);
         }
+        let mut asked = Vec::new();
+        if let Some(exec) = exec {
+            // What the nodes answer may change their groups, so these first ones only serve to choose whom to ask.
+            let groups = groups::explain(&scope, &nodes, question, &mut Report::default());
+            asked = kernel::choose_nodes(&groups, question.asks_all_nodes, &mut report);
+            running::follow_processes(source, exec, &asked, &mut nodes, &mut report);
+        }
+        groups::explain(&scope, &nodes, question, &mut report);
+        exec.inspect(|exec| kernel::compare(source, exec, &scope, &asked, &nodes, &mut report));
     }
     Ok(report)
 }

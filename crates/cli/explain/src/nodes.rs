@@ -14,7 +14,7 @@ use routing::NodeContext;
 use terminal::short_list;
 
 use crate::assignment::{assign_proxies, report_unserved};
-use crate::proxies::{self, Proxy};
+use crate::proxies::Proxy;
 use crate::question::Origin;
 use crate::report::Report;
 use crate::scope::Scope;
@@ -31,7 +31,9 @@ pub struct Node {
     pub is_known: bool,
     /// The addresses that its Node lists. The machine may have more.
     pub addresses: Vec<IpAddr>,
-    pod_cidrs: Vec<IpNet>,
+    /// Whether its proxy is known to be meant for it, and is not just the first that was found.
+    pub is_covered: bool,
+    object: routing::Node,
 }
 
 /// A client, as a node's rules classify it.
@@ -52,8 +54,13 @@ pub enum InRanges {
 }
 
 /// The node called `only`, or else all nodes, sorted by name.
-pub fn read(source: &Source, only: Option<&str>, scope: &Scope, report: &mut Report) -> Result<Vec<Node>> {
-    let proxies: Vec<_> = proxies::read(source, report).into_iter().map(Arc::new).collect();
+pub fn read(
+    source: &Source,
+    proxies: &[Arc<Proxy>],
+    only: Option<&str>,
+    scope: &Scope,
+    report: &mut Report,
+) -> Result<Vec<Node>> {
     let both_views =
         |node: core::Node| Some((service_model::to_api::<api::Node>(&node), placement::Node::from(node)));
     let listed =
@@ -75,14 +82,14 @@ pub fn read(source: &Source, only: Option<&str>, scope: &Scope, report: &mut Rep
         report.is_incomplete |= linux.is_empty();
     }
     let placed: Vec<_> = linux.iter().map(|(_, node)| node).collect();
-    let assigned = assign_proxies(source, &placed, &proxies, report);
+    let assigned = assign_proxies(source, &placed, proxies, report);
     report_unserved(placed.into_iter().filter(|it| !assigned.contains_key(&*it.name)), &proxies[0], report);
     let nodes = linux.into_iter().map(|(object, _)| {
         let name = &object.metadata.name;
         let mut node = Node::new(name, object.into(), assigned.get(&**name).unwrap_or(&proxies[0]));
         node.addresses
             .extend(object.status.addresses.iter().filter_map(|it| api::parse_address(&it.address)));
-        Node { is_known: true, ..node }
+        Node { is_known: true, is_covered: assigned.contains_key(&**name), ..node }
     });
     Ok(nodes.collect())
 }
@@ -112,8 +119,15 @@ impl Node {
             is_known: false,
             addresses: context.node_addresses.clone(),
             context,
-            pod_cidrs: node.pod_networks,
+            is_covered: false,
+            object: node,
         }
+    }
+
+    /// Gives the node another proxy, and whatever follows from its settings.
+    pub fn set_proxy(&mut self, proxy: &Arc<Proxy>) {
+        let Self { proxy, layout, context, .. } = Self::new(&self.name, self.object.clone(), proxy);
+        (self.proxy, self.layout, self.context) = (proxy, layout, context);
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {
@@ -132,7 +146,7 @@ impl Node {
             (Some(ranges), Some(sources)) => Some(ranges.iter().any(|range| overlap(range, &sources))),
             // The proxy detects pods by their interface. Assume that the node's own pods use that interface.
             (None, Some(sources)) if matches!(origin, Origin::Address(_)) => {
-                Some(!is_node && self.pod_cidrs.iter().any(|range| range.contains(&sources)))
+                Some(!is_node && self.object.pod_networks.iter().any(|range| range.contains(&sources)))
             }
             _ => Some(origin == Origin::Pod),
         };
@@ -160,7 +174,7 @@ impl Node {
     /// The source addresses that a client may have, if they are known.
     fn sources(&self, origin: Origin, is_ipv6: bool) -> Option<IpNet> {
         match origin {
-            Origin::Pod => of_family(&self.pod_cidrs, is_ipv6).next(),
+            Origin::Pod => of_family(&self.object.pod_networks, is_ipv6).next(),
             Origin::Node => self.addresses.iter().find(|it| it.is_ipv6() == is_ipv6).map(|it| (*it).into()),
             Origin::External => None,
             Origin::Address(address) => Some(address.into()),

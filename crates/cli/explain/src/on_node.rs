@@ -5,6 +5,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use dataplane::installed::{self, InstalledRoute};
+use dataplane::sets;
 use routing::{Frontend, FrontendAddress};
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +50,15 @@ pub fn routes(arguments: &[String]) -> Result<String, Error> {
     }
     let asked =
         arguments.iter().map(|it| parse_argument(it).ok_or_else(|| Error::InvalidFrontend(it.clone())));
-    let (frontends, faults) = installed::read(&asked.collect::<Result<Vec<_>, _>>()?)?;
+    let asked = asked.collect::<Result<Vec<_>, _>>()?;
+    let (frontends, mut faults) = installed::read(&asked)?;
+    let families = netfilter::Family::ALL
+        .into_iter()
+        .filter(|family| asked.iter().any(|it| sets::family(*it) == *family));
+    let switched_off = families.filter_map(host::sysctls::forwarding_switched_off);
+    faults.extend(
+        switched_off.map(|sysctl| format!("{sysctl} is off, so no packet is forwarded to or from a pod")),
+    );
     Ok(serde_json::json!(Reading { version: VERSION, frontends, faults }).to_string())
 }
 

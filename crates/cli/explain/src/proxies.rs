@@ -18,12 +18,15 @@ const ROUTING_FLAGS: &str =
 const DEFAULTS: &str =
     "iptables mode, no masqueradeAll, pods recognised as such, and NodePorts on every address";
 
+#[derive(Clone)]
 pub struct Proxy {
     /// `None` if no workload that runs a proxy was found.
     pub program: Option<Program>,
     pub object: Option<ObjectRef>,
     /// A DaemonSet's pod spec, which decides the nodes that it runs on. `None` stands for all nodes.
     pub pod_spec: Option<PodSpec>,
+    /// A DaemonSet whose controller has acted on it, so that its pods show what runs.
+    pub daemon_set: Option<Daemon>,
     pub config: Config,
     /// Whether its settings are unknown, so that `config` holds the defaults.
     pub is_assumed: bool,
@@ -54,6 +57,7 @@ impl Proxy {
             program: None,
             object: None,
             pod_spec: None,
+            daemon_set: None,
             is_assumed: config.is_none(),
             config: config.unwrap_or_else(defaults),
             api_servers: Vec::new(),
@@ -61,7 +65,7 @@ impl Proxy {
         }
     }
 
-    fn of(source: &Source, daemon: Daemon, report: &mut Report) -> Self {
+    pub fn of(source: &Source, daemon: Daemon, report: &mut Report) -> Self {
         // explain never reads a Secret, so it acts as if that were forbidden.
         let fetch = |object: &ObjectRef| match object.is::<Secret>() {
             true => Err(Error::Status { code: 403, message: format!("explain does not read the {object}") }),
@@ -94,6 +98,7 @@ impl Proxy {
                 .map(|it| it.url)
                 .collect(),
             discovers_api_servers: !daemon.is_on("no-api-discovery"),
+            daemon_set: daemon.workload.daemon_set_status.observed_generation.map(|_| daemon.clone()),
             pod_spec: (!daemon.workload.is_pod()).then_some(daemon.workload.pod_spec),
             object: Some(daemon.workload.reference),
             ..Self::with_config(config)

@@ -23,6 +23,8 @@ pub struct Question {
     pub node: Option<String>,
     /// The client. Without one, each kind of client is explained.
     pub from: Option<Origin>,
+    /// Whether every node's kernel is compared, and not just a few.
+    pub asks_all_nodes: bool,
     /// Whether every group lists its endpoints, as JSON needs. Otherwise only the groups that the text shows do.
     pub details_all_groups: bool,
 }

@@ -7,7 +7,14 @@ use crate::{Outcome, Question, Report, explain, source_from_files};
 fn report(objects: &[Value]) -> Report {
     let files = files::parse(json!(objects).to_string().as_bytes(), "input").unwrap();
     let target = "web".parse().unwrap();
-    let question = Question { target, namespace: None, node: None, from: None, details_all_groups: false };
+    let question = Question {
+        target,
+        namespace: None,
+        node: None,
+        from: None,
+        asks_all_nodes: false,
+        details_all_groups: false,
+    };
     explain(&source_from_files(files, "default").unwrap(), &question, None).unwrap()
 }
 

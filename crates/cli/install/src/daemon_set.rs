@@ -37,10 +37,12 @@ impl DaemonSet {
         placement::runs_on(&self.workload().pod_spec, node)
     }
 
-    /// A copy that can be created again, without the affinity of a handover.
-    pub fn as_authored(&self, component: Component) -> Self {
+    /// A copy that can be created again, without the affinity of a handover. If it is paused, `strategy` is the type of
+    /// update strategy to give it back.
+    pub fn as_authored(&self, component: Component, strategy: Option<&str>) -> Self {
         let mut object = objects::without_server_fields(self.object.clone());
         object.edit(|it| handover::remove_affinity(it, component));
+        object.edit(|it| strategy.inspect(|name| handover::set_update_strategy(it, name)));
         object.into()
     }
 }

@@ -1,6 +1,8 @@
 //! Why a command stopped.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
+
+use node_pods::Failure;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,15 +18,37 @@ pub enum Error {
     /// The file of `--config` cannot be read.
     #[error(transparent)]
     Config(#[from] yaml::Error),
+    /// `--set` is wrong.
+    #[error("--set: {0}")]
+    Edit(#[from] proxy_config::EditError),
+    /// A flag is missing, which only the cluster could show.
+    #[error("{0}")]
+    Usage(&'static str),
+    /// A node cannot take a short-lived pod. Nothing is rolled back.
+    #[error(
+        "{node} has no room for a short-lived pod ({cause}); make room for one, or name the node with --skip-node"
+    )]
+    NoRoom {
+        /// The node's name.
+        node: String,
+        /// What the kubelet said.
+        cause: String,
+    },
     /// Going on would do harm, or is not possible. Nothing is rolled back.
     #[error("{0}")]
     Stopped(String),
-    /// A pod failed on a node, which causes a rollback.
+    /// A pod or a check failed on a node, which causes a rollback.
     #[error("{0}")]
     Failed(Failure),
     /// Another run has changed the record.
     #[error("another install or uninstall has started since this one, and carries on in its place")]
     Superseded,
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
 }
 
 impl Error {
@@ -34,34 +58,5 @@ impl Error {
 
     pub(crate) fn failed(summary: impl Display) -> Self {
         Self::Failed(Failure::new(summary, ""))
-    }
-}
-
-/// What went wrong with a pod, and the end of its log.
-#[derive(Debug)]
-pub struct Failure {
-    pub(crate) summary: String,
-    log: Vec<String>,
-}
-
-impl Failure {
-    pub(crate) const LOG_LINES: usize = 5;
-
-    pub(crate) fn new(summary: impl Display, log: &str) -> Self {
-        let mut log: Vec<_> =
-            log.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect();
-        Self { summary: summary.to_string(), log: log.split_off(log.len().saturating_sub(Self::LOG_LINES)) }
-    }
-
-    /// The error in which `pod` is the subject of the summary.
-    pub(crate) fn of(self, node: &str, pod: impl Display) -> Error {
-        Error::Failed(Self { summary: format!("{node}: {pod} {}", self.summary), ..self })
-    }
-}
-
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let saying = if self.log.is_empty() { "" } else { ", saying:\n" };
-        write!(f, "{}{saying}{}", self.summary, self.log.join("\n"))
     }
 }

@@ -1,6 +1,6 @@
 //! Moves a cluster to nodegate, between its releases, and back.
 //!
-//! All three take the same steps:
+//! `install`, `rollback` and `uninstall` take the same steps:
 //!
 //! 1. `snapshot` reads the cluster.
 //! 2. `plan` works out a goal from the snapshot, with no I/O.
@@ -13,16 +13,20 @@ mod console;
 mod daemon_set;
 mod error;
 mod handover;
+mod helm;
 mod kubeadm;
+mod leftovers;
 mod nodes;
 mod objects;
 mod options;
 mod plan;
 mod pods;
 mod preview;
+mod progress;
 mod record;
 mod record_store;
 mod rollout;
+mod secrets;
 mod snapshot;
 
 use model::roles::RoleUse;
@@ -32,30 +36,40 @@ use terminal::Style;
 use console::say;
 pub use error::Error;
 use error::Result;
+pub use helm::to_helm;
+pub use leftovers::Leftovers;
 use options::RolloutOptions;
-pub use options::{InstallOptions, UninstallOptions};
+pub use options::{HelmOptions, InstallOptions, RollbackOptions, UninstallOptions};
 use plan::Plan;
 use preview::Preview;
+pub use progress::Progress;
 use snapshot::Snapshot;
 
 /// Takes over from kube-proxy or kube2iam, or upgrades.
 pub fn install(options: &InstallOptions) -> Result<()> {
     let config = options.config.as_deref().map(yaml::read_text).transpose()?;
     let (api, snapshots) = read_cluster(options.choices.component, &options.rollout)?;
-    let mut plans = plan::install(snapshots, options, config.as_deref())?;
-    for plan in &mut plans {
-        // Listing every pod is slow, so it is left out of the snapshot and done only when the rules change.
-        if let Some(change) = plan.role_change.take() {
-            plan.keep_roles(&change, &api.list(&Query::all())?, &RoleUse::list(&api, &change.after)?);
-        }
-    }
-    carry_out(&api, plans, &options.rollout)
+    carry_out(&api, plan::install(snapshots, options, config.as_deref())?, &options.rollout, "install")
 }
 
-/// Restores what [`install`] replaced.
+/// Returns to the previous image and settings, or abandons a run that did not finish.
+pub fn rollback(options: &RollbackOptions) -> Result<()> {
+    let (api, snapshots) = read_cluster(options.component, &options.rollout)?;
+    // Its goal is in the record, from where `install` takes it up. A second `rollback` would abandon it.
+    carry_out(&api, plan::rollback(&snapshots)?, &options.rollout, "install")
+}
+
+/// Restores what [`install`] replaced, and removes the rules that an earlier nodegate left.
 pub fn uninstall(options: &UninstallOptions) -> Result<()> {
     let (api, snapshots) = read_cluster(options.component, &options.rollout)?;
-    carry_out(&api, plan::uninstall(&snapshots, options)?, &options.rollout)
+    let plans = plan::uninstall(&snapshots, options)?;
+    if plans.is_empty() && !snapshots.iter().any(Snapshot::runs_nodegate) {
+        say(
+            Style::Faint,
+            "Nothing tells of rules that nodegate left on nodes. To look for some, pass --image.",
+        );
+    }
+    carry_out(&api, plans, &options.rollout, "uninstall")
 }
 
 fn read_cluster(only: Option<Component>, options: &RolloutOptions) -> Result<(Api, Vec<Snapshot>)> {
@@ -67,7 +81,14 @@ fn read_cluster(only: Option<Component>, options: &RolloutOptions) -> Result<(Ap
     Ok((api, snapshots))
 }
 
-fn carry_out(api: &Api, plans: Vec<Plan>, options: &RolloutOptions) -> Result<()> {
+/// `command` is the subcommand that would carry on if this run stopped.
+fn carry_out(api: &Api, mut plans: Vec<Plan>, options: &RolloutOptions, command: &str) -> Result<()> {
+    for plan in &mut plans {
+        // Listing every pod is slow, so it is left out of the snapshot and done only when the rules change.
+        if let Some(change) = plan.role_change.take() {
+            plan.keep_roles(&change, &api.list(&Query::all())?, &RoleUse::list(api, &change.after)?);
+        }
+    }
     let previews =
         plans.into_iter().map(|plan| Preview::new(api, plan, options)).collect::<Result<Vec<_>>>()?;
     previews.iter().for_each(|preview| console::write(|page| preview.show(page, options.dry_run)));
@@ -79,9 +100,9 @@ fn carry_out(api: &Api, plans: Vec<Plan>, options: &RolloutOptions) -> Result<()
         say(Style::Plain, if plans.is_empty() { "Nothing to do." } else { "Dry run: nothing was changed." });
         return Ok(());
     }
-    preview::check_permissions(api, &plans)?;
+    preview::check_permissions(api, &plans, !options.no_check)?;
     if !options.yes {
         console::confirm(&format!("Change the cluster at {}?", api.server()))?;
     }
-    rollout::run(api, plans, options)
+    rollout::run(api, plans, options, command)
 }

@@ -86,6 +86,9 @@ impl Node {
     /// Whether the node has yet to reach `goal`. Without `revisions`, every pod of nodegate's counts as out of date.
     pub fn needs_update(&self, goal: &Goal, record: &Record, revisions: Option<&Revisions>) -> bool {
         match self.target(goal) {
+            Side::Nodegate if record.upgrade_stage.as_ref().is_some_and(|it| !it.includes(&self.info)) => {
+                false
+            }
             Side::Nodegate => {
                 let is_good = |pod: &Pod| pod.is_ready && revisions.is_some_and(|it| it.is_up_to_date(pod));
                 self.state(record) != NodeState::On(Side::Nodegate)

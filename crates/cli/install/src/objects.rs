@@ -1,6 +1,7 @@
 //! Writes to objects that others also write.
 
-use model::{Api, Lossless, Object, ObjectRef, Typed};
+use k8s_openapi::api::core::v1::ConfigMap;
+use model::{Api, Component, Lossless, Object, ObjectRef, Query, Source, Typed};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -63,4 +64,12 @@ pub fn find<'a>(
 ) -> Result<Object, model::Error> {
     let found = objects.into_iter().find(|it| ***it == *reference);
     found.cloned().ok_or_else(|| model::Error::NotInCluster(reference.to_string()))
+}
+
+/// The ConfigMaps that hold the files of one of the daemon's revisions.
+pub fn config_maps(source: &Source, component: Component, namespace: &str) -> Result<Vec<ObjectRef>> {
+    let query = Query::<ConfigMap>::within(namespace).labelled(component.labels()).read_as();
+    Ok(source.filter_map(&query, |map: ObjectRef| {
+        manifests::is_config_map_name(component, map.name()).then_some(map)
+    })?)
 }

@@ -1,16 +1,11 @@
 //! A DaemonSet's pods, and which of them are up to date.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet};
 use k8s_openapi::api::core::v1::PodStatus;
-use kube::core::ObjectMeta;
-use model::{Api, Component, Lossless, ObjectRef, Query, Source, Workload, WorkloadKind, placement, status};
+use model::revisions::{self, HASH_LABEL, Revision};
+use model::{Api, Component, ObjectRef, Query, Source, Workload, WorkloadKind, placement, status};
 
 use crate::error::Result;
 use crate::handover;
-
-pub const REVISION_LABEL: &str = "controller-revision-hash";
 
 /// The parts of a daemon's pod that a rollout looks at.
 #[derive(Clone, Debug)]
@@ -31,7 +26,7 @@ pub fn list(source: &Source, daemon_set: &Workload, node: Option<&str>) -> Resul
         pod.is_owned_by(&daemon_set.reference).then(|| Pod {
             node: placement::node_of(&pod.pod_spec).to_owned(),
             image: pod.pod_spec.containers.first().and_then(|it| it.image.clone()).unwrap_or_default(),
-            revision: pod.pod_labels.remove(REVISION_LABEL).unwrap_or_default(),
+            revision: pod.pod_labels.remove(HASH_LABEL).unwrap_or_default(),
             is_ready: status::is_ready(&pod.status),
             is_terminating: pod.is_terminating(),
             reference: pod.reference,
@@ -43,46 +38,36 @@ pub fn list(source: &Source, daemon_set: &Workload, node: Option<&str>) -> Resul
 /// A DaemonSet's ControllerRevisions.
 #[derive(Default)]
 pub struct Revisions {
-    /// The hash that new pods get.
-    pub latest: String,
-    /// The hashes of all revisions whose pods are the same as new ones. A revision that differs only in the affinity of
-    /// a handover is among them, because the controller replaces the node affinity in the pods that it makes.
-    up_to_date: BTreeSet<String>,
-    /// The revisions that have the affinity of a handover.
+    /// Oldest first, and each without the affinity of a handover.
+    pub all: Vec<Revision>,
+    /// The revisions that have that affinity.
     pub from_handovers: Vec<ObjectRef>,
-}
-
-/// A ControllerRevision of a DaemonSet. Its data is a patch that holds the whole pod template.
-#[derive(serde::Deserialize)]
-struct Revision {
-    metadata: ObjectMeta,
-    revision: i64,
-    data: Lossless<DaemonSet>,
 }
 
 impl Revisions {
     pub fn read(api: &Api, daemon_set: &Workload, component: Component) -> Result<Self> {
-        let query =
-            Query::<ControllerRevision>::within(daemon_set.namespace()).labelled(&daemon_set.match_labels);
-        let (mut by_age, mut from_handovers) = (BTreeMap::new(), Vec::new());
-        for Revision { metadata, revision, mut data } in api.list(&query.read_as())? {
-            if !metadata.owner_references.iter().flatten().any(|it| it.name == daemon_set.name()) {
-                continue;
+        let (mut all, mut from_handovers) =
+            (revisions::list(&Source::Cluster(api.clone()), daemon_set)?, Vec::new());
+        for revision in &mut all {
+            if revision.data.edit(|it| handover::remove_affinity(it, component)) {
+                from_handovers.push(revision.reference.clone());
             }
-            if data.edit(|it| handover::remove_affinity(it, component)) {
-                let name = metadata.name.unwrap_or_default();
-                from_handovers.push(ObjectRef::of::<ControllerRevision>(daemon_set.namespace(), &name));
-            }
-            let hash = metadata.labels.and_then(|mut it| it.remove(REVISION_LABEL)).unwrap_or_default();
-            by_age.insert((revision, hash), data);
         }
-        let Some(((_, latest), template)) = by_age.last_key_value() else { return Ok(Self::default()) };
-        let up_to_date =
-            by_age.iter().filter(|(_, data)| *data == template).map(|((_, hash), _)| hash.clone());
-        Ok(Self { latest: latest.clone(), up_to_date: up_to_date.collect(), from_handovers })
+        Ok(Self { all, from_handovers })
+    }
+
+    /// The hash that new pods get.
+    pub fn latest(&self) -> &str {
+        self.all.last().map_or("", |it| &it.hash)
+    }
+
+    /// Whether the pods of `revision` are the same as new ones. That holds if it differs only in the affinity of a
+    /// handover, because the controller replaces the node affinity in the pods that it makes.
+    pub fn is_current(&self, revision: &Revision) -> bool {
+        self.all.last().is_some_and(|latest| latest.data == revision.data)
     }
 
     pub fn is_up_to_date(&self, pod: &Pod) -> bool {
-        self.up_to_date.contains(&pod.revision)
+        self.all.iter().any(|it| it.hash == pod.revision && self.is_current(it))
     }
 }

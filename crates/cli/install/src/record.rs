@@ -1,8 +1,9 @@
 //! The install record: what was replaced, and how far the change has come.
 //!
-//! The JSON of these types is format 1, which every later release must read.
+//! The JSON of these types is format 1, which every later release must read. A field may be added if it is left out
+//! while it is empty, and if a release that does not know it may drop it.
 
-use k8s_openapi::api::core::v1::{PodSpec, Toleration};
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Toleration};
 use model::{Lossless, Object, ObjectRef, StringMap, placement};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -32,6 +33,39 @@ pub struct Record {
     pub incumbent: Option<Side>,
     /// Present while a run is unfinished: what to roll back to if it fails.
     pub fallback: Option<Goal>,
+    /// Present while a run is unfinished, except between the stages of an upgrade: where it is going.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub goal: Option<Goal>,
+    /// Present while a run is unfinished: the number of the DaemonSet's last revision before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_revision: Option<i64>,
+    /// Present while a run is unfinished: when it began, in Unix milliseconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<i64>,
+    /// Present from the end of an upgrade's first stage to the end of its last: what the last stage that ended has run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged: Option<Objects>,
+    /// Present while `replaced` has the settings that an unfinished `uninstall` gave it: the backup without them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub original: Option<Backup>,
+    /// Present while an upgrade is meant to reach only some nodes. It stays unfinished until its last stage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade_stage: Option<Stage>,
+    /// What ran before the last change that finished.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Previous>,
+    /// Whether a Helm release owns nodegate's objects, so that a rollout may move nodes but apply nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_helm_release: bool,
+}
+
+/// What `rollback` returns to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Previous {
+    pub objects: Objects,
+    /// When the run that replaced them began, in Unix milliseconds. It is the same for all that one run changed.
+    pub replaced_at: i64,
 }
 
 /// Why a record cannot be used. Displays as a predicate of its ConfigMap.
@@ -74,6 +108,19 @@ impl Record {
         self.replaced.as_ref().map(|backup| &backup.daemon_set)
     }
 
+    /// Whether a run is under way, or has stopped before its end or the end of its stage.
+    pub fn is_unfinished(&self) -> bool {
+        self.fallback.is_some() && (self.goal.is_some() || self.upgrade_stage.is_none())
+    }
+
+    /// If nodegate's DaemonSet is paused, the type of update strategy that it is to get back.
+    pub fn paused_strategy(&self) -> Option<&str> {
+        // The goal has the type that was carried over. Between the stages of a first install, no record of it is left.
+        let authored = [&self.goal, &self.fallback].into_iter().flatten().find_map(Goal::daemon_set);
+        let name = authored.and_then(|it| it.update_strategy()?.type_.as_deref()).unwrap_or("RollingUpdate");
+        (self.incumbent.is_some() || self.fallback.is_some()).then_some(name)
+    }
+
     /// Adds what must be known of `goal` if the run is killed.
     pub fn set_goal(&mut self, goal: &Goal) {
         for reference in goal.references() {
@@ -84,7 +131,7 @@ impl Record {
         if let Some(daemon_set) = goal.daemon_set() {
             self.pod = daemon_set.workload().pod_spec.clone().into();
         }
-        self.stage = goal.stage().cloned();
+        (self.stage, self.goal) = (goal.stage().cloned(), Some(goal.clone()));
     }
 }
 
@@ -127,6 +174,11 @@ impl Stage {
         Self { node_selector, tolerations, host_network: Some(true) }
     }
 
+    /// A stage without any node.
+    pub fn empty() -> Self {
+        Self::new([("nodegate/no-node".to_owned(), String::new())].into(), Vec::new())
+    }
+
     pub fn includes(&self, node: &placement::Node) -> bool {
         let Self { node_selector, tolerations, host_network } = self.clone();
         let (node_selector, tolerations) = (Some(node_selector), Some(tolerations));
@@ -150,6 +202,16 @@ pub struct Objects {
     pub daemon_set: Box<DaemonSet>,
 }
 
+impl Objects {
+    /// Whether both run the same pods with the same files.
+    pub fn run_the_same(&self, other: &Self) -> bool {
+        let files =
+            |it: &Self| Vec::from_iter(it.supporting.iter().filter_map(|map| map.cast::<ConfigMap>()?.data));
+        self.daemon_set.object.spec.template == other.daemon_set.object.spec.template
+            && files(self) == files(other)
+    }
+}
+
 impl TryFrom<Vec<Object>> for Objects {
     type Error = &'static str;
 
@@ -167,8 +229,12 @@ impl From<Objects> for Vec<Object> {
 }
 
 impl Goal {
+    pub fn objects(&self) -> Option<&Objects> {
+        if let Self::Nodegate { objects, .. } = self { Some(objects) } else { None }
+    }
+
     pub fn daemon_set(&self) -> Option<&DaemonSet> {
-        if let Self::Nodegate { objects, .. } = self { Some(&objects.daemon_set) } else { None }
+        self.objects().map(|it| &*it.daemon_set)
     }
 
     /// The objects other than the DaemonSet.

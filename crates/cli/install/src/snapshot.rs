@@ -1,14 +1,17 @@
 //! Reads everything that the plan for one component depends on.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
+use k8s_openapi::api::admissionregistration::v1::{
+    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+};
 use k8s_openapi::api::apps::v1 as apps;
 use k8s_openapi::api::core::v1::{self as core, ConfigMap, Secret, Service, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use model::daemon::{Daemon, PerNodeFlags, Resolved};
+use model::daemon::{Daemon, PerNodeFlags, Program, Resolved};
 use model::placement::OS_LABEL;
 use model::{
     Component, KUBE_SYSTEM, Object, ObjectRef, Query, Source, StringMap, WorkloadKind, control_plane,
@@ -17,8 +20,9 @@ use serde::Deserialize;
 
 use crate::daemon_set::DaemonSet;
 use crate::error::Result;
+use crate::leftovers::Leftovers;
 use crate::nodes::{self, Node};
-use crate::record::Record;
+use crate::record::{Objects, Record};
 use crate::record_store::RecordStore;
 use crate::{kubeadm, objects};
 
@@ -43,6 +47,12 @@ pub struct Snapshot {
     pub has_k3s_proxy: bool,
     /// The nodes on which a proxy runs as a static pod. They are only looked for before a first install.
     pub static_proxy_nodes: Vec<String>,
+    /// Whether any of those is nodegate.
+    has_static_nodegate: bool,
+    /// The ConfigMaps of nodegate's revisions. Once nodegate is gone, they are those of any namespace.
+    pub config_maps: Vec<ObjectRef>,
+    /// The signs of rules that an earlier nodegate left. A failure to read them stops only `uninstall`.
+    pub leftovers: Result<Vec<Leftovers>, model::Error>,
     /// The API servers' own addresses. A failure to read them stops only a plan that needs them.
     pub api_servers: Result<Vec<SocketAddr>, model::Error>,
     /// The ClusterIPs of the `kubernetes` Service. A failure stops only `install`.
@@ -71,18 +81,23 @@ impl Snapshot {
             predecessors.first().map(|it| needs(source, &it.daemon)).transpose()?.unwrap_or_default();
         let mut wanted = predecessor_needs.clone();
         wanted.extend(record.iter().flat_map(|it| it.created.clone()));
+        // Objects that were made from manifests are in no record, and a rollback must not delete them.
+        wanted.extend(nodegate.iter().take(1).flat_map(|_| supporting_objects(component, namespace)));
         if component == Component::Proxy {
             wanted.extend([model::kubeadm::config_map(), kubeadm::proxy_config_map()]);
         }
         wanted.extend(nodegate.iter().chain(predecessor).flat_map(|it| files_of(source, &it.daemon)));
         let mut objects = BTreeMap::new();
-        for reference in wanted {
+        for reference in BTreeSet::from_iter(wanted) {
             match source.first::<Object>(&Query::new(reference.clone())) {
                 // A Secret only shows which API server the daemon uses. The plan asks for it if that is unknown.
                 Err(error) if error.code() == Some(403) && reference.is::<Secret>() => {}
                 found => objects.extend(found?.map(|it| (reference, objects::without_server_fields(it)))),
             }
         }
+
+        let static_proxies = if is_first_proxy { static_proxies(source)? } else { Vec::new() };
+        let others = Vec::from_iter(predecessors.iter().map(DaemonSet::workload));
 
         Ok(Self {
             component,
@@ -93,7 +108,10 @@ impl Snapshot {
             nodes: nodes::list(source, component, namespace, predecessor.map(DaemonSet::workload))?,
             sample_node: source.first(&Query::all())?.unwrap_or_default(),
             has_k3s_proxy: is_first_proxy && version.contains("+k3s") && !is_disabled_in_k3s(source)?,
-            static_proxy_nodes: if is_first_proxy { static_proxy_nodes(source)? } else { Vec::new() },
+            has_static_nodegate: static_proxies.iter().any(|(_, program)| program.is_nodegate()),
+            static_proxy_nodes: static_proxies.into_iter().map(|(node, _)| node).collect(),
+            config_maps: objects::config_maps(source, component, namespace)?,
+            leftovers: Leftovers::find(source, component, &others),
             api_servers: empty_if_absent(control_plane::servers(source)),
             cluster_ips: empty_if_absent(control_plane::cluster_ips(source)),
             store,
@@ -108,6 +126,30 @@ impl Snapshot {
     /// An object that a DaemonSet, the record or kubeadm refers to, without the fields that the server sets.
     pub fn object(&self, reference: &ObjectRef) -> Option<&Object> {
         self.objects.get(reference)
+    }
+
+    /// Whether any daemon of this component runs nodegate, however it was set up.
+    pub fn runs_nodegate(&self) -> bool {
+        let is_swapped = self.predecessors.iter().any(|it| it.daemon.program.is_nodegate());
+        !self.nodegate.is_empty() || is_swapped || self.has_static_nodegate
+    }
+
+    /// nodegate's objects as they are now, in a form that can be applied again.
+    pub fn live_objects(&self, daemon_set: &DaemonSet) -> Objects {
+        let namespace = daemon_set.reference().namespace();
+        let maps = daemon_set
+            .daemon
+            .config_maps()
+            .filter(|name| manifests::is_config_map_name(self.component, name));
+        let wanted = supporting_objects(self.component, namespace).into_iter();
+        let wanted = wanted.chain(maps.map(|name| ObjectRef::of::<ConfigMap>(namespace, name)));
+        let supporting = wanted.filter_map(|it| self.object(&it).cloned()).collect();
+        Objects {
+            supporting,
+            daemon_set: daemon_set
+                .as_authored(self.component, self.record.as_ref().and_then(Record::paused_strategy))
+                .into(),
+        }
     }
 
     /// Resolves a daemon against `preferred`, and then against the cluster's objects.
@@ -186,11 +228,25 @@ fn is_disabled_in_k3s(source: &Source) -> Result<bool> {
     Ok(arguments.iter().any(|it| it.contains("disable-kube-proxy")))
 }
 
-fn static_proxy_nodes(source: &Source) -> Result<Vec<String>> {
+/// The node and the program of each proxy that is a static pod.
+fn static_proxies(source: &Source) -> Result<Vec<(String, Program)>> {
     Ok(source.filter_map(&WorkloadKind::Pod.within(KUBE_SYSTEM), |pod| {
-        let is_proxy = pod.is_static_pod() && Daemon::recognise(&pod)?.program.is_proxy();
-        pod.pod_spec.node_name.filter(|_| is_proxy)
+        let program =
+            Daemon::recognise(&pod).filter(|it| pod.is_static_pod() && it.program.is_proxy())?.program;
+        Some((pod.pod_spec.node_name?, program))
     })?)
+}
+
+/// The objects that nodegate's DaemonSet may need besides its ConfigMap, in the order to apply them.
+fn supporting_objects(component: Component, namespace: &str) -> [ObjectRef; 5] {
+    let name = component.object_name();
+    [
+        ObjectRef::of::<ServiceAccount>(namespace, name),
+        ObjectRef::of::<ValidatingAdmissionPolicy>("", name),
+        ObjectRef::of::<ValidatingAdmissionPolicyBinding>("", name),
+        ObjectRef::of::<ClusterRole>("", name),
+        ObjectRef::of::<ClusterRoleBinding>("", name),
+    ]
 }
 
 fn empty_if_absent<T>(outcome: Result<Vec<T>, model::Error>) -> Result<Vec<T>, model::Error> {

@@ -6,12 +6,12 @@ use model::{Component, Lossless};
 use crate::{Error, Settings, Style, quoted};
 
 /// Where and how a daemon is to run. What is not given is `None` or empty.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[group(skip)]
 pub struct Args {
     /// The image, in a registry that the nodes can reach
     #[arg(long, value_name = "REF")]
-    pub image: String,
+    pub image: Option<String>,
     /// When nodes pull it [default: IfNotPresent]
     #[arg(long, value_name = "POLICY", value_parser = crate::check::PULL_POLICIES)]
     pub image_pull_policy: Option<String>,
@@ -53,7 +53,7 @@ pub struct Args {
 impl Args {
     /// The defaults, with what was given.
     pub fn settings(&self) -> Result<Settings, Error> {
-        let mut settings = Settings::new(self.component.unwrap_or(Component::Proxy), &self.image);
+        let mut settings = Settings::new(self.component.unwrap_or(Component::Proxy), "");
         self.apply_to(&mut settings).map(|()| settings)
     }
 
@@ -64,7 +64,7 @@ impl Args {
                 *setting = given.iter().cloned().collect();
             }
         }
-        settings.image.clone_from(&self.image);
+        replace(&mut settings.image, self.image.as_slice());
         replace(&mut settings.image_pull_policy, self.image_pull_policy.as_slice());
         replace(&mut settings.image_pull_secrets, &self.image_pull_secrets);
         replace(&mut settings.api_servers, &self.api_servers);

@@ -6,8 +6,9 @@ use k8s_openapi::api::core::v1::EnvVar;
 use kubeconfig::ServerUrl;
 use model::daemon::{ExpandError, KnownArguments, SAMPLE_NODE_ADDRESS, Variables};
 use model::{Component, Lossless};
-use proxy_config::{Invocation, flag_name};
+use proxy_config::{Invocation, Warning, WarningKind, flag_name};
 
+use crate::config_map::ConfigMap;
 use crate::{CONFIG_PATH, Error, Settings, Style, environment, quoted, reserved_flags};
 
 /// The folder of a static pod's kubeconfig, both on the node and in the container.
@@ -21,17 +22,22 @@ pub(crate) struct Daemon {
     pub environment: Vec<Lossless<EnvVar>>,
     /// The text of its configuration file.
     pub config: Option<String>,
+    /// Where a DaemonSet's pod gets its files from.
+    pub config_map: Option<ConfigMap>,
     /// The address to probe, unless that is the node's.
     pub probe_host: Option<IpAddr>,
     pub probe_port: u16,
     pub warnings: Vec<String>,
+    pub overridden_flags: Vec<Warning>,
 }
 
 /// What the objects need to know of the parsed flags.
 struct Parsed {
     health: SocketAddr,
     metrics_port: u16,
+    reloads_config: bool,
     warnings: Vec<String>,
+    overridden_flags: Vec<Warning>,
 }
 
 impl Daemon {
@@ -40,10 +46,11 @@ impl Daemon {
         let given: Vec<_> = defaults(settings).chain(settings.arguments.iter().cloned()).collect();
         let variables = Variables::new(environment.iter().map(|it| &**it), !settings.env_from.is_empty());
         let words = expand(settings, &given, &variables)?;
-        let Parsed { health, metrics_port, warnings } = match settings.component {
-            Component::Proxy => parse_as_proxy(settings, words)?,
-            Component::Iam => parse_as_iam(&words)?,
-        };
+        let Parsed { health, metrics_port, reloads_config, warnings, overridden_flags } =
+            match settings.component {
+                Component::Proxy => parse_as_proxy(settings, words)?,
+                Component::Iam => parse_as_iam(&words)?,
+            };
         if let Some(port) = [health.port(), metrics_port].into_iter().find(|port| *port < 1024) {
             return Err(Error(vec![format!(
                 "the daemon cannot listen on port {port} with NET_ADMIN alone; use one from 1024 up"
@@ -66,7 +73,19 @@ impl Daemon {
 
         let probe_host =
             Some(health.ip()).filter(|ip| !ip.is_unspecified() && ip.to_string() != SAMPLE_NODE_ADDRESS);
-        Ok(Self { arguments, environment, config, probe_host, probe_port: health.port(), warnings })
+        let server = servers.first().filter(|_| settings.style == Style::ConfigMap);
+        let config_map = ConfigMap::new(settings.component, config.clone(), server, reloads_config);
+        let probe_port = health.port();
+        Ok(Self {
+            arguments,
+            environment,
+            config,
+            config_map,
+            probe_host,
+            probe_port,
+            warnings,
+            overridden_flags,
+        })
     }
 }
 
@@ -137,7 +156,13 @@ fn parse_as_proxy(settings: &Settings, words: Vec<String>) -> Result<Parsed, Err
     Ok(Parsed {
         health: loaded.config.health_address(),
         metrics_port: loaded.config.metrics_address().port(),
+        reloads_config: invocation.reload_config,
         warnings: loaded.warnings.iter().map(ToString::to_string).collect(),
+        overridden_flags: loaded
+            .warnings
+            .into_iter()
+            .filter(|it| it.kind == WarningKind::Overridden)
+            .collect(),
     })
 }
 
@@ -149,7 +174,9 @@ fn parse_as_iam(words: &[String]) -> Result<Parsed, Error> {
             Ok(Parsed {
                 health: (Ipv4Addr::UNSPECIFIED, port).into(),
                 metrics_port,
+                reloads_config: false,
                 warnings: settings.warnings,
+                overridden_flags: Vec::new(),
             })
         }
         Err(error @ Syntax(_)) => Err(argument_error(format_args!("{error}; see `nodegate iam --help`"))),

@@ -15,8 +15,10 @@
 
 mod args;
 mod check;
+mod config_map;
 mod daemon;
 mod environment;
+mod helm;
 mod objects;
 mod placement;
 mod pod;
@@ -27,6 +29,7 @@ mod syntax;
 
 pub use args::Args;
 pub use check::{is_variable_from_api, is_volume_from_api};
+pub use config_map::is_config_map_name;
 pub use environment::literal_variable;
 pub use placement::tolerate_all;
 pub use settings::{Settings, Style, reserved_flags};

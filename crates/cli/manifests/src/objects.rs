@@ -1,44 +1,40 @@
 //! From settings to objects.
 
-use aws_lc_rs::digest::{SHA256, digest};
-use kubeconfig::ServerUrl;
 use model::{Component, Object, Permission, STARTUP_TAINT_PERMISSION, StringMap};
 use serde_json::{Value, json};
 
+use crate::config_map::ConfigMap;
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
 use crate::pod::{self, CONFIG_ANNOTATION, without_empty};
 use crate::{CHECKSUM_ANNOTATION, Error, Settings, Style, check, placement, policy, servers};
 
+/// How many earlier revisions of the DaemonSet are kept, each with its ConfigMap.
+const KEPT_REVISIONS: u8 = 5;
 const RBAC: &str = "rbac.authorization.k8s.io";
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
 impl Settings {
     /// The objects, in the order to apply them. The last is the DaemonSet, or the static Pod.
     pub fn objects(&self) -> Result<Vec<Object>, Error> {
-        let (servers, daemon) = self.resolve()?;
+        let daemon = self.resolve()?;
         if self.style == Style::StaticPod {
             return Ok(vec![self.static_pod(&daemon)]);
         }
         let mut objects = vec![self.namespaced("v1", "ServiceAccount", [])];
         objects.extend(self.permissions());
-
-        let server = servers.first().filter(|_| self.style == Style::ConfigMap);
-        let files = [("config.conf", daemon.config.clone()), ("kubeconfig.conf", server.map(kubeconfig))];
-        let files: Vec<_> = files.into_iter().filter_map(|(name, text)| Some((name, text?))).collect();
-        let mut checksum = None;
-        if !files.is_empty() {
-            let content: String = files.iter().map(|(_, text)| text.as_str()).collect();
-            let hash = digest(&SHA256, content.as_bytes());
-            checksum = Some(hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect());
-            objects.push(self.namespaced("v1", "ConfigMap", [("data", Value::from_iter(files))]));
-        }
-        objects.push(self.daemon_set(&daemon, checksum));
+        objects.extend(daemon.config_map.as_ref().map(|it| self.config_map(it)));
+        objects.push(self.daemon_set(&daemon));
         Ok(objects)
     }
 
     /// Settings that will work, but probably not as meant. Empty if [`objects`](Self::objects) fails.
     pub fn warnings(&self) -> Vec<String> {
-        self.resolve().map(|(_, daemon)| daemon.warnings).unwrap_or_default()
+        self.resolve().map(|daemon| daemon.warnings).unwrap_or_default()
+    }
+
+    /// The warnings about flags that have no effect, because the configuration file decides.
+    pub fn overridden_flags(&self) -> Vec<proxy_config::Warning> {
+        self.resolve().map(|daemon| daemon.overridden_flags).unwrap_or_default()
     }
 
     /// The objects as one file. A static pod starts with instructions, as a comment.
@@ -59,7 +55,7 @@ impl Settings {
             + &documents.join("---\n"))
     }
 
-    fn resolve(&self) -> Result<(Vec<ServerUrl>, Daemon), Error> {
+    fn resolve(&self) -> Result<Daemon, Error> {
         let mut problems = Vec::new();
         check::names(self, &mut problems);
         check::combination(self, &mut problems);
@@ -71,7 +67,7 @@ impl Settings {
                     .expect("the pod is built from typed parts");
                 check::volumes(&pod, &mut problems);
                 if problems.is_empty() {
-                    return Ok((servers, daemon));
+                    return Ok(daemon);
                 }
             }
             Err(more) => problems.extend(more.0),
@@ -105,15 +101,29 @@ impl Settings {
         objects
     }
 
-    fn daemon_set(&self, daemon: &Daemon, checksum: Option<String>) -> Object {
+    fn config_map(&self, map: &ConfigMap) -> Object {
+        // A GitOps tool would delete an earlier revision's ConfigMap at once, while pods still need it.
+        let annotations = map.is_immutable.then(|| {
+            json!({"argocd.argoproj.io/sync-options": "PruneLast=true", "kustomize.toolkit.fluxcd.io/prune": "disabled"})
+        });
+        let labels = self.component.labels();
+        let metadata = json!({"name": map.name, "namespace": self.namespace, "labels": labels, "annotations": annotations});
+        let fields = [
+            ("immutable", map.is_immutable.then_some(true).into()),
+            ("data", Value::from_iter(map.files.clone())),
+        ];
+        object("v1", "ConfigMap", metadata, fields)
+    }
+
+    fn daemon_set(&self, daemon: &Daemon) -> Object {
+        let checksum = daemon.config_map.as_ref().map(|map| map.checksum.clone());
         let (labels, annotations) = self.pod_metadata(CHECKSUM_ANNOTATION, checksum);
         let metadata = without_empty(json!({"labels": labels, "annotations": annotations}));
         let spec = json!({
             "selector": {"matchLabels": self.component.labels()},
-            // A version that fails, even just after becoming ready, gets no further than one node. There is no
-            // surge, since two pods on a node would need the same ports.
-            "minReadySeconds": 5,
-            "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1, "maxSurge": 0}},
+            "revisionHistoryLimit": KEPT_REVISIONS,
+            "minReadySeconds": self.min_ready_seconds,
+            "updateStrategy": self.update_strategy,
             "template": {"metadata": metadata, "spec": pod::spec(self, daemon)},
         });
         self.namespaced("apps/v1", "DaemonSet", [("spec", spec)])
@@ -157,31 +167,7 @@ impl Settings {
 /// reads them back as `k8s_openapi` types, to catch a misspelt field.
 fn object<const N: usize>(version: &str, kind: &str, metadata: Value, fields: [(&str, Value); N]) -> Object {
     let head = [("apiVersion", version.into()), ("kind", kind.into()), ("metadata", without_empty(metadata))];
-    Object::from_json(head.into_iter().chain(fields).collect())
-}
-
-/// A kubeconfig that holds no credential, only the paths of the pod's token and CA.
-fn kubeconfig(server: &ServerUrl) -> String {
-    format!(
-        "apiVersion: v1
-kind: Config
-clusters:
-- name: default
-  cluster:
-    server: {server}
-    certificate-authority: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
-users:
-- name: default
-  user:
-    tokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
-contexts:
-- name: default
-  context:
-    cluster: default
-    user: default
-current-context: default
-"
-    )
+    Object::from_json(head.into_iter().chain(fields).filter(|(_, value)| !value.is_null()).collect())
 }
 
 #[cfg(test)]
@@ -190,7 +176,7 @@ mod tests {
         ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
     };
     use k8s_openapi::api::apps::v1::DaemonSet;
-    use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
+    use k8s_openapi::api::core::v1::{self as core, Pod, ServiceAccount};
     use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 
     use super::*;
@@ -216,7 +202,7 @@ mod tests {
             let typed = match object.kind.as_str() {
                 "ClusterRole" => json!(object.cast::<ClusterRole>()),
                 "ClusterRoleBinding" => json!(object.cast::<ClusterRoleBinding>()),
-                "ConfigMap" => json!(object.cast::<ConfigMap>()),
+                "ConfigMap" => json!(object.cast::<core::ConfigMap>()),
                 "DaemonSet" => json!(object.cast::<DaemonSet>()),
                 "Pod" => json!(object.cast::<Pod>()),
                 "ServiceAccount" => json!(object.cast::<ServiceAccount>()),
@@ -225,5 +211,39 @@ mod tests {
             };
             assert_eq!(&typed, object.json());
         }
+    }
+
+    fn config_map(mode: &str, arguments: &[&str]) -> Object {
+        let config = format!(
+            "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\nmode: {mode}\n"
+        );
+        let mut settings = Settings { config: Some(config), ..Settings::new(Component::Proxy, "a") };
+        settings.api_servers.push("https://a:6443".into());
+        settings.arguments.extend(arguments.iter().map(ToString::to_string));
+        let mut objects = settings.objects().unwrap();
+        let (daemon_set, map) = (objects.pop().unwrap(), objects.pop().unwrap());
+        assert!(
+            daemon_set.json().to_string().contains(&format!(r#""configMap":{{"name":"{}"}}"#, map.name()))
+        );
+        assert!(crate::is_config_map_name(Component::Proxy, map.name()));
+        map
+    }
+
+    #[test]
+    fn other_settings_get_another_immutable_config_map() {
+        let [first, second] = ["iptables", "nftables"].map(|mode| config_map(mode, &[]));
+        assert_ne!(first.name(), second.name());
+        assert_eq!(first.json()["immutable"], true);
+    }
+
+    #[test]
+    fn a_proxy_that_reloads_its_file_keeps_one_config_map_that_can_be_edited() {
+        let map = config_map("iptables", &["--reload-config"]);
+        assert_eq!((map.name(), map.json().get("immutable")), ("nodegate-proxy", None));
+    }
+
+    #[test]
+    fn the_install_record_is_not_taken_for_settings() {
+        assert!(!crate::is_config_map_name(Component::Proxy, "nodegate-proxy-install"));
     }
 }

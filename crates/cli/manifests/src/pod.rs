@@ -26,7 +26,7 @@ pub(crate) fn spec(settings: &Settings, daemon: &Daemon) -> Value {
         "serviceAccountName": (!is_static).then(|| settings.component.object_name()),
         "hostNetwork": true,
         "enableServiceLinks": false,
-        "priorityClassName": "system-node-critical",
+        "priorityClassName": Some(&settings.priority_class_name).filter(|name| !name.is_empty()),
         "priority": is_static.then_some(NODE_CRITICAL),
         "nodeSelector": (!is_static).then(|| placement::node_selector(settings)),
         "affinity": settings.affinity,
@@ -129,11 +129,11 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
         let source = on_host(HOST_IDENTITY_FOLDER, "Directory");
         volumes.push(volume("identity", "hostPath", source, HOST_IDENTITY_FOLDER, true));
     }
-    if daemon.config.is_some() || settings.style == Style::ConfigMap {
+    if let Some(map) = &daemon.config_map {
         let field = json!({"fieldPath": format!("metadata.annotations['{CONFIG_ANNOTATION}']")});
         let (kind, source) = match is_static {
             true => ("downwardAPI", json!({"items": [{"path": "config.conf", "fieldRef": field}]})),
-            false => ("configMap", json!({"name": settings.component.object_name()})),
+            false => ("configMap", json!({"name": map.name})),
         };
         volumes.push(volume("config", kind, source, "/etc/nodegate", true));
     }

@@ -1,9 +1,11 @@
 //! Everything that a user can choose about a daemon's objects.
 
+use k8s_openapi::api::apps::v1::{DaemonSetUpdateStrategy, RollingUpdateDaemonSet};
 use k8s_openapi::api::core::v1::{
     Affinity, EnvFromSource, EnvVar, ResourceRequirements, Toleration, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use model::{Component, KUBE_SYSTEM, Lossless, StringMap};
 
 /// How a daemon is run, and where its identity comes from.
@@ -49,6 +51,12 @@ pub struct Settings {
     pub pod_annotations: StringMap,
     /// The container's requests and limits.
     pub resources: Option<Lossless<ResourceRequirements>>,
+    /// How the DaemonSet controller replaces pods. `install` does not use it, but leaves it in place.
+    pub update_strategy: DaemonSetUpdateStrategy,
+    /// For how long a new pod must be ready before the controller goes on.
+    pub min_ready_seconds: i32,
+    /// The pods' priority class.
+    pub priority_class_name: String,
     /// The text of a file that holds the proxy's configuration. Without one, flags alone apply.
     pub config: Option<String>,
     /// What messages call that file.
@@ -83,6 +91,10 @@ impl Settings {
         };
         let requests =
             [("cpu", cpu), ("memory", "32Mi")].map(|(name, it)| (name.to_owned(), Quantity(it.into())));
+        // A bad version gets no further than one node. There is no surge, since two pods on a node would need the same
+        // ports.
+        let [max_unavailable, max_surge] = [1, 0].map(|count| Some(IntOrString::Int(count)));
+        let rolling_update = Some(RollingUpdateDaemonSet { max_surge, max_unavailable });
         Self {
             component,
             namespace: KUBE_SYSTEM.to_owned(),
@@ -101,6 +113,13 @@ impl Settings {
             resources: Some(
                 ResourceRequirements { requests: Some(requests.into()), ..Default::default() }.into(),
             ),
+            update_strategy: DaemonSetUpdateStrategy {
+                type_: Some("RollingUpdate".to_owned()),
+                rolling_update,
+            },
+            // A version that fails just after becoming ready must not get any further either.
+            min_ready_seconds: 5,
+            priority_class_name: "system-node-critical".to_owned(),
             config: None,
             config_name: "config.conf".to_owned(),
             arguments: Vec::new(),

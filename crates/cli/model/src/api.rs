@@ -112,6 +112,11 @@ impl Api {
         Self { is_dry_run: true, ..self.clone() }
     }
 
+    /// The same API, with `extra` time for each answer.
+    pub fn allowing(&self, extra: Duration) -> Self {
+        Self { request_timeout: self.request_timeout + extra, ..self.clone() }
+    }
+
     /// The object, or `None` if it does not exist.
     pub fn get<T: Typed>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
         none_if_absent(
@@ -188,7 +193,17 @@ impl Api {
 
     /// Makes a server-side apply as the field manager `nodegate`, which takes over the fields that `object` sets.
     pub fn apply<T: Serialize + Typed>(&self, at: &ObjectRef, object: &T) -> Result<T, Error> {
-        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply("nodegate").force() };
+        self.apply_as("nodegate", at, object)
+    }
+
+    /// Like [`Self::apply`], as another field manager.
+    pub fn apply_as<T: Serialize + Typed>(
+        &self,
+        manager: &str,
+        at: &ObjectRef,
+        object: &T,
+    ) -> Result<T, Error> {
+        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply(manager).force() };
         self.json(at.collection().patch(at.name(), &params, &Patch::Apply(json!(object))), Retry::Outages)
     }
 

@@ -1,7 +1,9 @@
 //! One type for every kind of object that runs pods.
 
 use files::Place;
-use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetStatus, Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::apps::v1::{
+    DaemonSet, DaemonSetStatus, DaemonSetUpdateStrategy, Deployment, ReplicaSet, StatefulSet,
+};
 use k8s_openapi::api::batch::v1::{CronJob, Job};
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus, PodTemplateSpec, ReplicationController};
 use kube::core::ObjectMeta;
@@ -66,6 +68,8 @@ pub struct Workload {
     pub status: PodStatus,
     /// A DaemonSet's status. It is empty for other kinds, and in a manifest.
     pub daemon_set_status: DaemonSetStatus,
+    /// Whether its update strategy is `OnDelete`, so that a new template restarts no pod.
+    pub is_updated_on_delete: bool,
     /// Whether it is a Pod or a Job that has ended.
     pub has_finished: bool,
     /// Where it is in the files. The reader of the files may set it.
@@ -89,6 +93,7 @@ struct Manifest<S: Default, T: Default> {
 struct ControllerSpec {
     selector: Option<Selector>,
     template: Option<PodTemplateSpec>,
+    update_strategy: Option<DaemonSetUpdateStrategy>,
     job_template: Option<Box<Manifest<Self, JobStatus>>>,
 }
 
@@ -126,6 +131,10 @@ impl Typed for Workload {
                 .map_or(controller.match_labels, |it| it.match_labels.unwrap_or_default()),
             has_finished: status.completion_time.is_some(),
             daemon_set_status: daemon_set.status,
+            is_updated_on_delete: spec
+                .update_strategy
+                .and_then(|it| it.type_)
+                .is_some_and(|it| it == "OnDelete"),
             ..controller
         })
     }

@@ -6,4 +6,4 @@ mod text;
 
 pub use command::{Command, shell_word};
 pub use page::{Page, Style, WIDTH};
-pub use text::{counted, printable, short_list};
+pub use text::{counted, printable, printable_json, short_list};

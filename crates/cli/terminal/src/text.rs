@@ -11,6 +11,19 @@ pub fn printable(text: &str) -> String {
     escaped
 }
 
+/// The same for a JSON text, which stays JSON. Its own escaping leaves some of those characters in.
+pub fn printable_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c == '\n' || is_printable(c) {
+            escaped.push(c);
+        } else {
+            escaped.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    escaped
+}
+
 pub(crate) fn is_printable(c: char) -> bool {
     "\"'\\".contains(c) || c.escape_debug().len() == 1
 }
@@ -47,5 +60,10 @@ mod tests {
     fn a_long_list_is_cut_short() {
         let lists = [0, 1, 2, 4, 5, 43].map(|length| short_list(1..=length));
         assert_eq!(lists, ["", "1", "1 and 2", "1, 2, 3 and 4", "1, 2, 3 and 2 more", "1, 2, 3 and 40 more"]);
+    }
+
+    #[test]
+    fn json_is_escaped_as_json() {
+        assert_eq!(printable_json("[\n\"é\u{9b}\u{202e}\"]"), "[\n\"é\\u009b\\u202e\"]");
     }
 }

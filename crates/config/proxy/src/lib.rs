@@ -16,6 +16,7 @@ mod address;
 mod config;
 mod configz;
 mod draft;
+mod edit;
 mod fields;
 mod file;
 mod flags;
@@ -35,6 +36,7 @@ mod validate;
 mod value;
 
 pub use config::{Config, Conntrack, LocalDetector, Mode, NodePortAddresses};
+pub use edit::{Edit, EditError};
 pub use help::{ListedFlag, help, listed_flags};
 pub use invocation::{Action, DEFAULT_STATE_DIR, Invocation, flag_name};
 pub use load::{Loaded, check, check_bytes};

@@ -80,6 +80,12 @@ pub fn apply_to_process(config: &Config) {
     }
 }
 
+/// The name of the sysctl for forwarding in `family`, if it is known to be off.
+pub fn forwarding_switched_off(family: netfilter::Family) -> Option<String> {
+    let name = family.choose("ipv4/ip_forward", "ipv6/conf/all/forwarding");
+    (read(name) == Some(0)).then(|| format!("net.{}", name.replace('/', ".")))
+}
+
 /// Whether `route_localnet` is on.
 pub fn routes_localnet() -> bool {
     read(ROUTE_LOCALNET) == Some(1)

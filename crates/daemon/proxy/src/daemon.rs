@@ -17,7 +17,7 @@ use crate::input::NodeSettings;
 use crate::metrics::Metrics;
 use crate::watches::{follow_node, follow_services, follow_settings};
 use crate::web::{HealthPorts, Port, Routes};
-use crate::{Error, cleaner, monitor, node_name, reload, takeover};
+use crate::{Error, cleaner, monitor, node_faults, node_name, reload, takeover};
 
 /// Runs the proxy until it gets a signal to stop. Its rules stay in the kernel.
 pub fn run(invocation: Invocation, config: Config) -> Result<(), Error> {
@@ -93,6 +93,7 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     follow_services(&client, node_name, &inputs, !has_rules);
     tokio::spawn(follow_settings(configs.subscribe(), client.clone(), inputs));
     tokio::spawn(reload::follow(invocation, configs, Arc::clone(&metrics)));
+    tokio::spawn(node_faults::warn_of_node_ports(node_settings.subscribe(), events.clone()));
     tokio::spawn(async move { client.log_identity().await });
     events.starting();
 

@@ -18,6 +18,7 @@ mod health;
 mod input;
 mod metrics;
 mod monitor;
+mod node_faults;
 mod node_name;
 mod one_shot;
 mod reload;

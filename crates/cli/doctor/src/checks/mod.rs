@@ -20,11 +20,15 @@ mod forward_drop;
 mod forwarding_off;
 mod host_network_role;
 mod kernel_feature;
+mod left_behind;
 mod loose_role_restriction;
 mod misplaced_role;
 mod missing_permission;
+mod no_proxy;
+mod node_fault;
 mod node_role_as_default;
 mod open_at_boot;
+mod pending_restart;
 mod proxy_leftovers;
 mod rival_agent;
 mod rival_proxy;
@@ -32,6 +36,7 @@ mod role_not_allowed;
 mod single_api_server;
 mod stale_node;
 mod uncovered_node;
+mod unfinished_rollout;
 mod will_be_reinstalled;
 
 use std::cmp::Reverse;
@@ -49,6 +54,7 @@ pub const CHECKS: &[Check] = &[
     check("excess-privilege", OnEachDaemon(excess_privilege::check), &[Daemons, Rbac]),
     check("single-api-server", OnEachDaemon(single_api_server::check), &[Daemons, Servers]),
     check("bootstrap-loop", OnEachDaemon(bootstrap_loop::check), &[Daemons, Servers]),
+    check("no-proxy", OnCluster(no_proxy::check), &[Daemons, Nodes]),
     check("uncovered-node", OnCluster(uncovered_node::check), &[Daemons, Nodes]),
     check("rival-proxy", OnCluster(rival_proxy::check), &[Daemons, Nodes]),
     check("rival-agent", OnCluster(rival_agent::check), &[Daemons, Nodes]),
@@ -61,6 +67,10 @@ pub const CHECKS: &[Check] = &[
     check("host-network-role", OnCluster(host_network_role::check), &[Workloads]),
     check("misplaced-role", OnCluster(misplaced_role::check), &[Workloads]),
     check("stale-node", OnEachDaemon(stale_node::check), &[Daemons]),
+    check("node-fault", OnEachDaemon(node_fault::check), &[Daemons]),
+    check("unfinished-rollout", OnCluster(unfinished_rollout::check), &[Daemons]),
+    check("pending-restart", OnEachDaemon(pending_restart::check), &[Daemons]),
+    check("left-behind", OnCluster(left_behind::check), &[Daemons]),
     check("kernel-feature", OnHost(kernel_feature::check), &[]),
     check("forwarding-off", OnHost(forwarding_off::check), &[]),
     check("bridge-netfilter", OnHost(bridge_netfilter::check), &[]),
@@ -80,7 +90,7 @@ enum Run {
     /// Once. The function says what each finding is about, with `Findings::about`.
     OnCluster(fn(&Cluster, &mut Findings)),
     OnEachDaemon(fn(&Cluster, &NodeDaemon, &mut Findings)),
-    /// With `--local`.
+    /// With `--local` or `--nodes`.
     OnHost(fn(&Host, &mut Findings)),
 }
 

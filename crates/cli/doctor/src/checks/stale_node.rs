@@ -1,8 +1,5 @@
 //! `stale-node`: nodegate pods that have old data, have rules that the kernel refuses, or are not ready.
 
-use std::time::Duration;
-
-use crate::input::DaemonPod;
 use crate::prelude::*;
 
 pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
@@ -12,7 +9,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     let Some(pods) = daemon.require_pods(out) else { return };
     let (mut by_fault, mut without_state) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, usize>::new());
     for pod in pods {
-        match (fault(pod, cluster.options.max_data_age), &pod.state) {
+        match (pod.staleness(cluster.options.max_data_age), &pod.state) {
             (Some(fault), _) => by_fault.entry(fault).or_default().push(pod),
             (None, Err(cause)) => *without_state.entry(cause).or_default() += 1,
             (None, Ok(_)) => {}
@@ -30,20 +27,6 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
         let logs = cluster.commands.on("logs --tail=50", &pods[0].reference);
         let fix = Fix::new("Its log names the cause and the fix.", [logs]);
         out.add(Critical, found, impact, fix).affecting("Nodes", pods.iter().map(|pod| &pod.node));
-    }
-}
-
-/// What is wrong with the pod, by its own state or, if it gave none, by its readiness.
-fn fault(pod: &DaemonPod, max_data_age: Duration) -> Option<String> {
-    match &pod.state {
-        Ok(state) if state.data_age_seconds > max_data_age.as_secs_f64() => {
-            Some(format!("it has been out of touch with the API for over {max_data_age:?}"))
-        }
-        Ok(state) if state.services_set_aside > 0 => Some("the kernel refuses some Services' rules".into()),
-        _ if pod.is_starting => None,
-        Ok(state) if state.pending.is_empty() => None,
-        Ok(state) => Some(format!("it is not ready, pending: {}", state.pending.join("; "))),
-        Err(_) => Some(format!("its pod is not ready ({})", pod.not_ready.as_ref()?)),
     }
 }
 

@@ -37,17 +37,18 @@ impl Cluster {
         // In a large cluster, each of these takes seconds.
         let (nodes, workloads) = std::thread::scope(|scope| {
             let nodes = scope.spawn(|| node_reader.list::<core::Node, Node>(&[Input::Nodes]));
-            let workloads = WorkloadScan::read(&mut reader, &options.daemon_sets);
+            let workloads = WorkloadScan::read(&mut reader, options);
             (nodes.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), workloads)
         });
         let WorkloadScan { daemons: found, summaries: workloads, .. } = workloads?;
         let resolve = |found| NodeDaemon::new(found, &source, options, commands.clone());
         let mut daemons = Vec::from_iter(found.into_iter().map(resolve));
         set_nodegate_images(&mut daemons);
-        let namespaces = match daemons.iter().any(|daemon| daemon.program.is_iam_agent()) {
-            true => reader.list::<Namespace, _>(&[Input::Namespaces]),
-            false => Ok(Vec::new()),
-        };
+        let namespaces =
+            match !options.reads_only_daemons && daemons.iter().any(|it| it.program.is_iam_agent()) {
+                true => reader.list::<Namespace, _>(&[Input::Namespaces]),
+                false => Ok(Vec::new()),
+            };
         record_unusable_files(&mut reader);
         if source.files().is_some() && daemons.is_empty() {
             reader.skip(&[Input::Daemons], Target::new("DaemonSets", None), "the files hold no node daemon");

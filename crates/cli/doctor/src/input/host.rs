@@ -1,15 +1,10 @@
-//! Everything that the checks know of the machine that doctor runs on.
+//! Everything that the checks know of a machine: the one that doctor runs on, or a node.
 
 use host::report::{Fact, FamilyReport, NodeReport};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::commands::Commands;
 use crate::finding::Findings;
-
-/// kube-proxy's health and metrics ports, 10256 and 10249, as `/proc/net/tcp` writes them.
-const PROXY_PORTS: [&str; 2] = [":2810", ":2809"];
-/// The state `LISTEN` in `/proc/net/tcp`.
-const LISTEN: &str = "0A";
 
 pub struct Host {
     pub name: String,
@@ -22,13 +17,17 @@ pub struct Host {
 
 impl Host {
     pub fn inspect(commands: Commands) -> Self {
-        Self {
-            name: rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase(),
-            report: NodeReport::take(),
-            is_proxy_listening: ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(has_proxy_listener),
-            has_net_admin: capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::NET_ADMIN)),
-            commands,
-        }
+        let name = rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
+        let has_net_admin =
+            capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::NET_ADMIN));
+        Self { has_net_admin, ..Self::reported(name, NodeReport::take(), commands) }
+    }
+
+    /// A node, from the report of a pod there.
+    pub fn reported(name: String, report: NodeReport, commands: Commands) -> Self {
+        // An old image does not say, and a running proxy's rules must not be taken for leftovers.
+        let is_proxy_listening = report.proxy_listens.unwrap_or(true);
+        Self { name, report, is_proxy_listening, has_net_admin: true, commands }
     }
 
     /// The IP families that the machine uses, each after its name. With no address yet, that is taken to be IPv4.
@@ -51,11 +50,4 @@ impl Host {
         let hint = if self.has_net_admin { "" } else { "; run doctor as root, with CAP_NET_ADMIN" };
         out.require(fact.get().map_err(|reason| format!("{reason}{hint}")))
     }
-}
-
-fn has_proxy_listener(socket_table: &str) -> bool {
-    std::fs::read_to_string(socket_table).unwrap_or_default().lines().any(|line| {
-        let columns = Vec::from_iter(line.split_whitespace());
-        matches!(columns[..], [_, local, _, LISTEN, ..] if PROXY_PORTS.iter().any(|port| local.ends_with(port)))
-    })
 }

@@ -7,7 +7,7 @@ use iam_config::BootReport;
 use jiff::{SignedDuration, Timestamp};
 use manifests::BOOT_GUARD;
 use model::daemon::{Program, Resolved};
-use model::{Api, Error, ObjectRef, Workload, WorkloadKind, placement, status};
+use model::{Api, Error, ObjectRef, Workload, WorkloadKind, placement, revisions, status};
 
 /// A firewall between the control plane and the nodes makes every request hang, so they all share one timeout.
 const TIMEOUT_PER_200_PODS: Duration = Duration::from_secs(3);
@@ -19,6 +19,9 @@ pub type Pods = Vec<DaemonPod>;
 pub struct DaemonPod {
     pub reference: ObjectRef,
     pub node: String,
+    pub image: String,
+    /// The hash of the DaemonSet's revision that it was made from.
+    pub revision: Option<String>,
     pub boot_guard: BootGuard,
     /// Why the pod is not ready, such as `CrashLoopBackOff`. `None` if it is ready.
     pub not_ready: Option<String>,
@@ -54,6 +57,19 @@ pub struct State {
     /// Whether another proxy seems to run on the node.
     #[serde(default)]
     pub rival_proxy: bool,
+    /// Its release. The first releases report none of the fields from here on.
+    pub version: Option<String>,
+    /// The API server that it is connected to.
+    pub api_server: Option<String>,
+    /// Whether its configuration file has changed, and it has not applied that.
+    #[serde(default)]
+    pub pending_restart: bool,
+    /// Whether the changed file is invalid.
+    #[serde(default)]
+    pub invalid_config: bool,
+    /// The settings with which the node carries no traffic, although its rules are right.
+    #[serde(default)]
+    pub faults: Vec<String>,
 }
 
 /// Why some pods reported no state.
@@ -88,11 +104,29 @@ impl DaemonPod {
         Self {
             reference: pod.reference.clone(),
             node: placement::node_of(&pod.pod_spec).to_owned(),
+            image: pod.pod_spec.containers.first().and_then(|it| it.image.clone()).unwrap_or_default(),
+            revision: pod.pod_labels.get(revisions::HASH_LABEL).cloned(),
             boot_guard: BootGuard::of(pod),
             not_ready: (!is_ready).then(|| reason.cloned().unwrap_or_default()),
             is_starting: !is_ready && is_recent && !is_failing,
             state: Err(if pod.status.pod_ip.is_some() { NoState::NotAsked } else { NoState::NotStarted }),
             is_terminating: pod.is_terminating(),
+        }
+    }
+
+    /// What keeps the daemon from following the cluster, by its own state or, if it gave none, by its readiness.
+    pub fn staleness(&self, max_data_age: Duration) -> Option<String> {
+        match &self.state {
+            Ok(state) if state.data_age_seconds > max_data_age.as_secs_f64() => {
+                Some(format!("it has been out of touch with the API for over {max_data_age:?}"))
+            }
+            Ok(state) if state.services_set_aside > 0 => {
+                Some("the kernel refuses some Services' rules".into())
+            }
+            _ if self.is_starting => None,
+            Ok(state) if state.pending.is_empty() => None,
+            Ok(state) => Some(format!("it is not ready, pending: {}", state.pending.join("; "))),
+            Err(_) => Some(format!("its pod is not ready ({})", self.not_ready.as_ref()?)),
         }
     }
 }

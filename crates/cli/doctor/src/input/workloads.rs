@@ -13,6 +13,7 @@ use super::reader::Input::{Configs, Daemons, Servers, Workloads};
 use super::reader::Reader;
 use super::summary::{WorkloadSummary, is_same_namespace};
 use crate::finding::{Target, reference_to};
+use crate::options::Options;
 
 /// Owners come before the kinds that they create, so that an owned object can be dropped as soon as it is read.
 const KINDS: [WorkloadKind; 8] =
@@ -49,11 +50,16 @@ pub struct WorkloadScan {
 }
 
 impl WorkloadScan {
-    /// `requested` holds the values of `--daemonset`.
-    pub fn read(reader: &mut Reader<'_>, requested: &[String]) -> anyhow::Result<Self> {
+    pub fn read(reader: &mut Reader<'_>, options: &Options) -> anyhow::Result<Self> {
+        let requested = &options.daemon_sets;
         let mut workloads = Self { requested: requested.to_vec(), ..Self::default() };
         let api = reader.source.api();
-        for kind in KINDS.into_iter().filter(|kind| api.is_none() || WorkloadKind::COMMON.contains(kind)) {
+        let wanted: &[_] = match api {
+            _ if options.reads_only_daemons => &[DaemonSet, Pod],
+            Some(_) => &WorkloadKind::COMMON,
+            None => &KINDS,
+        };
+        for kind in KINDS.into_iter().filter(|kind| wanted.contains(kind)) {
             workloads.read_kind(reader, kind)?;
         }
         for found in workloads.daemons.iter_mut().filter(|it| it.admitted.is_none()) {

@@ -7,4 +7,5 @@ pub mod placement;
 pub mod rbac;
 pub mod restrictions;
 pub mod role_annotations;
+pub mod rollout;
 pub mod servers;

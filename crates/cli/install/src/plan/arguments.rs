@@ -59,12 +59,18 @@ pub fn has_flag(words: &[String], flag: &str) -> bool {
     flags(words).any(|it| name(it) == flag)
 }
 
+/// `words` without any use of the flags of these names.
+pub fn without(words: &[String], names: &[String]) -> Vec<String> {
+    flags(words).filter(|flag| !names.contains(&name(flag))).flatten().cloned().collect()
+}
+
 /// Groups each flag with its value, where that is a separate word. Neither daemon takes positional arguments.
-fn flags(words: &[String]) -> impl Iterator<Item = &[String]> {
+pub fn flags(words: &[String]) -> impl Iterator<Item = &[String]> {
     words.chunk_by(|_, next| !next.starts_with('-') || next[1..].starts_with(|it: char| it.is_ascii_digit()))
 }
 
-fn name(flag: &[String]) -> String {
+/// The name of one of [`flags`], without dashes.
+pub fn name(flag: &[String]) -> String {
     flag_name(&flag[0]).unwrap_or_else(|| flag[0].clone())
 }
 

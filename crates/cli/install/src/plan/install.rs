@@ -7,10 +7,10 @@ use proxy_config::Mode;
 use terminal::{counted, short_list};
 
 use super::state::{Change, ForwardCheck, Plan};
-use super::{owners, predecessor};
+use super::{edits, owners, predecessor};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
-use crate::handover::{self, Side};
+use crate::handover::Side;
 use crate::kubeadm;
 use crate::nodes::Node;
 use crate::options::InstallOptions;
@@ -29,12 +29,14 @@ pub fn install(
         ));
     }
     let (chosen, others) = choose(snapshots);
-    let is_for_one =
-        config.is_some() || options.choices.startup_taint.is_some() || !options.arguments.is_empty();
+    let is_for_one = config.is_some()
+        || options.choices.startup_taint.is_some()
+        || !options.arguments.is_empty()
+        || !options.assignments.is_empty();
     if chosen.len() > 1 && is_for_one {
         return Err(Error::stopped(
-            "--config, --startup-taint and flags after -- are for one daemon, and this cluster has two; name it \
-             with --component proxy or --component iam",
+            "--config, --set, --startup-taint and flags after -- are for one daemon, and this cluster has two; name \
+             it with --component proxy or --component iam",
         ));
     }
     let mut plans = chosen.iter().map(|it| Plan::install(it, options, config)).collect::<Result<Vec<_>>>()?;
@@ -76,36 +78,53 @@ impl Plan {
         }
         owners::check_proxies_outside_daemon_sets(snapshot)?;
         // The owner of a DaemonSet is checked the first time that install touches that DaemonSet.
-        let untouched =
-            [outgoing.filter(|_| plan.record.incumbent.is_none()), nodegate.filter(|_| plan.found.is_none())];
-        for daemon_set in untouched.into_iter().flatten().filter(|_| !options.owner_disabled) {
-            owners::check(snapshot, daemon_set)?;
+        if let Some(outgoing) =
+            outgoing.filter(|_| plan.record.incumbent.is_none() && !options.owner_disabled)
+        {
+            owners::check(snapshot, outgoing)?;
         }
+        let is_handover = outgoing.is_some() || nodegate.is_none() || plan.record.incumbent.is_some();
+        let managed = nodegate
+            .filter(|_| !options.owner_disabled && (plan.found.is_none() || plan.record.is_helm_release));
+        let keeps_image =
+            |it: &DaemonSet| options.choices.image.as_ref().is_none_or(|image| image == it.daemon.image());
+        // Beside the old daemon, a Helm release only needs the nodes handed over. Its objects stay as they are.
+        let release = managed.filter(|it| {
+            owners::is_helm_release(it) && is_handover && keeps_image(it) && !options.has_settings()
+        });
+        if let Some(managed) = managed.filter(|_| release.is_none()) {
+            owners::check(snapshot, managed)?;
+        }
+        plan.record.is_helm_release = release.is_some();
         if let Some(outgoing) = outgoing {
             plan.record.replaced = Some(predecessor::back_up(snapshot, outgoing));
         }
-        let is_handover = outgoing.is_some() || nodegate.is_none() || plan.record.incumbent.is_some();
 
-        let settings = plan.settings(snapshot, options, config, is_handover)?;
-        let objects = Objects::try_from(settings.objects()?).map_err(Error::stopped)?;
-        plan.warnings.extend(settings.warnings());
-        plan.record.namespace = settings.namespace;
+        let objects = match release {
+            Some(release) => {
+                plan.choose_stage(&mut options.choices.clone(), options.all_nodes, is_handover);
+                Objects { supporting: Vec::new(), ..snapshot.live_objects(release) }
+            }
+            None => plan.new_objects(snapshot, options, config, is_handover)?,
+        };
+        objects.daemon_set.reference().namespace().clone_into(&mut plan.record.namespace);
         if plan.component == Component::Proxy && !options.ignore_forward_policy {
             plan.forward_check = forward_check(snapshot, &objects, nodegate);
         }
         if let Some(serving) = outgoing.or(nodegate).filter(|_| plan.component == Component::Iam) {
             plan.compare_role_rules(serving, &objects.daemon_set);
         }
-        plan.goal = Goal::Nodegate { objects, stage: plan.record.stage.clone() };
-        plan.record.set_goal(&plan.goal);
+        plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
+        let image = objects.daemon_set.daemon.image().to_owned();
         if is_handover {
             plan.start_handover();
         }
-        plan.check_coverage(nodegate.is_some())?;
         plan.record_fallback(snapshot);
-        plan.list_changes(snapshot, outgoing)?;
+        plan.aim_at(Goal::Nodegate { objects, stage: plan.record.stage.clone() });
+        plan.check_coverage(nodegate.is_some())?;
+        plan.describe_upgrade_stage()?;
+        plan.retire_predecessor(snapshot, outgoing)?;
 
-        let image = settings.image;
         plan.headline = match (nodegate.map(|it| it.daemon.image()), outgoing) {
             (_, Some(outgoing)) => format!("replace {} with {image}", outgoing.reference()),
             (Some(current), None) if current == image => format!("stay on {image}"),
@@ -115,8 +134,22 @@ impl Plan {
         Ok(plan)
     }
 
+    fn new_objects(
+        &mut self,
+        snapshot: &Snapshot,
+        options: &InstallOptions,
+        config: Option<&str>,
+        is_handover: bool,
+    ) -> Result<Objects> {
+        let settings = self.settings(snapshot, options, config, is_handover)?;
+        let objects = Objects::try_from(settings.objects()?).map_err(Error::stopped)?;
+        edits::refuse_overridden_flags(&settings, &options.arguments)?;
+        self.warnings.extend(settings.warnings());
+        Ok(objects)
+    }
+
     /// Fails if any node would lose its daemon.
-    fn check_coverage(&mut self, is_installed: bool) -> Result<()> {
+    pub(super) fn check_coverage(&mut self, is_installed: bool) -> Result<()> {
         let names = |nodes: &[&Node]| short_list(nodes.iter().map(|node| node.name()));
         let (mut covered, mut others): (Vec<_>, Vec<_>) =
             self.nodes.iter().partition(|node| node.target(&self.goal) == Side::Nodegate);
@@ -155,20 +188,9 @@ impl Plan {
         Ok(())
     }
 
-    fn list_changes(&mut self, snapshot: &Snapshot, outgoing: Option<&DaemonSet>) -> Result<()> {
+    /// Lists the changes that remove the predecessor for good.
+    fn retire_predecessor(&mut self, snapshot: &Snapshot, outgoing: Option<&DaemonSet>) -> Result<()> {
         let is_last_stage = self.record.stage.is_none();
-        self.changes.extend(self.goal.supporting().iter().cloned().map(Change::Apply));
-        if let Some(mut daemon_set) = self.goal.daemon_set().map(|it| it.object.clone()) {
-            // Between stages, the DaemonSet keeps the affinity of the handover.
-            if !is_last_stage {
-                daemon_set
-                    .edit(|it| handover::pause(it, self.component, Side::Nodegate, self.record.incumbent));
-            }
-            self.changes.push(Change::ApplyDaemonSet(daemon_set.into()));
-        }
-        let obsolete = self.record.created.iter().filter(|it| !self.goal.includes(it));
-        self.changes.extend(obsolete.cloned().map(Change::Delete));
-
         let kubeadm_config =
             snapshot.object(&model::kubeadm::config_map()).and_then(|it| it.cast::<ConfigMap>());
         let has_proxy_config = snapshot.object(&kubeadm::proxy_config_map()).is_some();

@@ -6,6 +6,8 @@ use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::snapshot::Snapshot;
 
+const HELM_ANNOTATION: &str = "meta.helm.sh/release-name";
+
 /// Fails if something would bring this DaemonSet back, or revert changes to it.
 pub fn check(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Result<()> {
     let Some((owner, fix)) = owner(snapshot, daemon_set) else { return Ok(()) };
@@ -13,6 +15,11 @@ pub fn check(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Result<()> {
         "{} belongs to {owner}, which would undo any change to it. {fix}. Then run this again, with --owner-disabled",
         daemon_set.reference()
     )))
+}
+
+/// Whether Helm has made the DaemonSet.
+pub fn is_helm_release(daemon_set: &DaemonSet) -> bool {
+    daemon_set.workload().metadata.annotations.as_ref().is_some_and(|it| it.contains_key(HELM_ANNOTATION))
 }
 
 fn owner(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Option<(String, &'static str)> {
@@ -65,7 +72,7 @@ fn owner(snapshot: &Snapshot, daemon_set: &DaemonSet) -> Option<(String, &'stati
              commit the output of `nodegate manifests` instead",
         ),
         (
-            has("meta.helm.sh/release-name"),
+            has(HELM_ANNOTATION),
             "a Helm release",
             "For nodegate's own chart, use `helm upgrade` instead. Otherwise do not upgrade that release again, and \
              before you remove it, annotate its Secrets with helm.sh/resource-policy: keep",

@@ -41,6 +41,7 @@ impl Plan {
         snapshot: &Snapshot,
         settings: &mut Settings,
         are_given: bool,
+        are_nodegates: bool,
     ) -> Result<()> {
         let address = |text: &String| ServerUrl::parse(text, true).ok()?.address();
         let (cluster_ips, trusts_names) = (snapshot.cluster_ips.clone()?, settings.not_cluster_ip);
@@ -59,7 +60,7 @@ impl Plan {
             )));
         }
         servers.retain(|url| are_given || !is_service(url) && !url.starts_with("http://"));
-        let is_settled = are_given || !snapshot.nodegate.is_empty() && !servers.is_empty();
+        let is_settled = are_given || are_nodegates && !servers.is_empty();
         let mut others = if needs_one && !is_settled { snapshot.api_servers.clone()? } else { Vec::new() };
         // Any address that is not a server's own is a load balancer or a relay, which the operator chose.
         if !others.is_empty() && servers.iter().all(|url| address(url).is_some_and(|it| others.contains(&it)))

@@ -1,6 +1,7 @@
 //! The settings of the new daemon: those of the daemon that runs now, overridden by the flags.
 
 use k8s_openapi::api::core::v1::{Affinity, ConfigMap, EnvFromSource, EnvVar, Volume, VolumeMount};
+use kubeconfig::ServerUrl;
 use manifests::{Settings, Style};
 use model::daemon::{HOST_VARIABLE, PORT_VARIABLE, Resolved};
 use model::{Component, Lossless};
@@ -8,12 +9,12 @@ use proxy_config::Mode;
 use serde::Deserialize;
 use terminal::short_list;
 
-use super::arguments;
 use super::state::Plan;
+use super::{arguments, edits};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::options::InstallOptions;
-use crate::record::Stage;
+use crate::record::{Goal, Objects, Record};
 use crate::snapshot::Snapshot;
 
 const RESTRICTIONS_FLAG: &str = "namespace-restrictions";
@@ -39,6 +40,27 @@ struct CopiedContainer {
     volume_mounts: Vec<Lossless<VolumeMount>>,
 }
 
+/// The objects whose settings a plan starts from.
+struct Base {
+    objects: Objects,
+    /// Whether they are nodegate's own, and not the predecessor's.
+    is_nodegate: bool,
+}
+
+/// The settings of the nodegate that is installed, with each flag as one word.
+pub fn current_settings(snapshot: &Snapshot) -> Result<Settings> {
+    let is_changing = |it: &Record| it.fallback.is_some() || it.incumbent.is_some();
+    if snapshot.nodegate.len() != 1 || snapshot.record.as_ref().is_some_and(is_changing) {
+        return Err(Error::stopped(format_args!(
+            "{} is not installed on every node; finish that with `nodegate install`, or choose another --component",
+            snapshot.component.object_name()
+        )));
+    }
+    let mut settings = Plan::new(snapshot).settings(snapshot, &InstallOptions::default(), None, false)?;
+    settings.arguments = arguments::flags(&settings.arguments).map(|flag| flag.join("=")).collect();
+    Ok(settings)
+}
+
 impl Plan {
     /// Also sets the record's stage.
     pub(super) fn settings(
@@ -48,15 +70,20 @@ impl Plan {
         config: Option<&str>,
         is_handover: bool,
     ) -> Result<Settings> {
-        let mut settings = Settings::new(self.component, &options.choices.image);
+        let (base, is_installed) = (self.base(snapshot, options), !snapshot.nodegate.is_empty());
+        let own_image = base.as_ref().filter(|it| it.objects.daemon_set.daemon.program.is_nodegate());
+        let last_image = self.record.pod.containers.first().and_then(|it| it.image.as_deref());
+        let image =
+            options.choices.image.as_deref().or(own_image.map(|it| it.objects.daemon_set.daemon.image()));
+        let image = image
+            .or(last_image)
+            .ok_or(Error::Usage("nodegate is not installed yet, so name its image with --image"))?;
+        let mut settings = Settings::new(self.component, image);
         settings.config = config.map(str::to_owned);
         settings.config_name =
             options.config.as_ref().map_or(settings.config_name, |path| path.display().to_string());
-        let is_installed = !snapshot.nodegate.is_empty();
-        let current =
-            snapshot.nodegate.first().or(self.predecessor()).map(|it| it.as_authored(self.component));
-        if let Some(current) = &current {
-            self.carry_over(snapshot, current, &mut settings, options)?;
+        if let Some(base) = &base {
+            self.carry_over(snapshot, base, &mut settings, options)?;
         } else if self.component == Component::Iam
             && !arguments::has_flag(&options.arguments, RESTRICTIONS_FLAG)
         {
@@ -68,24 +95,18 @@ impl Plan {
             ));
         }
         settings.arguments.extend_from_slice(&options.arguments);
+        edits::apply(&options.assignments, &mut settings)?;
 
         let mut choices = options.choices.clone();
-        let is_narrowed = !(choices.node_selector.is_empty() && choices.tolerations.is_empty());
-        if options.all_nodes {
-            // After a stage, the placement that was carried over stays: a pool may have been left out on purpose.
-            let was_staged = self.record.stage.take().is_some();
-            let misses = |node: &crate::nodes::Node| {
-                node.has_predecessor_pod && current.as_ref().is_some_and(|it| !it.runs_on(&node.info))
-            };
-            if !was_staged || self.nodes.iter().any(misses) {
-                (settings.node_selector, settings.tolerations, settings.affinity) = Default::default();
-            }
-        } else if is_narrowed && is_handover && self.predecessor().is_some() {
-            // The selector goes in the record. In the DaemonSet, it would leave a node with neither daemon as soon as
-            // that node's labels changed.
-            let tolerations = choices.tolerations.drain(..).map(|it| (*it).clone()).collect();
-            self.record.stage = Some(Stage::new(choices.node_selector.drain(..).collect(), tolerations));
-        } else if is_narrowed {
+        let has_ended_stage = self.choose_stage(&mut choices, options.all_nodes, is_handover);
+        let misses = |node: &crate::nodes::Node| {
+            node.has_predecessor_pod
+                && base.as_ref().is_some_and(|it| !it.objects.daemon_set.runs_on(&node.info))
+        };
+        // After a stage, the placement that was carried over stays: a pool may have been left out on purpose.
+        if options.all_nodes && (!has_ended_stage || self.nodes.iter().any(misses)) {
+            (settings.node_selector, settings.tolerations, settings.affinity) = Default::default();
+        } else if !(choices.node_selector.is_empty() && choices.tolerations.is_empty()) {
             settings.allow_uncovered_nodes = false;
         }
 
@@ -99,29 +120,65 @@ impl Plan {
                 settings.namespace
             )));
         }
+        let is_in_use = |given: &&String| {
+            let parse = |text| ServerUrl::parse(text, true).ok();
+            settings.api_servers.iter().any(|it| parse(it) == parse(given))
+        };
+        self.new_servers = choices.api_servers.iter().filter(|it| !is_in_use(it)).cloned().collect();
         choices.apply_to(&mut settings)?;
-        self.choose_servers(snapshot, &mut settings, !choices.api_servers.is_empty())?;
+        let is_settled = base.is_some_and(|it| it.is_nodegate);
+        self.choose_servers(snapshot, &mut settings, !choices.api_servers.is_empty(), is_settled)?;
         Ok(settings)
     }
 
-    /// `current` is nodegate's own DaemonSet if there is one, and otherwise the predecessor's.
+    /// Usually that is nodegate's DaemonSet, or else the predecessor's. After a run that did not finish, the DaemonSet
+    /// has settings that may be why it was stopped. So they count only if the command asks for nothing but to go on.
+    fn base(&mut self, snapshot: &Snapshot, options: &InstallOptions) -> Option<Base> {
+        let live = snapshot.nodegate.first().map(|it| snapshot.live_objects(it));
+        let backup = self.record.replaced.as_ref().map(|it| Objects {
+            supporting: it.companions.clone(),
+            daemon_set: it.daemon_set.clone().into(),
+        });
+        let recorded = |goal: &Option<Goal>| goal.as_ref()?.objects().cloned();
+        let own = match self.found.as_ref().filter(|it| it.is_unfinished()) {
+            None => live,
+            Some(found) if options.choices.image.is_none() && !options.has_settings() => {
+                self.notes.push(
+                    "An earlier run did not finish. This one carries on from where that stopped.".into(),
+                );
+                recorded(&found.goal).or(live).or(recorded(&found.fallback))
+            }
+            Some(found) => {
+                self.notes.push(
+                    "An earlier run did not finish. This one starts from the settings before it, so its changes stay \
+                     only if they are given again."
+                        .into(),
+                );
+                found.staged.clone().or(recorded(&found.fallback)).or(live.filter(|_| backup.is_none()))
+            }
+        };
+        let is_nodegate = own.is_some();
+        own.or(backup).map(|objects| Base { objects, is_nodegate })
+    }
+
     fn carry_over(
         &mut self,
         snapshot: &Snapshot,
-        current: &DaemonSet,
+        base: &Base,
         settings: &mut Settings,
         options: &InstallOptions,
     ) -> Result<()> {
-        let (daemon, is_upgrade) = (&current.daemon, !snapshot.nodegate.is_empty());
-        let backed_up = self.record.replaced.as_ref().filter(|_| !is_upgrade).map(|it| it.companions.clone());
-        let backed_up = backed_up.unwrap_or_default();
-        let resolved = snapshot.resolve(daemon, &backed_up);
+        let (current, files, is_upgrade) =
+            (&*base.objects.daemon_set, &base.objects.supporting, base.is_nodegate);
+        let daemon = &current.daemon;
+        let resolved = snapshot.resolve(daemon, files);
         if settings.config.is_none() {
             self.carry_config(&resolved, settings, is_upgrade)?;
         }
-        if options.choices.api_servers.is_empty() {
-            settings.api_servers = self.carry_servers(&resolved, &snapshot.fetch(&backed_up))?;
-        }
+        settings.api_servers = match self.carry_servers(&resolved, &snapshot.fetch(files)) {
+            Err(_) if !options.choices.api_servers.is_empty() => Vec::new(),
+            carried => carried?,
+        };
         if !is_upgrade && !daemon.program.is_nodegate() && resolved.mode() == Some(Mode::Ipvs) {
             self.warnings.push(
                 "kube-proxy is in IPVS mode, and clearing its state can break established connections, and new ones \
@@ -242,6 +299,9 @@ fn carry_from_nodegate(current: &DaemonSet, settings: &mut Settings) {
     settings.image_pull_secrets =
         pod.image_pull_secrets.into_iter().flatten().map(|secret| secret.name).collect();
     settings.tolerations = pod.tolerations.into_iter().flatten().map(Into::into).collect();
+    settings.priority_class_name = pod.priority_class_name.unwrap_or_default();
+    settings.min_ready_seconds = current.object.spec.min_ready_seconds.unwrap_or_default();
+    current.update_strategy().inspect(|strategy| settings.update_strategy = (*strategy).clone());
     settings.allow_uncovered_nodes = true;
     // The first release had neither the annotation nor the boot guard, so there a missing guard was not a choice.
     settings.guards_boot = !workload.pod_annotations.contains_key(iam_config::RESTRICTS_BY_DEFAULT)

@@ -1,15 +1,16 @@
-//! A plan, and the steps that `install` and `uninstall` share in making one.
+//! A plan, and the steps that the commands share in making one.
 
 use k8s_openapi::api::apps::v1 as apps;
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use model::roles::RoleRules;
 use model::{Component, Lossless, Object, ObjectRef};
 
 use crate::daemon_set::DaemonSet;
 use crate::error::Error;
-use crate::handover::{NodeState, Side};
+use crate::handover::{self, NodeState, Side};
+use crate::leftovers::Leftovers;
 use crate::nodes::Node;
-use crate::record::{Goal, Objects, Record, Stage};
+use crate::record::{Goal, Record, Stage};
 use crate::record_store::RecordStore;
 use crate::snapshot::Snapshot;
 
@@ -33,8 +34,28 @@ pub enum Change {
     CreateIfAbsent(Object),
     Delete(ObjectRef),
     DisableKubeadmProxy,
-    RestoreKubeadm { before: String, after: String },
+    RestoreKubeadm {
+        before: String,
+        after: String,
+    },
     Annotate(NamespaceAnnotation),
+    /// A ConfigMap that outlasts nodegate.
+    Save(Object),
+    SetFile(SetFile),
+}
+
+/// A new text for one key of a ConfigMap.
+#[derive(Debug, PartialEq)]
+pub struct SetFile {
+    pub config_map: ObjectRef,
+    pub key: String,
+    pub text: String,
+}
+
+impl SetFile {
+    pub fn apply_to(&self, map: &mut ConfigMap) {
+        map.data.get_or_insert_default().insert(self.key.clone(), self.text.clone());
+    }
 }
 
 /// An annotation that allows a namespace's pods the roles that they use.
@@ -75,6 +96,14 @@ pub struct Plan {
     pub nodes: Vec<Node>,
     pub changes: Vec<Change>,
     pub forward_check: ForwardCheck,
+    /// The servers of `--api-server` that are not in use yet, which each node must be able to reach.
+    pub new_servers: Vec<String>,
+    /// Whether the goal is the fallback of an unfinished run, which is then not checked like a new version.
+    pub is_abandoning: bool,
+    /// The signs of rules that an earlier nodegate left. They are removed along with the rules.
+    pub leftovers: Option<Leftovers>,
+    /// Whether nodegate is gone already, so that only its rules are to be removed.
+    pub is_sweep: bool,
     /// Whether nodegate's rules stay on a node that it leaves.
     pub keeps_rules: bool,
     /// Present if [`Plan::keep_roles`] has yet to be called.
@@ -97,6 +126,10 @@ impl Plan {
             nodes: snapshot.nodes.clone(),
             changes: Vec::new(),
             forward_check: ForwardCheck::Nowhere,
+            new_servers: Vec::new(),
+            is_abandoning: false,
+            leftovers: None,
+            is_sweep: false,
             keeps_rules: false,
             role_change: None,
             blocker: None,
@@ -116,6 +149,33 @@ impl Plan {
         self.changes
             .iter()
             .filter_map(|change| if let Change::Annotate(it) = change { Some(it) } else { None })
+    }
+
+    /// Sets the goal, and lists the changes to nodegate's own objects that lead there.
+    pub(super) fn aim_at(&mut self, goal: Goal) {
+        self.record.set_goal(&goal);
+        if let Some(objects) = goal.objects().filter(|_| !self.record.is_helm_release) {
+            self.changes.extend(objects.supporting.iter().cloned().map(Change::Apply));
+            let mut daemon_set = objects.daemon_set.object.clone();
+            // Between stages the DaemonSet stays paused, and keeps the affinity of a handover.
+            if goal.stage().is_some() || self.record.upgrade_stage.is_some() {
+                daemon_set
+                    .edit(|it| handover::pause(it, self.component, Side::Nodegate, self.record.incumbent));
+            }
+            self.changes.push(Change::ApplyDaemonSet(daemon_set.into()));
+        }
+        self.goal = goal;
+        self.changes.extend(Vec::from_iter(self.obsolete().cloned().map(Change::Delete)));
+    }
+
+    /// nodegate's objects that the goal has no use for. An earlier revision's ConfigMap is not among them while the
+    /// DaemonSet stays, and neither is anything that nodes outside a stage still need.
+    pub fn obsolete(&self) -> impl Iterator<Item = &ObjectRef> {
+        let is_kept = |object: &ObjectRef| {
+            let is_history = object.is::<ConfigMap>() && self.goal != Goal::Predecessor;
+            self.goal.includes(object) || is_history || self.record.upgrade_stage.is_some()
+        };
+        self.record.created.iter().rev().filter(move |it| !is_kept(it))
     }
 
     /// Starts a handover, unless one is under way. Each node is labelled so that it keeps the daemon that it has.
@@ -142,21 +202,24 @@ impl Plan {
     /// Records what to roll back to, unless an unfinished run already has.
     pub(super) fn record_fallback(&mut self, snapshot: &Snapshot) {
         if self.record.fallback.is_some() {
-            self.notes
-                .push("An earlier run did not finish. This one carries on from where that stopped.".into());
             return;
         }
         let is_new_handover = self.found.as_ref().is_none_or(|found| found.incumbent.is_none());
         let is_predecessor_needed = is_new_handover && self.record.incumbent == Some(Side::Predecessor);
         let is_worth_keeping = !is_predecessor_needed || self.nodes.iter().any(Node::has_ready_nodegate_pod);
         let live = snapshot.nodegate.iter().find(|it| it.reference().namespace() == self.record.namespace);
-        let Some(live) = live.filter(|_| is_worth_keeping) else {
+        let Some(mut objects) = live.map(|it| snapshot.live_objects(it)) else {
             self.record.fallback = Some(Goal::Predecessor);
             return;
         };
-        let supporting = self.record.created.iter().filter(|it| !it.is::<apps::DaemonSet>());
-        let supporting = supporting.filter_map(|it| snapshot.object(it).cloned()).collect();
-        let objects = Objects { supporting, daemon_set: live.as_authored(self.component).into() };
+        if !is_worth_keeping {
+            // Helm's DaemonSet must not be deleted, so it is kept off every node instead.
+            objects.supporting.clear();
+            let without_nodes = Goal::Nodegate { objects, stage: Some(Stage::empty()) };
+            self.record.fallback =
+                Some(if self.record.is_helm_release { without_nodes } else { Goal::Predecessor });
+            return;
+        }
         // A fallback with a stage keeps the predecessor, for the nodes that nodegate's DaemonSet does not cover.
         let all_nodes =
             (is_predecessor_needed && self.predecessor().is_some()).then(|| Stage::new([].into(), vec![]));

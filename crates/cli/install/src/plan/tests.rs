@@ -102,7 +102,7 @@ impl Cluster {
     /// The cluster after `install` with these flags has finished.
     fn installed(mut self, flags: &str) -> Self {
         let Plan { mut record, goal, store, .. } = self.install(flags).unwrap();
-        (record.incumbent, record.fallback) = (None, None);
+        (record.incumbent, record.fallback, record.goal) = (None, None, None);
         self.objects.retain(|it| it["kind"] != "DaemonSet" && it["kind"] != "Pod");
         self.objects.extend(goal.supporting().iter().map(|it| it.json().clone()));
         self.with_running(json!(goal.daemon_set()))
@@ -279,8 +279,11 @@ fn a_node_selector_that_matches_no_node_is_refused() {
 }
 
 #[test]
-fn an_upgrade_must_not_leave_a_node_without_a_proxy() {
-    Cluster::new().installed("").assert_refuses("--node-selector=pool=a", "no nodegate-proxy at all: b");
+fn a_selector_in_an_upgrade_names_a_stage_and_takes_the_proxy_from_no_node() {
+    let plan = Cluster::new().installed("").install("--node-selector=pool=a").unwrap();
+    let updated = plan.nodes.iter().filter(|node| node.needs_update(&plan.goal, &plan.record, None));
+    assert_eq!(Vec::from_iter(updated.map(|node| node.name())), ["a"]);
+    assert!(plan.nodes.iter().all(|node| node.target(&plan.goal) == Side::Nodegate));
 }
 
 #[test]
@@ -400,5 +403,7 @@ fn uninstall_warns_of_nodes_that_are_left_without_a_proxy() {
 #[test]
 fn uninstall_warns_when_kube_proxy_comes_back_in_another_mode() {
     let cluster = Cluster::new().with_kube_proxy(json!({})).installed("-- --proxy-mode=nftables");
-    assert!(cluster.plan("uninstall").unwrap()[0].warnings[0].contains("comes back in iptables mode"));
+    assert!(cluster.plan("uninstall").unwrap()[0].warnings.is_empty(), "kube-proxy gets the flag");
+    let warnings = &cluster.plan("uninstall --original-settings").unwrap()[0].warnings;
+    assert!(warnings.iter().any(|it| it.contains("comes back in iptables mode")), "{warnings:?}");
 }

@@ -9,15 +9,22 @@ use super::state::{Change, Plan};
 use crate::error::{Error, Result};
 use crate::handover::{NodeState, Side};
 use crate::kubeadm;
+use crate::leftovers::Leftovers;
 use crate::nodes::Node;
 use crate::options::UninstallOptions;
+use crate::record::Goal;
 use crate::snapshot::Snapshot;
 
-/// One plan for each component that has a record.
+/// One plan for each component that has a record, or that may have left rules behind.
 pub fn uninstall(snapshots: &[Snapshot], options: &UninstallOptions) -> Result<Vec<Plan>> {
+    let mut plans = Vec::new();
     // This is the reverse of install's order, since an IAM agent may need the proxy.
-    let recorded = snapshots.iter().rev().filter(|it| it.record.is_some());
-    let plans = recorded.map(|it| Plan::uninstall(it, options)).collect::<Result<Vec<_>>>()?;
+    for snapshot in snapshots.iter().rev() {
+        match snapshot.record {
+            Some(_) => plans.push(Plan::uninstall(snapshot, options)?),
+            None => plans.extend(Plan::sweep(snapshot, options)?),
+        }
+    }
     match snapshots.iter().find_map(|it| it.nodegate.first()).filter(|_| plans.is_empty()) {
         Some(unrecorded) => Err(Error::stopped(format_args!(
             "{} was not made by install, so there is no backup to restore. Remove it the way it was made, once \
@@ -35,7 +42,12 @@ impl Plan {
         if let Some(live) = predecessor::live(snapshot)? {
             plan.record.replaced = Some(predecessor::back_up(snapshot, live));
         }
-        plan.record.stage = None;
+        (plan.record.stage, plan.record.upgrade_stage) = (None, None);
+        plan.leftovers = snapshot
+            .leftovers
+            .as_ref()
+            .ok()
+            .and_then(|it| Leftovers::combine(it, Some(&plan.record.namespace)));
         if plan.record.incumbent.is_none() {
             plan.start_handover();
             // A node without a nodegate pod may still have nodegate's rules, so every node needs an update.
@@ -45,20 +57,31 @@ impl Plan {
         }
         plan.record_fallback(snapshot);
 
-        plan.changes
-            .extend(plan.record.replaced.iter().flat_map(|it| it.objects()).map(Change::CreateIfAbsent));
-        if let Some(kubeadm::Change::Disabled { before, after }) = plan.record.kubeadm.clone() {
-            plan.changes.push(Change::RestoreKubeadm { before, after });
+        plan.keep_changed_settings(snapshot, options.original_settings)?;
+        plan.restore_predecessor(snapshot);
+        plan.aim_at(Goal::Predecessor);
+        plan.changes.push(Change::Delete(plan.store.reference.clone()));
+        if plan.record.is_helm_release {
+            plan.notes.push("Afterwards, remove the Helm release with `helm uninstall`.".into());
         }
-        let own_objects = plan.record.created.iter().rev().chain([&plan.store.reference]);
-        plan.changes.extend(own_objects.cloned().map(Change::Delete));
         plan.headline = match plan.predecessor() {
             Some(predecessor) => format!("hand back to {}", predecessor.reference()),
             None => "remove nodegate, which replaced nothing".to_owned(),
         };
-        let warnings = [plan.uncovered_nodes(), plan.version_skew(snapshot), plan.mode_mismatch(snapshot)];
-        plan.warnings.extend(warnings.into_iter().flatten());
         Ok(plan)
+    }
+
+    /// Lists the changes that bring the predecessor back, and warns of what will not work with it.
+    pub(super) fn restore_predecessor(&mut self, snapshot: &Snapshot) {
+        self.changes
+            .extend(self.record.replaced.iter().flat_map(|it| it.objects()).map(Change::CreateIfAbsent));
+        if let Some(kubeadm::Change::Disabled { before, after }) = self.record.kubeadm.clone() {
+            self.changes.push(Change::RestoreKubeadm { before, after });
+        }
+        let earlier = snapshot.config_maps.iter().filter(|it| !self.record.created.contains(it));
+        self.changes.extend(earlier.cloned().map(Change::Delete));
+        let warnings = [self.uncovered_nodes(), self.version_skew(snapshot), self.mode_mismatch(snapshot)];
+        self.warnings.extend(warnings.into_iter().flatten());
     }
 
     fn uncovered_nodes(&self) -> Option<String> {
@@ -96,8 +119,8 @@ impl Plan {
         ((ours == Mode::Nftables) != (theirs == Mode::Nftables)).then(|| {
             format!(
                 "kube-proxy comes back in {theirs} mode, and nodegate is in {ours} mode, so on each node new \
-                 connections fail until kube-proxy has synced. To avoid that, first run install with a \
-                 configuration in {theirs} mode"
+                 connections fail until kube-proxy has synced. To avoid that, first run \
+                 `nodegate install --set mode={theirs}`"
             )
         })
     }

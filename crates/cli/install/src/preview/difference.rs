@@ -4,11 +4,11 @@ use k8s_openapi::api::apps::v1 as apps;
 use k8s_openapi::api::core::v1::ConfigMap;
 use model::{Api, Component, Lossless, Object, ObjectRef, Typed};
 use serde::Serialize;
-use serde_json::Value;
 use terminal::{Page, Style};
 
 use crate::error::{Error, Result};
 use crate::plan::Change;
+use crate::secrets::masked;
 use crate::{daemon_set, handover, kubeadm, objects};
 
 /// An object before and after a change. `None` means that it does not exist.
@@ -23,11 +23,14 @@ impl Difference {
     pub fn of(api: &Api, change: &Change) -> Result<Option<Self>> {
         let (api, kubeadm_config) = (&api.dry_run(), model::kubeadm::config_map());
         let reference = match change {
-            Change::Apply(object) | Change::CreateIfAbsent(object) => (**object).clone(),
+            Change::Apply(object) | Change::CreateIfAbsent(object) | Change::Save(object) => {
+                (**object).clone()
+            }
             Change::ApplyDaemonSet(daemon_set) => ObjectRef::to(&***daemon_set),
             Change::Delete(reference) => reference.clone(),
             Change::DisableKubeadmProxy | Change::RestoreKubeadm { .. } => kubeadm_config,
             Change::Annotate(annotation) => annotation.namespace.clone(),
+            Change::SetFile(change) => change.config_map.clone(),
         };
         let before: Option<Object> = api.get(&reference)?;
         let after = dry_run(api, change, &reference, before.as_ref()).map_err(|error| match error {
@@ -85,7 +88,8 @@ fn dry_run(api: &Api, change: &Change, at: &ObjectRef, live: Option<&Object>) ->
         Ok(objects::edit(api, at, change)?.as_ref().map(Lossless::erase))
     }
     match change {
-        Change::Apply(object) => Ok(Some(api.apply(at, object)?)),
+        Change::SetFile(change) => edit(api, at, |map| change.apply_to(map)),
+        Change::Apply(object) | Change::Save(object) => Ok(Some(api.apply(at, object)?)),
         Change::ApplyDaemonSet(wanted) => {
             let mut applied = api.apply(at, &**wanted)?;
             applied.edit(|it| daemon_set::copy_placement(&(**wanted).clone().into(), it));
@@ -97,61 +101,5 @@ fn dry_run(api: &Api, change: &Change, at: &ObjectRef, live: Option<&Object>) ->
         Change::DisableKubeadmProxy => edit(api, at, kubeadm::disable_proxy),
         Change::RestoreKubeadm { before, after } => edit(api, at, |map| kubeadm::restore(map, before, after)),
         Change::Annotate(annotation) => edit(api, at, |namespace| annotation.add_to(namespace)),
-    }
-}
-
-/// Hides credentials, since a diff ends up in terminals and CI logs.
-fn masked(value: &Value) -> Value {
-    const HIDDEN: &str = "(hidden)";
-    const MARKERS: [&str; 5] = ["--api-token", " token:", "\"token\":", "password", "client-key-data"];
-    let is_secret = |name: &str| ["SECRET", "TOKEN", "PASSWORD"].iter().any(|word| name.contains(word));
-    let mask_line =
-        |line: &str| match MARKERS.iter().find_map(|marker| Some(line.find(marker)? + marker.len())) {
-            Some(start) if start < line.len() => format!("{} {HIDDEN}", &line[..start]),
-            _ => line.to_owned(),
-        };
-    match value {
-        Value::String(text) => Vec::from_iter(text.split('\n').map(mask_line)).join("\n").into(),
-        Value::Array(items) => {
-            let before = std::iter::once(&Value::Null).chain(items);
-            before
-                .zip(items)
-                .map(|(before, it)| if before == "--api-token" { HIDDEN.into() } else { masked(it) })
-                .collect()
-        }
-        Value::Object(fields) => {
-            let hides = |key: &str| {
-                key == "value" && fields.get("name").and_then(Value::as_str).is_some_and(is_secret)
-                    || key.ends_with("/last-applied-configuration")
-            };
-            fields
-                .iter()
-                .map(|(key, it)| (key, if hides(key) { HIDDEN.into() } else { masked(it) }))
-                .collect()
-        }
-        other => other.clone(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_diff_shows_no_credential() {
-        let object = json!({
-            "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "hunter2"},
-            "args": ["--api-token=hunter2", "--api-token", "hunter2", "--verbose"],
-            "env": [{"name": "AWS_SECRET_ACCESS_KEY", "value": "hunter2"}, {"name": "AWS_REGION", "value": "eu-west-2"}],
-            "data": {"kubeconfig": "user:\n  token: hunter2\n  tokenFile: /token\n"},
-        });
-        let shown = masked(&object).to_string();
-        assert!(!shown.contains("hunter2"), "{shown}");
-        assert!(
-            ["--verbose", "eu-west-2", "tokenFile: /token"].iter().all(|it| shown.contains(it)),
-            "{shown}"
-        );
     }
 }

@@ -44,7 +44,8 @@ impl Preview {
     pub fn has_work(&self) -> bool {
         let plan = &self.plan;
         let is_unfinished = |record: &Record| {
-            record.fallback.is_some()
+            record.is_unfinished()
+                || record.upgrade_stage.is_some() && plan.record.upgrade_stage.is_none()
                 || record.stage != plan.record.stage
                 || record.incumbent.is_none() && plan.nodes.iter().any(|node| node.label.is_some())
         };
@@ -72,7 +73,9 @@ impl Preview {
 /// Adds a note on which nodes change and in what order, and returns their number.
 fn describe_order(plan: &mut Plan, options: &RolloutOptions, revisions: Option<&Revisions>) -> Result<usize> {
     let mut named = options.canary.iter().chain(&options.skipped_nodes);
-    if let Some(unknown) = named.find(|name| plan.nodes.iter().all(|node| node.name() != *name)) {
+    if let Some(unknown) =
+        named.find(|name| !plan.is_sweep && plan.nodes.iter().all(|node| node.name() != *name))
+    {
         return Err(Error::stopped(format_args!(
             "there is no Linux node {unknown:?}; see `kubectl get nodes`"
         )));

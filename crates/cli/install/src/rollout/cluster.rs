@@ -8,13 +8,16 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::apps::v1::{self as apps, DaemonSetStatus};
 use k8s_openapi::api::core::v1 as core;
 use model::ObjectRef;
+use model::revisions::HASH_LABEL;
+use node_pods::poll_delay;
 
-use super::state::{Rollout, poll_delay};
+use super::state::Rollout;
 use crate::daemon_set::{self, DaemonSet};
 use crate::error::{Error, Result};
 use crate::handover::{self, NodeState, Side};
 use crate::nodes::Node;
-use crate::pods::{self, REVISION_LABEL, Revisions};
+use crate::plan::Change;
+use crate::pods::{self, Revisions};
 use crate::record::Goal;
 use crate::{kubeadm, objects};
 
@@ -23,19 +26,50 @@ use crate::{kubeadm, objects};
 const RELABEL_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Rollout<'_> {
-    /// Labels nodes, annotates namespaces and writes the record. No pod changes yet.
+    /// Labels nodes, writes the record, and changes what no running daemon reads. No pod changes yet.
     pub(super) fn begin(&mut self) -> Result<()> {
         if self.plan.found.as_ref().is_none_or(|found| found.incumbent.is_none()) {
             self.relabel(&self.plan.nodes, |node| self.plan.record.incumbent.and(node.label))?;
         }
-        for annotation in self.plan.namespace_annotations() {
-            objects::edit(self.api, &annotation.namespace, |namespace| annotation.add_to(namespace))?;
+        if self.plan.found.as_ref().is_none_or(|found| found.fallback.is_none()) {
+            let revisions = Revisions::read(self.api, &self.nodegate(), self.plan.component)?;
+            self.plan.record.started_at = Some(self.started_at);
+            self.plan.record.last_revision = Some(revisions.all.last().map_or(0, |it| it.number));
         }
-        self.save_record()
+        self.save_record()?;
+        for change in &self.plan.changes {
+            match change {
+                Change::Annotate(it) => {
+                    drop(objects::edit(self.api, &it.namespace, |namespace| it.add_to(namespace))?)
+                }
+                Change::SetFile(it) => drop(objects::edit(self.api, &it.config_map, |map| it.apply_to(map))?),
+                Change::Save(object) => drop(self.api.apply(object, object)?),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes back the settings that an `uninstall`, which did not finish, gave the predecessor.
+    fn restore_backup(&mut self) -> Result<()> {
+        let Some(original) = self.plan.record.original.take() else { return Ok(()) };
+        let edited = self.plan.record.replaced.iter().flat_map(|it| &it.companions);
+        for (map, data) in
+            original.companions.iter().filter_map(|it| Some((it, it.cast::<core::ConfigMap>()?.data)))
+        {
+            if edited.clone().any(|it| **it == **map && it != map) {
+                objects::edit(self.api, map, |live: &mut core::ConfigMap| live.data.clone_from(&data))?;
+            }
+        }
+        self.plan.record.replaced = Some(original);
+        Ok(())
     }
 
     /// Undoes [`Self::begin`]. The annotations stay, since an agent without restrictions does not read them.
     pub(super) fn abandon(mut self) -> Result<()> {
+        if self.plan.found.as_ref().is_none_or(|found| found.original.is_none()) {
+            self.restore_backup()?;
+        }
         match &self.plan.found {
             Some(found) => self.plan.store.save(self.api, found),
             None => self.plan.store.delete(self.api),
@@ -55,10 +89,9 @@ impl Rollout<'_> {
         }
         let pause =
             |side, it: &mut apps::DaemonSet| handover::pause(it, plan.component, side, plan.record.incumbent);
-        for object in plan.goal.supporting() {
-            api.apply(object, object)?;
-        }
-        if let Some(mut wanted) = plan.goal.daemon_set().map(|it| it.object.clone()) {
+        if let Some(objects) = plan.goal.objects().filter(|_| !plan.record.is_helm_release) {
+            objects.supporting.iter().try_for_each(|object| api.apply(object, object).map(drop))?;
+            let mut wanted = objects.daemon_set.object.clone();
             wanted.edit(|it| pause(Side::Nodegate, it));
             api.apply(&nodegate, &wanted)?;
         }
@@ -84,6 +117,10 @@ impl Rollout<'_> {
     pub(super) fn finish_objects(&mut self) -> Result<()> {
         let (api, plan) = (self.api, &self.plan);
         plan.store.check_not_superseded(api)?;
+        if plan.record.upgrade_stage.is_some() {
+            self.plan.record.staged = self.plan.record.goal.take().and_then(|goal| goal.objects().cloned());
+            return self.save_record();
+        }
         let is_last_stage = plan.goal.stage().is_none();
         if let Some(remaining) = plan.goal.daemon_set().or(plan.predecessor()).filter(|_| is_last_stage) {
             self.resume(remaining)?;
@@ -104,17 +141,20 @@ impl Rollout<'_> {
             }
             _ => {}
         }
-        plan.record
-            .created
-            .iter()
-            .rev()
-            .filter(|it| !plan.goal.includes(it))
-            .try_for_each(|it| api.delete(it))?;
+        plan.obsolete().try_for_each(|it| api.delete(it))?;
+        self.update_history()?;
+        if self.plan.goal == Goal::Predecessor {
+            self.update_markers()?;
+        } else {
+            self.restore_backup()?;
+        }
 
         let record = &mut self.plan.record;
         record.created.retain(|it| self.plan.goal.includes(it));
         record.incumbent = record.incumbent.filter(|_| !is_last_stage);
-        record.fallback = None;
+        (record.fallback, record.goal, record.staged) = (None, None, None);
+        (record.last_revision, record.started_at) = (None, None);
+        record.previous.take_if(|_| self.plan.goal == Goal::Predecessor);
         self.save_record()?;
         if is_last_stage {
             self.relabel(&self.list_nodes()?, |_| None)?;
@@ -133,9 +173,9 @@ impl Rollout<'_> {
         let revisions = Revisions::read(api, wanted.workload(), component)?;
         let mut up_to_date = pods::list(&self.source(), wanted.workload(), None)?;
         up_to_date.retain(|pod| revisions.is_up_to_date(pod) && !pod.is_terminating);
-        let unlabelled = Vec::from_iter(up_to_date.iter().filter(|pod| pod.revision != revisions.latest));
+        let unlabelled = Vec::from_iter(up_to_date.iter().filter(|pod| pod.revision != revisions.latest()));
         let relabelled = model::parallel(&unlabelled, |pod| {
-            api.set_label(&pod.reference, REVISION_LABEL, Some(&revisions.latest))
+            api.set_label(&pod.reference, HASH_LABEL, Some(revisions.latest()))
         });
         relabelled.into_iter().collect::<Result<(), _>>()?;
         self.wait_for_status(at, self.options.timeout.min(RELABEL_TIMEOUT), |status| {

@@ -2,15 +2,15 @@
 
 use std::time::Instant;
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::core::ObjectMeta;
-use model::{Lossless, ObjectRef, WorkloadKind, status};
+use model::WorkloadKind;
+use node_pods::{PodError, Temporary, Waiter, poll_delay};
+use serde_json::json;
 
-use super::pod_failure;
-use super::state::{Rollout, poll_delay};
-use crate::error::{Error, Failure, Result};
+use super::state::Rollout;
+use crate::error::{Error, Result};
 use crate::nodes::Node;
-use crate::objects;
 
 /// Marks helper pods. Every release uses this key, so that it finds those that a killed run of another release left.
 const LABEL: &str = "nodegate/errand";
@@ -52,44 +52,34 @@ impl Rollout<'_> {
         &self,
         helper: HelperPod<'_>,
         node: &str,
-        check: impl FnMut() -> Result<()>,
+        mut check: impl FnMut() -> Result<()>,
     ) -> Result<String> {
         let (container, title) = (helper.purpose, format!("the {} pod", helper.purpose));
-        let pod = Lossless::from(self.helper_pod(helper, node)).erase();
-        objects::create_if_absent(self.api, &pod).map_err(|error| match error.code() {
-            Some(400..500) => Error::failed(format_args!("{node}: {title} is refused: {error}")),
-            _ => error.into(),
-        })?;
-        let outcome = self.wait_for_helper(&pod, container, check);
-        self.api.delete(&pod)?;
-        outcome?.map_err(|failure| failure.of(node, title))
-    }
-
-    fn wait_for_helper(
-        &self,
-        pod: &ObjectRef,
-        container: &str,
-        mut check: impl FnMut() -> Result<()>,
-    ) -> Result<Result<String, Failure>> {
-        let (start, timeout) = (Instant::now(), self.options.timeout);
+        let pod =
+            Temporary::create(self.api, json!(self.helper_pod(helper, node))).map_err(|error| match error
+                .code()
+            {
+                Some(400..500) => Error::failed(format_args!("{node}: {title} is refused: {error}")),
+                _ => error.into(),
+            })?;
+        let waiter = Waiter::new(self.api, &pod.object, self.options.timeout);
         loop {
-            poll_delay(start);
-            let Some(status) = self.api.get::<Pod>(pod)?.map(|it| it.status.unwrap_or_default()) else {
-                self.check_not_cancelled()?;
-                return Ok(Err(Failure::new("was deleted", "")));
-            };
-            if let Some(message) = success(&status, container) {
-                return Ok(Ok(message));
-            } else if let Some(failure) = pod_failure::permanent(&status, None) {
-                return Ok(Err(failure));
-            } else if start.elapsed() > timeout {
-                return Ok(Err(pod_failure::timed_out(self.api, pod, &status, "finish", timeout)));
+            let outcome = waiter.poll_success(container);
+            if let Ok(Some(message)) = outcome {
+                return Ok(message);
             }
+            // Another run deletes this one's pods when it takes over.
             self.check_not_cancelled()?;
-            check()?;
+            match outcome {
+                Ok(_) => check()?,
+                Err(PodError::Failed(failure)) => return Err(failure.of(node, title).into()),
+                Err(PodError::NoRoom(cause)) => return Err(Error::NoRoom { node: node.to_owned(), cause }),
+                Err(PodError::Api(error)) => return Err(error.into()),
+            }
         }
     }
 
+    /// The pod has no priority class, so that it never displaces another.
     fn helper_pod(&self, helper: HelperPod<'_>, node: &str) -> Pod {
         let HelperPod { purpose, namespace, daemon_pod, daemon_container: daemon, command } = helper;
         // The state folder is left out, because mounting it would create it, and a check must leave no trace.
@@ -124,7 +114,6 @@ impl Rollout<'_> {
             node_name: Some(node.to_owned()),
             host_network: Some(true),
             restart_policy: Some("Never".to_owned()),
-            priority_class_name: Some("system-node-critical".to_owned()),
             tolerations: Some(vec![manifests::tolerate_all()]),
             automount_service_account_token: Some(false),
             enable_service_links: Some(false),
@@ -166,31 +155,5 @@ impl Rollout<'_> {
                 Some(_) => poll_delay(start),
             }
         }
-    }
-}
-
-/// The termination message of this container, once it has succeeded. A webhook may have added other containers.
-fn success(status: &PodStatus, container: &str) -> Option<String> {
-    let end = status::last_termination(
-        status.container_statuses.as_ref()?.iter().find(|it| it.name == container)?,
-    )?;
-    (end.exit_code == 0).then(|| end.message.clone().unwrap_or_default())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn only_the_helpers_own_container_counts_as_its_success() {
-        let ended = |name| json!({"name": name, "state": {"terminated": {"exitCode": 0, "message": name}}});
-        let status = |own| {
-            let status = json!({"initContainerStatuses": [ended("init")], "containerStatuses": [ended("sidecar"), own]});
-            serde_json::from_value(status).unwrap()
-        };
-        assert_eq!(success(&status(json!({"name": "check"})), "check"), None);
-        assert_eq!(success(&status(ended("check")), "check").as_deref(), Some("check"));
     }
 }

@@ -7,13 +7,13 @@ use host::report::NodeReport;
 use k8s_openapi::api::core::v1::{self as core, Event};
 use model::daemon::{PerNodeFlags, Resolved};
 use model::{Component, ObjectRef, Query, Workload, placement};
+use node_pods::{Failure, failure as pod_failure, poll_delay};
 
 use super::helper_pod::HelperPod;
-use super::pod_failure;
-use super::state::{Rollout, poll_delay};
+use super::state::Rollout;
 use crate::console;
 use crate::daemon_set::DaemonSet;
-use crate::error::{Error, Failure, Result};
+use crate::error::{Error, Result};
 use crate::handover::{NodeState, Side};
 use crate::nodes::Node;
 use crate::pods::{self, Pod, Revisions};
@@ -22,15 +22,10 @@ use crate::record::Backup;
 impl Rollout<'_> {
     /// Returns a few words on how the node ended up.
     pub(super) fn update_node(&self, node: &Node, revisions: &Revisions, is_canary: bool) -> Result<String> {
-        let outcome = match node.target(&self.plan.goal) {
+        match node.target(&self.plan.goal) {
             Side::Nodegate => self.take_over(node, revisions, is_canary),
             Side::Predecessor => self.hand_back(node, is_canary),
-        };
-        // A node that is deleted or shut down meanwhile is no reason to roll back.
-        if matches!(outcome, Err(Error::Failed(_))) && !is_canary && !self.is_reachable(node.name())? {
-            return Ok("gone or unreachable, and left as it is".into());
         }
-        outcome
     }
 
     fn take_over(&self, node: &Node, revisions: &Revisions, is_canary: bool) -> Result<String> {
@@ -70,27 +65,27 @@ impl Rollout<'_> {
     }
 
     fn hand_back(&self, node: &Node, is_canary: bool) -> Result<String> {
-        let (plan, name, component) = (&self.plan, node.name(), self.plan.component.name());
+        let (plan, name) = (&self.plan, node.name());
         self.set_state(name, NodeState::MovingTo(Side::Predecessor))?;
         let backup = plan.record.replaced.as_ref().filter(|it| it.daemon_set.runs_on(&node.info));
         let predecessor = backup.map(|backup| backup.daemon_set.workload());
         let pod = self.wait_for_pods(name, predecessor, Some(&self.nodegate()), None)?;
         let running = predecessor.zip(pod.as_ref());
         // If no proxy takes over in a rollback, nodegate's rules are all that the node has.
-        let keeps_rules = plan.keeps_rules
+        let mut keeps_rules = plan.keeps_rules
             || self.is_rolling_back && backup.is_none() && plan.component == Component::Proxy;
         if !keeps_rules {
-            let helper = match backup.map(|backup| status_address(backup, plan.component)) {
-                Some([address, port]) => self.nodegate_helper(
-                    "hand-back",
-                    &["on-node", "hand-back", component, "--address", &address, "--port", &port],
-                ),
-                None => self.nodegate_helper("cleanup", &[component, "--cleanup"]),
-            };
+            let address = backup.map(|backup| status_address(backup, plan.component));
             // Neither kube-proxy nor kube2iam has a readiness probe, so a ready pod may still crash.
-            self.run_helper(helper, name, || {
-                running.map_or(Ok(()), |(it, pod)| self.check_still_ready(it, pod))
-            })?;
+            let check = || running.map_or(Ok(()), |(it, pod)| self.check_still_ready(it, pod));
+            match self.remove_rules(name, address, check) {
+                // A proxy's rules do nothing once kube-proxy has synced. An agent's would keep pods from kube2iam.
+                Err(Error::NoRoom { .. }) if plan.component == Component::Proxy => keeps_rules = true,
+                outcome => outcome?,
+            }
+        }
+        if keeps_rules {
+            self.uncleaned.lock().insert(name.to_owned());
         }
         if let Some((predecessor, pod)) = running.filter(|_| is_canary) {
             self.watch_canary(predecessor, pod)?;
@@ -98,6 +93,24 @@ impl Rollout<'_> {
         self.set_state(name, NodeState::On(Side::Predecessor))?;
         let rules = if keeps_rules { "nodegate's rules are kept" } else { "nodegate's rules are gone" };
         Ok(predecessor.map_or(rules.to_owned(), |it| format!("{} runs, and {rules}", it.name())))
+    }
+
+    /// Removes nodegate's rules from a node. With the `address` and port of a predecessor, it first waits until that works.
+    pub(super) fn remove_rules(
+        &self,
+        node: &str,
+        address: Option<[String; 2]>,
+        check: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let component = self.plan.component.name();
+        let helper = match address {
+            Some([address, port]) => self.nodegate_helper(
+                "hand-back",
+                &["on-node", "hand-back", component, "--address", &address, "--port", &port],
+            ),
+            None => self.nodegate_helper("cleanup", &[component, "--cleanup"]),
+        };
+        self.run_helper(helper, node, check).map(drop)
     }
 
     /// Waits until `outgoing` has no pod on the node and `incoming` has a ready one, which it returns. A pod of
@@ -125,7 +138,7 @@ impl Rollout<'_> {
                 (None, Some(pod)) if pod.is_ready => return Ok(new),
                 (None, Some(pod)) => {
                     if let Some(failure) = pod_failure::permanent(&pod.status, Some(allowed_restarts)) {
-                        return Err(failure.of(node, &pod.reference));
+                        return Err(failure.of(node, &pod.reference).into());
                     }
                 }
                 // The new pod may crash while the old one holds its ports, and its status reports that late.
@@ -141,7 +154,8 @@ impl Rollout<'_> {
                     )));
                 };
                 return Err(pod_failure::timed_out(self.api, &pod.reference, &pod.status, act, timeout)
-                    .of(node, pod.reference));
+                    .of(node, pod.reference)
+                    .into());
             }
             poll_delay(start);
         }
@@ -175,7 +189,7 @@ impl Rollout<'_> {
             Some(pod) => pod_failure::not_stable(self.api, &pod.reference, &pod.status),
             None => Failure::new("was deleted", ""),
         };
-        Err(failure.of(&earlier.node, &earlier.reference))
+        Err(failure.of(&earlier.node, &earlier.reference).into())
     }
 
     /// Some kube2iam pods delete their redirect in a preStop hook, which would give every pod the node's role. So
@@ -202,8 +216,12 @@ impl Rollout<'_> {
     /// in iptables until the proxy repairs them, so it is not run for other modes.
     fn clear_ipvs(&self, node: &str) -> Result<&'static str> {
         let has_ipvs = |report: &NodeReport| report.ipvs.get() == Ok(&true);
-        let has_ipvs_now = || self.node_report(node).map(|report| has_ipvs(&report));
         let had_ipvs = self.reports.lock().get(node).map(has_ipvs);
+        // The proxy itself warns of IPVS leftovers, so a full node is not worth stopping for.
+        let has_ipvs_now = || match self.node_report(node) {
+            Err(Error::NoRoom { .. }) => Ok(had_ipvs == Some(true)),
+            report => report.map(|report| has_ipvs(&report)),
+        };
         if self.plan.component != Component::Proxy || !had_ipvs.map_or_else(has_ipvs_now, Ok)? {
             return Ok("");
         }
@@ -225,7 +243,7 @@ impl Rollout<'_> {
         });
         // The command also fails when the kernel modules of another mode are missing, so only a new report can tell.
         let cause = match outcome {
-            Some(Err(Error::Failed(failure))) => failure.to_string(),
+            Some(Err(error @ (Error::Failed(_) | Error::NoRoom { .. }))) => error.to_string(),
             Some(outcome) => outcome.map(|_| "`kube-proxy --cleanup` did not remove them".to_owned())?,
             None => "there is no kube-proxy image to remove them with".to_owned(),
         };
@@ -244,7 +262,7 @@ impl Rollout<'_> {
         Ok(self.api.set_label(&node, key, Some(state.label_value()))?)
     }
 
-    fn is_reachable(&self, node: &str) -> Result<bool> {
+    pub(super) fn is_reachable(&self, node: &str) -> Result<bool> {
         Ok(self
             .api
             .get(&ObjectRef::of::<core::Node>("", node))?
@@ -254,7 +272,7 @@ impl Rollout<'_> {
 
 /// The address and the port at which a predecessor shows that it works: kube-proxy's metrics, or kube2iam's own port.
 /// Either may name a variable, which the kubelet expands in the helper pod.
-fn status_address(backup: &Backup, component: Component) -> [String; 2] {
+pub(super) fn status_address(backup: &Backup, component: Component) -> [String; 2] {
     let daemon = &backup.daemon_set.daemon;
     if component == Component::Iam {
         return ["127.0.0.1", daemon.flag("app-port").unwrap_or("8181")].map(str::to_owned);

@@ -1,13 +1,14 @@
 //! Checks nodes with the new image, before a daemon has to work there.
 
 use host::report::{FamilyReport, NodeReport, Outcome};
-use model::Component;
+use k8s_openapi::api::core::v1::ConfigMap;
+use model::{Component, ObjectRef};
 use parking_lot::Mutex;
 use terminal::{Style, counted, short_list};
 
 use super::helper_pod::REPORT_PATH;
 use super::state::Rollout;
-use crate::console::say;
+use crate::console::{self, say};
 use crate::error::{Error, Result};
 use crate::handover::{NodeState, Side};
 use crate::nodes::Node;
@@ -17,17 +18,23 @@ use crate::plan::ForwardCheck;
 const MIN_PARALLELISM: usize = 8;
 
 impl Rollout<'_> {
-    /// Checks each node that is to get the new image or nftables mode. This also pulls the image, which shortens the
-    /// node's update.
+    /// Checks each node that is to get a new image, new API servers or nftables mode. This also pulls the image, which
+    /// shortens the node's update.
     pub(super) fn preflight(&self) -> Result<()> {
         let (plan, image) = (&self.plan, self.nodegate_container().image.unwrap_or_default());
         let is_new_there = |node: &Node| {
             node.state(&plan.record) != NodeState::On(Side::Nodegate)
                 || plan.forward_check == ForwardCheck::Everywhere
+                || !plan.new_servers.is_empty()
                 || node.nodegate_pod.as_ref().is_none_or(|pod| pod.image != image)
         };
         let is_due = |node: &&Node| {
-            node.is_included(self.options) && node.target(&plan.goal) == Side::Nodegate && is_new_there(node)
+            let is_to_change =
+                node.is_included(self.options) && node.needs_update(&plan.goal, &plan.record, None);
+            is_to_change
+                && !plan.is_abandoning
+                && node.target(&plan.goal) == Side::Nodegate
+                && is_new_there(node)
         };
         let mut nodes: Vec<_> = plan.nodes.iter().filter(is_due).collect();
         nodes.sort_by_key(|node| node.sort_key(self.options));
@@ -59,13 +66,61 @@ impl Rollout<'_> {
 
     /// Why the node must not be taken over, if so.
     pub(super) fn check_node(&self, node: &Node) -> Result<Option<String>> {
-        let (plan, report) = (&self.plan, self.node_report(node.name())?);
-        let is_takeover =
-            plan.component == Component::Proxy && node.state(&plan.record) != NodeState::On(Side::Nodegate);
+        let plan = &self.plan;
+        let is_new_there = node.state(&plan.record) != NodeState::On(Side::Nodegate);
+        let report = match self.node_report(node.name()) {
+            // For a moment the node has both daemons, and the scheduler would evict a pod for the second.
+            Err(Error::NoRoom { cause, .. }) if is_new_there => {
+                return Ok(Some(format!(
+                    "there is no room for another pod ({cause}), so nodegate's own would evict one. Make room for one \
+                     pod, or accept that with --skip-node"
+                )));
+            }
+            Err(Error::NoRoom { node, cause }) => {
+                console::warn(format_args!(
+                    "{node} is not checked, as it has no room for another pod ({cause})"
+                ));
+                return Ok(None);
+            }
+            report => report?,
+        };
+        if let Some(problem) = self.unreachable_server(node.name())? {
+            return Ok(Some(problem));
+        }
+        let is_takeover = plan.component == Component::Proxy && is_new_there;
         let problem = problem(&report, plan.forward_check != ForwardCheck::Nowhere)
             .filter(|_| is_takeover || plan.forward_check == ForwardCheck::Everywhere);
         self.reports.lock().insert(node.name().to_owned(), report);
         Ok(problem)
+    }
+
+    /// A running daemon remembers the servers that work, so its becoming ready says nothing about a new `--api-server`.
+    fn unreachable_server(&self, node: &str) -> Result<Option<String>> {
+        if self.plan.new_servers.is_empty() {
+            return Ok(None);
+        }
+        let root_ca: ConfigMap = self
+            .source()
+            .require(&ObjectRef::of::<ConfigMap>(&self.plan.record.namespace, "kube-root-ca.crt"))?;
+        let authority = format!(
+            "--authority={}",
+            root_ca.data.and_then(|mut it| it.remove("ca.crt")).unwrap_or_default()
+        );
+        let servers = self.plan.new_servers.iter().map(String::as_str);
+        let words = Vec::from_iter(["on-node", "api-servers", &authority].into_iter().chain(servers));
+        match self.run_helper(self.nodegate_helper("reach", &words), node, || Ok(())) {
+            Err(Error::Failed(failure)) if failure.is_unknown_command() => {
+                console::warn(format_args!(
+                    "{node}: --api-server is not checked, as the image is too old for that"
+                ));
+                Ok(None)
+            }
+            Err(Error::Failed(failure)) => Ok(Some(format!(
+                "a new node could never start from --api-server, so correct it: {}",
+                failure.last_line().unwrap_or(&failure.summary).trim_start_matches("error: ")
+            ))),
+            outcome => outcome.map(|_| None),
+        }
     }
 
     pub(super) fn node_report(&self, node: &str) -> Result<NodeReport> {

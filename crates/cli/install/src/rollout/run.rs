@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use terminal::{Style, counted, short_list};
 
 use super::state::Rollout;
+use super::verify::Verifier;
 use crate::console::{self, say};
 use crate::error::{Error, Result};
 use crate::nodes::Node;
@@ -20,21 +21,41 @@ use crate::record::Goal;
 /// Later passes update the nodes that joined meanwhile, and those whose pod did not stay ready.
 const PASSES: usize = 3;
 
-pub fn run(api: &Api, plans: Vec<Plan>, options: &RolloutOptions) -> Result<()> {
-    let mut rollouts: Vec<_> = plans.into_iter().map(|plan| Rollout::new(api, options, plan)).collect();
+const UNFINISHED: &str = "The change is unfinished, and each node keeps its rules.";
+
+/// `command` is the subcommand that would carry on if this run stopped.
+pub fn run(api: &Api, plans: Vec<Plan>, options: &RolloutOptions, command: &str) -> Result<()> {
+    let resumed = plans.iter().find_map(|plan| plan.record.started_at);
+    let started_at = resumed.unwrap_or_else(|| jiff::Timestamp::now().as_millisecond());
+    let rollouts = plans.into_iter().map(|plan| Rollout::new(api, options, plan, started_at));
+    let (sweeps, mut rollouts): (Vec<_>, Vec<_>) = rollouts.partition(|it| it.plan.is_sweep);
+    node_pods::on_interrupt("Nothing was changed.");
     rollouts.iter().try_for_each(Rollout::preflight)?;
+
+    let is_abandoning = rollouts.iter().any(|it| it.plan.is_abandoning);
+    let way_out = match is_abandoning {
+        true => format!("{UNFINISHED} `nodegate rollback` goes on from here."),
+        false => {
+            format!("{UNFINISHED} `nodegate {command}` goes on from here, and `nodegate rollback` goes back.")
+        }
+    };
+    node_pods::on_interrupt(&way_out);
     // Every record is written before any node changes, so that a run which resumes this one knows all its components.
     rollouts.iter_mut().try_for_each(Rollout::begin)?;
     let mut rollouts = rollouts.into_iter();
-    let outcome = rollouts.by_ref().try_for_each(Rollout::converge_or_roll_back);
+    let outcome = rollouts.by_ref().try_for_each(|it| it.converge_or_roll_back(&way_out));
     if matches!(outcome, Err(Error::Failed(_))) {
         rollouts.try_for_each(Rollout::abandon)?;
     }
-    outcome
+    outcome?;
+    node_pods::on_interrupt("Run this again to remove the remaining rules.");
+    sweeps.iter().try_for_each(Rollout::sweep)
 }
 
 impl Rollout<'_> {
-    fn converge_or_roll_back(mut self) -> Result<()> {
+    /// `way_out` says what to do if neither the change nor its rollback can finish.
+    fn converge_or_roll_back(mut self, way_out: &str) -> Result<()> {
+        let unfinished = |cause: &dyn Display| Error::stopped(format_args!("{cause}\n{way_out}"));
         let name = self.plan.component.name();
         let failure = match self.converge() {
             Ok(()) => {
@@ -43,26 +64,26 @@ impl Rollout<'_> {
             }
             Err(Error::Failed(failure)) => failure,
             Err(Error::Superseded) => return Err(Error::Superseded),
-            Err(other) => return Err(unfinished(other)),
+            Err(other) => return Err(unfinished(&other)),
         };
         let Some(fallback) = self.plan.record.fallback.clone().filter(|it| *it != self.plan.goal) else {
-            return Err(unfinished(failure));
+            return Err(unfinished(&failure));
         };
         if fallback == Goal::Predecessor && self.is_only_proxy()? {
-            return Err(unfinished(format_args!(
+            return Err(unfinished(&format_args!(
                 "{failure}\nThere is no proxy to go back to, so the pods that work stay."
             )));
         }
         console::write(|page| page.labelled_lines(2, Style::Bad, "failed:", &failure));
         say(Style::Warning, format_args!("{name}: rolling back."));
-        (self.plan.goal, self.is_rolling_back) = (fallback, true);
+        (self.plan.goal, self.is_rolling_back, self.plan.record.upgrade_stage) = (fallback, true, None);
         // The pod's log has just been shown, so only the summary is repeated.
         let cause = failure.summary;
         match self.converge() {
             Ok(()) => {
                 Err(Error::failed(format_args!("{cause}\nThe change of nodegate-{name} was rolled back.")))
             }
-            Err(error) => Err(unfinished(format_args!("{cause}\nThe rollback stopped too: {error}"))),
+            Err(error) => Err(unfinished(&format_args!("{cause}\nThe rollback stopped too: {error}"))),
         }
     }
 
@@ -102,6 +123,7 @@ impl Rollout<'_> {
             self.update_nodes(&nodes, &revisions, parallelism, pass == 0 && !self.is_rolling_back)?;
             updated.extend(nodes.iter().map(|node| node.name().to_owned()));
         }
+        self.uncleaned.lock().extend(left_out.iter().map(|node| node.name().to_owned()));
         self.finish_objects()?;
         self.warn_of_left_out(&left_out);
         Ok(())
@@ -116,8 +138,15 @@ impl Rollout<'_> {
         has_canary: bool,
     ) -> Result<()> {
         let (done, failed) = (AtomicUsize::new(0), Mutex::new(BTreeSet::new()));
+        let verifier = Verifier::new(self, nodes);
         let update = |node: &Node, is_canary| {
+            let baseline = verifier.baseline(node, is_canary);
             let outcome = self.update_node(node, revisions, is_canary);
+            let outcome = outcome.and_then(|state| Ok(state + verifier.compare(node, baseline)?));
+            // A node that is deleted or shut down meanwhile is no reason to roll back.
+            let is_gone =
+                matches!(outcome, Err(Error::Failed(_))) && !is_canary && !self.is_reachable(node.name())?;
+            let outcome = if is_gone { Ok("gone or unreachable, and left as it is".into()) } else { outcome };
             let count = format!("{}/{}", done.fetch_add(1, Ordering::Relaxed) + 1, nodes.len());
             match outcome {
                 Ok(state) => console::write(|page| {
@@ -138,8 +167,10 @@ impl Rollout<'_> {
                 format_args!("{}: starting with {}.", self.plan.component.name(), canary.name()),
             );
             update(canary, true)?;
+            verifier.warn();
         }
         self.for_each(rest, parallelism, |node| update(node, false))?;
+        verifier.warn();
         let failed = failed.into_inner();
         if failed.is_empty() {
             Ok(())
@@ -153,13 +184,10 @@ impl Rollout<'_> {
             return;
         }
         let advice = match self.plan.goal {
-            Goal::Nodegate { .. } => {
-                "Once they are back, `nodegate doctor --local` there shows any leftovers".into()
+            Goal::Nodegate { .. } => "Once they are back, `nodegate check` shows whether they work",
+            Goal::Predecessor => {
+                "They keep nodegate's rules, so run `nodegate uninstall` again once they are back"
             }
-            Goal::Predecessor => format!(
-                "They keep nodegate's rules until they reboot, or `nodegate {} --cleanup` is run there",
-                self.plan.component.name()
-            ),
         };
         let names = short_list(nodes.iter().map(Node::name));
         console::warn(format_args!(
@@ -167,11 +195,4 @@ impl Rollout<'_> {
             counted(nodes.len(), "node")
         ));
     }
-}
-
-fn unfinished(cause: impl Display) -> Error {
-    Error::stopped(format_args!(
-        "{cause}\nThe change is unfinished, and each node keeps its rules. `nodegate install` goes forward from here, \
-         and `nodegate uninstall` back."
-    ))
 }

@@ -1,8 +1,7 @@
 //! What the steps of one component's rollout share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use host::report::NodeReport;
 use model::{Api, Source, Workload};
@@ -22,18 +21,24 @@ pub struct Rollout<'a> {
     pub reports: Mutex<BTreeMap<String, NodeReport>>,
     /// During a rollback, a failure on one node does not stop the others.
     pub is_rolling_back: bool,
+    /// When the run began, or the one that it resumes, in Unix milliseconds.
+    pub started_at: i64,
+    /// The nodes that keep nodegate's rules although it leaves them.
+    pub uncleaned: Mutex<BTreeSet<String>>,
     /// Set once a node has failed, so that no other is started or waited for.
     is_cancelled: AtomicBool,
 }
 
 impl<'a> Rollout<'a> {
-    pub fn new(api: &'a Api, options: &'a RolloutOptions, plan: Plan) -> Self {
+    pub fn new(api: &'a Api, options: &'a RolloutOptions, plan: Plan, started_at: i64) -> Self {
         Self {
             api,
             options,
+            is_rolling_back: plan.is_abandoning,
             plan,
             reports: Mutex::default(),
-            is_rolling_back: false,
+            started_at,
+            uncleaned: Mutex::default(),
             is_cancelled: false.into(),
         }
     }
@@ -85,10 +90,4 @@ impl<'a> Rollout<'a> {
         }
         self.plan.store.check_not_superseded(self.api)
     }
-}
-
-/// Sleeps between two polls of something that began at `start`. The interval grows with the wait, so that a quick
-/// change is seen quickly and a slow one costs the API server little.
-pub fn poll_delay(start: Instant) {
-    std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(40), Duration::from_secs(1)));
 }

@@ -100,6 +100,15 @@ impl Selection {
 }
 
 impl Identity {
+    /// No credentials at all, for finding out whether `server` has a certificate of the authority in this PEM text.
+    pub fn anonymous(server: &str, authority: &str) -> Result<Self, IdentityError> {
+        let authority = Some(Source::Text("certificate-authority", authority.to_owned()));
+        let config = RestConfig { server: Some(server.to_owned()), authority, ..RestConfig::default() };
+        Selection::new(config, Origin::Configured, "no credentials")
+            .open(None, Vec::new())
+            .map_err(IdentityError)
+    }
+
     /// Ignores `proxy-url` and the proxy variables of the environment.
     pub fn without_proxies(self) -> Self {
         Self { proxies: Proxies::None, ..self }

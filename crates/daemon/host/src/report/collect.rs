@@ -14,6 +14,11 @@ use crate::shared::{KUBE_PROXY_TABLE, RuleLocation};
 /// The bridge names of the CNI bridge plugin and flannel, kubenet, kube-router and Weave.
 const POD_BRIDGES: [&str; 4] = ["cni0", "cbr0", "kube-bridge", "weave"];
 
+/// kube-proxy's health and metrics ports, 10256 and 10249, as `/proc/net/tcp` writes them.
+const PROXY_PORTS: [&str; 2] = [":2810", ":2809"];
+/// The state `LISTEN` in `/proc/net/tcp`.
+const LISTEN: &str = "0A";
+
 /// Why a fact could not be read from `/proc`.
 #[derive(Debug, thiserror::Error)]
 enum ProcError {
@@ -36,6 +41,7 @@ impl NodeReport {
             conntrack: conntrack().into(),
             pod_bridge: first_interface(&POD_BRIDGES).into(),
             ipvs: first_interface(&["kube-ipvs0"]).map(|found| found.is_some()).into(),
+            proxy_listens: Some(["tcp", "tcp6"].into_iter().any(has_proxy_listener)),
             ipv4,
             ipv6,
         }
@@ -49,6 +55,14 @@ fn first_interface(names: &[&str]) -> Result<Option<String>, ProcError> {
     let exists =
         |name: &&&str| devices.lines().any(|line| line.trim_start().starts_with(&format!("{name}:")));
     Ok(names.iter().find(exists).map(ToString::to_string))
+}
+
+fn has_proxy_listener(socket_table: &str) -> bool {
+    let sockets = read(&format!("/proc/thread-self/net/{socket_table}")).ok().flatten();
+    sockets.unwrap_or_default().lines().any(|line| {
+        let columns = Vec::from_iter(line.split_whitespace());
+        matches!(columns[..], [_, local, _, LISTEN, ..] if PROXY_PORTS.iter().any(|port| local.ends_with(port)))
+    })
 }
 
 fn family(family: Family) -> FamilyReport {

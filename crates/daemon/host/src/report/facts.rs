@@ -50,6 +50,9 @@ pub struct NodeReport {
     pub pod_bridge: Fact<Option<String>>,
     /// Whether `kube-ipvs0`, the interface of kube-proxy's IPVS mode, exists.
     pub ipvs: Fact<bool>,
+    /// Whether a program listens on kube-proxy's health or metrics port. The first releases do not say.
+    #[serde(default)]
+    pub proxy_listens: Option<bool>,
     /// The facts about IPv4.
     pub ipv4: FamilyReport,
     /// The facts about IPv6.
@@ -217,6 +220,7 @@ mod tests {
             conntrack: unknown(),
             pod_bridge: unknown(),
             ipvs: unknown(),
+            proxy_listens: Some(false),
             ipv4: family.clone(),
             ipv6: family,
         };

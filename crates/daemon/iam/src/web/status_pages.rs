@@ -32,10 +32,15 @@ pub fn readiness(agent: &Agent) -> Response {
     health_response(pending.is_empty(), format!("{page}\n"))
 }
 
-/// `/state`, which `nodegate doctor` reads. The proxy's page has the same fields.
+/// `/state`, which `nodegate status` and `doctor` read. The proxy's page has the same fields.
 pub fn state(agent: &Agent) -> Response {
-    let age = agent.client.statistics().data_age.as_secs_f64();
-    let page = json!({"pending": agent.readiness.problems(), "dataAgeSeconds": age});
+    let statistics = agent.client.statistics();
+    let page = json!({
+        "pending": agent.readiness.problems(),
+        "dataAgeSeconds": statistics.data_age.as_secs_f64(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "apiServer": statistics.server,
+    });
     respond(StatusCode::OK, JSON, page.to_string())
 }
 

@@ -12,6 +12,7 @@ use super::port::{ListenError, Port};
 use crate::health::{Answer, Health};
 use crate::input::NodeSettings;
 use crate::metrics::Metrics;
+use crate::node_faults;
 use crate::takeover::{Signal, Takeover};
 use runtime::server::{self, Connections, Response, TEXT, respond};
 
@@ -67,14 +68,20 @@ impl Routes {
         }
     }
 
-    /// The body of `/state`, for `doctor`, which cannot reach the metrics port on loopback. The route has no
-    /// authentication, so it names no object in the cluster.
+    /// The body of `/state`, for `status` and `doctor`, which cannot reach the metrics port on loopback. The route has
+    /// no authentication, so it names no object in the cluster.
     fn state(&self) -> serde_json::Value {
+        let statistics = self.client.statistics();
         serde_json::json!({
             "pending": self.health.waiting_for(),
-            "dataAgeSeconds": self.client.statistics().data_age.as_secs_f64(),
+            "dataAgeSeconds": statistics.data_age.as_secs_f64(),
             "servicesSetAside": self.metrics.set_aside.get(),
             "rivalProxy": self.metrics.rival.get() != 0,
+            "version": env!("CARGO_PKG_VERSION"),
+            "apiServer": statistics.server,
+            "pendingRestart": self.metrics.config_pending.get() != 0,
+            "invalidConfig": self.metrics.config_invalid.get() != 0,
+            "faults": node_faults::current(&self.node_settings.borrow()),
         })
     }
 
@@ -92,6 +99,9 @@ impl Routes {
             (Port::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
             (Port::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "nftables"),
             (Port::Metrics, "/metrics") => runtime::metrics::scrape(&self.metrics.registry, &self.client),
+            (Port::Metrics, "/config") => {
+                respond(StatusCode::OK, "application/json", self.config.borrow().to_json())
+            }
             (Port::Metrics, "/configz") => {
                 let configz = self.config.borrow().configz(&self.node_settings.borrow().node_addresses);
                 respond(StatusCode::OK, "application/json", configz.to_string())

@@ -26,6 +26,9 @@ impl RealNode {
     /// The bridge that holds its pods.
     pub const BRIDGE: &str = "cni0";
 
+    /// Few, so that a test can fill a node.
+    pub const MAX_PODS: usize = 12;
+
     /// Starts containerd, imports `images`, and starts the kubelet, which trusts client certificates of `clients_ca`.
     pub(super) fn start(cluster: &Cluster, node: Node, clients_ca: &str, images: &[PathBuf]) -> Self {
         // Otherwise a reply from a pod on the same bridge would not be translated back.
@@ -139,6 +142,7 @@ impl RealNode {
             // The kubelet must not evict pods or images because of the machine's memory and disks.
             "evictionHard": {"memory.available": "0%"},
             "failSwapOn": false,
+            "maxPods": Self::MAX_PODS,
             "imageGCHighThresholdPercent": 100,
             "localStorageCapacityIsolation": false,
             "clusterDNS": [ranges::SERVICES.nth(10).v4],
