@@ -163,7 +163,10 @@ fn only_five_nodes_are_asked() {
     let names = ["a", "b", "c", "d", "e", "f", "g"];
     let report = report(&cluster_of(&names, &names), |_| answering(NO_ROUTES, ""));
     assert_eq!(Vec::from_iter(items(&report["kernels"]).iter().map(|it| &it["state"])), ["differs"; 5]);
-    assert_eq!(report["notChecked"], json!(["The kernels of f and g: name a node with --node"]));
+    assert_eq!(
+        report["notChecked"][0],
+        "The kernels of f and g: name a node with --node, or pass --all-nodes"
+    );
 }
 
 #[test]

@@ -34,11 +34,20 @@ fn install_and_to_helm_lead_from_kube_proxy_to_a_release_and_uninstall_leads_bac
         world.install(V1, &["--", "-v=2"]).expect(0, &[]);
         world.take_histories();
 
+        let fields =
+            || yaml::documents::<Value>(world.config().as_bytes(), "config").expect("it is YAML").remove(0);
+        let installed = fields();
         let (before, values) = (world.proxy(), world.run("nodegate to-helm --dry-run").raw);
         assert_eq!(world.proxy()["metadata"]["annotations"], before["metadata"]["annotations"]);
         world.run("nodegate to-helm").expect(0, &["helm install nodegate-proxy charts/nodegate"]);
         helm(world, "install", &values, "").expect(0, &[]);
-        assert_eq!(world.proxy()["spec"], before["spec"], "no pod restarts");
+        assert_eq!(fields(), installed);
+        assert!(
+            !values.contains("notClusterIP: true") && !values.contains("allowUncoveredNodes: true"),
+            "{values}"
+        );
+        helm(world, "upgrade", "{}", "--reuse-values --set config.conntrack.min=7").expect(0, &[]);
+        assert_eq!(fields(), installed.with(json!({"conntrack": {"min": 7}})), "the other fields stay");
 
         world.install(V2, &[]).expect(1, &["use `helm upgrade`"]);
         world.change("rollback").expect(1, &["`helm rollback`"]);

@@ -106,7 +106,7 @@ fn what_a_network_policy_forbids_is_not_checked(cluster: &RealCluster) {
         json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "spec": {"podSelector": {}}});
     let policy = cluster.api().create(policy.named("deny").in_namespace("kube-system"));
     let chain = "chain deny { type filter hook forward priority 0; iifname cni0 ct state new drop; }";
-    cluster.worker().exec("nft", &[&format!("table inet policy {{ {chain}; }}")]);
+    cluster.worker().exec("nft", &[&format!("table inet cni {{ {chain}; }}")]);
     let (code, report) = check(cluster, &["--node=worker-1", IMPATIENT]);
     assert!(
         code == 0
@@ -114,7 +114,7 @@ fn what_a_network_policy_forbids_is_not_checked(cluster: &RealCluster) {
                 .iter()
                 .any(|it| it["reason"].to_string().contains("kube-system/deny"))
     );
-    cluster.worker().exec("nft", &["delete table inet policy"]);
+    cluster.worker().exec("nft", &["delete table inet cni"]);
     cluster.kubectl(&[
         "-n",
         "kube-system",

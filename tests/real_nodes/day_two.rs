@@ -91,9 +91,9 @@ fn kubectl_and_rollback_bring_settings_back(cluster: &RealCluster) {
             .for_each(|node| assert_eq!(node.exec("cat", &[CONNTRACK_TIMEOUT]).trim(), seconds));
     };
     let change = "install --no-check --set=conntrack.tcpEstablishedTimeout=1002s";
-    expect(cluster, change, 0, &[]);
+    expect(cluster, change, 0, &["The settings that change: conntrack.tcpEstablishedTimeout: \"16m42s\"."]);
     assert_timeout("1002");
-    expect(cluster, "rollback --no-check", 0, &["2/2"]);
+    expect(cluster, "rollback --no-check", 0, &["16m41s", "2/2"]);
     assert_timeout("1001");
     cluster.kubectl(&["-n", "kube-system", "rollout", "undo", "ds/nodegate-proxy"]);
     cluster.wait_for_rollout("nodegate-proxy");

@@ -62,7 +62,7 @@ fn legacy_rules_are_cleared_and_killed_runs_resume() {
         run(&cluster, &["install", "--image", NODEGATE], 0);
         assert_served_by(&cluster, NODEGATE, "iptables-legacy-save");
         for node in cluster.nodes() {
-            node.shell("[ /run/xtables.lock -ef /proc/$(busybox pidof nodegate)/root/run/xtables.lock ]");
+            node.shell(&format!("[ /run/xtables.lock -ef {}/root/run/xtables.lock ]", crate::DAEMON));
         }
         workload.add_service("installed");
         connections.assert_none_failed("an install that was killed and resumed");
@@ -206,6 +206,8 @@ fn assert_restored(cluster: &RealCluster, stock: &Value) {
     assert_eq!(kubeadm_objects(cluster), *stock);
     for node in cluster.nodes() {
         let rules = node.shell("nft list tables; iptables-nft-save; iptables-legacy-save").to_lowercase();
+        // kube-proxy may not have removed the rules of the last check's Services yet.
+        let rules = rules.replace("/nodegate-check-", "/");
         assert!(!rules.contains("nodegate") && rules.contains(":forward drop"), "{rules}");
     }
     let left = cluster.kubectl(&[

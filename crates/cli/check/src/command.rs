@@ -78,6 +78,11 @@ fn explain_failure(error: PodError) -> anyhow::Error {
         PodError::Failed(failure) if failure.is_unknown_command() => {
             anyhow::anyhow!("the image is older than this command; name a newer one with --image")
         }
+        PodError::Failed(failure) => {
+            anyhow::anyhow!(
+                "the check's pod {failure}\nIf its image is at fault, name one that works with --image"
+            )
+        }
         other => other.into(),
     }
 }

@@ -1,7 +1,8 @@
 //! `nodegate to-helm`: hands the objects that `install` made to a Helm release, without touching a pod.
 
+use manifests::Settings;
 use model::{Api, Object, ObjectRef, Source};
-use serde_json::json;
+use serde_json::{Value, json};
 use terminal::{Command, Page, Style};
 
 use crate::error::{Error, Result};
@@ -18,8 +19,8 @@ pub fn to_helm(options: &HelmOptions) -> Result<String> {
         return Err(Error::Usage("--release takes lower-case letters, digits and hyphens"));
     }
     let mut snapshot = Snapshot::read(&Source::Cluster(api.clone()), api.version(), component)?;
-    let settings = plan::current_settings(&snapshot)?;
-    let values = yaml::to_yaml(&settings.helm_values());
+    let settings = with_guards(plan::current_settings(&snapshot)?);
+    let values = yaml::to_yaml(&values(&settings)?);
     if options.dry_run {
         return Ok(values);
     }
@@ -45,6 +46,26 @@ pub fn to_helm(options: &HelmOptions) -> Result<String> {
         page.verbatim(2, install.args("--values values.yaml"));
     })
     .eprint();
+    Ok(values)
+}
+
+/// `install` turns off two of the chart's checks, since it makes better ones. Only those that would refuse stay off.
+fn with_guards(settings: Settings) -> Settings {
+    let guards: [fn(&mut Settings); 2] =
+        [|it| it.not_cluster_ip = false, |it| it.allow_uncovered_nodes = false];
+    guards.into_iter().fold(settings, |settings, turn_on| {
+        let mut guarded = settings.clone();
+        turn_on(&mut guarded);
+        if guarded.objects().is_ok() { guarded } else { settings }
+    })
+}
+
+/// The configuration is given as nested fields. As one text, `--set config.FIELD=VALUE` would replace all of it.
+fn values(settings: &Settings) -> Result<Value> {
+    let mut values = settings.helm_values();
+    if let Some(text) = &settings.config {
+        values["config"] = yaml::documents(text.as_bytes(), "config")?.pop().unwrap_or_default();
+    }
     Ok(values)
 }
 

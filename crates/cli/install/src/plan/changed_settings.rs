@@ -1,7 +1,9 @@
-//! Keeps, through `uninstall`, the settings that were changed while nodegate ran.
+//! Names the settings that a run changes, and keeps through `uninstall` those that were changed while nodegate ran.
 //!
 //! The old daemon gets those that it knows, so that traffic and roles stay as they are. If any is left over, all of
 //! nodegate's settings are saved in a ConfigMap.
+
+use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use model::daemon::{Daemon, File, HOST_VARIABLE, Launch, PORT_VARIABLE, Resolved, has_variable};
@@ -15,7 +17,7 @@ use super::state::{Change, Plan, SetFile};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::handover;
-use crate::record::{Backup, Goal};
+use crate::record::{Backup, Goal, Objects};
 use crate::secrets::masked_text;
 use crate::snapshot::Snapshot;
 
@@ -29,6 +31,21 @@ const KNOWN_TO_KUBE2IAM: &str = "app-port auto-discover-base-arn auto-discover-d
     metrics-port namespace-key namespace-restriction-format namespace-restrictions verbose";
 
 impl Plan {
+    /// The diff does not show these well, since new settings come in a whole new ConfigMap.
+    pub(super) fn describe_changed_settings(&mut self, snapshot: &Snapshot, wanted: &Objects) {
+        let Some(current) = snapshot.nodegate.first() else { return };
+        let config = |daemon, files| parse(&snapshot.resolve(daemon, files).config_file?.ok()?.content);
+        let configs = config(&current.daemon, &[]).zip(config(&wanted.daemon_set.daemon, &wanted.supporting));
+        let edits = configs.map(|(old, new)| edits_between(&old, &new)).unwrap_or_default();
+        let [old, new] = [current, &wanted.daemon_set].map(|it| chosen_flags(&it.daemon, self.component));
+        let fields = edits.iter().map(|it| format!("{}: {}", it.path, it.value));
+        let changes =
+            Vec::from_iter(fields.chain(changed_flags(&old, &new).iter().map(|it| flag_text(&new, it))));
+        if !changes.is_empty() {
+            self.notes.push(format!("The settings that change: {}.", masked_text(&changes.join("; "))));
+        }
+    }
+
     /// With `keeps_original`, the old daemon gets none of them.
     pub(super) fn keep_changed_settings(&mut self, snapshot: &Snapshot, keeps_original: bool) -> Result<()> {
         if keeps_original && self.record.original.is_some() {
@@ -70,17 +87,14 @@ impl Plan {
         let their_flags =
             backup.as_ref().map(|it| chosen_flags(&it.daemon_set.daemon, self.component)).unwrap_or_default();
         let our_flags = chosen_flags(ours, self.component);
-        let mut changed = Vec::from_iter(our_flags.iter().chain(&their_flags).map(|(name, _)| name.clone()));
-        changed.sort();
-        changed.dedup();
-        changed.retain(|name| uses(&our_flags, name) != uses(&their_flags, name));
+        let mut changed = changed_flags(&their_flags, &our_flags);
         // An agent that replaces nothing gets these from `install`.
         changed.retain(|name| {
             backup.is_some() || !["namespace-restrictions", "require-imdsv2"].contains(&name.as_str())
         });
         for name in changed {
             let words = uses(&our_flags, &name);
-            let text = if words.is_empty() { format!("no --{name}") } else { words.join(" ") };
+            let text = flag_text(&our_flags, &name);
             let takes_it = |it: &&mut Backup| {
                 carries && takes_flag(&it.daemon_set.daemon, &name) && !has_variable(&text)
             };
@@ -164,6 +178,16 @@ fn chosen_flags(daemon: &Daemon, component: Component) -> Vec<(String, Vec<Strin
 
 fn uses(flags: &[(String, Vec<String>)], name: &str) -> Vec<String> {
     flags.iter().filter(|(it, _)| it == name).flat_map(|(_, words)| words.clone()).collect()
+}
+
+fn changed_flags(old: &[(String, Vec<String>)], new: &[(String, Vec<String>)]) -> Vec<String> {
+    let names = BTreeSet::from_iter(old.iter().chain(new).map(|(name, _)| name.clone()));
+    names.into_iter().filter(|name| uses(old, name) != uses(new, name)).collect()
+}
+
+fn flag_text(flags: &[(String, Vec<String>)], name: &str) -> String {
+    let words = uses(flags, name);
+    if words.is_empty() { format!("no --{name}") } else { words.join(" ") }
 }
 
 fn takes_flag(daemon: &Daemon, name: &str) -> bool {

@@ -115,6 +115,7 @@ impl Plan {
             plan.compare_role_rules(serving, &objects.daemon_set);
         }
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
+        plan.describe_changed_settings(snapshot, &objects);
         let image = objects.daemon_set.daemon.image().to_owned();
         if is_handover {
             plan.start_handover();
@@ -125,8 +126,10 @@ impl Plan {
         plan.describe_upgrade_stage()?;
         plan.retire_predecessor(snapshot, outgoing)?;
 
+        let is_staged = plan.found.as_ref().is_some_and(|it| it.upgrade_stage.is_some());
         plan.headline = match (nodegate.map(|it| it.daemon.image()), outgoing) {
             (_, Some(outgoing)) => format!("replace {} with {image}", outgoing.reference()),
+            (Some(current), None) if current == image && is_staged => format!("bring more nodes to {image}"),
             (Some(current), None) if current == image => format!("stay on {image}"),
             (Some(current), None) => format!("go from {current} to {image}"),
             (None, None) => format!("install {image}, with nothing to replace"),

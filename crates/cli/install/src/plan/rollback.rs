@@ -60,6 +60,9 @@ impl Plan {
             plan.compare_role_rules(serving, wanted);
             plan.role_change.take_if(|_| plan.is_abandoning || plan.component != model::Component::Iam);
         }
+        if let Some(objects) = goal.objects() {
+            plan.describe_changed_settings(snapshot, objects);
+        }
         plan.aim_at(goal);
         plan.changes
             .extend((plan.goal == Goal::Predecessor).then(|| Change::Delete(plan.store.reference.clone())));

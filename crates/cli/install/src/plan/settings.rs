@@ -52,7 +52,8 @@ pub fn current_settings(snapshot: &Snapshot) -> Result<Settings> {
     let is_changing = |it: &Record| it.fallback.is_some() || it.incumbent.is_some();
     if snapshot.nodegate.len() != 1 || snapshot.record.as_ref().is_some_and(is_changing) {
         return Err(Error::stopped(format_args!(
-            "{} is not installed on every node; finish that with `nodegate install`, or choose another --component",
+            "{} is not installed on every node; finish that with `nodegate install --all-nodes`, or choose another \
+             --component",
             snapshot.component.object_name()
         )));
     }

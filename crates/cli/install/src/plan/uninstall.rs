@@ -62,7 +62,9 @@ impl Plan {
         plan.aim_at(Goal::Predecessor);
         plan.changes.push(Change::Delete(plan.store.reference.clone()));
         if plan.record.is_helm_release {
-            plan.notes.push("Afterwards, remove the Helm release with `helm uninstall`.".into());
+            plan.notes.push(
+                "If the Helm release is still there, remove it afterwards with `helm uninstall`.".into(),
+            );
         }
         plan.headline = match plan.predecessor() {
             Some(predecessor) => format!("hand back to {}", predecessor.reference()),

@@ -125,7 +125,13 @@ impl Rollout<'_> {
 
     pub(super) fn node_report(&self, node: &str) -> Result<NodeReport> {
         let helper = self.nodegate_helper("check", &["on-node", "survey", "--report", REPORT_PATH]);
-        NodeReport::from_json(&self.run_helper(helper, node, || Ok(()))?)
+        let report = self.run_helper(helper, node, || Ok(())).map_err(|error| match error {
+            Error::Failed(failure) if failure.last_line().is_none() => Error::failed(format_args!(
+                "{failure}; check that --image is nodegate's, and that the node can run it"
+            )),
+            other => other,
+        });
+        NodeReport::from_json(&report?)
             .map_err(|cause| Error::failed(format_args!("{node}: {cause}; check that --image is nodegate's")))
     }
 }

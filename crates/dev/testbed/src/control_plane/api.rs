@@ -207,6 +207,7 @@ fn collection(object: &impl Object) -> String {
     let version = json["apiVersion"].as_str().expect("every object has an apiVersion");
     let root = if version.contains('/') { "apis" } else { "api" };
     let plural = json["kind"].as_str().expect("every object has a kind").to_lowercase() + "s";
+    let plural = plural.replace("policys", "policies");
     match json["metadata"]["namespace"].as_str() {
         Some(namespace) => format!("/{root}/{version}/namespaces/{namespace}/{plural}"),
         None => format!("/{root}/{version}/{plural}"),
