@@ -64,7 +64,7 @@ fn finish(outcome: anyhow::Result<()>) -> ExitCode {
 
 /// Ends a daemon: an error is the last entry of its log.
 fn finish_logged(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {
-    outcome
-        .map_err(|error| tracing::error!("Exiting: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let outcome = outcome.map_err(|error| tracing::error!("Exiting: {error}"));
+    logging::flush();
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

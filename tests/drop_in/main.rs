@@ -10,6 +10,7 @@ mod modes;
 mod reload;
 mod repair;
 mod service_cidrs;
+mod stalls;
 mod start_up;
 mod status_ports;
 mod takeover;

@@ -1,11 +1,35 @@
 //! Rules that another process changes are repaired, without any help from the API server.
 
-use testbed::{Family, Traffic, eventually, eventually_eq, set_endpoint_slot};
+use testbed::{
+    Endpoint, EndpointSlice, Family, Proxy, Service, eventually, eventually_eq, ranges, scratch_file,
+    set_endpoint_slot,
+};
 
-use crate::fixture::{metric, with_fixture};
+use crate::fixture::{Fixture, metric, with_fixture};
 
-const OTHER_TABLE: &str = "add table ip other; add set ip other big { type ipv4_addr . inet_service; }";
 const REPAIRS: &str = "nodegate_repairs_total";
+const COMPARISONS: &str = "nodegate_table_comparisons_total";
+const FULL_SYNCS: &str = "kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"}";
+const FAILURES: &str = "kubeproxy_sync_proxy_rules_iptables_restore_failures_total{ip_family=\"IPv4\"}";
+
+/// Runs `test` while the proxy is stopped, so that its events queue up.
+fn while_stopped(fixture: &Fixture, proxy: &mut Proxy, test: impl FnOnce()) {
+    let pid = proxy.daemon().pid();
+    fixture.node.exec("sh", &["-c", &format!("kill -STOP {pid}")]);
+    test();
+    fixture.node.exec("sh", &["-c", &format!("kill -CONT {pid}")]);
+}
+
+/// Loads a set of 100,000 elements into another table.
+fn reload_large_set(fixture: &Fixture, table: &str) {
+    let elements = (0..40).flat_map(|host| (1..=2500).map(move |port| format!("198.18.1.{host} . {port}")));
+    let script = format!(
+        "add table {table}; add set {table} big {{ type ipv4_addr . inet_service; }}; flush set {table} big
+         add element {table} big {{ {} }}",
+        Vec::from_iter(elements).join(", ")
+    );
+    fixture.node.exec("nft", &["-f", &scratch_file(&script).to_string_lossy()]);
+}
 
 #[test]
 fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
@@ -20,6 +44,7 @@ fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
             "delete chain ip nodegate nat-prerouting".to_owned(),
             "flush chain ip nodegate services".to_owned(),
             "insert rule ip nodegate check-forward drop".to_owned(),
+            "add chain ip nodegate foreign".to_owned(),
             set_endpoint_slot(frontend, 0, None),
             set_endpoint_slot(frontend, 1, Some(wrong_endpoint)),
         ];
@@ -33,44 +58,60 @@ fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
         eventually_eq("each repair is logged once", edits.len(), || {
             proxy.daemon().lines_with("Repaired the rules: nft (pid ").len()
         });
+        let reads_of_everything = [FULL_SYNCS, COMPARISONS].map(|series| metric(&proxy, series));
+        assert_eq!(reads_of_everything, [Some(3.0), Some(0.0)], "only the start and the two deleted tables");
     });
 }
 
 #[test]
-fn a_change_to_another_table_causes_no_full_sync() {
+fn another_programs_large_set_has_no_effect() {
     with_fixture(|fixture| {
-        fixture.node.exec("nft", &[OTHER_TABLE]);
-        let proxy = fixture.started();
-        let traffic = Traffic::start(&fixture.client, fixture.web.cluster_targets());
-        fixture.node.exec("nft", &["add element ip other big { 198.18.0.1 . 1 }"]);
-        fixture.set_endpoints(&fixture.web, &fixture.servers[1..]);
-        fixture.await_answer(&fixture.web, "second");
-        assert_eq!(
-            metric(&proxy, "kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"}"),
-            Some(1.0)
-        );
-        assert_eq!(traffic.stop().failures, []);
+        let mut proxy = fixture.started();
+        while_stopped(fixture, &mut proxy, || (0..2).for_each(|_| reload_large_set(fixture, "inet filter")));
+        // Events are read in order, so this repair shows that the earlier ones were.
+        fixture.node.exec("nft", &["add chain ip nodegate foreign"]);
+        proxy.daemon().wait_for_log("Repaired the rules: nft (pid ");
+        assert_eq!([FULL_SYNCS, COMPARISONS].map(|series| metric(&proxy, series)), [Some(1.0), Some(0.0)]);
     });
 }
 
 #[test]
-fn an_edit_whose_event_is_lost_in_a_flood_is_repaired() {
+fn an_edit_whose_event_is_lost_in_a_flood_is_repaired_without_holding_up_changes() {
     with_fixture(|fixture| {
-        fixture.node.exec("nft", &[OTHER_TABLE]);
         fixture.set_endpoints(&fixture.web, &fixture.servers[1..]);
         let mut proxy = fixture.started();
-        // While the proxy is stopped, its queue of events overflows, and the event for the edit is lost.
-        let pid = proxy.daemon().pid().to_string();
-        fixture.node.exec("sh", &["-c", &format!("kill -STOP {pid}")]);
-        for host in 0..40 {
-            let elements: Vec<_> = (1..=2500).map(|port| format!("198.18.1.{host} . {port}")).collect();
-            fixture.node.exec("nft", &[&format!("add element ip other big {{ {} }}", elements.join(", "))]);
-        }
-        fixture.node.exec("nft", &["--json", &set_endpoint_slot(fixture.web.cluster_targets()[0], 0, None)]);
-        fixture.node.exec("sh", &["-c", &format!("kill -CONT {pid}")]);
+        while_stopped(fixture, &mut proxy, || {
+            // The socket filter cannot tell this name from nodegate's, so the queue overflows.
+            reload_large_set(fixture, "ip nodes");
+            fixture
+                .node
+                .exec("nft", &["--json", &set_endpoint_slot(fixture.web.cluster_targets()[0], 0, None)]);
+        });
         proxy.daemon().wait_for_log("nftables changed faster than its events could be read");
         fixture.await_answer(&fixture.web, "second");
-        assert!(fixture.node.exec("nft", &["list set ip other big"]).contains("198.18.1.39 . 2500"));
+        assert_eq!(metric(&proxy, FULL_SYNCS), Some(1.0), "the engine never read the tables itself");
+        assert!(fixture.node.exec("nft", &["list set ip nodes big"]).contains("198.18.1.39 . 2500"));
+    });
+}
+
+#[test]
+fn flushes_during_loads_cause_no_back_off() {
+    with_fixture(|fixture| {
+        let (api, pod) =
+            (fixture.cluster.api(), |it| Endpoint::new("pod", ranges::PODS.nth(it), "other", "zone"));
+        let large =
+            api.create((1..=30).fold(Service::new("large"), |it, port| it.tcp(&format!("p{port}"), port)));
+        api.create(EndpointSlice::new(&large, Family::V4, 8080).endpoints((5000..6000).map(pod)));
+        let mut proxy = fixture.started();
+        fixture.node.exec("nft", &["flush ruleset"]);
+        for count in 1..=9 {
+            eventually("a load fails", || {
+                fixture.node.exec("sh", &["-c", "nft delete table ip nodegate 2>/dev/null; true"]);
+                metric(&proxy, FAILURES).filter(|failures| *failures >= f64::from(count)).ok_or("not yet")
+            });
+        }
+        fixture.await_answer(&fixture.web, "first");
+        assert_eq!(proxy.daemon().lines_with("The rules are out of date"), [""; 0]);
     });
 }
 
@@ -86,12 +127,11 @@ fn a_table_that_cannot_be_written_fails_liveness_until_it_can() {
             "owner",
             std::process::Command::new("unshare").args(["--pid", "--kill-child", "sh", "-c", script]),
         );
-        let status = |path| proxy.get(testbed::Proxy::HEALTH_PORT, path).map(|reply| reply.status);
+        let status = |path| proxy.get(Proxy::HEALTH_PORT, path).map(|reply| reply.status);
         eventually_eq("the proxy is not live", Ok(503), || status("/livez"));
         assert_eq!([status("/healthz"), status("/readyz")], [Ok(503); 2]);
-        let failures = "kubeproxy_sync_proxy_rules_iptables_restore_failures_total{ip_family=\"IPv4\"}";
         eventually("failures are counted", || {
-            metric(&proxy, failures).filter(|count| *count > 1.0).ok_or("no")
+            metric(&proxy, FAILURES).filter(|count| *count > 1.0).ok_or("no")
         });
 
         owner.kill();
@@ -103,8 +143,7 @@ fn a_table_that_cannot_be_written_fails_liveness_until_it_can() {
 #[test]
 fn a_service_that_the_kernel_refuses_is_set_aside_until_it_is_accepted() {
     with_fixture(|fixture| {
-        let sticky =
-            fixture.cluster.api().create(testbed::Service::new("sticky").tcp("http", 80).affinity(60));
+        let sticky = fixture.cluster.api().create(Service::new("sticky").tcp("http", 80).affinity(60));
         fixture.set_endpoints(&sticky, &fixture.servers[..1]);
         // No rule may jump to a base chain. So a base chain with the name of the Service's affinity chain makes the
         // kernel refuse that Service alone.

@@ -126,3 +126,24 @@ fn a_missing_corrupt_foreign_or_unwritable_state_file_is_only_a_warning() {
         warns(proxy.flag("--state-dir=/proc/nodegate"), "cannot write /proc/nodegate/api-servers.json");
     });
 }
+
+#[test]
+fn servers_are_saved_once_a_full_state_folder_has_room() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let node = cluster.add_node("worker");
+        let folder = node.var_lib().join("nodegate").display().to_string();
+        let fill = format!(
+            "mkdir {folder} && mount -t tmpfs -o size=4k full {folder} && fallocate -l 4k {folder}/filler"
+        );
+        node.exec("sh", &["-c", &fill]);
+        let mut proxy = proxy_on(&cluster, &node);
+        proxy
+            .mount(folder.as_ref(), "/var/lib/nodegate")
+            .start()
+            .daemon()
+            .wait_for_log("No space left on device");
+        node.exec("rm", &[&format!("{folder}/filler")]);
+        wait_until_remembered(&node, cluster.servers()[0].address());
+    });
+}

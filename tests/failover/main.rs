@@ -7,6 +7,7 @@ mod choice;
 mod discovery;
 mod front_proxies;
 mod harness;
+mod lists;
 mod loss;
 mod outage;
 mod relay;

@@ -1,7 +1,8 @@
 //! The relay, with the real kubectl as its client.
 
 use std::fs;
-use std::net::Ipv4Addr;
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -167,5 +168,27 @@ fn the_relay_needs_no_answer_to_its_probes_and_prints_a_valid_pod() {
                 relay.run(&["create", "--dry-run=server", "--validate=strict", "-f", pod.to_str().unwrap()]);
             assert_eq!(output, "pod/nodegate-relay created (server dry run)\n");
         }
+    });
+}
+
+#[test]
+fn clients_that_never_close_their_half_do_not_lock_others_out() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let host = cluster.add_host("node");
+        let flags = ["--listen=127.0.0.1:7443", &format!("--api-server={}", cluster.servers()[0].url())];
+        let relay = Relay::start(&cluster, &host, &flags);
+        relay.wait_until_on(&cluster.servers()[0].url());
+        let connect = |_| {
+            let mut stream = TcpStream::connect("127.0.0.1:7443").expect("connect to the relay");
+            // The server answers plain HTTP with an error, and closes its half.
+            stream.write_all(b"GET / HTTP/1.0\r\n\r\n").expect("send a request");
+            stream
+        };
+        let _clients = host.run(|| Vec::from_iter((0..480).map(connect)));
+        assert_eq!(relay.run(&["get", "--raw=/readyz"]), "ok");
+        eventually_eq("their connections end", 0.0, || {
+            relay.status("/metrics").series("nodegate_relay_clients")[0].1
+        });
     });
 }

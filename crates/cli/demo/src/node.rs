@@ -51,7 +51,7 @@ impl Node {
         let found = dataplane::read_tables(&mut connection, &features.families)?;
         let mut kernel = Recorder { connection, committed: Transaction::default() };
         let (dataplane, _) =
-            Dataplane::reconcile(&mut kernel, found, layout, [].into_iter(), OnRefusal::Fail)?;
+            Dataplane::reconcile(&mut kernel, found, layout, None, [].into_iter(), OnRefusal::Fail)?;
         let fixed = std::mem::take(&mut kernel.committed);
 
         let mut router = Router::default();

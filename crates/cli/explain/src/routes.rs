@@ -1,6 +1,6 @@
 //! One node's routes, from the proxy's own router.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use routing::{Frontend, FrontendAddress, Notice, Protocol, Route, Router, ServiceName};
@@ -36,7 +36,10 @@ impl Routes {
             .replace_slices(slices.filter_map(|it| routing::Slice::new(&it.object, &node.name)).collect());
         for update in this.router.updates() {
             if scope.asked().iter().any(|service| service.name == update.service) {
-                this.consulted.extend(update.routes.iter().map(|it| it.0).filter(|it| scope.includes(*it)));
+                let claimed = BTreeSet::from_iter(
+                    update.routes.iter().map(|it| it.0).chain(update.lost.iter().copied()),
+                );
+                this.consulted.extend(claimed.into_iter().filter(|it| scope.includes(*it)));
                 this.notices
                     .extend(update.notices.into_iter().map(|notice| (update.service.clone(), notice)));
             }

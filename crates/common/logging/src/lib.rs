@@ -11,10 +11,12 @@
 
 mod filter;
 mod line;
+mod output;
 mod settings;
 
 use std::sync::LazyLock;
 
+pub use output::{dropped_lines, flush, write_in_background};
 use parking_lot::RwLock;
 pub use settings::{Format, Module, Settings};
 use tracing::level_filters::LevelFilter;
@@ -33,7 +35,7 @@ static SETTINGS: LazyLock<RwLock<Settings>> = LazyLock::new(RwLock::default);
 pub fn init(settings: &Settings) {
     SETTINGS.write().clone_from(settings);
     // A failed write is ignored, because a closed standard error must not stop the daemon.
-    let output = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(std::io::stderr);
+    let output = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(|| output::Output);
     let subscriber = Registry::default().with(output.event_format(KlogFormat)).with(KlogFilter);
     let _ = tracing::subscriber::set_global_default(subscriber);
     // Each call site caches whether it is enabled.

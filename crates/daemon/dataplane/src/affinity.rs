@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use netfilter::Family;
 use netfilter::nft::{Chain, Field, Key, Rule, Set, Side, Statement};
-use routing::{Action, Affinity, Exposure, FrontendAddress, Protocol, Route, ServiceName};
+use routing::{Action, Affinity, Exposure, Frontend, FrontendAddress, Protocol, Route, ServiceName};
 
 use super::sets::{self, CLIENTS};
 
@@ -65,6 +65,19 @@ pub fn chain_name(address: FrontendAddress, protocol: Protocol, port: u16, is_lo
         sets::wire_protocol(protocol),
         if is_local { "/local" } else { "" }
     )
+}
+
+/// The inverse of [`chain_name`].
+pub fn frontend_of_chain(family: Family, name: &str) -> Option<Frontend> {
+    let ["affinity", place, protocol, port, ..] = name.split('/').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let address = match place {
+        "nodeport" => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
+        _ => FrontendAddress::Address(place.replace('-', ":").parse().ok()?),
+    };
+    let protocol = sets::PROTOCOLS.into_iter().find(|it| sets::wire_protocol(*it).to_string() == protocol)?;
+    Some(Frontend::Port(address, protocol, port.parse().ok()?)).filter(|it| sets::family(*it) == family)
 }
 
 /// Builds a frontend's affinity chain. It sends a recorded client to its previous endpoint, and records a random

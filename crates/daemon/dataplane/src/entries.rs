@@ -24,8 +24,7 @@ impl Entries {
         let key = sets::key(frontend);
         let named = Element::new(key, Value::None).with_comment(route.service.text());
         let Frontend::Port(address, protocol, port) = frontend else {
-            entries.add(&CLUSTER_IPS, key, Value::None);
-            return entries;
+            return Self::of_cluster_ip(frontend);
         };
         let sets = sets::for_address(address);
         if let Some(ranges) = &route.allowed_sources {
@@ -73,6 +72,14 @@ impl Entries {
         entries
     }
 
+    /// The entries of a [`Frontend::OtherPorts`], which are the same for every route.
+    pub fn of_cluster_ip(frontend: Frontend) -> Self {
+        Self {
+            elements: vec![(&CLUSTER_IPS, Element::new(sets::key(frontend), Value::None))],
+            chains: Vec::new(),
+        }
+    }
+
     /// Removes a frontend's elements from `snapshot` and returns them.
     pub fn taken_from(snapshot: &mut Snapshot, frontend: Frontend) -> Self {
         let (mut entries, prefix) = (Self::default(), sets::key(frontend));
@@ -95,9 +102,12 @@ impl Entries {
         self.chains.extend(right.cloned());
     }
 
-    /// The operations that write only the chains. No packet reaches them until the elements are added.
-    pub fn into_chain_steps(self) -> impl Iterator<Item = Operation> {
-        self.chains.into_iter().map(Operation::WriteChain)
+    pub fn into_chains(self) -> impl Iterator<Item = Chain> {
+        self.chains.into_iter()
+    }
+
+    pub fn into_elements_of(self, set: &'static Set) -> impl Iterator<Item = Element> {
+        self.elements.into_iter().filter(move |(own, _)| own.name == set.name).map(|(_, element)| element)
     }
 
     fn add(&mut self, set: &'static Set, key: Key, value: Value) {

@@ -1,8 +1,10 @@
 //! Reads nodegate's tables from the kernel before a reconciliation.
 
+use ipnet::IpNet;
 use netfilter::nft::{Connection, Set, Snapshot};
 use netfilter::{Error, Family};
 
+use crate::layout::UNALLOCATED_CHAIN;
 use crate::sets;
 
 /// The contents of one family's table, or `None` if the table does not exist.
@@ -12,6 +14,17 @@ pub type TableSnapshot = (Family, Option<Snapshot>);
 pub fn read_tables(connection: &mut Connection, families: &[Family]) -> Result<Vec<TableSnapshot>, Error> {
     let sets = sets::all();
     families.iter().map(|family| Ok((*family, connection.snapshot(&sets::table(*family), &sets)?))).collect()
+}
+
+/// Whether the tables hold no Services: they do not exist, or only `--init-only` has written to them.
+pub fn are_blank(found: &[TableSnapshot]) -> bool {
+    found.iter().all(|(_, snapshot)| snapshot.as_ref().is_none_or(Snapshot::has_no_sets))
+}
+
+/// The ServiceCIDRs whose unallocated addresses the tables drop.
+pub fn read_service_networks(connection: &mut Connection, families: &[Family]) -> Result<Vec<IpNet>, Error> {
+    let read = |family: &Family| connection.matched_networks(&sets::table(*family), UNALLOCATED_CHAIN);
+    Ok(families.iter().map(read).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 /// Recreates sets that were renamed by a save and restore through `nft` (see [`Set::kernel_name`]), with the

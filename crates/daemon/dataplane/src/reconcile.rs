@@ -9,6 +9,18 @@ use super::batcher::{Batcher, Kernel};
 use super::layout::{Layout, UNALLOCATED_CHAIN};
 use super::sets::{self, FORMAT, SAME_BYTE, table};
 
+/// Whether a table can be corrected in place.
+pub fn is_usable(snapshot: &Snapshot) -> bool {
+    !snapshot.is_dormant()
+        && snapshot.comment().is_none_or(|comment| comment == FORMAT)
+        && sets::all().iter().all(|set| snapshot.defines(set) != Some(false))
+}
+
+/// The contents of [`SAME_BYTE`].
+pub fn same_byte_elements() -> impl Iterator<Item = Element> {
+    (0..=u8::MAX).map(|byte| Element::new(Key::default().byte(byte).byte(byte), Value::None))
+}
+
 /// One table during a reconciliation.
 pub struct Reconciler {
     pub family: Family,
@@ -27,12 +39,7 @@ impl Reconciler {
         layout: &Layout,
     ) -> Result<Self, Error> {
         let mut steps = Vec::new();
-        let needs_rebuild = |snapshot: &mut Snapshot| {
-            snapshot.is_dormant()
-                || snapshot.comment().is_some_and(|comment| comment != FORMAT)
-                || sets::all().iter().any(|set| snapshot.defines(set) == Some(false))
-        };
-        if let Some(unusable) = snapshot.take_if(needs_rebuild) {
+        if let Some(unusable) = snapshot.take_if(|snapshot| !is_usable(snapshot)) {
             let comment = unusable.comment();
             tracing::warn!(
                 comment,
@@ -47,9 +54,12 @@ impl Reconciler {
         let missing =
             sets::all().into_iter().filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
         steps.extend(missing.map(Operation::AddSet));
-        for key in (0..=u8::MAX).map(|byte| Key::default().byte(byte).byte(byte)) {
-            if snapshot.as_mut().is_none_or(|snapshot| snapshot.elements(&SAME_BYTE).take(&key).is_empty()) {
-                steps.push(Operation::AddElement(&SAME_BYTE, Element::new(key, Value::None)));
+        for element in same_byte_elements() {
+            if snapshot
+                .as_mut()
+                .is_none_or(|snapshot| snapshot.elements(&SAME_BYTE).take(&element.key).is_empty())
+            {
+                steps.push(Operation::AddElement(&SAME_BYTE, element));
             }
         }
         let mut postponed = None;

@@ -14,6 +14,7 @@ pub const fn table(family: Family) -> Table {
     Table::new(family, "nodegate")
 }
 
+pub(crate) const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const DESTINATION: Field = Field::Address(Side::Destination);
 const SLOT: Field = Field::Numgen(1);
 
@@ -146,6 +147,10 @@ pub(crate) static INVALID_SEGMENTS: Set = Set {
     kind: SetKind::Dynamic,
 };
 
+/// The high and low halves of the two [`Versions`](crate::Versions), as one element. No rule uses it.
+pub(crate) static RESOURCE_VERSIONS: Set =
+    Set { name: "resource-versions", key: &[Field::Constant(0); 4], kind: SetKind::Plain };
+
 impl FrontendSets {
     /// All of these sets. `shards` selects which shards of each pool to include.
     fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
@@ -167,10 +172,15 @@ pub(crate) fn all() -> Vec<&'static Set> {
         &[&CLUSTER_IPS][..],
         &ADDRESS.all(|pool| pool.shards),
         &NODE_PORT.all(|pool| pool.shards),
-        &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
+        &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS, &RESOURCE_VERSIONS],
         &CLIENTS.each_ref(),
     ]
     .concat()
+}
+
+/// The set that has this name in the kernel.
+pub(crate) fn named(name: &str) -> Option<&'static Set> {
+    all().into_iter().find(|set| set.kernel_name() == name)
 }
 
 /// The sets in which a frontend can have elements.
@@ -216,19 +226,27 @@ pub(crate) fn key(frontend: Frontend) -> Key {
     }
 }
 
-/// The UDP frontend that a key of a `served` set stands for.
-pub(crate) fn udp_frontend(family: Family, set: &Set, key: &Key) -> Option<Frontend> {
+/// The frontend to which an element belongs, if its set holds those of frontends.
+pub(crate) fn frontend_of(family: Family, set: &Set, key: &Key) -> Option<Frontend> {
     let mut fields = key.read();
-    let address = match set {
-        _ if *set == ADDRESS.served => FrontendAddress::Address(fields.address(family)?),
-        _ if *set == NODE_PORT.served => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
+    let address = match set.key {
+        [DESTINATION] => return Some(Frontend::OtherPorts(fields.address(family)?)),
+        [DESTINATION, ..] => FrontendAddress::Address(fields.address(family)?),
+        [Field::L4proto, ..] => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
         _ => return None,
     };
-    (fields.protocol()? == netfilter::Protocol::Udp).then_some(Frontend::Port(
+    let protocol = fields.protocol()?;
+    Some(Frontend::Port(
         address,
-        Protocol::Udp,
+        PROTOCOLS.into_iter().find(|it| wire_protocol(*it) == protocol)?,
         fields.port()?,
     ))
+}
+
+/// The UDP frontend that a key of a `served` set stands for.
+pub(crate) fn udp_frontend(family: Family, set: &Set, key: &Key) -> Option<Frontend> {
+    let is_served = *set == ADDRESS.served || *set == NODE_PORT.served;
+    frontend_of(family, set, key).filter(|it| is_served && matches!(it, Frontend::Port(_, Protocol::Udp, _)))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netfilter::nft::{Operation, Transaction};
+use netfilter::nft::{Key, Operation, Transaction};
 use netfilter::{Error, Family};
 use routing::{Action, Frontend, Route, ServiceName, Update};
 
@@ -12,9 +12,10 @@ use crate::affinity::EndpointId;
 use crate::batcher::{Batcher, Kernel, MAX_SIZE, Written};
 use crate::entries::{self, Entries};
 use crate::layout::Layout;
-use crate::read::TableSnapshot;
-use crate::reconcile::Reconciler;
-use crate::sets;
+use crate::read::{TableSnapshot, are_blank};
+use crate::reconcile::{Reconciler, is_usable};
+use crate::sets::{self, RESOURCE_VERSIONS};
+use crate::versions::{VersionRecord, Versioned, Versions};
 
 /// In a load into empty tables, the first this many Services are written at once even if they have session
 /// affinity. The `kubernetes` and DNS Services come first, and so never wait for the other Services' chains.
@@ -39,8 +40,9 @@ enum Chains {
 /// The routes and layout that were last written to the kernel. After any error this record may be wrong, so drop it
 /// and make a new one with [`Self::reconcile`].
 pub struct Dataplane {
-    families: Vec<Family>,
-    layout: Layout,
+    pub(crate) families: Vec<Family>,
+    pub(crate) layout: Layout,
+    pub(crate) versions: VersionRecord,
     /// The route of each frontend, with its endpoints in slot order.
     installed: HashMap<Frontend, Route>,
     /// The installed [`Frontend::OtherPorts`]. They are up to half of all frontends and all reject, so storing only
@@ -51,7 +53,7 @@ pub struct Dataplane {
     /// Endpoints that left a Service with session affinity. Their clients' affinity entries must be deleted.
     released: HashSet<EndpointId>,
     /// The UDP frontends that were found in the kernel and no longer exist.
-    removed_udp: Vec<Frontend>,
+    pub(crate) removed_udp: Vec<Frontend>,
     /// The duration of the longest transaction in [`Self::set_layout`]. The next [`Self::apply`] reports it.
     layout_time: Duration,
 }
@@ -61,17 +63,32 @@ impl Dataplane {
     /// already correct are left alone, so traffic is not interrupted and session affinity is kept.
     pub fn reconcile(
         kernel: &mut impl Kernel,
-        found: Vec<TableSnapshot>,
+        mut found: Vec<TableSnapshot>,
         layout: Layout,
+        versions: Option<Versions>,
         updates: impl Iterator<Item = Update>,
         on_refusal: OnRefusal,
     ) -> Result<(Self, Written), Error> {
-        let mut batcher = Batcher::new(kernel, on_refusal == OnRefusal::SetAside);
+        // A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time,
+        // a load into empty tables is staged: it writes all affinity chains while they are unreachable, and adds
+        // the map elements that jump to them last.
+        let may_stage = on_refusal == OnRefusal::Fail && are_blank(&found);
+        let first = found.first_mut().and_then(|(_, snapshot)| snapshot.as_mut()).filter(|it| is_usable(it));
+        let stored =
+            first.map(|it| it.elements(&RESOURCE_VERSIONS).take(&Key::default())).unwrap_or_default();
+        let mut record = VersionRecord {
+            family: found.first().map(|(family, _)| *family),
+            stored: stored.into_iter().map(|element| element.key).collect(),
+            wanted: versions.map(Versions::key),
+        };
+        let mut kernel = Versioned(kernel, &mut record);
+        let mut batcher = Batcher::new(&mut kernel, on_refusal == OnRefusal::SetAside);
         let begin = |(family, snapshot)| Reconciler::begin(&mut batcher, family, snapshot, &layout);
         let mut reconcilers = found.into_iter().map(begin).collect::<Result<Vec<_>, _>>()?;
         let mut dataplane = Self {
             families: reconcilers.iter().map(|reconciler| reconciler.family).collect(),
             layout,
+            versions: VersionRecord::default(),
             installed: HashMap::new(),
             cluster_ips: HashSet::new(),
             set_aside: HashSet::new(),
@@ -79,13 +96,12 @@ impl Dataplane {
             removed_udp: Vec::new(),
             layout_time: Duration::ZERO,
         };
-        // A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time,
-        // a load into empty tables is staged: it writes all affinity chains while they are unreachable, and adds
-        // the map elements that jump to them last.
-        let may_stage = on_refusal == OnRefusal::Fail && reconcilers.iter().all(|it| it.snapshot.is_none());
         let mut staged = Vec::new();
         for (number, update) in updates.enumerate() {
-            if may_stage && number >= UNSTAGED_SERVICES && has_affinity(&update) {
+            if may_stage
+                && number >= UNSTAGED_SERVICES
+                && update.routes.iter().flat_map(|it| &it.1).any(has_affinity)
+            {
                 dataplane.write_chains(&mut batcher, &update)?;
                 staged.push(update);
             } else {
@@ -99,8 +115,14 @@ impl Dataplane {
             reconciler.finish(&mut batcher, &mut dataplane.removed_udp)?;
         }
         let written = batcher.finish()?;
+        dataplane.versions = record;
         dataplane.set_aside.extend(written.refused.iter().map(|(service, _)| service.clone()));
         Ok((dataplane, written))
+    }
+
+    /// Says from which objects the next updates are built.
+    pub fn set_versions(&mut self, versions: Option<Versions>) {
+        self.versions.wanted = versions.map(Versions::key);
     }
 
     /// Applies changes of routes. Those of a Service that was set aside wait for the next reconciliation.
@@ -109,13 +131,21 @@ impl Dataplane {
         kernel: &mut impl Kernel,
         updates: impl Iterator<Item = Update>,
     ) -> Result<Written, Error> {
-        let mut batcher = Batcher::new(kernel, false);
-        for update in updates {
-            if !self.set_aside.contains(&update.service) {
-                self.update(&mut batcher, update, &mut [], Chains::Unwritten)?;
+        let mut record = std::mem::take(&mut self.versions);
+        let mut kernel = Versioned(kernel, &mut record);
+        let mut batcher = Batcher::new(&mut kernel, false);
+        for mut update in updates {
+            if self.set_aside.contains(&update.service) {
+                // A frontend that passes to it must still stop leading to the last owner's endpoints.
+                let was_anothers =
+                    |it: &Frontend| self.installed.get(it).is_some_and(|it| it.service != update.service);
+                let inherited = update.routes.iter().map(|(frontend, _)| *frontend).filter(was_anothers);
+                update.routes = inherited.map(|frontend| (frontend, None)).collect();
             }
+            self.update(&mut batcher, update, &mut [], Chains::Unwritten)?;
         }
         let written = batcher.finish()?;
+        self.versions = record;
         Ok(Written { longest: written.longest.max(std::mem::take(&mut self.layout_time)), ..written })
     }
 
@@ -139,13 +169,12 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Writes the affinity chains of the frontends that a Service owns, without the elements that jump to them.
+    /// Writes the affinity chains of a Service, without the elements that jump to them.
     fn write_chains(&self, batcher: &mut Batcher<'_, impl Kernel>, update: &Update) -> Result<(), Error> {
         for (frontend, route) in &update.routes {
-            let (family, route) =
-                (sets::family(*frontend), route.as_ref().filter(|it| it.service == update.service));
-            if self.families.contains(&family) && !self.installed.contains_key(frontend) {
-                let steps = Entries::of(*frontend, route).into_chain_steps();
+            let family = sets::family(*frontend);
+            if self.families.contains(&family) {
+                let steps = Entries::of(*frontend, route.as_ref()).into_chains().map(Operation::WriteChain);
                 batcher.push(Some(&update.service), Transaction::on(&sets::table(family), steps))?;
             }
         }
@@ -172,9 +201,7 @@ impl Dataplane {
                 .iter_mut()
                 .find(|reconciler| reconciler.family == family)
                 .and_then(|it| it.snapshot.as_mut());
-            // A frontend that two Services claim is in both of their updates. The first takes its old state from
-            // the snapshot, and the second from `installed`.
-            let mut snapshot = snapshot.filter(|_| installed.is_none() && route.is_some());
+            let mut snapshot = snapshot.filter(|_| route.is_some());
             let mut old = match &mut snapshot {
                 Some(snapshot) => Entries::taken_from(snapshot, frontend),
                 None => Entries::of(frontend, installed.as_ref()),
@@ -221,6 +248,24 @@ impl Dataplane {
         })
     }
 
+    pub(crate) fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.installed.keys().copied().chain(self.cluster_ips.iter().copied().map(Frontend::OtherPorts))
+    }
+
+    /// What the kernel should hold for a frontend.
+    pub(crate) fn entries(&self, frontend: Frontend) -> Entries {
+        match frontend {
+            Frontend::OtherPorts(address) if self.cluster_ips.contains(&address) => {
+                Entries::of_cluster_ip(frontend)
+            }
+            _ => Entries::of(frontend, self.installed.get(&frontend)),
+        }
+    }
+
+    pub(crate) fn has_affinity(&self, frontend: Frontend) -> bool {
+        self.installed.get(&frontend).is_some_and(has_affinity)
+    }
+
     /// Every endpoint of every installed route with session affinity.
     pub fn affinity_endpoints(&self) -> HashSet<EndpointId> {
         self.installed.values().flat_map(EndpointId::all_of).collect()
@@ -237,7 +282,6 @@ impl Dataplane {
     }
 }
 
-fn has_affinity(update: &Update) -> bool {
-    let mut routes = update.routes.iter().filter_map(|(_, route)| route.as_ref());
-    routes.any(|route| matches!(&route.action, Action::Forward(forward) if forward.affinity.is_some()))
+fn has_affinity(route: &Route) -> bool {
+    matches!(&route.action, Action::Forward(forward) if forward.affinity.is_some())
 }

@@ -29,7 +29,7 @@ fn read_message(message: &Message<'_>) {
     let _ = (ListedChain::decode(attributes), ListedRule::decode(attributes));
     let _ = (nft::set::SetSpec::decode(attributes), nft::element::read_comment(attributes.0));
     let _ = (forward::nft::decode(attributes), redirect::nft::decode(Family::Ipv4, attributes));
-    nft::monitor::Pending::default().note(message);
+    nft::monitor::Pending::default().note(message, &["t".to_owned()]);
     let mut stored = StoredElements::default();
     nft::element::decode_list(attributes).for_each(|element| stored.push(&element));
     stored.sort();

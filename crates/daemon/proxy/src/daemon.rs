@@ -1,32 +1,38 @@
 //! Wires the proxy together.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use client::{Client, Identity, IdentitySources};
-use dataplane::{layout, sets};
+use client::{Client, Consistency, Identity, IdentitySources};
+use dataplane::{Versions, layout, sets};
 use host::features::Features;
 use host::{shared, sysctls};
-use netfilter::nft::{Connection, Monitor};
+use netfilter::Family;
+use netfilter::nft::Connection;
 use proxy_config::{Config, Invocation};
 use tokio::sync::watch;
 
-use crate::engine::{self, Effects, View};
+use crate::engine::{self, Effects, Reader, View};
 use crate::events::Recorder;
 use crate::health::Health;
-use crate::input::NodeSettings;
+use crate::input::{Inputs, NodeSettings};
 use crate::metrics::Metrics;
 use crate::watches::{follow_node, follow_services, follow_settings};
 use crate::web::{HealthPorts, Port, Routes};
-use crate::{Error, cleaner, monitor, node_faults, node_name, reload, takeover};
+use crate::{Error, cleaner, monitor, node_faults, node_name, ownership, reload, takeover, thread};
 
 /// Runs the proxy until it gets a signal to stop. Its rules stay in the kernel.
 pub fn run(invocation: Invocation, config: Config) -> Result<(), Error> {
-    runtime::run_until_stopped(|| start(invocation, Arc::new(config)))?;
+    runtime::run_to_end(async |mut stop| {
+        tokio::select! {
+            Err(error) = start(invocation, Arc::new(config)) => Err(error),
+            () = stop.received() => Ok(()),
+        }
+    })?;
     tracing::info!("Stopped; the rules stay in place");
     Ok(())
 }
 
-fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
+async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     let node_name = node_name::resolve(&config)?;
     let identity = Identity::resolve(&IdentitySources {
         kubeconfig: config.kubeconfig().map(Into::into),
@@ -38,12 +44,6 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
 
     let mut connection = Connection::open()?;
     let features = Features::probe(|trial| connection.check(trial))?;
-    let mut has_rules = false;
-    for family in &features.families {
-        has_rules |= connection.has_chain(&sets::table(*family), layout::SERVICES_CHAIN)?;
-    }
-    sysctls::apply_conntrack(&config);
-    sysctls::apply_to_process(&config);
 
     let options = client::Options {
         node_name: node_name.clone(),
@@ -54,17 +54,24 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
         asks_for_json: config.asks_for_json(),
     };
     let client = Client::start(identity, options);
-    let (inputs, inbox) = mpsc::channel();
     let events = Recorder::start(client.clone(), &node_name);
+    ownership::acquire(&config, &events).await;
+
+    let first_lists = first_lists(&mut connection, &features.families)?;
+    let service_networks = dataplane::read_service_networks(&mut connection, &features.families)?;
+    sysctls::apply_conntrack(&config);
+    sysctls::apply_to_process(&config);
     let (health, metrics) =
         (Arc::new(Health::default()), Arc::new(Metrics::new(&features.families, config.mode())));
+    let (inputs, inbox) = Inputs::channel(Arc::clone(&health));
     let (configs, node_settings) =
         (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(NodeSettings::default()));
 
     let (for_cleaner, for_takeover) = (connection.open_sibling()?, connection.open_sibling()?);
-    let monitor = Monitor::open(&[connection.author(), for_cleaner.author(), for_takeover.author()])?;
+    let monitor = monitor::open(&[connection.author(), for_cleaner.author(), for_takeover.author()])?;
     let families = || features.families.clone();
     let cleaner = cleaner::start(for_cleaner, families(), Arc::clone(&metrics))?;
+    let reader = Reader::start(connection.open_sibling()?, families(), inputs.clone())?;
     let (takeover, host_state) = takeover::start(takeover::Parts {
         connection: for_takeover,
         families: families(),
@@ -90,16 +97,45 @@ fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error> {
     let health_ports = HealthPorts::start(node_settings.subscribe(), Arc::clone(&health), events.clone());
 
     follow_node(&client, &node_name, &inputs, Arc::clone(&health), events.clone());
-    follow_services(&client, node_name, &inputs, !has_rules);
+    follow_services(&client, node_name, &inputs, first_lists);
     tokio::spawn(follow_settings(configs.subscribe(), client.clone(), inputs));
-    tokio::spawn(reload::follow(invocation, configs, Arc::clone(&metrics)));
+    let reload_metrics = Arc::clone(&metrics);
+    thread::spawn("reload", move || reload::follow(invocation, configs, reload_metrics))?;
     tokio::spawn(node_faults::warn_of_node_ports(node_settings.subscribe(), events.clone()));
     tokio::spawn(async move { client.log_identity().await });
     events.starting();
 
-    let view = View::new(config, host_state, features.can_reject);
+    let view = View::new(config, host_state, features.can_reject, service_networks);
     let (effects, families) = (Effects::new(cleaner, health_ports, events), features.families);
-    let parts =
-        engine::Parts { view, connection, mute, families, effects, takeover, health, metrics, node_settings };
+    let parts = engine::Parts {
+        view,
+        connection,
+        mute,
+        reader,
+        families,
+        effects,
+        takeover,
+        health,
+        metrics,
+        node_settings,
+    };
     Ok(engine::start(parts, inbox)?)
+}
+
+/// How recent the first lists of Services and of slices must be, so as to be no older than the rules in the kernel.
+fn first_lists(connection: &mut Connection, families: &[Family]) -> Result<[Consistency; 2], Error> {
+    let (mut has_rules, mut versions) = (false, None);
+    for family in families {
+        has_rules |= connection.has_chain(&sets::table(*family), layout::SERVICES_CHAIN)?;
+    }
+    if let Some(first) = families.first() {
+        versions = Versions::read(connection, *first)?;
+    }
+    Ok(match versions {
+        Some(Versions { services, slices }) => {
+            [services, slices].map(|it| Consistency::AtLeast(it.to_string()))
+        }
+        None if has_rules => [Consistency::Latest, Consistency::Latest],
+        None => [Consistency::Any, Consistency::Any],
+    })
 }

@@ -13,8 +13,12 @@ pub struct Health(Mutex<Facts>);
 #[derive(Default)]
 struct Facts {
     last_sync: Option<Timestamp>,
-    /// When the oldest change that is not in the kernel yet becomes overdue.
-    deadline: Option<Instant>,
+    /// Since when the engine has had a change that is not in the kernel yet.
+    pending_since: Option<Instant>,
+    /// How many messages wait for the engine, and since when it has taken none of them.
+    backlog: Option<(usize, Instant)>,
+    /// How long a change may take.
+    timeout: Duration,
     node_is_eligible: bool,
     /// The first lists that have not arrived yet.
     awaited: Vec<&'static str>,
@@ -26,15 +30,28 @@ struct Facts {
 pub type Answer = (bool, serde_json::Value);
 
 impl Health {
-    /// Records that a sync is needed. The proxy stops being live if none succeeds within `timeout`.
-    pub fn note_pending(&self, timeout: Duration) {
-        let deadline = &mut self.0.lock().deadline;
-        *deadline = deadline.or(Instant::now().checked_add(timeout));
+    /// Sets how long a change may take before the proxy stops being live.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.0.lock().timeout = timeout;
+    }
+
+    pub fn note_input_sent(&self) {
+        self.0.lock().backlog.get_or_insert_with(|| (0, Instant::now())).0 += 1;
+    }
+
+    pub fn note_input_taken(&self) {
+        let backlog = &mut self.0.lock().backlog;
+        *backlog = backlog.filter(|(count, _)| *count > 1).map(|(count, _)| (count - 1, Instant::now()));
+    }
+
+    /// Records that a sync is needed.
+    pub fn note_pending(&self) {
+        self.0.lock().pending_since.get_or_insert_with(Instant::now);
     }
 
     pub fn note_synced(&self) {
         let mut facts = self.0.lock();
-        (facts.last_sync, facts.deadline) = (Some(Timestamp::now()), None);
+        (facts.last_sync, facts.pending_since) = (Some(Timestamp::now()), None);
     }
 
     pub fn set_awaited(&self, awaited: Vec<&'static str>) {
@@ -49,9 +66,11 @@ impl Health {
         self.0.lock().node_is_eligible = is_eligible;
     }
 
-    /// False only while a sync is overdue. Start-up and API outages do not count, since a restart would not help.
+    /// False only while a change is overdue. Start-up and API outages do not count, since a restart would not help.
     pub fn is_live(&self) -> bool {
-        self.0.lock().deadline.is_none_or(|deadline| Instant::now() < deadline)
+        let facts = self.0.lock();
+        let stuck_since = facts.backlog.map(|(_, since)| since).filter(|_| facts.last_sync.is_some());
+        stuck_since.into_iter().chain(facts.pending_since).all(|since| since.elapsed() < facts.timeout)
     }
 
     /// `/livez`, in kube-proxy's shape.
@@ -114,11 +133,24 @@ mod tests {
         health.set_node_eligible(true);
         health.note_synced();
         assert_eq!(answers(&health), [true; 3]);
-        health.note_pending(Duration::ZERO);
-        health.note_pending(Duration::MAX);
+        health.set_timeout(Duration::MAX);
+        health.note_pending();
+        assert_eq!(answers(&health), [true; 3]);
+        health.set_timeout(Duration::ZERO);
         assert_eq!(answers(&health), [false; 3]);
         health.note_synced();
         health.set_node_eligible(false);
         assert_eq!(answers(&health), [true, false, true]);
+    }
+
+    #[test]
+    fn an_engine_that_takes_no_messages_is_not_live_although_it_reports_nothing() {
+        let health = Health::default();
+        health.note_input_sent();
+        assert!(health.is_live(), "start-up does not count");
+        health.note_synced();
+        assert!(!health.is_live());
+        health.note_input_taken();
+        assert!(health.is_live());
     }
 }

@@ -2,13 +2,32 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use client::Event;
-use dataplane::Layout;
+use dataplane::{Layout, Suspects, TableSnapshot};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
 use routing::{Node, Service, Slice};
+
+use crate::health::Health;
+
+/// Sends messages to the engine. [`Health`] counts them, so an engine that has stopped taking any is found out.
+#[derive(Clone)]
+pub struct Inputs(mpsc::Sender<Input>, Arc<Health>);
+
+impl Inputs {
+    pub fn channel(health: Arc<Health>) -> (Self, mpsc::Receiver<Input>) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(sender, health), receiver)
+    }
+
+    pub fn send(&self, input: Input) {
+        self.1.note_input_sent();
+        // The engine runs until the process exits.
+        let _ = self.0.send(input);
+    }
+}
 
 /// A message to the engine.
 pub enum Input {
@@ -25,8 +44,12 @@ pub enum Input {
     /// nodegate's shared rules were written or restored. UDP flows that began before that may go to the wrong
     /// endpoint.
     SharedRulesChanged,
-    /// Another process may have changed nodegate's tables. The text is the cause, for the log.
-    Drift(String),
+    /// Another process touched these parts of nodegate's tables. The text is the cause, for the log.
+    Edited(String, Suspects),
+    /// Events were lost, for this cause, so anything in nodegate's tables may have changed.
+    EventsLost(String),
+    /// The tables were read for this cause, which an [`Input::EventsLost`] gave.
+    TablesRead(String, Result<Vec<TableSnapshot>, netfilter::Error>),
 }
 
 /// The node's settings as of the last sync, which the engine publishes for the HTTP ports.

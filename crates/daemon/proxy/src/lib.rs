@@ -4,6 +4,7 @@
 //! its own thread, so that none delays a change of routes:
 //!
 //! - `engine` turns changes into transactions, and repairs nodegate's tables.
+//! - `reload` reads the configuration file.
 //! - `cleaner` deletes stale conntrack and session affinity entries.
 //! - `monitor` reports other processes' changes to nftables.
 //! - `takeover` maintains the rules in shared tables, and replaces kube-proxy's.
@@ -21,6 +22,7 @@ mod monitor;
 mod node_faults;
 mod node_name;
 mod one_shot;
+mod ownership;
 mod reload;
 mod takeover;
 mod thread;

@@ -39,6 +39,7 @@ pub struct Metrics {
     pub healthz: IntCounterVec,
     pub livez: IntCounterVec,
     pub repairs: IntCounter,
+    pub comparisons: IntCounter,
     pub set_aside: IntGauge,
     pub rival: IntGauge,
     pub config_pending: IntGauge,
@@ -141,6 +142,10 @@ impl Metrics {
             repairs: counter(Opts::new(
                 "nodegate_repairs_total",
                 "Times that rules changed by others were repaired",
+            )),
+            comparisons: counter(Opts::new(
+                "nodegate_table_comparisons_total",
+                "Times that all rules were read again because nftables events were lost",
             )),
             set_aside: gauge(Opts::new(
                 "nodegate_services_set_aside",

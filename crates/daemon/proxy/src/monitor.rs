@@ -1,25 +1,31 @@
 //! The thread that tells the engine and the takeover thread about other processes' changes to nftables.
 
-use std::sync::mpsc;
+use std::collections::HashMap;
 use std::time::Duration;
 
-use dataplane::sets;
+use dataplane::{Suspects, sets};
 use host::shared;
-use netfilter::nft::{Change, Monitor};
+use netfilter::nft::{Change, Monitor, PortId, Table, Touched};
+use netfilter::{Error, Family};
 
-use crate::input::Input;
+use crate::input::{Input, Inputs};
 use crate::takeover::{Edit, Signal, Takeover};
 
+/// Subscribes to the changes that are not made through `own` connections.
+pub fn open(own: &[PortId]) -> Result<Monitor, Error> {
+    Monitor::open(own, &[&sets::table(Family::Ipv4).name, shared::KUBE_PROXY_TABLE])
+}
+
 /// Starts the monitor's thread.
-pub fn start(monitor: Monitor, engine: mpsc::Sender<Input>, takeover: Takeover) -> std::io::Result<()> {
+pub fn start(monitor: Monitor, engine: Inputs, takeover: Takeover) -> std::io::Result<()> {
     crate::thread::spawn("monitor", move || relay_kernel_events(monitor, &engine, &takeover))
 }
 
-fn relay_kernel_events(mut monitor: Monitor, engine: &mpsc::Sender<Input>, takeover: &Takeover) {
+fn relay_kernel_events(mut monitor: Monitor, engine: &Inputs, takeover: &Takeover) {
     loop {
-        let drift = match monitor.wait() {
-            Ok(Change::Committed { tables, chains, process, .. }) => {
-                let ours = tables.iter().find(|table| **table == sets::table(table.family));
+        match monitor.wait() {
+            Ok(Change::Committed { tables, chains, details, process, .. }) => {
+                let ours = tables.iter().find(|table| is_ours(table));
                 if shared::may_affect_shared_rules(&tables, &chains) {
                     takeover.send(Signal::Edit(Edit {
                         process: Some(process.clone()),
@@ -27,19 +33,34 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &mpsc::Sender<Input>, takeo
                         touches_our_tables: ours.is_some(),
                     }));
                 }
-                ours.map(|table| format!("{process} changed the table {table}"))
+                match (ours.map(|table| format!("{process} changed the table {table}")), details) {
+                    (Some(cause), Some(details)) => engine.send(Input::Edited(cause, suspects(details))),
+                    (Some(cause), None) => engine.send(Input::EventsLost(cause)),
+                    (None, _) => {}
+                }
             }
             Ok(Change::Overflow) => {
                 takeover.send(Signal::Edit(Edit::UNKNOWN));
-                Some("nftables changed faster than its events could be read".to_owned())
+                engine.send(Input::EventsLost(
+                    "nftables changed faster than its events could be read".to_owned(),
+                ));
             }
             Err(error) => {
                 std::thread::sleep(Duration::from_secs(1));
-                Some(error.to_string())
+                engine.send(Input::EventsLost(error.to_string()));
             }
-        };
-        if drift.is_some_and(|cause| engine.send(Input::Drift(cause)).is_err()) {
-            return;
         }
     }
+}
+
+fn is_ours(table: &Table) -> bool {
+    *table == sets::table(table.family)
+}
+
+fn suspects(details: HashMap<Table, Touched>) -> Suspects {
+    let mut suspects = Suspects::default();
+    for (table, touched) in details.into_iter().filter(|(table, _)| is_ours(table)) {
+        suspects.merge(Suspects::of(table.family, touched));
+    }
+    suspects
 }

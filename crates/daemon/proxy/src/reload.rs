@@ -28,13 +28,14 @@ fn content(path: &Path) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// Validates each new version of the file, and reports it or, with `--reload-config`, publishes it.
-pub async fn follow(invocation: Invocation, current: watch::Sender<Arc<Config>>, metrics: Arc<Metrics>) {
+/// Validates each new version of the file, and reports it or, with `--reload-config`, publishes it. This blocks, so that
+/// a disk that hangs holds up only the calling thread.
+pub fn follow(invocation: Invocation, current: watch::Sender<Arc<Config>>, metrics: Arc<Metrics>) {
     let Some(path) = invocation.config_file.as_deref().filter(|path| path.is_file()) else { return };
     // The first round validates the file again, in case it changed just after it was loaded.
     let (mut seen, mut validated) = (content(path), None);
     loop {
-        tokio::time::sleep(INTERVAL).await;
+        std::thread::sleep(INTERVAL);
         // A half-written file may be valid too, so wait until two reads in a row agree.
         if std::mem::replace(&mut seen, content(path)) != seen || validated.as_ref() == Some(&seen) {
             continue;

@@ -1,9 +1,9 @@
 //! The async tasks that feed the engine: watches on the API server, and changes of configuration and connectivity.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
-use client::{Client, Event, Query};
+use client::{Client, Consistency, Event, Query};
 use host::sysctls;
 use proxy_config::Config;
 use tokio::sync::watch;
@@ -11,25 +11,19 @@ use tokio::time::{Instant, interval_at};
 
 use crate::events::Recorder;
 use crate::health::Health;
-use crate::input::Input;
+use crate::input::{Input, Inputs};
 use crate::node_name::{self, NodeLookup};
 
 /// How often to check whether the client is connected to an API server.
 const CONNECTION_CHECK: Duration = Duration::from_secs(3);
 
 /// Watches this machine's Node.
-pub fn follow_node(
-    client: &Client,
-    name: &str,
-    inputs: &mpsc::Sender<Input>,
-    health: Arc<Health>,
-    events: Recorder,
-) {
+pub fn follow_node(client: &Client, name: &str, inputs: &Inputs, health: Arc<Health>, events: Recorder) {
     let (lookups, inputs) = (watch::Sender::new(None), inputs.clone());
     tokio::spawn(node_name::warn_of_mismatch(client.clone(), name.to_owned(), lookups.subscribe(), events));
     let report = move |event| {
         let node: Option<routing::Node> = match event {
-            Event::Listed(mut nodes) => nodes.pop(),
+            Event::Listed(mut nodes, _) => nodes.pop(),
             Event::Changed(_, node) => node,
             Event::Unavailable => None,
         };
@@ -37,32 +31,24 @@ pub fn follow_node(
         let lookup =
             Some(node.as_ref().map_or(NodeLookup::Missing, |node| NodeLookup::Found(node.addresses.clone())));
         lookups.send_if_modified(|known| std::mem::replace(known, lookup) != *known);
-        let _ = inputs.send(Input::Node(node));
+        inputs.send(Input::Node(node));
     };
     tokio::spawn(client.clone().watch(Query::named(name), |node: &api::Node| Some(node.into()), report));
 }
 
-/// Watches Services, EndpointSlices and ServiceCIDRs. `may_start_stale` allows a first list from the API server's
-/// cache. That may be older than rules in the kernel, so it is safe only if there are none.
-pub fn follow_services(
-    client: &Client,
-    node_name: String,
-    inputs: &mpsc::Sender<Input>,
-    may_start_stale: bool,
-) {
-    fn forward<R>(
-        inputs: &mpsc::Sender<Input>,
-        wrap: fn(Event<R>) -> Input,
-    ) -> impl FnMut(Event<R>) + use<R> {
+/// Watches Services, EndpointSlices and ServiceCIDRs. The first lists of the first two are as recent as `first_lists` says.
+pub fn follow_services(client: &Client, node_name: String, inputs: &Inputs, first_lists: [Consistency; 2]) {
+    fn forward<R>(inputs: &Inputs, wrap: fn(Event<R>) -> Input) -> impl FnMut(Event<R>) + use<R> {
         let inputs = inputs.clone();
-        move |event| drop(inputs.send(wrap(event)))
+        move |event| inputs.send(wrap(event))
     }
     let labels = routing::SKIPPED_LABELS.map(|label| format!("!{label}")).join(",");
-    let query = Query { labels, may_start_stale, ..Query::default() };
+    let [services, slices] =
+        first_lists.map(|first_list| Query { labels: labels.clone(), first_list, ..Query::default() });
     let slice = move |slice: &api::EndpointSlice| routing::Slice::new(slice, &node_name);
-    tokio::spawn(client.clone().watch(query.clone(), slice, forward(inputs, Input::Slices)));
+    tokio::spawn(client.clone().watch(slices, slice, forward(inputs, Input::Slices)));
     // Servers before 1.31 cannot select on spec.clusterIP, so headless Services are skipped here.
-    tokio::spawn(client.clone().watch(query, routing::Service::new, forward(inputs, Input::Services)));
+    tokio::spawn(client.clone().watch(services, routing::Service::new, forward(inputs, Input::Services)));
     let networks = |cidr: &api::ServiceCidr| {
         let networks = cidr.spec.cidrs.iter().filter_map(|text| api::parse_network(text));
         Some((cidr.metadata.name.clone(), networks.collect()))
@@ -73,11 +59,7 @@ pub fn follow_services(
 }
 
 /// Forwards changes of the configuration, of the API servers' addresses, and of whether any server is reachable.
-pub async fn follow_settings(
-    mut configs: watch::Receiver<Arc<Config>>,
-    client: Client,
-    inputs: mpsc::Sender<Input>,
-) {
+pub async fn follow_settings(mut configs: watch::Receiver<Arc<Config>>, client: Client, inputs: Inputs) {
     let mut servers = client.server_addresses();
     servers.mark_changed();
     let mut checks = interval_at(Instant::now() + CONNECTION_CHECK, CONNECTION_CHECK);
@@ -100,6 +82,6 @@ pub async fn follow_settings(
                 Input::Connected(is_connected)
             }
         };
-        let _ = inputs.send(input);
+        inputs.send(input);
     }
 }

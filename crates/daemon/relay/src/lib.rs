@@ -97,7 +97,7 @@ async fn serve_status(listener: TcpListener, client: Client, permits: Arc<Semaph
     let handler = move |path: &str| match path {
         "/livez" => server::health_response(true, r#"{"healthy":true}"#.to_owned()),
         "/readyz" => {
-            let is_ready = client.statistics().server.is_some();
+            let is_ready = client.statistics().server.is_some() && permits.available_permits() > 0;
             server::health_response(is_ready, serde_json::json!({ "ready": is_ready }).to_string())
         }
         "/metrics" => {

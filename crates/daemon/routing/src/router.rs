@@ -22,9 +22,10 @@ const ESSENTIAL: [(&str, &str); 4] = [
 pub struct Update {
     /// The Service.
     pub service: ServiceName,
-    /// Each frontend that the Service claims or has stopped claiming, with its current route. That may be another
-    /// Service's route, or `None` if the frontend is gone.
+    /// Each frontend that the Service owns, with its route if it gets one, and each that it gave up and nobody took.
     pub routes: Vec<(Frontend, Option<Route>)>,
+    /// The frontends that it claims and another Service owns. Their routes are in that Service's updates.
+    pub lost: Vec<Frontend>,
     /// Its health-check ports.
     pub health_checks: Vec<HealthCheck>,
     /// What the Service asks for and does not get.
@@ -61,7 +62,7 @@ pub struct Router {
     /// For each claimed frontend on an API server address, the strongest claimant whose endpoints include API
     /// servers.
     api_owners: HashMap<Frontend, Option<ServiceName>>,
-    /// The Services whose routes must be recomputed, each with the frontends that it has stopped claiming.
+    /// The Services whose routes must be recomputed, each with the frontends that it owned before.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
 }
 
@@ -71,22 +72,23 @@ impl Router {
         if self.service(&name) == service.as_ref() {
             return false;
         }
-        let new_claims = service.as_ref().map(|service| (claim::claims(service), service.created));
+        let created = service.as_ref().map_or(0, |service| service.created);
+        let mut new_claims = service.as_ref().map(claim::claims).unwrap_or_default();
         let old = std::mem::replace(&mut self.entries.entry(name.clone()).or_default().service, service);
-        let removed: Vec<_> = old.iter().flat_map(claim::claims).map(|(frontend, _)| frontend).collect();
-        for frontend in &removed {
-            self.edit_claims(*frontend, |claims| claims.retain(|claim| claim.service != name));
-        }
-        if let Some((claims, created)) = new_claims {
-            for (frontend, kind) in claims {
-                self.edit_claims(frontend, |claims| {
-                    claims.reserve_exact(1);
-                    claims.push(Claim { kind, created, service: name.clone() });
-                });
+        let claim = |kind| Claim { kind, created, service: name.clone() };
+        let mut owned = Vec::new();
+        for frontend in old.iter().flat_map(|old| claim::claims(old).into_keys()) {
+            let is_first = self.claims.get(&frontend).is_some_and(|claims| claims[0].service == name);
+            if is_first || self.winner(frontend) == Some(&name) {
+                owned.push(frontend);
             }
+            self.set_claim(frontend, &name, new_claims.remove(&frontend).map(claim));
+        }
+        for (frontend, kind) in new_claims {
+            self.set_claim(frontend, &name, Some(claim(kind)));
         }
         let pending = self.mark_changed(name);
-        pending.extend(removed);
+        pending.extend(owned);
         pending.sort_unstable();
         pending.dedup();
         true
@@ -191,29 +193,29 @@ impl Router {
             ESSENTIAL.iter().filter(|_| changed.len() > 1).map(|(space, name)| ServiceName::new(space, name));
         let essential: Vec<_> = essential.collect();
         let first: Vec<_> = essential.iter().filter_map(|name| changed.remove_entry(name)).collect();
-        first.into_iter().chain(changed).map(|(name, removed)| self.update(name, removed))
+        first.into_iter().chain(changed).map(|(name, owned_before)| self.update(name, owned_before))
     }
 
-    fn update(&self, name: ServiceName, removed: Vec<Frontend>) -> Update {
+    fn update(&self, name: ServiceName, owned_before: Vec<Frontend>) -> Update {
         let DesiredRoutes { routes: mut own, mut notices, without_local_endpoints } =
             self.desired_routes(&name);
         let entry = self.entries.get(&name).and_then(|entry| Some((entry.service.as_ref()?, &entry.slices)));
+        let claimed = entry.map(|(service, _)| claim::claims(service)).unwrap_or_default();
+        let (mut routes, mut lost) = (Vec::new(), Vec::new());
         // Include the frontends that are claimed but got no route, so that an earlier route of theirs is removed.
-        let claimed = entry.iter().flat_map(|(service, _)| claim::claims(service).into_keys());
-        let frontends: BTreeSet<_> = claimed.chain(removed).collect();
-        let mut others = BTreeMap::new();
-        let mut route = |frontend: Frontend| {
-            let winner = self.winner(frontend)?;
-            if *winner == name {
-                return own.remove(&frontend);
+        for frontend in BTreeSet::from_iter(claimed.keys().copied().chain(owned_before)) {
+            let route = own.remove(&frontend);
+            match self.winner(frontend).filter(|winner| **winner != name) {
+                None => routes.push((frontend, route)),
+                Some(winner) => {
+                    lost.extend(claimed.contains_key(&frontend).then_some(frontend));
+                    notices.extend(route.map(|_| Notice::Taken(frontend, winner.clone())));
+                }
             }
-            if own.contains_key(&frontend) {
-                notices.insert(Notice::Taken(frontend, winner.clone()));
-            }
-            others.entry(winner).or_insert_with(|| self.desired_routes(winner)).routes.remove(&frontend)
-        };
+        }
         Update {
-            routes: frontends.into_iter().map(|frontend| (frontend, route(frontend))).collect(),
+            routes,
+            lost,
             health_checks: entry
                 .map(|(service, slices)| desired::health_checks(service, slices))
                 .unwrap_or_default(),
@@ -258,17 +260,24 @@ impl Router {
         }
     }
 
-    /// Changes who claims a frontend. When the winner changes, the other claimants' notices do too.
-    fn edit_claims(&mut self, frontend: Frontend, edit: impl FnOnce(&mut Vec<Claim>)) {
+    /// Replaces one Service's claim to a frontend. A change of winner concerns only the old and the new one: telling
+    /// every loser would make a series of changes take quadratic time.
+    fn set_claim(&mut self, frontend: Frontend, service: &ServiceName, claim: Option<Claim>) {
         let claims = self.claims.entry(frontend).or_default();
-        let winner = claims.first().cloned();
-        edit(claims);
-        claims.sort_unstable();
-        if claims.is_empty() {
+        let winner = |claims: &[Claim]| claims.first().map(|claim| claim.service.clone());
+        let old_winner = winner(claims);
+        claims.retain(|claim| claim.service != *service);
+        if let Some(claim) = claim {
+            claims.reserve_exact(1);
+            claims.insert(claims.partition_point(|other| *other < claim), claim);
+        }
+        let new_winner = winner(claims);
+        if new_winner.is_none() {
             self.claims.remove(&frontend);
-        } else if claims.first() != winner.as_ref() {
-            for claim in claims {
-                self.changed.entry(claim.service.clone()).or_default();
+        }
+        if old_winner != new_winner {
+            for name in old_winner.into_iter().chain(new_winner) {
+                self.changed.entry(name).or_default();
             }
         }
     }

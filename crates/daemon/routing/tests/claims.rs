@@ -2,7 +2,9 @@
 //! endpoints.
 #![allow(clippy::unwrap_used)]
 
-use routing::{Action, Basis, MAX_ENDPOINTS, NodeContext, Notice, Router, Service, Slice, Update};
+use routing::{
+    Action, Basis, MAX_ENDPOINTS, NodeContext, Notice, Router, Service, ServiceName, Slice, Update,
+};
 use serde_json::{Value, json};
 
 const SHARED: &str = "198.51.100.1";
@@ -56,16 +58,37 @@ fn a_cluster_ip_beats_a_balancer_which_beats_an_external_ip_and_then_age_decides
     };
     let external = |number: u8| json!({ "clusterIP": format!("198.19.0.{number}"), "externalIPs": [SHARED] });
     assert_eq!(claim("z", 2020, external(1), &[]), "test/z over ");
-    assert_eq!(claim("a", 2021, external(2), &[]), "test/z over test/a");
-    assert_eq!(
-        claim("lb", 2022, json!({ "clusterIP": "198.19.0.3" }), &[SHARED]),
-        "test/lb over test/a test/z"
-    );
-    assert_eq!(
-        claim("own", 2023, json!({ "clusterIP": SHARED }), &[]),
-        "test/own over test/a test/lb test/z"
-    );
-    assert_eq!(claim("own", 2023, json!({ "clusterIP": "None" }), &[]), "test/lb over test/a test/z");
+    assert_eq!(claim("a", 2019, external(2), &[]), "test/a over test/z");
+    assert_eq!(claim("lb", 2022, json!({ "clusterIP": "198.19.0.3" }), &[SHARED]), "test/lb over test/a");
+    assert_eq!(claim("own", 2023, json!({ "clusterIP": SHARED }), &[]), "test/own over test/lb");
+    assert_eq!(claim("own", 2023, json!({ "clusterIP": "None" }), &[]), "test/lb over ");
+}
+
+#[test]
+fn a_change_to_one_of_many_claimants_concerns_at_most_one_other() {
+    let mut router = Router::default();
+    let put = |router: &mut Router, number: u32, affinity: &str| {
+        let ip = format!("198.19.0.{number}");
+        let spec = json!({ "clusterIP": ip, "externalIPs": [SHARED], "sessionAffinity": affinity });
+        put_service(router, &format!("web-{number}"), 2000 + number, spec, &[]);
+    };
+    // Each update's Service, and how many routes and lost frontends it has.
+    let work = |router: &mut Router| {
+        Vec::from_iter(
+            router.updates().map(|it| format!("{} {} {}", it.service, it.routes.len(), it.lost.len())),
+        )
+    };
+    (1..=200).for_each(|number| put(&mut router, number, "None"));
+    assert_eq!(work(&mut router).len(), 200);
+
+    put(&mut router, 1, "ClientIP");
+    assert_eq!(work(&mut router), ["test/web-1 3 0"], "the winner is edited");
+    put(&mut router, 7, "ClientIP");
+    assert_eq!(work(&mut router), ["test/web-7 2 1"], "a loser is edited");
+    router.set_service(ServiceName::new("test", "web-7"), None);
+    assert_eq!(work(&mut router), ["test/web-7 2 0"], "a loser is deleted");
+    router.set_service(ServiceName::new("test", "web-1"), None);
+    assert_eq!(work(&mut router), ["test/web-1 2 0", "test/web-2 3 0"], "the winner is deleted");
 }
 
 #[test]

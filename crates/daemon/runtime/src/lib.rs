@@ -42,6 +42,7 @@ pub fn run_to_end<E: From<std::io::Error>>(
 ) -> Result<(), E> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     heap::use_one_arena();
+    logging::write_in_background()?;
     runtime.spawn(heap::trim_periodically());
     let outcome = runtime.block_on(async {
         main(StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])).await

@@ -36,6 +36,8 @@ fn process_metrics() -> Registry {
             false => register(&registry, Gauge::with_opts(opts)).set(value),
         }
     }
+    let dropped = IntCounter::new("nodegate_log_lines_dropped_total", "Log lines that were not read in time");
+    register(&registry, dropped).inc_by(logging::dropped_lines());
     registry
 }
 

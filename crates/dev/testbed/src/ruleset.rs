@@ -28,7 +28,7 @@ pub fn set_endpoint_slot(frontend: Target, slot: u32, endpoint: Option<SocketAdd
 }
 
 /// Each object in the output of `nft --json list ruleset`, without what depends on history: handles, the clients that
-/// affinity has learnt, and which endpoint has which slot.
+/// affinity has learnt, resource versions, and which endpoint has which slot.
 pub fn ruleset_contents(listing: &str) -> BTreeSet<String> {
     // A set that `nft` made lacks the space at the end of its name.
     let listing: Value = serde_json::from_str(&listing.replace(" \",", "\",").replace(" \"}", "\"}"))
@@ -45,7 +45,8 @@ pub fn ruleset_contents(listing: &str) -> BTreeSet<String> {
         position = (chain.clone(), if chain == position.0 && kind == "rule" { position.1 + 1 } else { 0 });
         let object = Value::from(object);
         contents.insert(format!("{kind} {} {object}", position.1));
-        let is_learnt = object["flags"].to_string().contains("timeout");
+        let is_learnt =
+            object["flags"].to_string().contains("timeout") || object["name"] == "resource-versions";
         for mut element in elements.iter().filter(|_| !is_learnt).flat_map(items).cloned() {
             let place = format!("{} {}", object["family"], object["name"]);
             if place.contains("-endpoints") {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use parking_lot::Mutex;
@@ -15,6 +16,10 @@ use super::source::Source;
 use super::tls::{self, Verifier};
 use super::token::{Token, TokenHistory};
 use crate::Failure;
+
+/// How long a request waits for the files, before it goes on with what they held last.
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
+const SLOW_FILES: &str = "reading their files does not finish; check the disk or volume that holds them";
 
 /// What to present to a server, and how to verify the server. The default presents nothing and trusts no server.
 #[derive(Clone, Default)]
@@ -85,17 +90,21 @@ impl Credentials {
 /// Gives each request the newest usable [`Credentials`].
 pub struct CredentialStore {
     kubeconfig: Option<PathBuf>,
-    state: Mutex<State>,
+    /// Never locked during I/O.
+    state: Arc<Mutex<State>>,
+    /// Locked while the files are read, so that a disk that hangs takes up only one thread.
+    reading: Arc<tokio::sync::Mutex<()>>,
+    tokens: Mutex<TokenHistory>,
     /// Locked while the plugin runs, so that concurrent requests share one run.
     plugin_cache: tokio::sync::Mutex<Option<PluginCredentials>>,
 }
 
-#[derive(Default)]
+/// What the files held when they were last read.
+#[derive(Clone, Default)]
 struct State {
     config: RestConfig,
     /// The last usable value of each part.
     current: Credentials,
-    tokens: TokenHistory,
     /// The errors of the last reload, which are not logged again.
     warnings: BTreeSet<String>,
 }
@@ -107,15 +116,34 @@ impl CredentialStore {
         if let Some(error) = state.current.reload(&state.config).into_iter().next() {
             return Err(error);
         }
-        Ok(Self { kubeconfig, state: Mutex::new(state), plugin_cache: tokio::sync::Mutex::default() })
+        let (reading, tokens, plugin_cache) = Default::default();
+        Ok(Self { kubeconfig, state: Arc::new(Mutex::new(state)), reading, tokens, plugin_cache })
+    }
+
+    /// Reads the files on another thread, since the caller's also answers probes.
+    async fn reload(&self) {
+        let reading = Arc::clone(&self.reading).lock_owned().await;
+        let (state, kubeconfig) = (Arc::clone(&self.state), self.kubeconfig.clone());
+        let read = move || {
+            let mut new = state.lock().clone();
+            new.reload(kubeconfig.as_deref());
+            *state.lock() = new;
+            drop(reading);
+        };
+        drop(tokio::task::spawn_blocking(read).await);
     }
 
     /// The credentials for one request. Runs the exec plugin if its last output has expired or was rejected.
     pub async fn get(&self) -> Result<Credentials, Failure> {
+        let is_late = tokio::time::timeout(READ_TIMEOUT, self.reload()).await.is_err();
         let (mut credentials, plugin) = {
             let mut state = self.state.lock();
-            (state.reload(self.kubeconfig.as_deref()), state.config.plugin.clone())
+            if is_late && state.warnings.insert(SLOW_FILES.to_owned()) {
+                tracing::warn!("Keeping the last good credentials: {SLOW_FILES}");
+            }
+            (state.current.clone(), state.config.plugin.clone())
         };
+        credentials.token = credentials.token.map(|token| self.tokens.lock().choose(token));
         if let Some(plugin) =
             plugin.filter(|_| credentials.token.is_none() && credentials.certificate.is_none())
         {
@@ -133,7 +161,7 @@ impl CredentialStore {
     /// Records whether the server accepted `sent` or answered 401.
     pub async fn record(&self, sent: &Credentials, was_accepted: bool) {
         if let Some(token) = &sent.token {
-            self.state.lock().tokens.record(token, was_accepted);
+            self.tokens.lock().record(token, was_accepted);
         }
         if !was_accepted {
             self.plugin_cache.lock().await.take_if(|output| output.token == sent.token);
@@ -173,7 +201,7 @@ impl CredentialStore {
 }
 
 impl State {
-    fn reload(&mut self, kubeconfig: Option<&Path>) -> Credentials {
+    fn reload(&mut self, kubeconfig: Option<&Path>) {
         let error = kubeconfig.and_then(|path| {
             self.reload_config(path)
                 .with_context(|| format!("cannot reload the kubeconfig {}", path.display()))
@@ -185,10 +213,6 @@ impl State {
             tracing::warn!("Keeping the last good credentials: {warning}");
         }
         self.warnings = warnings;
-        Credentials {
-            token: self.current.token.clone().map(|token| self.tokens.choose(token)),
-            ..self.current.clone()
-        }
     }
 
     /// Applies those changes to the kubeconfig that need no restart. Any other change is an error.

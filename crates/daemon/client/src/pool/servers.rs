@@ -16,6 +16,8 @@ use crate::{Client, Event, Query, local_addresses};
 const LOOKUP_TIMEOUT: Duration = Duration::from_millis(300);
 /// The same, while no address is known.
 const FIRST_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How soon a state file that could not be written is tried again.
+const SAVE_RETRY: Duration = Duration::from_secs(5);
 
 pub struct ServerList {
     client: Client,
@@ -179,7 +181,7 @@ async fn discover(
     let query = Query { namespace: Some("default"), optional_for, ..Query::named("kubernetes") };
     let report = |event| {
         let addresses: Vec<SocketAddr> = match event {
-            Event::Listed(slices) => <[Vec<_>]>::concat(&slices),
+            Event::Listed(slices, _) => <[Vec<_>]>::concat(&slices),
             Event::Changed(_, addresses) => addresses.unwrap_or_default(),
             Event::Unavailable => Vec::new(),
         };
@@ -208,11 +210,12 @@ fn server_addresses(slice: &api::EndpointSlice) -> Option<Vec<SocketAddr>> {
 
 /// Writes the state file when the discovered servers change, or the CA certificates that are stored with them.
 async fn keep_saved(client: Client, file: StateFile, mut found: watch::Receiver<Option<Discovered>>) {
-    let (mut connections, mut last_problem) = (client.0.current.subscribe(), None);
+    let (mut connections, mut last_problem) = (client.0.current.subscribe(), None::<String>);
     loop {
         tokio::select! {
             Ok(()) = found.changed() => {}
             Ok(()) = connections.changed() => {}
+            () = tokio::time::sleep(SAVE_RETRY), if last_problem.is_some() => {}
             else => return,
         }
         let Some(discovered) = found.borrow().clone() else { continue };
@@ -229,7 +232,9 @@ async fn keep_saved(client: Client, file: StateFile, mut found: watch::Receiver<
         });
         let problem = problem.await.ok().flatten();
         if let Some(problem) = problem.as_ref().filter(|_| problem != last_problem) {
-            tracing::warn!("The API servers will be forgotten at the next start: {problem}");
+            tracing::warn!(
+                "The API servers will be forgotten at the next start, unless a later try succeeds: {problem}"
+            );
         }
         last_problem = problem;
     }

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use api::Object;
 
+use crate::backoff::{Backoff, between};
 use crate::failure::within;
-use crate::transport::Request;
+use crate::transport::{Body, Request};
 use crate::wire::{Encoded, Reader};
 use crate::{Client, Connection, Failure};
 
 const PAGE_LEN: &str = "2000";
+/// How often one page is asked for while the server answers 429, before the list starts again.
+const MAX_PAGE_ATTEMPTS: u32 = 10;
 /// A little longer than the API server's own request timeout of one minute.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(70);
 
@@ -24,9 +27,8 @@ pub struct Query {
     pub fields: String,
     /// If the daemon can run without these objects, the feature that it then lacks, for the log.
     pub optional_for: Option<&'static str>,
-    /// Whether the first list may come from the server's cache, which is much faster but may lag. Set this only if
-    /// no existing state, such as kernel rules, was built from newer data.
-    pub may_start_stale: bool,
+    /// How recent the first list must be.
+    pub first_list: Consistency,
 }
 
 impl Query {
@@ -55,13 +57,15 @@ impl Query {
 }
 
 /// How recent a list must be.
-#[derive(Clone, Debug)]
-pub(super) enum Consistency {
-    /// Any version, from the server's cache.
+#[derive(Clone, Debug, Default)]
+pub enum Consistency {
+    /// Any version, from the server's cache, which may lag. Safe only if no existing state, such as kernel rules, was
+    /// built from newer data.
     Any,
-    /// This resource version or a later one.
+    /// This resource version or a later one, from the server's cache.
     AtLeast(String),
     /// A consistent read, in pages.
+    #[default]
     Latest,
     /// A consistent read in one response, for when continue tokens expire before the last page is read.
     LatestUnpaged,
@@ -101,9 +105,8 @@ impl Client {
             Consistency::Latest => ("limit", PAGE_LEN),
             Consistency::LatestUnpaged => ("limit", ""),
         };
-        let mut request = query.request::<K>(&[first]);
+        let mut body = self.send(connection, &query.request::<K>(&[first]), RESPONSE_TIMEOUT).await?;
         loop {
-            let mut body = self.send(connection, &request, RESPONSE_TIMEOUT).await?;
             let mut reader = Reader::new(body.encoding);
             while let Some(chunk) = within(RESPONSE_TIMEOUT, body.next()).await? {
                 reader.push(&chunk);
@@ -117,8 +120,25 @@ impl Client {
             if page.r#continue.is_empty() {
                 return Ok(page.resource_version);
             }
-            request = query.request::<K>(&[("limit", PAGE_LEN), ("continue", &page.r#continue)]);
+            let request = query.request::<K>(&[("limit", PAGE_LEN), ("continue", &page.r#continue)]);
+            body = self.next_page(connection, &request).await?;
         }
+    }
+
+    /// Starting again after each 429 would add to the server's load, and a long list might never get through.
+    async fn next_page(&self, connection: &Connection, request: &Request) -> Result<Body, Failure> {
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(8));
+        for _ in 1..MAX_PAGE_ATTEMPTS {
+            let retry_after = match self.send(connection, request, RESPONSE_TIMEOUT).await {
+                Err(failure) if failure.code() == Some(429) => failure.retry_after(),
+                result => return result,
+            };
+            tokio::select! {
+                () = tokio::time::sleep(backoff.next().max(between(retry_after, retry_after * 5 / 4))) => {}
+                _ = connection.closed() => break,
+            }
+        }
+        self.send(connection, request, RESPONSE_TIMEOUT).await
     }
 }
 

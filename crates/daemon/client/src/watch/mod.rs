@@ -1,4 +1,4 @@
-//! Follows one kind of object across restarts, failovers and etcd_restores of the control plane.
+//! Follows one kind of object across restarts, failovers and restores of the control plane.
 //!
 //! | Step | Next, when it works | Next, when it fails |
 //! |---|---|---|
@@ -22,8 +22,8 @@ use crate::denials::Denial;
 use crate::transport::Health;
 use crate::wire::{Reader, WatchEvent};
 use crate::{Client, Connection, Failure};
-pub use list::Query;
-use list::{Consistency, RESPONSE_TIMEOUT, decode};
+pub use list::{Consistency, Query};
+use list::{RESPONSE_TIMEOUT, decode};
 
 /// A server that sends bookmarks sends one each minute, so after this long without data its watch has stalled.
 const STALL_TIMEOUT: Duration = Duration::from_secs(150);
@@ -35,12 +35,23 @@ const MAX_SERVER_ERRORS: u32 = 4;
 /// What a watch reports, with each object reduced to a record `R`.
 #[derive(Debug)]
 pub enum Event<R> {
-    /// These are all the objects, and any others are gone.
-    Listed(Vec<R>),
+    /// These are all the objects as of this resource version, and any others are gone.
+    Listed(Vec<R>, String),
     /// One object changed. It has no record if it is gone or not wanted.
     Changed(api::ObjectMeta, Option<R>),
-    /// Optional objects cannot be listed for now.
+    /// Optional objects cannot be listed for now. That does not mean that there are none.
     Unavailable,
+}
+
+impl<R> Event<R> {
+    /// The resource version that the watch has reached with this event, if it is a number.
+    pub fn version(&self) -> Option<u64> {
+        match self {
+            Self::Listed(_, version)
+            | Self::Changed(api::ObjectMeta { resource_version: version, .. }, _) => version.parse().ok(),
+            Self::Unavailable => None,
+        }
+    }
 }
 
 enum Step {
@@ -58,7 +69,7 @@ impl Client {
         reduce: impl Fn(&K) -> Option<R>,
         report: impl FnMut(Event<R>),
     ) {
-        let step = Step::List(if query.may_start_stale { Consistency::Any } else { Consistency::Latest });
+        let step = Step::List(query.first_list.clone());
         let selector = query.selects_one().then(|| format!(" ({})", query.fields));
         let name = K::PLURAL.to_owned() + &selector.unwrap_or_default();
         let mut watcher = Watcher {
@@ -185,7 +196,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             result => result?,
         };
         tracing::debug!(count = records.len(), version, "Listed {}", self.name);
-        (self.report)(Event::Listed(records));
+        (self.report)(Event::Listed(records, version.clone()));
         (self.step, self.verified, self.last_success) =
             (Step::Watch(version), Arc::downgrade(connection), Instant::now());
         Ok(())
@@ -208,7 +219,8 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             // revision.
             self.client.0.etcd_restores.send_replace(());
         } else if self.last_success.elapsed() > MAX_WATCH_GAP {
-            self.step = Step::List(Consistency::Latest);
+            // Every node does this at once after an outage, so spare etcd.
+            self.step = Step::List(Consistency::AtLeast(seen.clone()));
         }
         self.verified = Arc::downgrade(connection);
         Ok(())
@@ -283,7 +295,14 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             }
             Step::List(Consistency::Latest) if is_expired => Consistency::LatestUnpaged,
             Step::List(_) if is_expired => Consistency::Latest,
-            Step::List(_) if self.query.optional_for.is_some() => return (self.report)(Event::Unavailable),
+            Step::List(_) if self.query.optional_for.is_some() => {
+                let lacks_kind = failure.code() == Some(404);
+                return (self.report)(if lacks_kind {
+                    Event::Listed(Vec::new(), String::new())
+                } else {
+                    Event::Unavailable
+                });
+            }
             _ => return,
         });
     }

@@ -107,13 +107,37 @@ fn a_service_that_the_kernel_refuses_is_set_aside_and_the_rest_go_on() {
     kernel.poison = Some("198.19.0.2 ");
     let mut router = many_services(3);
     let nothing = vec![(Family::Ipv4, None)];
-    let (mut dataplane, written) =
-        Dataplane::reconcile(&mut kernel, nothing, Layout::default(), router.updates(), OnRefusal::SetAside)
-            .unwrap();
+    let (mut dataplane, written) = Dataplane::reconcile(
+        &mut kernel,
+        nothing,
+        Layout::default(),
+        None,
+        router.updates(),
+        OnRefusal::SetAside,
+    )
+    .unwrap();
     assert_eq!(written.refused.iter().map(|(name, _)| name.to_string()).collect::<Vec<_>>(), ["test/web-2"]);
     assert_eq!(kernel.served(), ["test/web-1", "test/web-3"].into());
 
     router.put_slice(&pods("web-2", 1..3)).put_slice(&pods("web-3", []));
     dataplane.apply(&mut kernel, router.updates()).unwrap();
     assert_eq!(kernel.served(), ["test/web-1"].into());
+}
+
+#[test]
+fn an_address_that_passes_to_a_service_that_is_set_aside_leaves_its_old_endpoints() {
+    let (mut kernel, mut router) = (Model::default(), Router::default());
+    kernel.poison = Some("198.19.0.2 ");
+    for (name, address) in [("a", "198.19.0.1"), ("b", "198.19.0.2")] {
+        let mut service = web(name, address);
+        service.spec.external_ips = vec!["198.51.100.1".into()];
+        router.put_service(&service).put_slice(&pods(name, 1..=2));
+    }
+    let (nothing, layout) = (vec![(Family::Ipv4, None)], Layout::default());
+    let loaded =
+        Dataplane::reconcile(&mut kernel, nothing, layout, None, router.updates(), OnRefusal::SetAside);
+    assert_eq!(kernel.served(), ["test/a"].into());
+    router.set_service(routing::ServiceName::new("test", "a"), None);
+    loaded.unwrap().0.apply(&mut kernel, router.updates()).unwrap();
+    assert_eq!(kernel.served(), [].into());
 }

@@ -64,5 +64,5 @@ impl Put for Router {
 /// Loads an empty kernel.
 pub fn load(kernel: &mut impl Kernel, router: &mut Router, layout: Layout) -> Dataplane {
     let nothing = Family::ALL.map(|family| (family, None)).into();
-    Dataplane::reconcile(kernel, nothing, layout, router.updates(), OnRefusal::Fail).unwrap().0
+    Dataplane::reconcile(kernel, nothing, layout, None, router.updates(), OnRefusal::Fail).unwrap().0
 }

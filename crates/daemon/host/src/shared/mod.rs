@@ -18,5 +18,5 @@ pub use detect::{
     RuleLocation, find_kube_proxy_rules, kube_proxy_legacy_fingerprint, looks_like_kube_proxy,
     loopback_is_guarded, may_affect_shared_rules,
 };
-pub(crate) use kube_proxy_table::NAME as KUBE_PROXY_TABLE;
+pub use kube_proxy_table::NAME as KUBE_PROXY_TABLE;
 pub use rules::Settings;

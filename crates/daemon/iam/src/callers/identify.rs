@@ -19,6 +19,9 @@ use crate::pod::Pod;
 use crate::redirect::Reconciler;
 use crate::sandbox::{DumpCache, Sandbox, Sandboxes};
 
+/// How soon a state file that could not be written is tried again.
+const SAVE_RETRY: Duration = Duration::from_secs(5);
+
 /// How long to wait for the first lists before serving from the state file. The most impatient SDKs wait 500 ms.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_millis(300);
 /// Data of up to this age counts as current, because reopening a watch routinely takes a moment.
@@ -142,10 +145,11 @@ impl Callers {
         self.synced().await;
         loop {
             let content = file.encode(&node, &changes.borrow_and_update()).unwrap_or_default();
-            if content != last {
+            let mut is_saved = content == last;
+            if !is_saved {
                 let writer = file.clone();
                 match tokio::task::spawn_blocking(move || writer.write(&content).map(|()| content)).await {
-                    Ok(Ok(written)) => last = written,
+                    Ok(Ok(written)) => (last, is_saved) = (written, true),
                     Ok(Err(error)) if !std::mem::replace(&mut has_warned, true) => tracing::warn!(
                         "Pods and their sandboxes will not be remembered over a restart: cannot write {}: {error}; \
                          mount a writable host folder there, or set --state-dir",
@@ -154,7 +158,10 @@ impl Callers {
                     _ => {}
                 }
             }
-            drop(changes.changed().await);
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep(SAVE_RETRY), if !is_saved => {}
+            }
         }
     }
 

@@ -64,7 +64,7 @@ impl Store {
     /// Returns whether the store changed. Most updates of a pod's status touch no field that is stored.
     pub fn apply_to_pods(&mut self, event: Event<Arc<Pod>>, sandboxes: &mut Sandboxes) -> bool {
         let has_changed = match event {
-            Event::Listed(pods) => {
+            Event::Listed(pods, _) => {
                 (self.pods, self.by_address, self.has_listed_pods) = (HashMap::new(), HashMap::new(), true);
                 pods.into_iter().for_each(|pod| self.add(pod));
                 true
@@ -85,7 +85,7 @@ impl Store {
 
     pub fn apply_to_namespaces(&mut self, event: Event<Namespace>) {
         match event {
-            Event::Listed(all) => {
+            Event::Listed(all, _) => {
                 (self.namespaces, self.has_listed_namespaces) = (HashMap::from_iter(all), true)
             }
             Event::Changed(_, Some((name, allowed))) => drop(self.namespaces.insert(name, allowed)),

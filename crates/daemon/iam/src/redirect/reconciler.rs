@@ -60,7 +60,8 @@ impl Reconciler {
     ) -> Result<Arc<Self>, Error> {
         let (mut connection, mut routing) = (Connection::open()?, Routing::open()?);
         // Subscribe before installing, so that no flush is missed in between.
-        let tables = nft::Monitor::open(&[connection.author()])?;
+        let own = [rules::table(Family::Ipv4), pins::table(Family::Ipv4), pins::table(Family::Ipv6)];
+        let tables = nft::Monitor::open(&[connection.author()], &own.each_ref().map(|table| &*table.name))?;
         let routes = route::Monitor::open(&[Topic::Links, Topic::Rules])?;
         commands::install(&mut connection, &mut routing, redirect)?;
         let this = Arc::new(Self {

@@ -4,16 +4,18 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use ipnet::IpNet;
 use rustix::io::Errno;
 
 use super::batch::Batch;
 use super::code::{self, chain, element, generation, rule, set, table};
-use super::element::decode_list;
+use super::element::{decode_list, encode_key};
+use super::expression::matched_network;
 use super::set::SetSpec;
 use super::snapshot::ListedTable;
 use super::{
-    Element, HookPoint, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot, StoredElements,
-    Table, Transaction,
+    Element, HookPoint, Key, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot,
+    StoredElements, Table, Transaction,
 };
 use crate::{Error, Family};
 use netlink::Socket;
@@ -153,6 +155,43 @@ impl Connection {
     /// Visits each element of a set, without keeping any.
     pub fn elements(&mut self, table: &Table, set: &Set, visit: impl FnMut(Element)) -> Result<(), Error> {
         self.elements_of(table, &set.kernel_name(), visit)
+    }
+
+    /// The element of a set that has this key. Unlike a listing, this takes no longer in a large set.
+    pub fn element(&mut self, table: &Table, set: &Set, key: &Key) -> Result<Option<Element>, Error> {
+        let (fixed, mut found) = ([table.family_number(), 0, 0, 0], None);
+        let write = |request: &mut Writer| {
+            request.text(code::TABLE, &table.name).text(set::NAME, &set.kernel_name());
+            request.nested(element::LIST, |list| encode_key(key, list, |_| {}));
+        };
+        let read = |reply: &Message<'_>| found = decode_list(reply.attributes()).next();
+        match self.socket.request(Header::new(element::GET, 0, &fixed), write, read) {
+            Ok(()) | Err(Errno::NOENT) => Ok(found),
+            Err(errno) => Err(Error { action: format!("read an element of {table} {}", set.name), errno }),
+        }
+    }
+
+    /// The network that each rule of a chain matches first, for a chain whose rules all start with
+    /// [`Statement::AddrIn`](super::Statement::AddrIn).
+    pub fn matched_networks(&mut self, table: &Table, chain: &str) -> Result<Vec<IpNet>, Error> {
+        let mut networks = Vec::new();
+        self.get(table, (rule::GET, DUMP), Some((rule::CHAIN, chain)), |listed| {
+            networks.extend(matched_network(table.family, listed.nested(rule::EXPRESSIONS)));
+        })?;
+        Ok(networks)
+    }
+
+    /// Whether the table has a set of this name that is not part of a rule.
+    pub fn has_named_set(&mut self, table: &Table, name: &str) -> Result<bool, Error> {
+        let mut exists = false;
+        let read = |listed: Attributes<'_>| exists = !SetSpec::decode(listed).is_anonymous();
+        self.get(table, (set::GET, 0), Some((set::NAME, name)), read)?;
+        Ok(exists)
+    }
+
+    /// The names of a table's chains.
+    pub fn chain_names(&mut self, table: &Table) -> Result<Vec<String>, Error> {
+        Ok(self.chains_without_rules(table)?.into_keys().collect())
     }
 
     /// Creates `set` with the elements of [its copy](Snapshot::has_only_a_copy_of), in one transaction.

@@ -2,9 +2,11 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use netlink::wire::{Attributes, Writer};
+use ipnet::IpNet;
+use netlink::wire::{Attributes, Writer, read_address};
 
 use super::code::{data, rule};
+use crate::Family;
 use crate::verdict::Verdict;
 
 /// One kernel expression, such as `payload`, `cmp` or `immediate`.
@@ -61,6 +63,18 @@ pub fn fingerprint(expressions: Attributes<'_>) -> u64 {
         }
     }
     hasher.finish()
+}
+
+/// The network of a rule that starts by matching an address. A prefix of whole bytes is compared without a mask.
+pub fn matched_network(family: Family, expressions: Attributes<'_>) -> Option<IpNet> {
+    let (bitwise_mask, cmp_data) = (4, 3);
+    let mut expressions = Expression::all(expressions).peekable();
+    expressions.next_if(|it| it.name == "payload")?;
+    let mask = expressions.next_if(|it| it.name == "bitwise").map(|it| it.constant(bitwise_mask));
+    let mut address = expressions.next_if(|it| it.name == "cmp")?.constant(cmp_data).to_vec();
+    let bits = mask.map_or(8 * address.len() as u32, |mask| mask.iter().map(|byte| byte.count_ones()).sum());
+    address.resize(family.address_len(), 0);
+    IpNet::new(read_address(&address)?, bits.try_into().ok()?).ok()
 }
 
 pub fn write_value(writer: &mut Writer, kind: u16, value: &[u8]) {

@@ -10,6 +10,7 @@ pub(crate) mod code;
 mod compile;
 mod connection;
 pub(crate) mod element;
+mod event_filter;
 pub(crate) mod expression;
 mod field;
 pub(crate) mod monitor;
@@ -19,6 +20,7 @@ mod snapshot;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
+mod touched;
 mod transaction;
 
 pub use connection::{Connection, PortId};
@@ -29,6 +31,7 @@ pub use rule::{CtState, Interface, Rule, Statement};
 pub use set::{Set, SetKind};
 pub use snapshot::{ListedChain, ListedRule, Listing, Snapshot, StoredElements};
 pub use table::Table;
+pub use touched::Touched;
 pub use transaction::{Chain, ChainKind, Hook, HookPoint, Operation, Transaction};
 
 pub use crate::verdict::Verdict;

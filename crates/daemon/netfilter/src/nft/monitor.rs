@@ -1,14 +1,14 @@
 //! Receives events about other processes' changes to nftables, like `nft monitor`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, sockopt};
-use socket2::{SockFilter, SockRef};
+use socket2::SockRef;
 
 use super::code::{self, BRIDGE, generation, rule};
-use super::{Connection, PortId, Table};
+use super::{Connection, PortId, Table, Touched, event_filter};
 use crate::{Error, Family};
 use netlink::wire::Message;
 use netlink::{Socket, errno};
@@ -17,18 +17,23 @@ const NFTABLES_GROUP: u32 = 7;
 /// The size of the receive buffer, which must hold a burst from a firewall or a CNI. It takes memory only while
 /// events are queued.
 const QUEUE_LEN: usize = 2 << 20;
+/// The most events of one transaction whose details are kept.
+const MAX_DETAILS: usize = 20_000;
 
 /// What a [`Monitor`] reports.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "only one exists at a time")]
 pub enum Change {
     /// Someone committed a transaction.
     Committed {
-        /// The IPv4 and IPv6 tables that it touched.
+        /// The IPv4 and IPv6 tables that it touched. One that is not watched may be left out if only its elements were.
         tables: HashSet<Table>,
         /// The names of the bridge tables that it touched.
         bridge_tables: HashSet<String>,
         /// The chains in `tables` whose rules it changed.
         chains: HashSet<String>,
+        /// What it touched in the watched tables. `None` if that was too much to keep.
+        details: Option<HashMap<Table, Touched>>,
         /// The process's name and its id in the host's PID namespace.
         process: String,
     },
@@ -39,18 +44,24 @@ pub enum Change {
 /// A subscription to the kernel's nftables events.
 pub struct Monitor {
     socket: Socket,
+    watched: Vec<String>,
 }
 
 impl Monitor {
-    /// Subscribes to all changes except those made through the `ignored` connections.
-    pub fn open(ignored: &[PortId]) -> Result<Self, Error> {
+    /// Subscribes to all changes except those made through the `ignored` connections. `watched` names the tables whose
+    /// elements matter.
+    pub fn open(ignored: &[PortId], watched: &[&str]) -> Result<Self, Error> {
         let open = || {
             let socket = Socket::netfilter()?;
-            SockRef::from(socket.inner()).attach_filter(&filter_out(ignored)).map_err(errno)?;
+            let attach =
+                |program: Vec<_>| SockRef::from(socket.inner()).attach_filter(&program).map_err(errno);
+            // A kernel that hardens BPF may find the longer program too large.
+            attach(event_filter::by_author_and_table(ignored, watched))
+                .or_else(|_| attach(event_filter::by_author(ignored)))?;
             sockopt::set_socket_recv_buffer_size_force(socket.inner(), QUEUE_LEN)
                 .or_else(|_| sockopt::set_socket_recv_buffer_size(socket.inner(), QUEUE_LEN))?;
             socket.inner().add_membership(NFTABLES_GROUP).map_err(errno)?;
-            Ok(Self { socket })
+            Ok(Self { socket, watched: watched.iter().map(ToString::to_string).collect() })
         };
         open().map_err(Error::during("subscribe to nftables events"))
     }
@@ -65,11 +76,14 @@ impl Monitor {
         let mut pending = Pending::default();
         let outcome = loop {
             match self.socket.receive(RecvFlags::empty()) {
-                Ok(messages) => messages.for_each(|message| pending.note(&message)),
+                Ok(messages) => messages.for_each(|message| pending.note(&message, &self.watched)),
                 Err(errno) => break errno,
             }
-            if let Pending { tables, bridge_tables, chains, process: Some(process) } = pending {
-                return Ok(Change::Committed { tables, bridge_tables, chains, process });
+            if let Pending { tables, bridge_tables, chains, details, detail_count, process: Some(process) } =
+                pending
+            {
+                let details = (detail_count <= MAX_DETAILS).then_some(details);
+                return Ok(Change::Committed { tables, bridge_tables, chains, details, process });
             }
         };
         // The kernel reports no further overflow until the queue has been emptied.
@@ -108,11 +122,13 @@ pub(crate) struct Pending {
     tables: HashSet<Table>,
     bridge_tables: HashSet<String>,
     chains: HashSet<String>,
+    details: HashMap<Table, Touched>,
+    detail_count: usize,
     process: Option<String>,
 }
 
 impl Pending {
-    pub fn note(&mut self, event: &Message<'_>) {
+    pub fn note(&mut self, event: &Message<'_>, watched: &[String]) {
         let attributes = event.attributes();
         if event.kind == generation::NEW {
             let name = attributes.text(generation::PROCESS_NAME).unwrap_or("unknown");
@@ -123,25 +139,17 @@ impl Pending {
         } else if let (Some(family), Some(name)) =
             (Family::from_number(event.family()), attributes.text(code::TABLE))
         {
-            self.tables.insert(Table { family, name: name.to_owned().into(), is_for_bridges: false });
+            let table = Table { family, name: name.to_owned().into(), is_for_bridges: false };
+            if watched.iter().any(|watched| watched == name) {
+                self.detail_count += 1;
+                if self.detail_count <= MAX_DETAILS {
+                    self.details.entry(table.clone()).or_default().note(event);
+                }
+            }
+            self.tables.insert(table);
             if matches!(event.kind, rule::NEW | rule::DELETE) {
                 self.chains.extend(attributes.text(rule::CHAIN).map(str::to_owned));
             }
         }
     }
-}
-
-/// A classic BPF program that discards these connections' events in the kernel, so that they neither wake the
-/// monitor nor fill its queue.
-fn filter_out(authors: &[PortId]) -> Vec<SockFilter> {
-    let (load_word, jump_if_equal, finish) = (0x20, 0x15, 0x06);
-    let author_offset = 12;
-    let mut program = vec![SockFilter::new(load_word, 0, 0, author_offset)];
-    for PortId(port) in authors {
-        // BPF loads a word in network byte order, but the netlink header holds the port id in host order.
-        program
-            .extend([SockFilter::new(jump_if_equal, 0, 1, port.to_be()), SockFilter::new(finish, 0, 0, 0)]);
-    }
-    program.push(SockFilter::new(finish, 0, 0, u32::MAX));
-    program
 }

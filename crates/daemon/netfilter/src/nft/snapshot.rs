@@ -145,6 +145,11 @@ impl Snapshot {
         self.set_specs.iter().filter(|(_, spec)| !spec.is_anonymous()).map(|(name, _)| name.as_str())
     }
 
+    /// Whether it has no sets, and so cannot serve anything.
+    pub fn has_no_sets(&self) -> bool {
+        self.set_specs.is_empty()
+    }
+
     /// The elements of a set that was passed to [`Connection::snapshot`](super::Connection::snapshot).
     pub fn elements(&mut self, set: &'static Set) -> &mut StoredElements {
         self.elements.entry(set.name).or_default()

@@ -11,7 +11,7 @@ use crate::{Error, Family};
 use netlink::wire::{DUMP, Header, Message, Writer, read_address};
 
 const GET_LINK: u16 = 18;
-const GET_ADDRESS: u16 = 22;
+pub(super) const GET_ADDRESS: u16 = 22;
 const ETHERNET: u16 = 1;
 const GLOBAL_SCOPE: u8 = 0;
 
@@ -59,6 +59,8 @@ pub struct Address {
     pub link: u32,
     /// The address itself.
     pub ip: IpAddr,
+    /// The length of its network's prefix.
+    pub prefix_len: u8,
     /// Whether the address has global scope.
     pub is_global: bool,
     /// When it was added, in hundredths of a second since the machine started. It wraps after 497 days.
@@ -72,6 +74,7 @@ impl Address {
         Some(Self {
             link: u32::from_ne_bytes(*fixed[4..].first_chunk()?),
             ip: read_address(attributes.raw(local).or(attributes.raw(address))?)?,
+            prefix_len: fixed[1],
             is_global: fixed[3] == GLOBAL_SCOPE,
             added: u32::from_ne_bytes(*attributes.raw(times)?.get(8..)?.first_chunk()?),
         })

@@ -5,10 +5,12 @@
 
 mod connection;
 mod link;
+mod local_addresses;
 mod monitor;
 mod rule;
 
 pub use connection::{Route, Routing};
 pub use link::{Address, Link, NamespaceId};
+pub use local_addresses::LocalAddresses;
 pub use monitor::{Monitor, Topic};
 pub use rule::{Action, Rule};

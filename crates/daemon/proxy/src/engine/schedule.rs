@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::state::State;
 
-/// The minimum pause between full syncs, so that a program which keeps changing the tables cannot cost a whole core.
-const FULL_SYNC_GAP: Duration = Duration::from_millis(100);
+/// The minimum pause between repairs, so that a program which keeps changing the tables cannot cost a whole core.
+pub const REPAIR_GAP: Duration = Duration::from_millis(100);
 /// The base of the exponential back-off after repeated failures.
 const RETRY_BASE: Duration = Duration::from_millis(50);
 
@@ -34,7 +34,7 @@ impl Schedule {
 
 /// The pause after a full sync that took this long.
 pub fn pause_after_full_sync(duration: Duration) -> Duration {
-    duration.clamp(FULL_SYNC_GAP, Duration::from_secs(1))
+    duration.clamp(REPAIR_GAP, Duration::from_secs(1))
 }
 
 /// The pause after this many failures in a row.

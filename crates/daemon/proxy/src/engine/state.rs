@@ -31,6 +31,8 @@ pub enum Event {
     FullSyncSucceeded(Box<Dataplane>),
     /// The kernel refused a partial or full sync.
     SyncFailed(netfilter::Error),
+    /// A sync failed because someone deleted a table under it. That says nothing about the next one.
+    SyncInterrupted,
 }
 
 impl State {
@@ -40,6 +42,7 @@ impl State {
         let old = std::mem::replace(self, Self::Starting { tables: None, failures: 0 });
         *self = match (old, event) {
             (_, Event::FullSyncSucceeded(dataplane)) => Self::Synced(*dataplane),
+            (Self::Starting { .. }, Event::SyncInterrupted) => Self::Starting { tables: None, failures: 0 },
             (Self::Starting { failures, .. }, event) => Self::Starting {
                 tables: None,
                 failures: failures + u32::from(matches!(event, Event::SyncFailed(_))),
@@ -53,6 +56,10 @@ impl State {
                     Event::SyncFailed(error) => {
                         Self::Reconciling { cause: cause.or(Some(refused(error))), failures: failures + 1 }
                     }
+                    Event::SyncInterrupted => Self::Reconciling {
+                        cause: cause.or(Some("someone deleted a table".to_owned())),
+                        failures: 0,
+                    },
                     _ => Self::Reconciling { cause, failures },
                 }
             }
@@ -119,8 +126,14 @@ pub(super) mod tests {
     }
 
     pub fn succeeded() -> Event {
-        let loaded =
-            Dataplane::reconcile(&mut NoKernel, vec![], Layout::default(), [].into_iter(), OnRefusal::Fail);
+        let loaded = Dataplane::reconcile(
+            &mut NoKernel,
+            vec![],
+            Layout::default(),
+            None,
+            [].into_iter(),
+            OnRefusal::Fail,
+        );
         Event::FullSyncSucceeded(loaded.unwrap().0.into())
     }
 
@@ -186,5 +199,11 @@ pub(super) mod tests {
     fn a_success_clears_the_cause_and_the_failures() {
         let state = after([succeeded(), failed(), failed(), succeeded()]);
         assert_eq!((state.needs_full_sync(), state.drift_cause(), state.failures()), (false, None, 0));
+    }
+
+    #[test]
+    fn an_interrupted_sync_is_repeated_as_if_none_had_failed() {
+        let state = after([succeeded(), failed(), failed(), Event::SyncInterrupted]);
+        assert_eq!((state.needs_full_sync(), state.failures()), (true, 0));
     }
 }

@@ -12,7 +12,7 @@ use routing::{Node, Router, Service, Slice};
 
 use crate::input::HostState;
 use dataplane::from_config;
-use dataplane::{Layout, Sharing};
+use dataplane::{Layout, Sharing, Versions};
 use host::sysctls;
 
 /// Nothing is written until all of these have been listed. Treating a missing list as empty would remove correct
@@ -29,6 +29,8 @@ pub struct View {
     /// The Node as last seen. It is kept after the Node is deleted, since its pods may still be draining.
     node: Node,
     networks: BTreeMap<String, Vec<IpNet>>,
+    /// The resource versions of the Services and of the slices in the router.
+    versions: [Option<u64>; 2],
     pub api_servers: BTreeSet<SocketAddr>,
     /// Whether the client is connected to an API server. If not, nodegate's own rules may be the cause, so the
     /// layout is relaxed: a ServiceCIDR may cover a name server, an HTTP proxy, or an address that a server has
@@ -44,12 +46,19 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(config: Arc<Config>, host_state: HostState, can_reject: bool) -> Self {
+    /// `service_networks` are those in the existing rules. They stay until the ServiceCIDRs can be listed.
+    pub fn new(
+        config: Arc<Config>,
+        host_state: HostState,
+        can_reject: bool,
+        service_networks: Vec<IpNet>,
+    ) -> Self {
         let mut view = Self {
             router: Router::default(),
             config,
             node: Node::default(),
-            networks: BTreeMap::new(),
+            networks: [(String::new(), service_networks)].into(),
+            versions: [None; 2],
             api_servers: BTreeSet::new(),
             is_connected: true,
             host_state,
@@ -69,8 +78,9 @@ impl View {
     /// Returns how many Services changed.
     pub fn update_services(&mut self, event: Event<Service>) -> usize {
         self.awaited.retain(|list| *list != SERVICES);
+        self.versions[0] = event.version();
         match event {
-            Event::Listed(services) => self.router.replace_services(services),
+            Event::Listed(services, _) => self.router.replace_services(services),
             Event::Changed(metadata, service) => self.router.set_service((&metadata).into(), service).into(),
             Event::Unavailable => 0,
         }
@@ -79,8 +89,9 @@ impl View {
     /// Returns how many slices changed.
     pub fn update_slices(&mut self, event: Event<Slice>) -> usize {
         self.awaited.retain(|list| *list != SLICES);
+        self.versions[1] = event.version();
         match event {
-            Event::Listed(slices) => self.router.replace_slices(slices),
+            Event::Listed(slices, _) => self.router.replace_slices(slices),
             Event::Changed(metadata, slice) => self.router.set_slice((&metadata).into(), slice).into(),
             Event::Unavailable => 0,
         }
@@ -102,11 +113,15 @@ impl View {
     pub fn update_service_cidrs(&mut self, event: Event<(String, Vec<IpNet>)>) {
         self.awaited.retain(|list| *list != SERVICE_CIDRS);
         match event {
-            Event::Listed(all) => self.networks = all.into_iter().collect(),
+            Event::Listed(all, _) => self.networks = all.into_iter().collect(),
             Event::Changed(_, Some((name, networks))) => drop(self.networks.insert(name, networks)),
             Event::Changed(metadata, None) => drop(self.networks.remove(&metadata.name)),
             Event::Unavailable => {}
         }
+    }
+
+    pub fn versions(&self) -> Option<Versions> {
+        Some(Versions { services: self.versions[0]?, slices: self.versions[1]? })
     }
 
     /// The primary address of each family.

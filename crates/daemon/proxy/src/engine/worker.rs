@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use dataplane::{Dataplane, OnRefusal, Written};
+use dataplane::{Dataplane, OnRefusal, Suspects, Written, sets};
 use host::sysctls;
-use netfilter::Family;
 use netfilter::nft::{Connection, Mute};
+use netfilter::{Errno, Family};
 use routing::ServiceName;
 
 use super::pacing::{self, Pacer};
 use super::schedule::{self, Schedule};
 use super::state::{Event, State};
-use super::{Effects, View};
+use super::{Effects, Reader, View};
 use crate::cleaner::Work;
 use crate::health::Health;
 use crate::input::{Input, NodeSettings};
@@ -26,6 +26,7 @@ pub struct Parts {
     pub view: View,
     pub connection: Connection,
     pub mute: Mute,
+    pub reader: Reader,
     pub families: Vec<Family>,
     pub effects: Effects,
     pub takeover: Takeover,
@@ -41,6 +42,10 @@ struct Engine {
     pacer: Pacer,
     /// The Services whose rules the kernel refused in the last full sync.
     set_aside: BTreeSet<ServiceName>,
+    /// What the next partial sync must check, and the first cause.
+    suspects: Option<(String, Suspects)>,
+    /// The earliest time for a sync that only checks suspects.
+    next_repair: Instant,
 }
 
 /// Starts the engine's thread.
@@ -52,17 +57,30 @@ pub fn start(mut parts: Parts, inputs: mpsc::Receiver<Input>) -> std::io::Result
         // If this read fails, the first sync repeats it and reports the error.
         let tables = dataplane::read_tables(&mut parts.connection, &parts.families).ok();
         let state = State::Starting { tables, failures: 0 };
-        Engine { parts, state, schedule, pacer, set_aside: BTreeSet::new() }.run(&inputs);
+        Engine {
+            parts,
+            state,
+            schedule,
+            pacer,
+            set_aside: BTreeSet::new(),
+            suspects: None,
+            next_repair: now,
+        }
+        .run(&inputs);
     })
 }
 
 impl Engine {
     fn run(&mut self, inputs: &mpsc::Receiver<Input>) {
         while let Some(waiting) = thread::receive_all(inputs, self.next_sync()) {
-            waiting.for_each(|input| self.handle(input));
+            for input in waiting {
+                self.parts.health.note_input_taken();
+                self.handle(input);
+            }
             let Parts { view, health, metrics, .. } = &self.parts;
+            health.set_timeout(view.config.sync_period().saturating_mul(2));
             if view.awaited.is_empty() && (view.has_changes() || self.state.needs_full_sync()) {
-                health.note_pending(view.config.sync_period().saturating_mul(2));
+                health.note_pending();
                 metrics.note_queued();
             }
             if self.next_sync().is_some_and(|due| due <= Instant::now()) {
@@ -74,7 +92,10 @@ impl Engine {
     /// Nothing is due until every first list has arrived.
     fn next_sync(&self) -> Option<Instant> {
         let view = &self.parts.view;
-        self.schedule.next_sync(&self.state, view.has_changes()).filter(|_| view.awaited.is_empty())
+        let repair =
+            self.suspects.as_ref().map(|_| self.next_repair).filter(|_| self.state.allows_partial_sync());
+        let sync = self.schedule.next_sync(&self.state, view.has_changes());
+        sync.into_iter().chain(repair).min().filter(|_| view.awaited.is_empty())
     }
 
     fn handle(&mut self, input: Input) {
@@ -97,7 +118,18 @@ impl Engine {
             Input::HostState(host_state) => view.host_state = host_state,
             // A pending layout makes the next sync recheck all UDP flows.
             Input::SharedRulesChanged => view.is_layout_pending = true,
-            Input::Drift(cause) => self.state.step(Event::Drift(cause)),
+            Input::Edited(cause, suspects) => return self.note_suspects(cause, suspects),
+            Input::EventsLost(cause) => return self.note_lost_events(cause),
+            Input::TablesRead(cause, tables) => {
+                metrics.comparisons.inc();
+                return match (self.state.dataplane(), tables) {
+                    (Some(dataplane), Ok(tables)) => {
+                        let suspects = dataplane.compare(tables);
+                        self.note_suspects(cause, suspects)
+                    }
+                    _ => self.note_drift(cause),
+                };
+            }
         }
         if self.state.is_starting() {
             health.set_awaited(view.awaited.clone());
@@ -108,6 +140,34 @@ impl Engine {
                 self.unblock_old_tables();
             }
         }
+    }
+
+    /// Whether the record of the tables is exact. It is not for a Service that was set aside.
+    fn can_repair_in_place(&self) -> bool {
+        !self.state.needs_full_sync() && self.set_aside.is_empty()
+    }
+
+    fn note_suspects(&mut self, cause: String, new: Suspects) {
+        let (cause, mut suspects) = self.suspects.take().unwrap_or((cause, Suspects::default()));
+        suspects.merge(new);
+        if suspects.need_reconciliation() || !self.can_repair_in_place() {
+            self.note_drift(cause);
+        } else if !suspects.is_empty() {
+            self.suspects = Some((cause, suspects));
+        }
+    }
+
+    fn note_lost_events(&mut self, cause: String) {
+        if self.can_repair_in_place() { self.parts.reader.request(cause) } else { self.note_drift(cause) }
+    }
+
+    /// Asks for a full sync.
+    fn note_drift(&mut self, cause: String) {
+        // Whatever made the last ones fail may be gone now, so do not back off any longer.
+        if self.state.failures() > 1 {
+            self.schedule.full = self.schedule.full.min(Instant::now() + Duration::from_secs(1));
+        }
+        self.state.step(Event::Drift(cause));
     }
 
     /// Edits an earlier process's tables, in case they are why no API server answers.
@@ -125,10 +185,11 @@ impl Engine {
     fn sync(&mut self) {
         let (start, is_first) = (Instant::now(), self.state.is_starting());
         let is_full = self.schedule.is_full_due(&self.state, start);
-        if !is_full && self.pacer.must_wait(start, peers) {
+        if !is_full && self.suspects.is_none() && self.pacer.must_wait(start, peers) {
             self.schedule.partial = start + pacing::RECHECK;
             return;
         }
+        let generation = is_full.then(|| self.parts.connection.foreign_generation().ok());
         let outcome = if is_full { self.full_sync() } else { self.partial_sync() };
         let (config, elapsed) = (Arc::clone(&self.parts.view.config), start.elapsed());
         // The cap keeps an absurd period in the configuration from overflowing the clock.
@@ -148,6 +209,11 @@ impl Engine {
                     tracing::debug!(steps = written.steps, ?elapsed, "Synced");
                 }
             }
+            Err(error) if generation.is_some_and(|before| self.was_interrupted(&error, before)) => {
+                self.state.step(Event::SyncInterrupted);
+                self.parts.metrics.note_sync_failure();
+                self.schedule.full = after(schedule::REPAIR_GAP);
+            }
             Err(error) => {
                 self.state.step(Event::SyncFailed(error.clone()));
                 self.parts.metrics.note_sync_failure();
@@ -161,11 +227,43 @@ impl Engine {
         }
     }
 
+    /// Whether a sync failed because someone deleted a table since the ruleset had this generation.
+    fn was_interrupted(&mut self, error: &netfilter::Error, generation: Option<u32>) -> bool {
+        let Parts { connection, families, .. } = &mut self.parts;
+        error.errno == Errno::NOENT
+            && connection.foreign_generation().ok() != generation
+            && families.iter().any(|family| connection.has_table(&sets::table(*family)).is_ok_and(|has| !has))
+    }
+
+    /// Checks the suspects, and corrects those that are wrong.
+    fn repair(&mut self) -> Result<(), netfilter::Error> {
+        let Parts { connection, effects, metrics, .. } = &mut self.parts;
+        let (Some((cause, suspects)), Some(dataplane)) = (self.suspects.take(), self.state.dataplane())
+        else {
+            return Ok(());
+        };
+        let outcome = dataplane.repair(connection, suspects);
+        self.next_repair = Instant::now() + schedule::REPAIR_GAP;
+        match outcome {
+            Ok(Written { steps: 0, .. }) => {}
+            Ok(Written { steps, .. }) => {
+                effects.recheck_all_flows(dataplane.take_removed_udp());
+                tracing::warn!(steps, "Repaired the rules: {cause}");
+                metrics.repairs.inc();
+            }
+            Err(_) => self.state.step(Event::Drift(cause)),
+        }
+        outcome.map(drop)
+    }
+
     /// Writes the pending layout and the routes that changed.
     fn partial_sync(&mut self) -> Result<Written, netfilter::Error> {
+        // A change assumes that the kernel holds what was last written.
+        self.repair()?;
         let Parts { view, connection, effects, takeover, .. } = &mut self.parts;
         let Some(dataplane) = self.state.dataplane() else { return Ok(Written::default()) };
         dataplane.set_layout(connection, &view.layout)?;
+        dataplane.set_versions(view.versions());
         let mut updates = view.router.updates().inspect(|update| effects.note(update));
         let outcome = dataplane.apply(connection, &mut updates);
         // Note the effects of the updates after a failure too, since a deleted Service is not reported again.
@@ -181,12 +279,13 @@ impl Engine {
     fn full_sync(&mut self) -> Result<Written, netfilter::Error> {
         // Apply the pending changes first, so that anything that still differs afterwards is a repair.
         let longest_pending = self.partial_sync().unwrap_or_default().longest;
-        let Parts { view, connection, mute, effects, families, takeover, metrics, .. } = &mut self.parts;
+        let Parts { view, connection, mute, reader, effects, families, takeover, metrics, .. } =
+            &mut self.parts;
         let read_ahead = self.state.take_tables();
         self.state.step(Event::FullSyncStarted);
         let tables = read_ahead.map_or_else(|| dataplane::read_tables(connection, families), Ok)?;
         let tables = dataplane::adopt_copies(connection, tables)?;
-        let has_no_tables = tables.iter().all(|(_, snapshot)| snapshot.is_none());
+        let (has_no_tables, versions) = (dataplane::are_blank(&tables), view.versions());
         // After a failure, look for Services that the kernel refuses. That makes the load much slower, so skip it if
         // there was only one failure and the tables are gone: then the cause was a flush of the ruleset.
         let is_service_suspected =
@@ -195,7 +294,7 @@ impl Engine {
         view.router.revisit_all();
         let mut updates = view.router.updates().inspect(|update| effects.note(update));
         let write = |connection: &mut Connection| {
-            Dataplane::reconcile(connection, tables, view.layout.clone(), &mut updates, on_refusal)
+            Dataplane::reconcile(connection, tables, view.layout.clone(), versions, &mut updates, on_refusal)
         };
         let outcome = if has_no_tables {
             mute.during(connection, write)
@@ -211,7 +310,7 @@ impl Engine {
         }
         self.state.step(Event::FullSyncSucceeded(dataplane.into()));
         if has_missed_events {
-            self.state.step(Event::Drift("someone changed nftables while they were being loaded".to_owned()));
+            reader.request("someone changed nftables while they were being loaded".to_owned());
             takeover.send(Signal::Edit(Edit::UNKNOWN));
         }
         for (service, error) in written.refused.iter().filter(|(it, _)| !self.set_aside.contains(it)) {

@@ -18,7 +18,7 @@ use super::signals::{Edit, Signal, Takeover};
 use super::state::{Event, State};
 use crate::events::Recorder;
 use crate::health::Health;
-use crate::input::{HostState, Input};
+use crate::input::{HostState, Input, Inputs};
 use crate::metrics::Metrics;
 use crate::thread;
 use crate::web::Port;
@@ -47,7 +47,7 @@ pub struct Parts {
     pub connection: Connection,
     pub families: Vec<Family>,
     pub settings: Settings,
-    pub engine: mpsc::Sender<Input>,
+    pub engine: Inputs,
     pub events: Recorder,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -281,7 +281,7 @@ impl Worker {
             return families.iter().try_for_each(|family| shared::yield_to_kube_proxy(connection, *family));
         }
         if repair == Repair::Translation {
-            let _ = self.parts.engine.send(Input::SharedRulesChanged);
+            self.parts.engine.send(Input::SharedRulesChanged);
         }
         self.step(Event::NoRivalRules);
         if repair != Repair::Unneeded && !matches!(cause, Cause::Settings) {
@@ -313,7 +313,7 @@ impl Worker {
         for family in families {
             let outcome = shared::take_over(connection, *family, &self.back_ends, settings);
             if outcome.inspect_err(|_| metrics.note_cleanup_failure(*family))? {
-                let _ = engine.send(Input::SharedRulesChanged);
+                engine.send(Input::SharedRulesChanged);
             }
         }
         Ok(())
@@ -396,7 +396,7 @@ impl Worker {
 
     fn tell_engine(&mut self, host_state: HostState) {
         if std::mem::replace(&mut self.host_state, host_state) != host_state {
-            let _ = self.parts.engine.send(Input::HostState(host_state));
+            self.parts.engine.send(Input::HostState(host_state));
         }
     }
 }
