@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpgid};
@@ -43,7 +44,23 @@ impl Daemon {
 
     /// Everything that the process has written to standard output and standard error.
     pub fn log(&self) -> String {
+        self.wait_for_log_thread();
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// nodegate's daemons hand their lines to a thread. Letting it finish keeps a test that has seen an effect from
+    /// missing the line that came before it.
+    fn wait_for_log_thread(&self) {
+        let is_writing = || {
+            let mut threads =
+                fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
+            threads
+                .any(|it| fs::read_to_string(it.path().join("stat")).is_ok_and(|it| it.contains(" (log) R ")))
+        };
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while is_writing() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Waits until the log holds `text`.
