@@ -6,10 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use dataplane::installed::{self, InstalledRoute};
 use dataplane::sets;
-use routing::{Frontend, FrontendAddress};
+use routing::{Frontend, FrontendAddress, Protocol};
 use serde::{Deserialize, Serialize};
 
-use crate::question::PROTOCOLS;
 use crate::routes::{MAX_FRONTENDS, candidates};
 
 pub(crate) const VERSION: u32 = 1;
@@ -76,7 +75,7 @@ fn parse_argument(text: &str) -> Option<Frontend> {
     };
     let address: SocketAddr = address.parse().ok()?;
     let [exact, node_port] =
-        candidates(address, PROTOCOLS.into_iter().find(|it| it.to_string() == protocol)?);
+        candidates(address, Protocol::ALL.into_iter().find(|it| it.to_string() == protocol)?);
     Some(if address.ip().is_unspecified() { node_port } else { exact })
 }
 

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use model::is_dns_label;
 use routing::Protocol;
 
-pub const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 /// kubectl's names for the kind, as in `svc/web`. Each is also a valid name for a namespace.
 pub const KIND_NAMES: [&str; 3] = ["svc", "service", "services"];
 
@@ -68,7 +67,7 @@ impl FromStr for Target {
         let is_reachable = port != Some(0) && !ip.is_unspecified();
         ensure!(is_reachable, "nothing can connect to that; give a real address, and a port from 1 to 65535");
         let protocol = tail.map(|name| {
-            let known = PROTOCOLS.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name));
+            let known = Protocol::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name));
             known.with_context(|| format!("{name:?} is not a protocol; write TCP, UDP or SCTP"))
         });
         Ok(Self::Address { ip: ip.to_canonical(), port, protocol: protocol.transpose()? })

@@ -7,7 +7,7 @@ use routing::{Frontend, FrontendAddress, Notice, Protocol, Route, Router, Servic
 use service_model::Service;
 
 use crate::nodes::Node;
-use crate::question::{PROTOCOLS, Target};
+use crate::question::Target;
 use crate::scope::Scope;
 
 /// The most frontends that are explained, and that one call of `on-node routes` reads.
@@ -48,7 +48,8 @@ impl Routes {
         }
         if let Target::Address { ip, port, protocol } = scope.target {
             if let Some(port) = port {
-                let protocols = PROTOCOLS.into_iter().filter(|it| protocol.is_none_or(|asked| asked == *it));
+                let protocols =
+                    Protocol::ALL.into_iter().filter(|it| protocol.is_none_or(|asked| asked == *it));
                 this.consulted = protocols.flat_map(|it| candidates(SocketAddr::new(ip, port), it)).collect();
             }
             this.consulted.push(Frontend::OtherPorts(ip));

@@ -64,6 +64,12 @@ impl Socket {
         &self.inner
     }
 
+    /// Sets how many bytes of events may be queued. In a user namespace, `net.core.rmem_max` is the limit.
+    pub fn set_queue_len(&self, bytes: usize) -> Result<(), Errno> {
+        sockopt::set_socket_recv_buffer_size_force(&self.inner, bytes)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.inner, bytes))
+    }
+
     /// The socket's port id. The kernel puts it in the events that this socket's changes cause.
     pub fn port(&self) -> u32 {
         self.port

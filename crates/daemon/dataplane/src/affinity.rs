@@ -76,7 +76,7 @@ pub fn frontend_of_chain(family: Family, name: &str) -> Option<Frontend> {
         "nodeport" => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
         _ => FrontendAddress::Address(place.replace('-', ":").parse().ok()?),
     };
-    let protocol = sets::PROTOCOLS.into_iter().find(|it| sets::wire_protocol(*it).to_string() == protocol)?;
+    let protocol = Protocol::ALL.into_iter().find(|it| sets::wire_protocol(*it).to_string() == protocol)?;
     Some(Frontend::Port(address, protocol, port.parse().ok()?)).filter(|it| sets::family(*it) == family)
 }
 

@@ -14,7 +14,6 @@ pub const fn table(family: Family) -> Table {
     Table::new(family, "nodegate")
 }
 
-pub(crate) const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const DESTINATION: Field = Field::Address(Side::Destination);
 const SLOT: Field = Field::Numgen(1);
 
@@ -238,7 +237,7 @@ pub(crate) fn frontend_of(family: Family, set: &Set, key: &Key) -> Option<Fronte
     let protocol = fields.protocol()?;
     Some(Frontend::Port(
         address,
-        PROTOCOLS.into_iter().find(|it| wire_protocol(*it) == protocol)?,
+        Protocol::ALL.into_iter().find(|it| wire_protocol(*it) == protocol)?,
         fields.port()?,
     ))
 }

@@ -30,7 +30,7 @@ pub async fn warn_of_node_ports(mut settings: watch::Receiver<NodeSettings>, eve
     }
 }
 
-/// `local_addresses` is slow on a machine with many links, so it is only called if the Node's own are left out.
+/// A machine may have thousands of addresses, so `local_addresses` is only called if the Node's own are left out.
 fn without_node_ports(
     NodeSettings { node_addresses, layout }: &NodeSettings,
     local_addresses: impl Fn() -> Vec<IpAddr>,

@@ -12,6 +12,9 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Every protocol.
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
         match text {
             "TCP" | "" => Some(Self::Tcp),

@@ -74,8 +74,8 @@ pub fn by_author_and_table(authors: &[PortId], tables: &[&str]) -> Vec<SockFilte
 
 /// The kernel packs a transaction's events into datagrams, so one that matters may follow one that does not. This
 /// steps through a datagram by the length of its first message, and keeps it unless each message has the same length
-/// and the same start of a table name. A load past the end stops the program, and discards the datagram. A third load
-/// for each message would not fit in `net.core.optmem_max` as it was before Linux 6.9.
+/// and the same start of a table name. A load past the end stops the program, and discards the datagram. The program
+/// must fit in `net.core.optmem_max`, which is 20 KiB on older kernels, so it loads only two words of each message.
 fn discard_if_all_alike() -> Vec<SockFilter> {
     let (low, high) = if cfg!(target_endian = "little") { (0, 1) } else { (3, 2) };
     let signature = || {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, sockopt};
+use rustix::net::RecvFlags;
 use socket2::SockRef;
 
 use super::code::{self, BRIDGE, generation, rule};
@@ -58,8 +58,7 @@ impl Monitor {
             // A kernel that hardens BPF may find the longer program too large.
             attach(event_filter::by_author_and_table(ignored, watched))
                 .or_else(|_| attach(event_filter::by_author(ignored)))?;
-            sockopt::set_socket_recv_buffer_size_force(socket.inner(), QUEUE_LEN)
-                .or_else(|_| sockopt::set_socket_recv_buffer_size(socket.inner(), QUEUE_LEN))?;
+            socket.set_queue_len(QUEUE_LEN)?;
             socket.inner().add_membership(NFTABLES_GROUP).map_err(errno)?;
             Ok(Self { socket, watched: watched.iter().map(ToString::to_string).collect() })
         };

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 
 use netlink::wire::{DUMP, Header, Message};
 use netlink::{Socket, errno};
-use rustix::net::sockopt;
 
 use super::link::{Address, GET_ADDRESS};
 use crate::Error;
@@ -54,8 +53,7 @@ impl LocalAddresses {
     pub fn open() -> Result<Self, Error> {
         let open = || {
             let events = Socket::route()?;
-            sockopt::set_socket_recv_buffer_size_force(events.inner(), QUEUE_LEN)
-                .or_else(|_| sockopt::set_socket_recv_buffer_size(events.inner(), QUEUE_LEN))?;
+            events.set_queue_len(QUEUE_LEN)?;
             GROUPS.into_iter().try_for_each(|group| events.inner().add_membership(group).map_err(errno))?;
             Ok(Self {
                 requests: Socket::route()?,
