@@ -81,6 +81,10 @@ impl TestCluster {
 
     #[track_caller]
     pub fn shell(&self, script: &str) {
+        // kubectl refuses to restart a workload twice in one second.
+        if script.contains("rollout restart") {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+        }
         let output = self.run("bash", &["-eo", "pipefail", "-c", script]);
         assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
     }
