@@ -1,7 +1,10 @@
 //! Lists from an API server that is under load.
 
 use serde_json::json;
-use testbed::{Canary, Cluster, Family, Host, Proxy, ranges, sealed};
+use testbed::{
+    Canary, Cluster, Endpoint, EndpointSlice, Family, Host, Object, Program, Proxy, Service, eventually,
+    eventually_eq, ranges, sealed,
+};
 
 use crate::harness::{front_proxy, front_url, point_at, worker};
 
@@ -15,17 +18,84 @@ fn start_front(cluster: &Cluster, host: &Host, rules: &str) -> testbed::Daemon {
     front_proxy(cluster, host, &format!("IP:{}", host.ip(Family::V4)), "h2", rules)
 }
 
+fn add_unused_slices(cluster: &Cluster, count: usize) {
+    let slice = |number| {
+        let metadata =
+            json!({"namespace": "default", "name": format!("unused-{number}"), "uid": format!("{number}")});
+        let object = json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata, "addressType": "IPv4"});
+        (format!("/registry/endpointslices/default/unused-{number}"), object)
+    };
+    cluster.etcd().put(&Vec::from_iter((0..count).map(slice)));
+}
+
+#[test]
+fn on_a_blank_node_the_api_and_kube_system_answer_before_the_lists_arrive() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let (api, host, node) = (cluster.api(), cluster.add_host("front"), cluster.add_node("worker"));
+        let pod = node.add_pod("server");
+        let _echo = pod.serve(8080);
+        let [kept, gone] = ["kube-dns", "gone"].map(|name| {
+            let service = api.create(
+                Service::new(name).in_namespace("kube-system").tcp("dns", 53).families(&[Family::V4]),
+            );
+            api.create(EndpointSlice::new(&service, Family::V4, 8080).endpoints([pod.endpoint()]));
+            service
+        });
+        let mut proxy = cluster.proxy(&node, Program::Nodegate(env!("CARGO_BIN_EXE_nodegate").into()));
+        point_at(proxy.flag("--no-api-discovery"), &front_url(&host), None);
+        let whole_lists = "/api/v1/services /apis/discovery.k8s.io/v1/endpointslices";
+        let front = start_front(
+            &cluster,
+            &host,
+            &format!("http-request return status 429 if {{ path {whole_lists} }}"),
+        );
+        proxy.start();
+        for service in [&kept, &gone] {
+            eventually("the Service answers", || node.probe_once(service.cluster_targets()[0]));
+        }
+        let served = || node.exec("nft", &["list set ip nodegate address-served"]);
+        eventually_eq("the API is served", true, || served().contains("default/kubernetes"));
+        assert_eq!(proxy.health("/readyz"), 503);
+
+        api.delete(&gone);
+        drop(front);
+        let _front = start_front(&cluster, &host, "");
+        proxy.wait_until_synced();
+        eventually_eq("what was deleted meanwhile goes", false, || served().contains("kube-system/gone"));
+        assert!(node.probe(kept.cluster_targets()[0]).is_ok());
+    });
+}
+
+#[test]
+fn a_load_that_overlaps_the_first_lists_leaves_nothing_for_a_restart_to_write() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let (api, mut proxy) = (cluster.api(), worker(&cluster, "worker"));
+        let endpoint = |number| Endpoint::new("pod", ranges::PODS.nth(number), "elsewhere", "zone");
+        for number in 0..300 {
+            let service = Service::new(&format!("web-{number}")).tcp("http", 80).families(&[Family::V4]);
+            let service = api.create(if number % 7 == 0 { service.affinity(60) } else { service });
+            // A Service's slices are far apart in the list, and some Services have none.
+            for (prefix, pod) in [("a", number), ("z", 1000 + number)].into_iter().filter(|_| number % 10 > 0)
+            {
+                let slice =
+                    EndpointSlice::new(&service, Family::V4, 8080).named(&format!("{prefix}-{number}"));
+                api.create(slice.endpoints([endpoint(pod)]));
+            }
+        }
+        proxy.start().wait_until_synced().restart().daemon().wait_for_log("The rules are in place");
+        let line = proxy.daemon().lines_with("The rules are in place").concat();
+        assert!(line.contains("steps=0"), "{line}");
+    });
+}
+
 #[test]
 fn a_throttled_page_is_asked_for_again() {
     sealed(|| {
         let cluster = Cluster::start(1);
         let (canary, host) = (Canary::new(&cluster), cluster.add_host("front"));
-        let slice = |number| {
-            let metadata = json!({"namespace": "default", "name": format!("slice-{number}"), "uid": format!("{number}")});
-            let object = json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata, "addressType": "IPv4"});
-            (format!("/registry/endpointslices/default/slice-{number}"), object)
-        };
-        cluster.etcd().put(&Vec::from_iter((0..6001).map(slice)));
+        add_unused_slices(&cluster, 6001);
         // Every fourth request fails, and the list takes four pages.
         let rules = "stick-table type ip size 10 store http_req_cnt
              http-request track-sc0 src if { path_end /endpointslices }
@@ -53,7 +123,11 @@ fn a_restart_lists_from_the_cache_and_no_older_than_the_rules() {
         proxy.restart().wait_until_synced();
 
         let mut lists = cluster.servers()[0].requests_from(proxy.node());
-        lists.retain(|request| request.starts_with("list ") && request.contains("labelSelector"));
+        lists.retain(|request| {
+            request.starts_with("list ")
+                && request.contains("labelSelector")
+                && !request.contains("/namespaces/")
+        });
         let version = |request: &String| request.split_once("resourceVersion=")?.1.parse::<u64>().ok();
         assert!(lists.len() == 4 && lists.iter().all(|it| version(it).is_some()), "{lists:#?}");
         assert!(lists.iter().rfind(|it| it.contains("endpointslices")).and_then(version) >= in_rules);

@@ -48,7 +48,8 @@ impl Node {
         let mut layout = Layout { can_reject: features.can_reject, ..Layout::default() };
         layout.pods = Interface::new(POD_LINK_PREFIX, true).map_or(layout.pods, PodTraffic::Interface);
 
-        let found = dataplane::read_tables(&mut connection, &features.families)?;
+        let found =
+            dataplane::read_tables(&mut connection, &features.families, dataplane::Coverage::Everything)?;
         let mut kernel = Recorder { connection, committed: Transaction::default() };
         let (dataplane, _) =
             Dataplane::reconcile(&mut kernel, found, layout, None, [].into_iter(), OnRefusal::Fail)?;

@@ -29,6 +29,6 @@ pub use identity::{
 pub use machine::{host_name, local_addresses};
 pub use session::{Execution, Session};
 pub use transport::{Connection, Outbound};
-pub use watch::{Consistency, Event, Query};
+pub use watch::{Consistency, Event, ListPart, Query};
 #[cfg(fuzzing)]
 pub use wire::{Encoding, Reader, WatchEvent, refusal};

@@ -9,6 +9,9 @@ use routing::{Action, Affinity, Exposure, Frontend, FrontendAddress, Protocol, R
 
 use super::sets::{self, CLIENTS};
 
+/// What the name of each affinity chain starts with.
+pub const PREFIX: &str = "affinity/";
+
 /// Identifies one endpoint of one Service port in the [`CLIENTS`] sets. The id is the same on every frontend of the
 /// port and in every release, so clients keep their endpoints across restarts and upgrades.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,10 +64,22 @@ pub fn chain_name(address: FrontendAddress, protocol: Protocol, port: u16, is_lo
         FrontendAddress::NodePort { .. } => "nodeport".to_owned(),
     };
     format!(
-        "affinity/{place}/{}/{port}{}",
+        "{PREFIX}{place}/{}/{port}{}",
         sets::wire_protocol(protocol),
         if is_local { "/local" } else { "" }
     )
+}
+
+/// The names of the chains of a route that has session affinity.
+pub fn chain_names(frontend: Frontend, route: &Route) -> Vec<String> {
+    let (Frontend::Port(address, protocol, port), Action::Forward(forward)) = (frontend, &route.action)
+    else {
+        return Vec::new();
+    };
+    let local = if let Exposure::ExternalLocal(local) = &forward.exposure { &*local.targets } else { &[] };
+    let pools = [(&*forward.endpoints.targets, false), (local, true)].into_iter();
+    let in_use = pools.filter(|(targets, _)| !targets.is_empty());
+    in_use.map(|(_, is_local)| chain_name(address, protocol, port, is_local)).collect()
 }
 
 /// The inverse of [`chain_name`].

@@ -16,6 +16,7 @@ pub mod layout;
 mod pick;
 mod read;
 mod reconcile;
+mod record;
 mod repair;
 pub mod sets;
 mod slots;
@@ -26,7 +27,10 @@ mod versions;
 pub use affinity::{EndpointId, stable_hash};
 pub use batcher::{Kernel, Written};
 pub use layout::{Layout, PodTraffic, Sharing};
-pub use read::{TableSnapshot, adopt_copies, are_blank, read_service_networks, read_tables};
+pub use read::{
+    Coverage, TableSnapshot, adopt_copies, are_blank, has_services, may_hold_more, read_service_networks,
+    read_tables,
+};
 pub use repair::Suspects;
 pub use tables::{Dataplane, OnRefusal};
 pub use unblock::unblock;

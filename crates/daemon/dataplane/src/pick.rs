@@ -5,30 +5,34 @@
 //! M is at least N.
 //!
 //! So N is stored nowhere, adding an endpoint adds one map element, and a packet that races with a change is caught
-//! by a later rule. To keep the common case short, the rules are split into three chains ("tiers"), and only
-//! frontends with many endpoints enter the upper two.
+//! by a later rule. To keep the common case short, the rules are split into several chains ("tiers"), and a
+//! frontend starts in the lowest that covers its endpoints.
 
 use netfilter::nft::{Chain, Field, Rule, Set, Statement};
 
 use super::sets::{FrontendSets, Pool};
 
 /// A frontend with more endpoints than one of these limits starts in the next higher tier.
-pub const TIERS: [usize; 2] = [8, 128];
-/// The first modulus of each tier. The upper two start at four times their largest endpoint count, so that a packet
-/// almost never gets as far as a modulus that leaves some slots out.
-const MAX_MODULI: [u32; 3] = [TIERS[0] as u32, 4 * TIERS[1] as u32, 4 * routing::MAX_ENDPOINTS as u32];
+pub const TIERS: [usize; 4] = [8, 32, 128, 512];
 /// Every modulus up to this one has a rule, so the choice among that many endpoints is exactly uniform.
 const DENSE_MODULI: u32 = 16;
+/// How often an upper tier draws with its first modulus, so that a packet almost never gets as far as a modulus that
+/// leaves some slots out.
+const FIRST_DRAWS: usize = 4;
+
+/// The most endpoints that a frontend which starts in this tier can have.
+pub fn capacity(tier: usize) -> usize {
+    TIERS.get(tier).copied().unwrap_or(routing::MAX_ENDPOINTS)
+}
 
 /// The moduli of one tier, in falling order. Above [`DENSE_MODULI`] there are four for each power of two.
 fn moduli(tier: usize) -> impl Iterator<Item = u32> {
-    let floor = tier.checked_sub(1).map_or(0, |below| MAX_MODULI[below]);
-    let sparse = (DENSE_MODULI.ilog2()..MAX_MODULI[2].ilog2())
+    let (floor, top) = (tier.checked_sub(1).map_or(0, capacity) as u32, capacity(tier) as u32);
+    let sparse = (DENSE_MODULI.ilog2()..top.ilog2())
         .flat_map(|power| [19, 23, 27, 32].map(|step| (step << power) / 16));
-    (1..=DENSE_MODULI)
-        .chain(sparse)
-        .rev()
-        .filter(move |modulus| (floor + 1..=MAX_MODULI[tier]).contains(modulus))
+    let below =
+        (1..=DENSE_MODULI).chain(sparse).rev().filter(move |modulus| (floor + 1..top).contains(modulus));
+    std::iter::repeat_n(top, if top > DENSE_MODULI { FIRST_DRAWS } else { 1 }).chain(below)
 }
 
 /// The chain `name`, which applies `dnat` to an endpoint of `pool` or drops the packet, and the chains that it
@@ -73,7 +77,7 @@ fn tier_chains(name: &str, sets: &'static FrontendSets, endpoints: &'static Set)
         }
         Chain { name: name_of(tier), hook: None, rules }
     };
-    (0..MAX_MODULI.len()).map(chain).collect()
+    (0..=TIERS.len()).map(chain).collect()
 }
 
 #[cfg(test)]

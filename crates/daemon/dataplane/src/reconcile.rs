@@ -5,9 +5,10 @@ use netfilter::nft::{Chain, Element, Key, Operation, Snapshot, Transaction, Valu
 use netfilter::{Error, Family};
 use routing::Frontend;
 
+use super::affinity;
 use super::batcher::{Batcher, Kernel};
 use super::layout::{Layout, UNALLOCATED_CHAIN};
-use super::sets::{self, FORMAT, SAME_BYTE, table};
+use super::sets::{self, ADDRESS, FORMAT, NODE_PORT, SAME_BYTE, table};
 
 /// Whether a table can be corrected in place.
 pub fn is_usable(snapshot: &Snapshot) -> bool {
@@ -19,6 +20,23 @@ pub fn is_usable(snapshot: &Snapshot) -> bool {
 /// The contents of [`SAME_BYTE`].
 pub fn same_byte_elements() -> impl Iterator<Item = Element> {
     (0..=u8::MAX).map(|byte| Element::new(Key::default().byte(byte).byte(byte), Value::None))
+}
+
+/// Gives each tier's set that the table lacks all members of the one below, here and in `snapshot`. Starting too high
+/// only takes longer, while starting too low would leave endpoints out until the frontend's turn came.
+fn fill_new_tiers(snapshot: &mut Snapshot) -> Vec<Operation> {
+    let mut steps = Vec::new();
+    for [lower, tier] in [&ADDRESS, &NODE_PORT].into_iter().flat_map(|sets| sets.larger_than.array_windows())
+    {
+        if snapshot.defines(tier).is_none() {
+            for member in Vec::from_iter(snapshot.elements(lower).remaining()) {
+                snapshot.elements(tier).push(&member);
+                steps.push(Operation::AddElement(tier, member));
+            }
+            snapshot.elements(tier).sort();
+        }
+    }
+    steps
 }
 
 /// One table during a reconciliation.
@@ -54,6 +72,7 @@ impl Reconciler {
         let missing =
             sets::all().into_iter().filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
         steps.extend(missing.map(Operation::AddSet));
+        steps.extend(snapshot.iter_mut().flat_map(fill_new_tiers));
         for element in same_byte_elements() {
             if snapshot
                 .as_mut()
@@ -104,7 +123,7 @@ impl Reconciler {
         // Affinity chains jump to no other chain and may number thousands, so they are deleted in batches. Chains
         // that someone else added may jump to each other, so they must be deleted in one transaction.
         let (affinity_chains, foreign_chains): (Vec<_>, Vec<_>) =
-            snapshot.chains.into_keys().partition(|name| name.starts_with("affinity/"));
+            snapshot.chains.into_keys().partition(|name| name.starts_with(affinity::PREFIX));
         steps.extend(foreign_chains.into_iter().map(Operation::DeleteChain));
         // An affinity chain may refer to a restored copy of a set, which cannot be deleted until the chain is
         // flushed.

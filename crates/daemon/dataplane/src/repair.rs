@@ -65,7 +65,7 @@ impl Dataplane {
                 }
             }
             let mut steps = Vec::new();
-            for frontend in self.frontends().filter(|frontend| sets::family(*frontend) == family) {
+            for frontend in self.installed.frontends().filter(|frontend| sets::family(*frontend) == family) {
                 let (mut listed, wanted) =
                     (Entries::taken_from(&mut snapshot, frontend), self.entries(frontend));
                 listed.adopt_chains(frontend, &wanted, &mut snapshot);
@@ -94,12 +94,19 @@ impl Dataplane {
     }
 
     /// Reads each suspect, and corrects it if it differs from the record. They must not
-    /// [need a reconciliation](Suspects::need_reconciliation).
-    pub fn repair(&mut self, connection: &mut Connection, suspects: Suspects) -> Result<Written, Error> {
+    /// [need a reconciliation](Suspects::need_reconciliation). `None` if it turns out that they do.
+    pub fn repair(
+        &mut self,
+        connection: &mut Connection,
+        suspects: Suspects,
+    ) -> Result<Option<Written>, Error> {
         let mut plans = Vec::new();
         for (family, touched) in suspects.0 {
             if !self.families.contains(&family) {
                 continue;
+            }
+            if self.has_renamed_chain(connection, family, &touched)? {
+                return Ok(None);
             }
             let mut plan = Plan::default();
             self.plan_chains(connection, family, &touched, &mut plan)?;
@@ -125,7 +132,30 @@ impl Dataplane {
             batcher.commit(family, deletions)?;
             self.removed_udp.extend(removed_udp);
         }
-        batcher.finish()
+        batcher.finish().map(Some)
+    }
+
+    /// A chain that was renamed is reported only under its new name, so look for a missing one.
+    fn has_renamed_chain(
+        &self,
+        connection: &mut Connection,
+        family: Family,
+        touched: &Touched,
+    ) -> Result<bool, Error> {
+        if touched.chains.is_empty() {
+            return Ok(false);
+        }
+        let mut ours =
+            HashSet::<_>::from_iter(self.layout.chains(family).into_iter().map(|chain| chain.name));
+        let routes = self.installed.with_affinity().filter(|(frontend, _)| sets::family(*frontend) == family);
+        ours.extend(routes.flat_map(|(frontend, route)| affinity::chain_names(frontend, route)));
+        if touched.chains.iter().all(|name| ours.contains(name)) {
+            return Ok(false);
+        }
+        for present in connection.chain_names(&sets::table(family))? {
+            ours.remove(&present);
+        }
+        Ok(ours.iter().any(|missing| !touched.chains.contains(missing)))
     }
 
     fn plan_chains(
@@ -140,20 +170,7 @@ impl Dataplane {
         }
         let (table, by_name) = (sets::table(family), |chain: Chain| (chain.name.clone(), chain));
         let mut fixed: HashMap<_, _> = self.layout.chains(family).into_iter().map(by_name).collect();
-        let names = &touched.chains;
-        // A chain that was renamed is reported only under its new name.
-        if names.iter().any(|name| !fixed.contains_key(name) && self.affinity_chain(family, name).is_none()) {
-            let present = HashSet::<_>::from_iter(connection.chain_names(&table)?);
-            let frontends = self.frontends().filter(|frontend| sets::family(*frontend) == family);
-            let of_routes =
-                frontends.filter(|it| self.has_affinity(*it)).flat_map(|it| self.entries(it).into_chains());
-            let mut wanted = fixed.keys().cloned().chain(of_routes.map(|chain| chain.name));
-            if !wanted.all(|name| present.contains(&name) || names.contains(&name)) {
-                let action = format!("find a chain of {table} that was renamed");
-                return Err(Error { action, errno: netfilter::Errno::NOENT });
-            }
-        }
-        for name in names.iter().cloned() {
+        for name in touched.chains.iter().cloned() {
             let (is_fixed, mut listed) = (fixed.contains_key(&name), connection.chain(&table, &name)?);
             let Some(wanted) = fixed.remove(&name).or_else(|| self.affinity_chain(family, &name)) else {
                 plan.deletions.extend(listed.map(|_| Operation::DeleteChain(name)));

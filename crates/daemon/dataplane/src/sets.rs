@@ -30,7 +30,7 @@ pub struct FrontendSets {
     /// The served frontends that have `externalTrafficPolicy: Local`.
     pub external_local: Set,
     /// For each limit in `pick::TIERS`, the frontends with more endpoints than that.
-    pub larger_than: [Set; 2],
+    pub larger_than: [Set; 4],
     /// The endpoints for all connections that `local` does not cover.
     pub any: Pool,
     /// The endpoints on this node, for connections from outside the cluster to an `external_local` frontend.
@@ -41,7 +41,7 @@ pub struct FrontendSets {
 pub struct Pool {
     /// Maps from frontend and slot to endpoint. A frontend's slots run from zero without a gap.
     ///
-    /// The time to list a map grows with the square of its size, so the largest pool is sharded by the last bits of
+    /// The time that `nft` takes to list a map grows with the square of its size, so the largest pool is sharded by the last bits of
     /// the frontend's address. The number of shards must be a power of two. Each shard has its own rules, and the
     /// rules of more than eight would not fit in the largest transaction that a user namespace can send.
     pub shards: &'static [Set],
@@ -82,7 +82,12 @@ macro_rules! frontend_sets {
             refused: plain(concat!($name, "-refused")),
             external: plain(concat!($name, "-external")),
             external_local: plain(concat!($name, "-external-local")),
-            larger_than: [plain(concat!($name, "-over-8")), plain(concat!($name, "-over-128"))],
+            larger_than: [
+                plain(concat!($name, "-over-8")),
+                plain(concat!($name, "-over-32")),
+                plain(concat!($name, "-over-128")),
+                plain(concat!($name, "-over-512")),
+            ],
             any: pool(ANY, concat!($name, "-affinity")),
             local: pool(LOCAL, concat!($name, "-local-affinity")),
         }
@@ -165,13 +170,13 @@ impl FrontendSets {
 }
 
 /// Every set, in the order in which stale elements are deleted: the sets that admit a packet come before those that
-/// the packet needs next.
+/// the packet needs next. The kernel searches for a set in this order, so the one that every change writes is first.
 pub(crate) fn all() -> Vec<&'static Set> {
     [
-        &[&CLUSTER_IPS][..],
+        &[&RESOURCE_VERSIONS, &CLUSTER_IPS][..],
         &ADDRESS.all(|pool| pool.shards),
         &NODE_PORT.all(|pool| pool.shards),
-        &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS, &RESOURCE_VERSIONS],
+        &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
         &CLIENTS.each_ref(),
     ]
     .concat()

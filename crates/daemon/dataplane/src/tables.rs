@@ -1,23 +1,23 @@
 //! [`Dataplane`]: the record of what nodegate's tables hold, and the transactions that keep them up to date.
 
-use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::collections::HashSet;
 use std::time::Duration;
 
 use netfilter::nft::{Key, Operation, Transaction};
 use netfilter::{Error, Family};
-use routing::{Action, Frontend, Route, ServiceName, Update};
+use routing::{Frontend, ServiceName, Update};
 
-use crate::affinity::EndpointId;
+use crate::affinity::{self, EndpointId};
 use crate::batcher::{Batcher, Kernel, MAX_SIZE, Written};
 use crate::entries::{self, Entries};
 use crate::layout::Layout;
-use crate::read::{TableSnapshot, are_blank};
+use crate::read::TableSnapshot;
 use crate::reconcile::{Reconciler, is_usable};
+use crate::record::{Record, has_affinity};
 use crate::sets::{self, RESOURCE_VERSIONS};
 use crate::versions::{VersionRecord, Versioned, Versions};
 
-/// In a load into empty tables, the first this many Services are written at once even if they have session
+/// The first this many Services of a sync are written at once even if they are new and have session
 /// affinity. The `kubernetes` and DNS Services come first, and so never wait for the other Services' chains.
 const UNSTAGED_SERVICES: usize = 16;
 
@@ -43,11 +43,7 @@ pub struct Dataplane {
     pub(crate) families: Vec<Family>,
     pub(crate) layout: Layout,
     pub(crate) versions: VersionRecord,
-    /// The route of each frontend, with its endpoints in slot order.
-    installed: HashMap<Frontend, Route>,
-    /// The installed [`Frontend::OtherPorts`]. They are up to half of all frontends and all reject, so storing only
-    /// the address saves memory.
-    cluster_ips: HashSet<IpAddr>,
+    pub(crate) installed: Record,
     /// The Services whose rules the kernel refused.
     set_aside: HashSet<ServiceName>,
     /// Endpoints that left a Service with session affinity. Their clients' affinity entries must be deleted.
@@ -69,10 +65,9 @@ impl Dataplane {
         updates: impl Iterator<Item = Update>,
         on_refusal: OnRefusal,
     ) -> Result<(Self, Written), Error> {
-        // A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time,
-        // a load into empty tables is staged: it writes all affinity chains while they are unreachable, and adds
-        // the map elements that jump to them last.
-        let may_stage = on_refusal == OnRefusal::Fail && are_blank(&found);
+        let mut chains = found.iter().flat_map(|(_, snapshot)| snapshot).flat_map(|it| it.chains.keys());
+        let may_stage =
+            on_refusal == OnRefusal::Fail && !chains.any(|name| name.starts_with(affinity::PREFIX));
         let first = found.first_mut().and_then(|(_, snapshot)| snapshot.as_mut()).filter(|it| is_usable(it));
         let stored =
             first.map(|it| it.elements(&RESOURCE_VERSIONS).take(&Key::default())).unwrap_or_default();
@@ -89,28 +84,13 @@ impl Dataplane {
             families: reconcilers.iter().map(|reconciler| reconciler.family).collect(),
             layout,
             versions: VersionRecord::default(),
-            installed: HashMap::new(),
-            cluster_ips: HashSet::new(),
+            installed: Record::default(),
             set_aside: HashSet::new(),
             released: HashSet::new(),
             removed_udp: Vec::new(),
             layout_time: Duration::ZERO,
         };
-        let mut staged = Vec::new();
-        for (number, update) in updates.enumerate() {
-            if may_stage
-                && number >= UNSTAGED_SERVICES
-                && update.routes.iter().flat_map(|it| &it.1).any(has_affinity)
-            {
-                dataplane.write_chains(&mut batcher, &update)?;
-                staged.push(update);
-            } else {
-                dataplane.update(&mut batcher, update, &mut reconcilers, Chains::Unwritten)?;
-            }
-        }
-        for update in staged {
-            dataplane.update(&mut batcher, update, &mut reconcilers, Chains::Written)?;
-        }
+        dataplane.update_all(&mut batcher, updates, &mut reconcilers, may_stage)?;
         for reconciler in reconcilers {
             reconciler.finish(&mut batcher, &mut dataplane.removed_udp)?;
         }
@@ -125,6 +105,11 @@ impl Dataplane {
         self.versions.wanted = versions.map(Versions::key);
     }
 
+    /// Stores the versions that were set, unless a change has already done so.
+    pub fn store_versions(&mut self, kernel: &mut impl Kernel) -> Result<(), Error> {
+        Versioned(kernel, &mut self.versions).commit(&Transaction::default())
+    }
+
     /// Applies changes of routes. Those of a Service that was set aside wait for the next reconciliation.
     pub fn apply(
         &mut self,
@@ -134,16 +119,7 @@ impl Dataplane {
         let mut record = std::mem::take(&mut self.versions);
         let mut kernel = Versioned(kernel, &mut record);
         let mut batcher = Batcher::new(&mut kernel, false);
-        for mut update in updates {
-            if self.set_aside.contains(&update.service) {
-                // A frontend that passes to it must still stop leading to the last owner's endpoints.
-                let was_anothers =
-                    |it: &Frontend| self.installed.get(it).is_some_and(|it| it.service != update.service);
-                let inherited = update.routes.iter().map(|(frontend, _)| *frontend).filter(was_anothers);
-                update.routes = inherited.map(|frontend| (frontend, None)).collect();
-            }
-            self.update(&mut batcher, update, &mut [], Chains::Unwritten)?;
-        }
+        self.update_all(&mut batcher, updates, &mut [], true)?;
         let written = batcher.finish()?;
         self.versions = record;
         Ok(Written { longest: written.longest.max(std::mem::take(&mut self.layout_time)), ..written })
@@ -167,6 +143,41 @@ impl Dataplane {
         self.layout_time = self.layout_time.max(batcher.finish()?.longest);
         self.layout = layout.clone();
         Ok(())
+    }
+
+    /// Queues all updates.
+    ///
+    /// A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time, new
+    /// Services with session affinity are staged: their chains are written while they are unreachable, and the map
+    /// elements that jump to them are added last.
+    fn update_all(
+        &mut self,
+        batcher: &mut Batcher<'_, impl Kernel>,
+        updates: impl Iterator<Item = Update>,
+        reconcilers: &mut [Reconciler],
+        may_stage: bool,
+    ) -> Result<(), Error> {
+        let mut staged = Vec::new();
+        for (number, mut update) in updates.enumerate() {
+            if self.set_aside.contains(&update.service) {
+                // A frontend that passes to it must still stop leading to the last owner's endpoints.
+                let was_anothers =
+                    |it: &Frontend| self.installed.route(*it).is_some_and(|it| it.service != update.service);
+                let inherited = update.routes.iter().map(|(frontend, _)| *frontend).filter(was_anothers);
+                update.routes = inherited.map(|frontend| (frontend, None)).collect();
+            }
+            if may_stage
+                && number >= UNSTAGED_SERVICES
+                && update.routes.iter().flat_map(|(_, route)| route).any(has_affinity)
+                && !update.routes.iter().any(|(frontend, _)| self.installed.contains(*frontend))
+            {
+                self.write_chains(batcher, &update)?;
+                staged.push(update);
+            } else {
+                self.update(batcher, update, reconcilers, Chains::Unwritten)?;
+            }
+        }
+        staged.into_iter().try_for_each(|update| self.update(batcher, update, reconcilers, Chains::Written))
     }
 
     /// Writes the affinity chains of a Service, without the elements that jump to them.
@@ -196,7 +207,6 @@ impl Dataplane {
             if !self.families.contains(&family) {
                 continue;
             }
-            let installed = self.take_installed(frontend, &update.service);
             let snapshot = reconcilers
                 .iter_mut()
                 .find(|reconciler| reconciler.family == family)
@@ -204,11 +214,10 @@ impl Dataplane {
             let mut snapshot = snapshot.filter(|_| route.is_some());
             let mut old = match &mut snapshot {
                 Some(snapshot) => Entries::taken_from(snapshot, frontend),
-                None => Entries::of(frontend, installed.as_ref()),
+                None => self.entries(frontend),
             };
             if let Some(route) = &mut route {
                 old.keep_slots(frontend, route);
-                route.serving = Box::default();
             }
             let new = Entries::of(frontend, route.as_ref());
             if let Some(snapshot) = snapshot {
@@ -226,49 +235,29 @@ impl Dataplane {
             part.append(steps);
             // If the frontend belonged to another Service, that Service's endpoints are not released, since its
             // other frontends still use their affinity entries.
-            let own = installed.filter(|route| route.service == update.service);
+            let own = self.installed.route(frontend).filter(|route| route.service == update.service);
             old_affinity_ids.extend(own.iter().flat_map(EndpointId::all_of));
             new_affinity_ids.extend(route.iter().flat_map(EndpointId::all_of));
-            match frontend {
-                Frontend::OtherPorts(address) => self.cluster_ips.extend(route.map(|_| address)),
-                Frontend::Port(..) => self.installed.extend(route.map(|route| (frontend, route))),
+            match route {
+                Some(route) => self.installed.insert(frontend, route),
+                None => self.installed.remove(frontend),
             }
         }
         self.released.extend(old_affinity_ids.into_iter().filter(|id| !new_affinity_ids.contains(id)));
         batcher.push(Some(&update.service), part)
     }
 
-    fn take_installed(&mut self, frontend: Frontend, service: &ServiceName) -> Option<Route> {
-        let Frontend::OtherPorts(address) = frontend else { return self.installed.remove(&frontend) };
-        self.cluster_ips.remove(&address).then(|| Route {
-            service: service.clone(),
-            allowed_sources: None,
-            action: Action::Reject,
-            serving: Box::default(),
-        })
-    }
-
-    pub(crate) fn frontends(&self) -> impl Iterator<Item = Frontend> {
-        self.installed.keys().copied().chain(self.cluster_ips.iter().copied().map(Frontend::OtherPorts))
-    }
-
     /// What the kernel should hold for a frontend.
     pub(crate) fn entries(&self, frontend: Frontend) -> Entries {
         match frontend {
-            Frontend::OtherPorts(address) if self.cluster_ips.contains(&address) => {
-                Entries::of_cluster_ip(frontend)
-            }
-            _ => Entries::of(frontend, self.installed.get(&frontend)),
+            Frontend::OtherPorts(_) if self.installed.contains(frontend) => Entries::of_cluster_ip(frontend),
+            _ => Entries::of(frontend, self.installed.route(frontend).as_ref()),
         }
-    }
-
-    pub(crate) fn has_affinity(&self, frontend: Frontend) -> bool {
-        self.installed.get(&frontend).is_some_and(has_affinity)
     }
 
     /// Every endpoint of every installed route with session affinity.
     pub fn affinity_endpoints(&self) -> HashSet<EndpointId> {
-        self.installed.values().flat_map(EndpointId::all_of).collect()
+        self.installed.with_affinity().flat_map(|(_, route)| EndpointId::all_of(route)).collect()
     }
 
     /// Takes the endpoints that have left a route with session affinity since the last call.
@@ -280,8 +269,4 @@ impl Dataplane {
     pub fn take_removed_udp(&mut self) -> Vec<Frontend> {
         std::mem::take(&mut self.removed_udp)
     }
-}
-
-fn has_affinity(route: &Route) -> bool {
-    matches!(&route.action, Action::Forward(forward) if forward.affinity.is_some())
 }

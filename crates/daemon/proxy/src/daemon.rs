@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use client::{Client, Consistency, Identity, IdentitySources};
-use dataplane::{Versions, layout, sets};
+use dataplane::Versions;
 use host::features::Features;
 use host::{shared, sysctls};
 use netfilter::Family;
 use netfilter::nft::Connection;
+use netfilter::route::Routing;
 use proxy_config::{Config, Invocation};
 use tokio::sync::watch;
 
@@ -16,7 +17,7 @@ use crate::events::Recorder;
 use crate::health::Health;
 use crate::input::{Inputs, NodeSettings};
 use crate::metrics::Metrics;
-use crate::watches::{follow_node, follow_services, follow_settings};
+use crate::watches::{follow_node, follow_services, follow_settings, list_system_services};
 use crate::web::{HealthPorts, Port, Routes};
 use crate::{Error, cleaner, monitor, node_faults, node_name, ownership, reload, takeover, thread};
 
@@ -74,6 +75,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     let reader = Reader::start(connection.open_sibling()?, families(), inputs.clone())?;
     let (takeover, host_state) = takeover::start(takeover::Parts {
         connection: for_takeover,
+        routing: Routing::open()?,
         families: families(),
         settings: shared::Settings::new(&config, features.can_reject),
         engine: inputs.clone(),
@@ -97,6 +99,9 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     let health_ports = HealthPorts::start(node_settings.subscribe(), Arc::clone(&health), events.clone());
 
     follow_node(&client, &node_name, &inputs, Arc::clone(&health), events.clone());
+    if matches!(first_lists, [Consistency::Any, _]) {
+        tokio::spawn(list_system_services(client.clone(), node_name.clone(), inputs.clone()));
+    }
     follow_services(&client, node_name, &inputs, first_lists);
     tokio::spawn(follow_settings(configs.subscribe(), client.clone(), inputs));
     let reload_metrics = Arc::clone(&metrics);
@@ -124,10 +129,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
 
 /// How recent the first lists of Services and of slices must be, so as to be no older than the rules in the kernel.
 fn first_lists(connection: &mut Connection, families: &[Family]) -> Result<[Consistency; 2], Error> {
-    let (mut has_rules, mut versions) = (false, None);
-    for family in families {
-        has_rules |= connection.has_chain(&sets::table(*family), layout::SERVICES_CHAIN)?;
-    }
+    let (has_rules, mut versions) = (dataplane::has_services(connection, families)?, None);
     if let Some(first) = families.first() {
         versions = Versions::read(connection, *first)?;
     }

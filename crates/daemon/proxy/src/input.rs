@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
-use client::Event;
+use client::{Event, ListPart};
 use dataplane::{Layout, Suspects, TableSnapshot};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
@@ -33,6 +33,12 @@ impl Inputs {
 pub enum Input {
     Services(Event<Service>),
     Slices(Event<Slice>),
+    /// Part of the first list of Services.
+    ServicePart(ListPart<Service>),
+    /// Part of the first list of slices.
+    SlicePart(ListPart<Slice>),
+    /// The `kubernetes` Service or those of `kube-system`, with their slices, from a short list of their own.
+    SystemServices(Vec<Service>, Vec<Slice>),
     Node(Option<Node>),
     /// Each ServiceCIDR is its name and its networks.
     ServiceCidrs(Event<(String, Vec<IpNet>)>),

@@ -36,7 +36,7 @@ pub fn cleanup(config: &Config) -> Result<(), Error> {
             "A proxy seems to be running, since its port is taken, so only nodegate's rules are removed"
         );
     }
-    if !has_successor && ipvs::has_leftovers() {
+    if !has_successor && ipvs::has_leftovers(&mut netfilter::route::Routing::open()?) {
         tracing::warn!("{}", ipvs::ADVICE);
     }
     remove_our_rules(&mut Connection::open()?, !has_successor)

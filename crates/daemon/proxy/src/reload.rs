@@ -11,7 +11,9 @@ use tokio::sync::watch;
 use crate::metrics::Metrics;
 
 /// How often the file is read. Polling sees every kind of change, including a ConfigMap's swap of symlinks.
-const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_secs(3);
+/// How long a new version must stay the same before it is used, since a half-written file may be valid too.
+const SETTLE_TIME: Duration = Duration::from_secs(1);
 /// The fields that cannot change without a restart: the proxy's identity, its node name and its API encoding.
 const FIXED: [&str; 4] = [
     "clientConnection.kubeconfig",
@@ -35,8 +37,7 @@ pub fn follow(invocation: Invocation, current: watch::Sender<Arc<Config>>, metri
     // The first round validates the file again, in case it changed just after it was loaded.
     let (mut seen, mut validated) = (content(path), None);
     loop {
-        std::thread::sleep(INTERVAL);
-        // A half-written file may be valid too, so wait until two reads in a row agree.
+        std::thread::sleep(if validated.as_ref() == Some(&seen) { INTERVAL } else { SETTLE_TIME });
         if std::mem::replace(&mut seen, content(path)) != seen || validated.as_ref() == Some(&seen) {
             continue;
         }

@@ -38,17 +38,17 @@ pub fn follow_node(client: &Client, name: &str, inputs: &Inputs, health: Arc<Hea
 
 /// Watches Services, EndpointSlices and ServiceCIDRs. The first lists of the first two are as recent as `first_lists` says.
 pub fn follow_services(client: &Client, node_name: String, inputs: &Inputs, first_lists: [Consistency; 2]) {
-    fn forward<R>(inputs: &Inputs, wrap: fn(Event<R>) -> Input) -> impl FnMut(Event<R>) + use<R> {
+    fn forward<M>(inputs: &Inputs, wrap: fn(M) -> Input) -> impl FnMut(M) + use<M> {
         let inputs = inputs.clone();
-        move |event| inputs.send(wrap(event))
+        move |message| inputs.send(wrap(message))
     }
-    let labels = routing::SKIPPED_LABELS.map(|label| format!("!{label}")).join(",");
-    let [services, slices] =
-        first_lists.map(|first_list| Query { labels: labels.clone(), first_list, ..Query::default() });
+    let [services, slices] = first_lists.map(|first_list| Query { first_list, ..handled_objects() });
     let slice = move |slice: &api::EndpointSlice| routing::Slice::new(slice, &node_name);
-    tokio::spawn(client.clone().watch(slices, slice, forward(inputs, Input::Slices)));
+    let (events, parts) = (forward(inputs, Input::Slices), forward(inputs, Input::SlicePart));
+    tokio::spawn(client.clone().watch_with_parts(slices, slice, events, parts));
     // Servers before 1.31 cannot select on spec.clusterIP, so headless Services are skipped here.
-    tokio::spawn(client.clone().watch(services, routing::Service::new, forward(inputs, Input::Services)));
+    let (events, parts) = (forward(inputs, Input::Services), forward(inputs, Input::ServicePart));
+    tokio::spawn(client.clone().watch_with_parts(services, routing::Service::new, events, parts));
     let networks = |cidr: &api::ServiceCidr| {
         let networks = cidr.spec.cidrs.iter().filter_map(|text| api::parse_network(text));
         Some((cidr.metadata.name.clone(), networks.collect()))
@@ -56,6 +56,30 @@ pub fn follow_services(client: &Client, node_name: String, inputs: &Inputs, firs
     let query =
         Query { optional_for: Some("dropping traffic to unallocated ClusterIPs"), ..Query::default() };
     tokio::spawn(client.clone().watch(query, networks, forward(inputs, Input::ServiceCidrs)));
+}
+
+fn handled_objects() -> Query {
+    Query { labels: routing::SKIPPED_LABELS.map(|label| format!("!{label}")).join(","), ..Query::default() }
+}
+
+/// Lists the `kubernetes` Service and those of `kube-system` once, so that a node without rules can reach the API and
+/// DNS before the lists of a large cluster have arrived. After a failure, they wait for those lists.
+pub async fn list_system_services(client: Client, node_name: String, inputs: Inputs) {
+    let list = async |namespace, fields: &str| {
+        let query = Query { namespace: Some(namespace), fields: fields.to_owned(), ..handled_objects() };
+        let (mut services, mut slices) = (Vec::new(), Vec::new());
+        let outcome = tokio::try_join!(
+            client.list(&query, |service| services.extend(routing::Service::new(&service))),
+            client.list(&query, |slice| slices.extend(routing::Slice::new(&slice, &node_name))),
+        );
+        match outcome {
+            Ok(_) => inputs.send(Input::SystemServices(services, slices)),
+            Err(failure) => {
+                tracing::debug!("Cannot list the Services of {namespace} separately: {failure}")
+            }
+        }
+    };
+    tokio::join!(list("default", "metadata.name=kubernetes"), list("kube-system", ""));
 }
 
 /// Forwards changes of the configuration, of the API servers' addresses, and of whether any server is reachable.

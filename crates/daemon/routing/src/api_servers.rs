@@ -22,7 +22,7 @@ impl ApiServers {
         if slice.name.text() != SLICE {
             return false;
         }
-        let on_port = |port| slice.endpoints.iter().map(move |it| SocketAddr::new(it.address, port));
+        let on_port = |port| slice.endpoints().map(move |it| SocketAddr::new(it.address, port));
         let listed: BTreeSet<_> = slice.ports.iter().flat_map(|port| on_port(port.number)).collect();
         // Ignore an empty list: the last server to stop empties it, and the node must still reach that server when
         // it is back.

@@ -195,10 +195,10 @@ fn allowed_sources(
 pub(crate) fn health_checks(service: &Service, slices: &[Slice]) -> Vec<HealthCheck> {
     let Some(port) = service.health_port else { return Vec::new() };
     let check = |is_ipv6| {
-        let slices = slices.iter().filter(|slice| slice.is_ipv6 == is_ipv6 && !slice.ports.is_empty());
+        let slices = slices.iter().filter(|slice| slice.is_ipv6() == is_ipv6 && !slice.ports.is_empty());
         // Terminating endpoints are not counted: they still get traffic that arrives, but the load balancer should
         // stop sending it.
-        let local = slices.flat_map(|slice| &slice.endpoints).filter(|it| it.is_local && it.ready);
+        let local = slices.flat_map(Slice::endpoints).filter(|it| it.is_local && it.ready);
         HealthCheck {
             is_ipv6,
             port,

@@ -3,11 +3,14 @@
 //! Services, EndpointSlices and the Node go in; routes come out, each with its reason. Nothing here
 //! opens a socket, reads a clock or waits.
 
+mod address_list;
 mod api_servers;
 mod claim;
 mod desired;
 mod exemption;
+mod interner;
 mod node;
+mod owners;
 mod protocol;
 mod reasons;
 mod route;
@@ -16,6 +19,7 @@ mod select;
 mod service;
 mod slice;
 
+pub use address_list::AddressList;
 pub use exemption::{Exemption, SKIPPED_LABELS, skipping_label};
 pub use node::{Node, NodeContext};
 pub use protocol::Protocol;

@@ -85,7 +85,8 @@ pub(crate) fn reasons(
         let others = candidates.iter().filter(|(target, _)| chosen.targets.binary_search(target).is_err());
         others.map(|(target, endpoint)| (*target, why(target, endpoint))).collect()
     };
-    let has_hints = |it: &Endpoint| it.ready && (it.is_for_this_node.is_some() || !it.for_zones.is_empty());
+    let has_hints =
+        |it: &Endpoint<'_>| it.ready && (it.is_for_this_node.is_some() || !it.for_zones.is_empty());
     Some(Reasons {
         role,
         port_name: port.name.clone(),
@@ -102,7 +103,7 @@ pub(crate) fn reasons(
     })
 }
 
-fn omission(endpoint: &Endpoint, basis: Basis, is_local: bool, context: &NodeContext) -> Omission {
+fn omission(endpoint: &Endpoint<'_>, basis: Basis, is_local: bool, context: &NodeContext) -> Omission {
     match basis {
         _ if !endpoint.ready && !endpoint.terminating => Omission::NotReady,
         _ if !endpoint.ready && !endpoint.serving => Omission::Stopped,

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
 
 use crate::api_servers::ApiServers;
-use crate::claim::{self, ClaimKind};
 use crate::desired::{self, DesiredRoutes};
+use crate::interner::Interner;
+use crate::owners::{Claim, Owners};
 use crate::{
     Frontend, HealthCheck, NodeContext, Notice, Reasons, Route, Service, ServiceName, Slice, SliceName,
+    claim, service, slice,
 };
 
 /// The Services that other pods need in order to start. They are routed first.
@@ -35,14 +37,6 @@ pub struct Update {
     pub without_local_endpoints: [[u32; 2]; 2],
 }
 
-/// A Service's claim to a frontend. The smallest wins, so every node picks the same Service.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Claim {
-    kind: ClaimKind,
-    created: i64,
-    service: ServiceName,
-}
-
 #[derive(Default)]
 struct Entry {
     service: Option<Service>,
@@ -57,28 +51,38 @@ pub struct Router {
     api_servers: ApiServers,
     entries: HashMap<ServiceName, Box<Entry>>,
     slice_owners: HashMap<SliceName, ServiceName>,
-    /// The claims to each frontend, winner first. There is nearly always only one.
-    claims: HashMap<Frontend, Vec<Claim>>,
+    owners: Owners,
+    service_ports: Interner<service::Port>,
+    slice_ports: Interner<slice::Port>,
     /// For each claimed frontend on an API server address, the strongest claimant whose endpoints include API
     /// servers.
     api_owners: HashMap<Frontend, Option<ServiceName>>,
     /// The Services whose routes must be recomputed, each with the frontends that it owned before.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
+    /// The Services whose objects changed since the last [`Self::early_updates`], while those are wanted.
+    recent: Option<Vec<ServiceName>>,
 }
 
 impl Router {
     /// Adds, changes or, with `None`, removes a Service. Returns whether anything changed.
-    pub fn set_service(&mut self, name: ServiceName, service: Option<Service>) -> bool {
+    pub fn set_service(&mut self, name: ServiceName, mut service: Option<Service>) -> bool {
         if self.service(&name) == service.as_ref() {
             return false;
         }
+        let entry = self.entries.entry(name);
+        // Share one allocation of the name with the slices.
+        let name = entry.key().clone();
+        if let Some(service) = &mut service {
+            service.name = name.clone();
+            self.service_ports.share(&mut service.ports);
+        }
         let created = service.as_ref().map_or(0, |service| service.created);
         let mut new_claims = service.as_ref().map(claim::claims).unwrap_or_default();
-        let old = std::mem::replace(&mut self.entries.entry(name.clone()).or_default().service, service);
+        let old = std::mem::replace(&mut entry.or_default().service, service);
         let claim = |kind| Claim { kind, created, service: name.clone() };
         let mut owned = Vec::new();
         for frontend in old.iter().flat_map(|old| claim::claims(old).into_keys()) {
-            let is_first = self.claims.get(&frontend).is_some_and(|claims| claims[0].service == name);
+            let is_first = self.owners.claimants(frontend).next() == Some(&name);
             if is_first || self.winner(frontend) == Some(&name) {
                 owned.push(frontend);
             }
@@ -106,6 +110,7 @@ impl Router {
             if self.api_servers.follow(&slice) {
                 self.revisit_where(|service| service.external.is_some());
             }
+            self.slice_ports.share(&mut slice.ports);
             let entry = self.entries.entry(slice.service.clone());
             // Share one allocation of the name with the Service.
             slice.service = entry.key().clone();
@@ -168,6 +173,11 @@ impl Router {
         self.entries.get(name)?.service.as_ref()
     }
 
+    /// Whether a slice of this name is known.
+    pub fn has_slice(&self, name: &SliceName) -> bool {
+        self.slice_owners.contains_key(name)
+    }
+
     /// Explains the route of a port that some Service claims.
     pub fn reasons(&self, frontend: Frontend) -> Option<Reasons> {
         let entry = self.entries.get(self.winner(frontend)?)?;
@@ -194,6 +204,30 @@ impl Router {
         let essential: Vec<_> = essential.collect();
         let first: Vec<_> = essential.iter().filter_map(|name| changed.remove_entry(name)).collect();
         first.into_iter().chain(changed).map(|(name, owned_before)| self.update(name, owned_before))
+    }
+
+    /// Starts or stops collecting for [`Self::early_updates`].
+    pub fn collect_early_updates(&mut self, is_wanted: bool) {
+        self.recent = is_wanted.then(Vec::new);
+    }
+
+    /// Takes those updates since the last call that can be applied while other Services and slices are still unknown.
+    /// The rest stay for [`Self::updates`].
+    pub fn early_updates(&mut self) -> impl Iterator<Item = Update> {
+        let names = self.recent.as_mut().map(std::mem::take).unwrap_or_default();
+        names.into_iter().filter_map(|name| {
+            let is_ready = match self.entries.get(&name).map(Box::as_ref) {
+                // An external address may yet go to another Service. Services with session affinity load far
+                // quicker together. And without a slice, connections would be rejected.
+                Some(Entry { service: Some(service), slices }) => {
+                    service.external.is_none() && service.affinity_seconds.is_none() && !slices.is_empty()
+                }
+                // It is either deleted or not listed yet.
+                _ => !self.changed.get(&name)?.is_empty(),
+            };
+            let owned_before = is_ready.then(|| self.changed.remove(&name))??;
+            Some(self.update(name, owned_before))
+        })
     }
 
     fn update(&self, name: ServiceName, owned_before: Vec<Frontend>) -> Update {
@@ -227,7 +261,7 @@ impl Router {
 
     fn winner(&self, frontend: Frontend) -> Option<&ServiceName> {
         let api_owner = self.api_owners.get(&frontend).and_then(Option::as_ref);
-        api_owner.or_else(|| Some(&self.claims.get(&frontend)?.first()?.service))
+        api_owner.or_else(|| self.owners.claimants(frontend).next())
     }
 
     /// Picks the owner of each frontend on an API server address. The strongest claim does not simply win there:
@@ -235,9 +269,10 @@ impl Router {
     fn choose_api_owners(&mut self) {
         let mut old = std::mem::take(&mut self.api_owners);
         for frontend in self.api_servers.frontends(&self.context) {
-            let Some(claims) = self.claims.get(&frontend) else { continue };
-            let (claimants, known) =
-                (|| claims.iter().map(|claim| &claim.service), old.remove(&frontend).flatten());
+            let (claimants, known) = (|| self.owners.claimants(frontend), old.remove(&frontend).flatten());
+            if claimants().next().is_none() {
+                continue;
+            }
             let owner = match claimants().chain(&known).any(|name| self.changed.contains_key(name)) {
                 true => {
                     claimants().find(|name| self.desired_routes(name).routes.contains_key(&frontend)).cloned()
@@ -263,22 +298,11 @@ impl Router {
     /// Replaces one Service's claim to a frontend. A change of winner concerns only the old and the new one: telling
     /// every loser would make a series of changes take quadratic time.
     fn set_claim(&mut self, frontend: Frontend, service: &ServiceName, claim: Option<Claim>) {
-        let claims = self.claims.entry(frontend).or_default();
-        let winner = |claims: &[Claim]| claims.first().map(|claim| claim.service.clone());
-        let old_winner = winner(claims);
-        claims.retain(|claim| claim.service != *service);
-        if let Some(claim) = claim {
-            claims.reserve_exact(1);
-            claims.insert(claims.partition_point(|other| *other < claim), claim);
-        }
-        let new_winner = winner(claims);
-        if new_winner.is_none() {
-            self.claims.remove(&frontend);
-        }
-        if old_winner != new_winner {
-            for name in old_winner.into_iter().chain(new_winner) {
-                self.changed.entry(name).or_default();
-            }
+        let created = |name: &ServiceName| {
+            self.entries.get(name).and_then(|entry| entry.service.as_ref()).map_or(0, |it| it.created)
+        };
+        for name in self.owners.set(frontend, service, claim, created).into_iter().flatten() {
+            self.changed.entry(name).or_default();
         }
     }
 
@@ -289,6 +313,9 @@ impl Router {
             && entry.get().slices.is_empty()
         {
             entry.remove();
+        }
+        if let Some(recent) = &mut self.recent {
+            recent.push(name.clone());
         }
         self.changed.entry(name).or_default()
     }

@@ -33,7 +33,7 @@ pub enum Basis {
 }
 
 /// The endpoints of one port in one family, each once, sorted.
-pub(crate) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint)>);
+pub(crate) struct Candidates<'a>(Vec<(SocketAddr, Endpoint<'a>)>);
 
 impl<'a> Candidates<'a> {
     /// All endpoints, whatever their conditions.
@@ -46,13 +46,18 @@ impl<'a> Candidates<'a> {
         Self::new(slices, port, is_ipv6, |endpoint| endpoint.ready || endpoint.serving)
     }
 
-    fn new(slices: &'a [Slice], port: &Port, is_ipv6: bool, is_wanted: impl Fn(&Endpoint) -> bool) -> Self {
+    fn new(
+        slices: &'a [Slice],
+        port: &Port,
+        is_ipv6: bool,
+        is_wanted: impl Fn(&Endpoint<'_>) -> bool,
+    ) -> Self {
         let mut all = Vec::new();
-        for slice in slices.iter().filter(|slice| slice.is_ipv6 == is_ipv6) {
+        for slice in slices.iter().filter(|slice| slice.is_ipv6() == is_ipv6) {
             if let Some(target) =
                 slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)
             {
-                let wanted = slice.endpoints.iter().filter(|it| is_wanted(it));
+                let wanted = slice.endpoints().filter(&is_wanted);
                 all.extend(wanted.map(|it| (SocketAddr::new(it.address, target.number), it)));
             }
         }
@@ -75,16 +80,16 @@ impl<'a> Candidates<'a> {
 
     /// The endpoints for a Cluster policy.
     pub fn cluster(&self, context: &NodeContext) -> Selection {
-        let ready = || self.0.iter().map(|(_, endpoint)| *endpoint).filter(|endpoint| endpoint.ready);
+        let ready = || self.0.iter().map(|(_, endpoint)| endpoint).filter(|endpoint| endpoint.ready);
         // Hints count only when every ready endpoint has them, since they are added one slice at a time.
-        let is_for_node = |endpoint: &Endpoint| endpoint.is_for_this_node == Some(true);
+        let is_for_node = |endpoint: &Endpoint<'_>| endpoint.is_for_this_node == Some(true);
         if !context.ignores_node_hints
             && ready().all(|it| it.is_for_this_node.is_some())
             && ready().any(is_for_node)
         {
             return self.select(Basis::NodeHint, |endpoint| endpoint.ready && is_for_node(endpoint));
         }
-        let is_for_zone = |endpoint: &Endpoint| endpoint.is_for_zone(context);
+        let is_for_zone = |endpoint: &Endpoint<'_>| endpoint.is_for_zone(context);
         if ready().all(|endpoint| !endpoint.for_zones.is_empty()) && ready().any(is_for_zone) {
             return self.select(Basis::ZoneHint, |endpoint| endpoint.ready && is_for_zone(endpoint));
         }
@@ -101,7 +106,7 @@ impl<'a> Candidates<'a> {
         self.matching(|endpoint| endpoint.serving || endpoint.ready).collect()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &(SocketAddr, &'a Endpoint)> {
+    pub fn iter(&self) -> impl Iterator<Item = &(SocketAddr, Endpoint<'a>)> {
         self.0.iter()
     }
 
@@ -113,7 +118,7 @@ impl<'a> Candidates<'a> {
         self.matching(|endpoint| endpoint.ready).nth(MAX_ENDPOINTS).is_some()
     }
 
-    fn ready_or_terminating(&self, is_eligible: impl Fn(&Endpoint) -> bool) -> Selection {
+    fn ready_or_terminating(&self, is_eligible: impl Fn(&Endpoint<'_>) -> bool) -> Selection {
         let ready = self.select(Basis::Ready, |endpoint| is_eligible(endpoint) && endpoint.ready);
         if !ready.targets.is_empty() {
             return ready;
@@ -123,11 +128,11 @@ impl<'a> Candidates<'a> {
         })
     }
 
-    fn select(&self, basis: Basis, is_wanted: impl Fn(&Endpoint) -> bool) -> Selection {
+    fn select(&self, basis: Basis, is_wanted: impl Fn(&Endpoint<'_>) -> bool) -> Selection {
         Selection { targets: self.matching(is_wanted).take(MAX_ENDPOINTS).collect(), basis }
     }
 
-    fn matching(&self, is_wanted: impl Fn(&Endpoint) -> bool) -> impl Iterator<Item = SocketAddr> {
+    fn matching(&self, is_wanted: impl Fn(&Endpoint<'_>) -> bool) -> impl Iterator<Item = SocketAddr> {
         self.0.iter().filter(move |(_, endpoint)| is_wanted(endpoint)).map(|(target, _)| *target)
     }
 }

@@ -4,15 +4,16 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use ipnet::IpNet;
 
 use crate::{Exemption, Protocol};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
-/// `namespace/name`. Copies share their text.
+/// `namespace/name`. Copies share their text, and take one word each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ServiceName(Arc<str>);
+pub struct ServiceName(ArcStr);
 
 impl ServiceName {
     /// The Service `name` in `namespace`.
@@ -26,7 +27,7 @@ impl ServiceName {
     }
 
     /// The whole text.
-    pub fn text(&self) -> &Arc<str> {
+    pub fn text(&self) -> &ArcStr {
         &self.0
     }
 }
@@ -50,7 +51,7 @@ pub struct Service {
     pub(crate) uid: Box<str>,
     pub(crate) created: i64,
     pub(crate) cluster_ips: Box<[IpAddr]>,
-    pub(crate) ports: Box<[Port]>,
+    pub(crate) ports: Arc<[Port]>,
     pub(crate) internal_is_local: bool,
     pub(crate) external_is_local: bool,
     pub(crate) affinity_seconds: Option<u32>,
@@ -59,7 +60,7 @@ pub struct Service {
     pub(crate) external: Option<Box<External>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Port {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -84,7 +85,7 @@ impl Service {
         } else {
             &spec.cluster_ips
         };
-        let mut cluster_ips = addresses(listed.iter()).into_vec();
+        let mut cluster_ips = addresses(listed.iter());
         cluster_ips.dedup_by_key(|address| address.is_ipv4());
         if cluster_ips.is_empty() || Exemption::of(service).is_some() {
             return None;
@@ -97,8 +98,8 @@ impl Service {
         let balancers = status.load_balancer.ingress.iter().filter(|ingress| ingress.ip_mode != "Proxy");
         let ranges = &spec.load_balancer_source_ranges;
         let external = External {
-            external_ips: addresses(spec.external_ips.iter()),
-            load_balancer_ips: addresses(balancers.map(|ingress| &ingress.ip)),
+            external_ips: addresses(spec.external_ips.iter()).into(),
+            load_balancer_ips: addresses(balancers.map(|ingress| &ingress.ip)).into(),
             source_ranges: (!ranges.is_empty())
                 .then(|| ranges.iter().filter_map(|it| api::parse_network(it)).collect()),
         };
@@ -106,7 +107,7 @@ impl Service {
             name: metadata.into(),
             uid: metadata.uid.as_str().into(),
             created: metadata.creation_timestamp.map_or(0, |time| time.seconds),
-            cluster_ips: cluster_ips.into(),
+            cluster_ips: cluster_ips[..].into(),
             ports: spec.ports.iter().filter_map(Port::new).collect(),
             internal_is_local: spec.internal_traffic_policy == "Local",
             external_is_local,
@@ -141,10 +142,10 @@ impl Port {
     }
 }
 
-fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> Box<[IpAddr]> {
+fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> Vec<IpAddr> {
     let mut addresses: Vec<_> = texts.filter_map(|text| api::parse_address(text)).collect();
     addresses.retain(|address| !address.is_unspecified());
     addresses.sort_unstable();
     addresses.dedup();
-    addresses.into()
+    addresses
 }

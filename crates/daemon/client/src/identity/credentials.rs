@@ -103,6 +103,8 @@ pub struct CredentialStore {
 #[derive(Clone, Default)]
 struct State {
     config: RestConfig,
+    /// The kubeconfig's content, if `config` is all that it says. Parsing it is most of the work of a reload.
+    applied: Option<Arc<[u8]>>,
     /// The last usable value of each part.
     current: Credentials,
     /// The errors of the last reload, which are not logged again.
@@ -136,11 +138,16 @@ impl CredentialStore {
     /// The credentials for one request. Runs the exec plugin if its last output has expired or was rejected.
     pub async fn get(&self) -> Result<Credentials, Failure> {
         let is_late = tokio::time::timeout(READ_TIMEOUT, self.reload()).await.is_err();
+        if is_late && self.state.lock().warnings.insert(SLOW_FILES.to_owned()) {
+            tracing::warn!("Keeping the last good credentials: {SLOW_FILES}");
+        }
+        self.last_read().await
+    }
+
+    /// Like [`Self::get`], with what the files held when they were last read.
+    pub async fn last_read(&self) -> Result<Credentials, Failure> {
         let (mut credentials, plugin) = {
-            let mut state = self.state.lock();
-            if is_late && state.warnings.insert(SLOW_FILES.to_owned()) {
-                tracing::warn!("Keeping the last good credentials: {SLOW_FILES}");
-            }
+            let state = self.state.lock();
             (state.current.clone(), state.config.plugin.clone())
         };
         credentials.token = credentials.token.map(|token| self.tokens.lock().choose(token));
@@ -217,6 +224,11 @@ impl State {
 
     /// Applies those changes to the kubeconfig that need no restart. Any other change is an error.
     fn reload_config(&mut self, path: &Path) -> Result<()> {
+        let content = std::fs::read(path).ok().map(Arc::from);
+        if content.is_some() && self.applied == content {
+            return Ok(());
+        }
+        self.applied = None;
         let (old, chosen) = (&mut self.config, kubeconfig::read(path)?);
         let mut new = RestConfig::from_kubeconfig(chosen.cluster.unwrap_or_default(), chosen.user)?;
         if old.has_insecure_flag {
@@ -232,6 +244,7 @@ impl State {
         let new_proxy = std::mem::replace(&mut new.proxy_url, old.proxy_url.take());
         *old = new;
         ensure!(new_proxy == old.proxy_url, "it has another proxy-url, which takes a restart");
+        self.applied = content;
         Ok(())
     }
 }

@@ -198,7 +198,8 @@ impl Pool {
     /// renewed. No request is sent yet, so an unreachable server does not use up this interval's probe.
     async fn connect_to_better(&mut self, current: &Connection) -> Option<Connection> {
         let identity = &self.client.0.identity;
-        let credentials = identity.credentials.get().await.ok()?;
+        // Each probe reads the files again, so these are at most one interval old.
+        let credentials = identity.credentials.last_read().await.ok()?;
         if !credentials.has_same_certificate(&current.credentials) {
             return Connection::open(identity, &current.target, &credentials).await.ok();
         }

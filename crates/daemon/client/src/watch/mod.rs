@@ -31,6 +31,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(150);
 const MAX_WATCH_GAP: Duration = Duration::from_secs(60);
 /// After this many server errors in a row, the pool looks for another server.
 const MAX_SERVER_ERRORS: u32 = 4;
+/// How many records each [`ListPart`] but the last has.
+const PART_LEN: usize = 256;
 
 /// What a watch reports, with each object reduced to a record `R`.
 #[derive(Debug)]
@@ -54,6 +56,17 @@ impl<R> Event<R> {
     }
 }
 
+/// Some objects of a list that is still arriving.
+#[derive(Debug)]
+pub struct ListPart<R> {
+    /// The objects.
+    pub records: Vec<R>,
+    /// In the last part, the list's resource version. The parts together then hold all the objects.
+    pub version: Option<String>,
+}
+
+type ReportPart<R> = Box<dyn FnMut(ListPart<R>) + Send>;
+
 enum Step {
     List(Consistency),
     /// Watch from this resource version.
@@ -69,6 +82,28 @@ impl Client {
         reduce: impl Fn(&K) -> Option<R>,
         report: impl FnMut(Event<R>),
     ) {
+        self.follow(query, reduce, report, None).await;
+    }
+
+    /// Like [`watch`](Self::watch), but hands the first list to `report_part` as it arrives. If that list breaks off,
+    /// the next one is reported whole.
+    pub async fn watch_with_parts<K: Object, R>(
+        self,
+        query: Query,
+        reduce: impl Fn(&K) -> Option<R>,
+        report: impl FnMut(Event<R>),
+        report_part: impl FnMut(ListPart<R>) + Send + 'static,
+    ) {
+        self.follow(query, reduce, report, Some(Box::new(report_part))).await;
+    }
+
+    async fn follow<K: Object, R>(
+        self,
+        query: Query,
+        reduce: impl Fn(&K) -> Option<R>,
+        report: impl FnMut(Event<R>),
+        report_part: Option<ReportPart<R>>,
+    ) {
         let step = Step::List(query.first_list.clone());
         let selector = query.selects_one().then(|| format!(" ({})", query.fields));
         let name = K::PLURAL.to_owned() + &selector.unwrap_or_default();
@@ -79,6 +114,7 @@ impl Client {
             name,
             reduce,
             report,
+            report_part,
             step,
             verified: Weak::new(),
             last_success: Instant::now(),
@@ -89,13 +125,15 @@ impl Client {
     }
 }
 
-struct Watcher<K, Reduce, Report> {
+struct Watcher<K, R, Reduce, Report> {
     client: Client,
     query: Query,
     /// What the log calls this watch.
     name: String,
     reduce: Reduce,
     report: Report,
+    /// `None` once any list has been reported, in whole or in part.
+    report_part: Option<ReportPart<R>>,
     step: Step,
     /// The connection whose server is known to have reached this watch's resource version.
     verified: Weak<Connection>,
@@ -107,7 +145,7 @@ struct Watcher<K, Reduce, Report> {
     kind: PhantomData<fn(K)>,
 }
 
-impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher<K, Reduce, Report> {
+impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher<K, R, Reduce, Report> {
     async fn run(&mut self) {
         let max_delay = Duration::from_secs(if self.query.optional_for.is_some() { 300 } else { 8 });
         let new_backoff = || Backoff::new(Duration::from_millis(200), max_delay);
@@ -180,11 +218,17 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
     }
 
     async fn list(&mut self, connection: &Arc<Connection>, consistency: Consistency) -> Result<(), Failure> {
-        let (mut records, reduce) = (Vec::new(), &self.reduce);
-        let listing = self
-            .client
-            .list_at(connection, &self.query, &consistency, |object| records.extend(reduce(&object)));
-        let version = match listing.await {
+        let (mut records, mut parts_sent, reduce) = (Vec::new(), 0, &self.reduce);
+        let visit = |object| {
+            records.extend(reduce(&object));
+            if let Some(report_part) = self.report_part.as_mut().filter(|_| records.len() == PART_LEN) {
+                report_part(ListPart { records: std::mem::take(&mut records), version: None });
+                parts_sent += 1;
+            }
+        };
+        let listing = self.client.list_at(connection, &self.query, &consistency, visit).await;
+        let report_part = self.report_part.take_if(|_| listing.is_ok() || parts_sent > 0);
+        let version = match listing {
             // This server has not yet reached the version that another one gave.
             Err(failure)
                 if failure.has_cause("ResourceVersionTooLarge")
@@ -195,8 +239,11 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             }
             result => result?,
         };
-        tracing::debug!(count = records.len(), version, "Listed {}", self.name);
-        (self.report)(Event::Listed(records, version.clone()));
+        tracing::debug!(count = parts_sent * PART_LEN + records.len(), version, "Listed {}", self.name);
+        match report_part {
+            Some(mut report_part) => report_part(ListPart { records, version: Some(version.clone()) }),
+            None => (self.report)(Event::Listed(records, version.clone())),
+        }
         (self.step, self.verified, self.last_success) =
             (Step::Watch(version), Arc::downgrade(connection), Instant::now());
         Ok(())

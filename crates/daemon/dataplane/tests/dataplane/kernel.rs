@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use dataplane::{self, Dataplane, Kernel, Layout, OnRefusal, Suspects, Versions};
+use dataplane::{self, Coverage, Dataplane, Kernel, Layout, OnRefusal, Suspects, Versions};
 use netfilter::nft::{Change, Connection, Monitor, Operation, Table, Transaction};
 use netfilter::{Error, Family};
 use netns::Namespace;
@@ -18,7 +18,7 @@ use crate::objects::{Put, load, pods, web};
 /// The nftables of a new network namespace.
 pub struct RealKernel {
     pub namespace: Namespace,
-    connection: Connection,
+    pub connection: Connection,
     /// The text of each transaction so far.
     pub transcript: Vec<String>,
 }
@@ -46,7 +46,7 @@ impl RealKernel {
 
     /// Reconciles the existing tables, as a restarted proxy does, and returns how many operations that took.
     pub fn restart(&mut self, mut router: Router, layout: &Layout) -> usize {
-        let found = dataplane::read_tables(&mut self.connection, &Family::ALL).unwrap();
+        let found = dataplane::read_tables(&mut self.connection, &Family::ALL, Coverage::Slots).unwrap();
         let found = dataplane::adopt_copies(&mut self.connection, found).unwrap();
         Dataplane::reconcile(self, found, layout.clone(), None, router.updates(), OnRefusal::Fail)
             .unwrap()
@@ -245,15 +245,19 @@ fn an_edit_is_undone_from_its_events_alone_and_from_a_comparison() {
                     .into_iter()
                     .for_each(|(it, parts)| suspects.merge(Suspects::of(it.family, parts)));
             } else {
-                suspects =
-                    dataplane.compare(dataplane::read_tables(&mut kernel.connection, &Family::ALL).unwrap());
+                suspects = dataplane.compare(
+                    dataplane::read_tables(&mut kernel.connection, &Family::ALL, Coverage::Slots).unwrap(),
+                );
             }
             if suspects.need_reconciliation() {
                 reconciled.push(edit);
                 continue;
             }
             let written = dataplane.repair(&mut kernel.connection, suspects);
-            assert!(written.as_ref().is_ok_and(|it| it.steps > 0), "{edit}: {written:?}");
+            assert!(
+                written.as_ref().is_ok_and(|it| it.as_ref().is_some_and(|it| it.steps > 0)),
+                "{edit}: {written:?}"
+            );
             kernel.assert_same(&reference);
         }
         let replaces_a_table_or_set =
@@ -266,16 +270,16 @@ fn an_edit_is_undone_from_its_events_alone_and_from_a_comparison() {
 fn elements_of_other_tables_raise_no_event_and_hide_none() {
     testbed::sealed(|| {
         let kernel = RealKernel::new();
-        kernel.nft(&["add table ip own; add set ip own ports { type inet_service; }"], "");
-        kernel.nft(&["add table ip foe; add set ip foe ports { type inet_service; }"], "");
+        kernel.nft(&["add table ip own; add set ip own marks { type mark; }"], "");
+        kernel.nft(&["add table ip foe; add set ip foe marks { type mark; }"], "");
         // Kernels that cannot set this for one namespace have it as their default.
         let _ = kernel.namespace.set_sysctl("core/optmem_max", "20480");
         let mut monitor = kernel.namespace.run(|| Monitor::open(&[], &["own"])).unwrap().unwrap();
         let mut touched_tables = |count: u16, last_command: &str| {
-            let ports = Vec::from_iter((1..=count).map(|port| port.to_string())).join(",");
-            kernel.nft(&["-f", "-"], &format!("add element ip foe ports {{ {ports} }}\n{last_command}"));
+            let marks = Vec::from_iter((1..=count).map(|mark| mark.to_string())).join(",");
+            kernel.nft(&["-f", "-"], &format!("add element ip foe marks {{ {marks} }}\n{last_command}"));
             let Change::Committed { tables, .. } = monitor.wait().unwrap() else { panic!("an overflow") };
-            kernel.nft(&["flush set ip foe ports"], "");
+            kernel.nft(&["flush set ip foe marks"], "");
             assert!(matches!(monitor.wait().unwrap(), Change::Committed { tables, .. } if tables.is_empty()));
             tables.iter().any(|table| table.name == "own")
         };
@@ -283,13 +287,13 @@ fn elements_of_other_tables_raise_no_event_and_hide_none() {
         // The event that matters comes at each position in a datagram.
         for count in 1..=70 {
             assert!(
-                touched_tables(count, &format!("add element ip own ports {{ {count} }}")),
+                touched_tables(count, &format!("add element ip own marks {{ {count} }}")),
                 "after {count}"
             );
         }
-        let long = format!("add element ip foe ports {{ 1 comment \"{}\" }}", "x".repeat(120));
+        let long = format!("add element ip foe marks {{ 1 comment \"{}\" }}", "x".repeat(120));
         kernel.nft(
-            &[&format!("{long}; add element ip foe ports {{ 2 }}; add element ip own ports {{ 99 }}")],
+            &[&format!("{long}; add element ip foe marks {{ 2 }}; add element ip own marks {{ 99 }}")],
             "",
         );
         assert!(matches!(monitor.wait().unwrap(), Change::Committed { tables, .. } if tables.len() == 2));

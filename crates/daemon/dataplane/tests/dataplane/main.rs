@@ -5,6 +5,7 @@ mod format;
 mod history;
 mod incremental;
 mod kernel;
+mod large;
 mod model;
 mod objects;
 mod traffic;

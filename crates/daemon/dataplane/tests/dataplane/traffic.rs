@@ -48,7 +48,7 @@ fn connect(listener: &TcpListener) -> IpAddr {
 #[test]
 fn every_endpoint_gets_its_share_in_every_tier() {
     testbed::sealed(|| {
-        for (count, share) in [(1, 10), (7, 400), (9, 400), (100, 100), (129, 100)] {
+        for (count, share) in [(1, 10), (7, 400), (9, 400), (28, 400), (100, 100), (129, 100), (513, 40)] {
             let (mut kernel, mut router) = (RealKernel::new(), Router::default());
             load(
                 &mut kernel,

@@ -60,6 +60,7 @@ pub mod set {
     pub const DESCRIPTION: u16 = 9;
     pub const ID: u16 = 10;
     pub const USER_DATA: u16 = 13;
+    pub const COUNT: u16 = 20;
     pub const DESCRIPTION_SIZE: u16 = 1;
 }
 pub mod element {

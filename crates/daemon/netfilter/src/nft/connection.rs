@@ -159,16 +159,37 @@ impl Connection {
 
     /// The element of a set that has this key. Unlike a listing, this takes no longer in a large set.
     pub fn element(&mut self, table: &Table, set: &Set, key: &Key) -> Result<Option<Element>, Error> {
-        let (fixed, mut found) = ([table.family_number(), 0, 0, 0], None);
+        Ok(self.elements_until_missing(table, set, [*key])?.pop())
+    }
+
+    /// The elements with these keys, up to the first that is missing. The answers must fit in the socket's buffer, so
+    /// ask for a few dozen at most.
+    pub fn elements_until_missing(
+        &mut self,
+        table: &Table,
+        set: &Set,
+        keys: impl IntoIterator<Item = Key>,
+    ) -> Result<Vec<Element>, Error> {
+        let (fixed, mut found) = ([table.family_number(), 0, 0, 0], Vec::new());
         let write = |request: &mut Writer| {
             request.text(code::TABLE, &table.name).text(set::NAME, &set.kernel_name());
-            request.nested(element::LIST, |list| encode_key(key, list, |_| {}));
+            request.nested(element::LIST, |list| {
+                keys.into_iter().for_each(|key| encode_key(&key, list, |_| {}))
+            });
         };
-        let read = |reply: &Message<'_>| found = decode_list(reply.attributes()).next();
+        let read = |reply: &Message<'_>| found.extend(decode_list(reply.attributes()));
         match self.socket.request(Header::new(element::GET, 0, &fixed), write, read) {
             Ok(()) | Err(Errno::NOENT) => Ok(found),
             Err(errno) => Err(Error { action: format!("read an element of {table} {}", set.name), errno }),
         }
+    }
+
+    /// How many elements a set has. Older kernels do not tell, and none tells of an empty set.
+    pub fn element_count(&mut self, table: &Table, set: &Set) -> Result<Option<usize>, Error> {
+        let mut count = None;
+        let read = |listed: Attributes<'_>| count = listed.number(set::COUNT);
+        self.get(table, (set::GET, 0), Some((set::NAME, &set.kernel_name())), read)?;
+        Ok(count.map(|count| count as usize))
     }
 
     /// The network that each rule of a chain matches first, for a chain whose rules all start with
@@ -223,12 +244,18 @@ impl Connection {
                 .extend(listed.text(set::NAME).map(|it| (it.to_owned(), SetSpec::decode(listed))));
         })?;
         for set in sets.iter().filter(|set| set.kind != SetKind::Dynamic) {
-            let mut stored = StoredElements::default();
-            self.elements(table, set, |element| stored.push(&element))?;
-            stored.sort();
-            snapshot.elements.insert(set.name, stored);
+            *snapshot.elements(set) = self.stored_elements(table, set)?;
         }
         Ok(Some(snapshot))
+    }
+
+    /// Lists a set. The time grows with the square of its size, since the kernel sends 32 KiB at a time and walks the
+    /// set from the start for each part.
+    pub fn stored_elements(&mut self, table: &Table, set: &Set) -> Result<StoredElements, Error> {
+        let mut stored = StoredElements::default();
+        self.elements(table, set, |element| stored.push(&element))?;
+        stored.sort();
+        Ok(stored)
     }
 
     fn table(&mut self, table: &Table) -> Result<Option<ListedTable>, Error> {

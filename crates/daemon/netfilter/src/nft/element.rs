@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Debug, Formatter};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+
+use arcstr::ArcStr;
 
 use super::code::{self, data, element};
 use super::expression::{read_verdict, write_value, write_verdict};
@@ -168,7 +169,7 @@ pub struct Element {
     pub key: Key,
     /// The value, in a map.
     pub value: Value,
-    comment: Option<Arc<str>>,
+    comment: Option<ArcStr>,
     /// The seconds until the element expires, as of when it was listed. 0 if it does not expire.
     seconds_left: u32,
 }
@@ -180,10 +181,10 @@ impl Element {
     }
 
     /// Adds a comment. It is truncated, and characters that `nft` could not load again become `?`.
-    pub fn with_comment(mut self, comment: &Arc<str>) -> Self {
+    pub fn with_comment(mut self, comment: &ArcStr) -> Self {
         let is_plain = |character: char| matches!(character, ' '..='~') && !matches!(character, '"' | '\\');
         self.comment = Some(if comment.len() <= MAX_COMMENT_LEN && comment.chars().all(is_plain) {
-            Arc::clone(comment)
+            comment.clone()
         } else {
             let plain = comment.chars().map(|character| if is_plain(character) { character } else { '?' });
             plain.take(MAX_COMMENT_LEN).collect::<String>().into()
@@ -259,7 +260,7 @@ pub(crate) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Eleme
             (_, Some(target)) => Value::AddrPort(target),
             _ => Value::None,
         };
-        let comment = member.raw(element::USER_DATA).and_then(read_comment).map(Arc::from);
+        let comment = member.raw(element::USER_DATA).and_then(read_comment).map(ArcStr::from);
         let milliseconds = member.array(element::EXPIRATION).map(u64::from_be_bytes);
         let seconds_left = milliseconds.map_or(0, |it| u32::try_from(it / 1000 + 1).unwrap_or(u32::MAX));
         Some(Element { key, value, comment, seconds_left })

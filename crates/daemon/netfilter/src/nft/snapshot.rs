@@ -111,13 +111,22 @@ pub struct Snapshot {
     table: ListedTable,
     /// Its chains.
     pub chains: Listing,
+    /// Whether its reader may have left out some elements.
+    pub may_hold_more: bool,
     pub(super) set_specs: BTreeMap<String, SetSpec>,
-    pub(super) elements: HashMap<&'static str, StoredElements>,
+    elements: HashMap<&'static str, StoredElements>,
 }
 
 impl Snapshot {
     pub(super) fn new(family: Family, table: ListedTable, chains: Listing) -> Self {
-        Self { family, table, chains, set_specs: BTreeMap::new(), elements: HashMap::new() }
+        Self {
+            family,
+            table,
+            chains,
+            may_hold_more: false,
+            set_specs: BTreeMap::new(),
+            elements: HashMap::new(),
+        }
     }
 
     /// The table's comment.
@@ -166,7 +175,8 @@ pub struct StoredElements {
 }
 
 impl StoredElements {
-    pub(crate) fn push(&mut self, element: &Element) {
+    /// Adds an element. Call [`Self::sort`] after the last.
+    pub fn push(&mut self, element: &Element) {
         let (target, chain) = match &element.value {
             Value::None => (Key::default(), ""),
             Value::AddrPort(target) => (Value::target_key(*target), ""),
@@ -181,7 +191,8 @@ impl StoredElements {
         }
     }
 
-    pub(crate) fn sort(&mut self) {
+    /// Makes the elements ready to be looked up.
+    pub fn sort(&mut self) {
         let key = |(start, _): &(u32, bool)| parts(&self.packed, *start)[0];
         self.index.sort_unstable_by(|one, other| key(one).cmp(key(other)));
         // A dump repeats elements if the kernel resizes the set meanwhile.

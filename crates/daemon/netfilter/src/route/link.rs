@@ -12,6 +12,7 @@ use netlink::wire::{DUMP, Header, Message, Writer, read_address};
 
 const GET_LINK: u16 = 18;
 pub(super) const GET_ADDRESS: u16 = 22;
+const LINK_NAME: u16 = 3;
 const ETHERNET: u16 = 1;
 const GLOBAL_SCOPE: u8 = 0;
 
@@ -38,12 +39,12 @@ pub struct Link {
 
 impl Link {
     pub(crate) fn decode(message: &Message<'_>) -> Option<Self> {
-        let (name, peer, master, info, info_kind, peer_namespace) = (3, 5, 10, 18, 1, 37);
+        let (peer, master, info, info_kind, peer_namespace) = (5, 10, 18, 1, 37);
         let (fixed, attributes) = message.split::<16>()?;
         let namespace = attributes.native(peer_namespace).filter(|id| id.cast_signed() >= 0);
         Some(Self {
             index: u32::from_ne_bytes(*fixed[4..].first_chunk()?),
-            name: netlink::wire::c_string(attributes.raw(name)?),
+            name: netlink::wire::c_string(attributes.raw(LINK_NAME)?),
             kind: attributes.nested(info).text(info_kind).map(str::to_owned),
             is_ethernet: u16::from_ne_bytes([fixed[2], fixed[3]]) == ETHERNET,
             master: attributes.native(master),
@@ -96,6 +97,17 @@ impl Routing {
     /// One link of this namespace, if it exists.
     pub fn link(&mut self, index: u32) -> Result<Option<Link>, Error> {
         Ok(self.list_links(Some(index), None)?.pop())
+    }
+
+    /// Whether this namespace has a link of this name. Asking by `ioctl` would make the kernel run `modprobe` for a
+    /// name that it does not know.
+    pub fn has_link(&mut self, name: &str) -> Result<bool, Error> {
+        let select = |request: &mut Writer| _ = request.text(LINK_NAME, name);
+        match self.socket.request(Header::new(GET_LINK, 0, &[0; 16]), select, |_| {}) {
+            Ok(()) => Ok(true),
+            Err(Errno::NODEV) => Ok(false),
+            Err(errno) => Err(Error { action: format!("look for the interface {name}"), errno }),
+        }
     }
 
     /// The links of this namespace, or of another. Empty if that namespace is gone.

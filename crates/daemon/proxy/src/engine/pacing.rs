@@ -18,6 +18,9 @@ const COOLDOWN: Duration = Duration::from_secs(10);
 /// How often to check whether the readers have finished.
 pub const RECHECK: Duration = Duration::from_millis(10);
 
+/// Looking for readers takes a fifth of the CPU time of a change, so a burst of changes shares one look.
+const LOOK_GAP: Duration = Duration::from_millis(45);
+
 /// The state of another process's netfilter socket.
 #[derive(Clone, Copy)]
 struct Reader {
@@ -31,6 +34,7 @@ struct Reader {
 #[derive(Default)]
 pub struct Pacer {
     last_commit: Option<Instant>,
+    last_look: Option<Instant>,
     sockets: HashMap<u64, Reader>,
 }
 
@@ -38,7 +42,11 @@ impl Pacer {
     /// The sockets in `peers` are open before any change, so they are assumed to belong to daemons.
     pub fn new(now: Instant, peers: &[Peer]) -> Self {
         let daemon = Reader { periods_used: 1, last_period: now, until: None };
-        Self { last_commit: None, sockets: peers.iter().map(|peer| (peer.inode, daemon)).collect() }
+        Self {
+            last_commit: None,
+            last_look: None,
+            sockets: peers.iter().map(|peer| (peer.inode, daemon)).collect(),
+        }
     }
 
     pub fn note_commit(&mut self, now: Instant) {
@@ -54,9 +62,11 @@ impl Pacer {
         let Some(last_commit) = self.last_commit else { return false };
         let is_waiting_for = |reader: &Reader| reader.until.is_some_and(|until| now < until);
         let is_churning = now < last_commit + QUIET;
-        if !is_churning && !self.sockets.values().any(is_waiting_for) {
+        let has_just_looked = self.last_look.is_some_and(|last| now < last + LOOK_GAP);
+        if (!is_churning || has_just_looked) && !self.sockets.values().any(is_waiting_for) {
             return false;
         }
+        self.last_look = Some(now);
         let peers = peers();
         self.sockets.retain(|inode, _| peers.iter().any(|peer| peer.inode == *inode));
         for peer in peers.iter().filter(|_| is_churning) {
@@ -78,6 +88,11 @@ impl Pacer {
         }
         self.sockets.values().any(is_waiting_for)
     }
+}
+
+/// The other processes' netfilter sockets. If `/proc` cannot be read, assume that there are none.
+pub fn peers() -> Vec<Peer> {
+    netfilter::peers::list().unwrap_or_default()
 }
 
 #[cfg(test)]

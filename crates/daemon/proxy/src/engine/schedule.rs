@@ -14,6 +14,8 @@ pub struct Schedule {
     pub partial: Instant,
     /// The earliest time for a full sync.
     pub full: Instant,
+    /// The earliest time for a sync that only checks suspects.
+    pub repair: Instant,
     /// When a full sync retries the Services that were set aside, if there are any.
     pub retry: Option<Instant>,
 }
@@ -51,7 +53,7 @@ mod tests {
 
     fn schedule() -> Schedule {
         let now = Instant::now();
-        Schedule { partial: now, full: now + SECOND, retry: None }
+        Schedule { partial: now, full: now + SECOND, repair: now, retry: None }
     }
 
     #[test]

@@ -2,14 +2,19 @@
 
 use dataplane::{Dataplane, TableSnapshot};
 
+use super::preload::Load;
+use super::reader::ReadAhead;
+
 pub enum State {
     /// No sync has succeeded yet. Any rules of an earlier process keep serving.
     Starting {
-        /// The tables, read ahead while the first lists were loading. `None` once used, or if they may have changed.
-        tables: Option<Vec<TableSnapshot>>,
+        /// `None` once used, or if the tables may have changed.
+        tables: Option<ReadAhead>,
         /// How many syncs have failed.
         failures: u32,
     },
+    /// The tables were blank, and are being filled while the first lists arrive. Any trouble leads back to `Starting`.
+    Preloading(Box<Load>),
     /// The kernel holds what the [`Dataplane`] records, so a change needs only a partial sync.
     Synced(Dataplane),
     /// Another process may have changed the tables, for this cause. Partial syncs go on until a full one is due.
@@ -26,6 +31,8 @@ pub enum State {
 pub enum Event {
     /// The tables may have changed behind the engine's back, for this cause.
     Drift(String),
+    /// More of the first lists is in the kernel.
+    Preloaded(Box<Load>),
     /// A full sync begins. The old [`Dataplane`] is dropped now, so that two are never in memory at once.
     FullSyncStarted,
     FullSyncSucceeded(Box<Dataplane>),
@@ -42,7 +49,10 @@ impl State {
         let old = std::mem::replace(self, Self::Starting { tables: None, failures: 0 });
         *self = match (old, event) {
             (_, Event::FullSyncSucceeded(dataplane)) => Self::Synced(*dataplane),
-            (Self::Starting { .. }, Event::SyncInterrupted) => Self::Starting { tables: None, failures: 0 },
+            (_, Event::Preloaded(load)) => Self::Preloading(load),
+            (Self::Starting { .. }, Event::SyncInterrupted) | (Self::Preloading(_), _) => {
+                Self::Starting { tables: None, failures: 0 }
+            }
             (Self::Starting { failures, .. }, event) => Self::Starting {
                 tables: None,
                 failures: failures + u32::from(matches!(event, Event::SyncFailed(_))),
@@ -67,7 +77,7 @@ impl State {
     }
 
     pub fn is_starting(&self) -> bool {
-        matches!(self, Self::Starting { .. })
+        matches!(self, Self::Starting { .. } | Self::Preloading(_))
     }
 
     pub fn needs_full_sync(&self) -> bool {
@@ -84,7 +94,26 @@ impl State {
 
     /// Takes the tables that were read ahead, if they are still valid.
     pub fn take_tables(&mut self) -> Option<Vec<TableSnapshot>> {
-        if let Self::Starting { tables, .. } = self { tables.take() } else { None }
+        if let Self::Starting { tables, .. } = self { tables.take()?.wait() } else { None }
+    }
+
+    /// Whether the tables held no Services at start-up, and nothing has been written since.
+    pub fn has_blank_tables(&self) -> bool {
+        matches!(self, Self::Starting { tables: Some(ReadAhead::Blank(_)), .. })
+    }
+
+    /// Whether routes may be written before the first lists are complete.
+    pub fn allows_preload(&self) -> bool {
+        self.has_blank_tables() || matches!(self, Self::Preloading(_))
+    }
+
+    /// Takes what was preloaded, which leaves the state `Starting`.
+    pub fn take_preload(&mut self) -> Option<Load> {
+        match std::mem::replace(self, Self::Starting { tables: None, failures: 0 }) {
+            Self::Preloading(load) => return Some(*load),
+            other => *self = other,
+        }
+        None
     }
 
     /// Why the tables may need a repair. The first sync is never a repair.
@@ -125,7 +154,7 @@ pub(super) mod tests {
         }
     }
 
-    pub fn succeeded() -> Event {
+    fn load() -> Load {
         let loaded = Dataplane::reconcile(
             &mut NoKernel,
             vec![],
@@ -134,7 +163,12 @@ pub(super) mod tests {
             [].into_iter(),
             OnRefusal::Fail,
         );
-        Event::FullSyncSucceeded(loaded.unwrap().0.into())
+        let (dataplane, written) = loaded.unwrap();
+        Load { dataplane, written, has_missed_events: false }
+    }
+
+    pub fn succeeded() -> Event {
+        Event::FullSyncSucceeded(load().dataplane.into())
     }
 
     pub fn failed() -> Event {
@@ -146,7 +180,7 @@ pub(super) mod tests {
     }
 
     pub fn after(events: impl IntoIterator<Item = Event>) -> State {
-        let mut state = State::Starting { tables: Some(Vec::new()), failures: 0 };
+        let mut state = State::Starting { tables: Some(ReadAhead::Blank(Vec::new())), failures: 0 };
         events.into_iter().for_each(|event| state.step(event));
         state
     }
@@ -205,5 +239,13 @@ pub(super) mod tests {
     fn an_interrupted_sync_is_repeated_as_if_none_had_failed() {
         let state = after([succeeded(), failed(), failed(), Event::SyncInterrupted]);
         assert_eq!((state.needs_full_sync(), state.failures()), (true, 0));
+    }
+
+    #[test]
+    fn an_edit_ends_a_preload_and_leaves_the_first_sync_to_read_the_tables() {
+        assert!(after([]).allows_preload() && after([Event::Preloaded(load().into())]).allows_preload());
+        let mut state = after([Event::Preloaded(load().into()), drift("nft")]);
+        assert!(state.is_starting() && !state.allows_preload());
+        assert!(state.take_preload().is_none() && state.take_tables().is_none());
     }
 }

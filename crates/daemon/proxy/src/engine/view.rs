@@ -1,21 +1,21 @@
 //! The engine's inputs: the cluster as the watches report it, the configuration, and the layout that follows from
 //! them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use client::Event;
+use client::{Event, ListPart};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
-use routing::{Node, Router, Service, Slice};
+use routing::{Node, Router, Service, ServiceName, Slice, SliceName};
 
 use crate::input::HostState;
 use dataplane::from_config;
 use dataplane::{Layout, Sharing, Versions};
 use host::sysctls;
 
-/// Nothing is written until all of these have been listed. Treating a missing list as empty would remove correct
+/// No rule is changed or removed until all of these have been listed. Treating a missing list as empty would remove correct
 /// rules.
 const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, SERVICE_CIDRS];
 const NODE: &str = "the Node";
@@ -39,6 +39,10 @@ pub struct View {
     pub host_state: HostState,
     /// The kinds of object whose first list has not arrived yet.
     pub awaited: Vec<&'static str>,
+    /// The system Services that the first list has not had so far. If it ends without them, they are gone.
+    unlisted_services: HashSet<ServiceName>,
+    /// The same for their slices.
+    unlisted_slices: HashSet<SliceName>,
     /// The layout that follows from the other fields, as of the last [`Self::refresh`].
     pub layout: Layout,
     /// Whether the layout has changed since the last successful sync.
@@ -63,9 +67,12 @@ impl View {
             is_connected: true,
             host_state,
             awaited: REQUIRED.into(),
+            unlisted_services: HashSet::new(),
+            unlisted_slices: HashSet::new(),
             layout: Layout { can_reject, ..Layout::default() },
             is_layout_pending: true,
         };
+        view.router.collect_early_updates(true);
         view.refresh();
         view
     }
@@ -95,6 +102,59 @@ impl View {
             Event::Changed(metadata, slice) => self.router.set_slice((&metadata).into(), slice).into(),
             Event::Unavailable => 0,
         }
+    }
+
+    /// Returns how many Services changed.
+    pub fn add_services(&mut self, ListPart { records, version }: ListPart<Service>) -> usize {
+        let mut changes = 0;
+        for service in records {
+            self.unlisted_services.remove(service.name());
+            changes += usize::from(self.router.set_service(service.name().clone(), Some(service)));
+        }
+        if let Some(version) = version {
+            self.unlisted_services.drain().for_each(|name| _ = self.router.set_service(name, None));
+            self.awaited.retain(|list| *list != SERVICES);
+            self.versions[0] = version.parse().ok();
+        }
+        changes
+    }
+
+    /// Returns how many slices changed.
+    pub fn add_slices(&mut self, ListPart { records, version }: ListPart<Slice>) -> usize {
+        let mut changes = 0;
+        for slice in records {
+            self.unlisted_slices.remove(slice.name());
+            changes += usize::from(self.router.set_slice(slice.name().clone(), Some(slice)));
+        }
+        if let Some(version) = version {
+            self.unlisted_slices.drain().for_each(|name| _ = self.router.set_slice(name, None));
+            self.awaited.retain(|list| *list != SLICES);
+            self.versions[1] = version.parse().ok();
+        }
+        changes
+    }
+
+    /// Adds the separately listed Services of the system. What the first lists say takes precedence, since the watches continue
+    /// from those.
+    pub fn add_system_services(&mut self, services: Vec<Service>, slices: Vec<Slice>) {
+        for service in services {
+            let name = service.name().clone();
+            if self.awaited.contains(&SERVICES) && self.router.service(&name).is_none() {
+                self.unlisted_services.insert(name.clone());
+                self.router.set_service(name, Some(service));
+            }
+        }
+        for slice in slices {
+            if self.awaited.contains(&SLICES) && !self.router.has_slice(slice.name()) {
+                self.unlisted_slices.insert(slice.name().clone());
+                self.router.set_slice(slice.name().clone(), Some(slice));
+            }
+        }
+    }
+
+    /// Whether the Node, on which the layout and the choice of endpoints depend, has been looked up.
+    pub fn knows_node(&self) -> bool {
+        !self.awaited.contains(&NODE)
     }
 
     pub fn update_node(&mut self, node: Option<Node>) {

@@ -9,6 +9,7 @@ use dataplane::sets;
 use host::shared::{self, BackEnds, Repair, Settings};
 use netfilter::iptables::{BackEnd, legacy};
 use netfilter::nft::{ChainKind, Connection, Hook, HookPoint};
+use netfilter::route::Routing;
 use netfilter::{Error, Family};
 use proxy_config::Mode;
 
@@ -45,6 +46,7 @@ enum Cause {
 /// What the takeover thread works with.
 pub struct Parts {
     pub connection: Connection,
+    pub routing: Routing,
     pub families: Vec<Family>,
     pub settings: Settings,
     pub engine: Inputs,
@@ -81,9 +83,10 @@ struct Comparison {
 
 /// Starts the thread. Before that, writes the shared rules if kube-proxy has none, since the engine's layout depends
 /// on whether they can be written.
-pub fn start(parts: Parts) -> std::io::Result<(Takeover, HostState)> {
+pub fn start(mut parts: Parts) -> std::io::Result<(Takeover, HostState)> {
     let ((signals, inbox), now) = (mpsc::channel(), Instant::now());
     let takeover = Takeover { signals, has_rival: Arc::default() };
+    let has_ipvs_leftovers = ipvs::has_leftovers(&mut parts.routing);
     let mut worker = Worker {
         parts,
         state: State::WaitingForTables,
@@ -91,7 +94,7 @@ pub fn start(parts: Parts) -> std::io::Result<(Takeover, HostState)> {
         has_rival: Arc::clone(&takeover.has_rival),
         taken_ports: Vec::new(),
         back_ends: BackEnds::default(),
-        host_state: HostState { has_ipvs_leftovers: ipvs::has_leftovers(), shared_mode: None },
+        host_state: HostState { has_ipvs_leftovers, shared_mode: None },
         comparison: Comparison {
             cause: None,
             not_before: now,
@@ -203,7 +206,7 @@ impl Worker {
     }
 
     fn poll(&mut self) {
-        let has_ipvs_leftovers = ipvs::has_leftovers();
+        let has_ipvs_leftovers = ipvs::has_leftovers(&mut self.parts.routing);
         match (self.host_state.has_ipvs_leftovers, has_ipvs_leftovers) {
             (false, true) => self.warn_of_ipvs(),
             (true, false) => tracing::info!("kube-proxy's leftovers are gone"),
@@ -213,8 +216,8 @@ impl Worker {
 
         let sizes = self.legacy_sizes();
         let is_reread_due = !sizes.is_empty() && self.comparison.next_legacy_read <= Instant::now();
-        let has_new_back_end = self.choose_back_ends().unwrap_or(false);
-        if sizes != self.comparison.legacy_sizes || is_reread_due || has_new_back_end {
+        if sizes != self.comparison.legacy_sizes || is_reread_due {
+            let has_new_back_end = self.choose_back_ends().unwrap_or(false);
             self.comparison.next_legacy_read = Instant::now() + LEGACY_REREAD;
             self.comparison.cause.get_or_insert(if has_new_back_end {
                 Cause::Settings
