@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use testbed::{Api, ApiServer, Canary, Family, Protocol, Proxy, eventually, eventually_eq};
+use testbed::{Api, ApiServer, Canary, Family, Protocol, Proxy, eventually, eventually_eq, scratch_file};
 
 use crate::churn::Churn;
 use crate::plan::{Fault, Plan};
+use crate::throttle::Throttle;
 use crate::topology::{Topology, UNCACHED};
 use crate::traffic::{Path, ProbeLog};
 
@@ -40,7 +41,7 @@ impl<'a> Faults<'a> {
         let (canary, token) = (Canary::new(&topology.cluster), Token::issue(topology.cluster.api()));
         let mut proxy = topology.cluster.proxy(&topology.node, plan.program.clone());
         proxy.service_account().write("token", &token.text);
-        proxy.flag("-v=2").start().wait_until_synced();
+        proxy.pipe_log().flag("-v=2").start().wait_until_synced();
         let addresses = [0, 1].map(|index| topology.server(index).address().to_string());
         proxy.daemon().wait_for_log(&format!("API servers are {}", addresses.join(", ")));
         let repairs = proxy.metric(REPAIRS);
@@ -67,12 +68,15 @@ impl<'a> Faults<'a> {
             Fault::BlackHoleServer => self.lose_server(ApiServer::black_hole, ApiServer::reconnect),
             Fault::ExpireWatches => self.expire_watches(),
             Fault::RotateToken => self.rotate_token(),
+            Fault::StallLog => self.stall_log(),
+            Fault::BusyNeighbour => self.run_busy_neighbour(),
+            Fault::ThrottleServer => self.throttle_server(),
         }
         self.wait_until_current();
         for (path, mut flow) in established {
             assert_eq!(path.check(flow.ask()), Ok(()), "a connection did not outlast {fault:?}");
         }
-        if matches!(fault, Fault::KillProxy | Fault::FlushRules) {
+        if matches!(fault, Fault::KillProxy | Fault::FlushRules | Fault::StallLog) {
             self.repairs = self.proxy.metric(REPAIRS);
         }
     }
@@ -166,6 +170,47 @@ impl<'a> Faults<'a> {
         }
         self.block_proxy();
         self.topology.cluster.servers().iter().for_each(unblock_proxy);
+    }
+
+    /// Blocks the log while a warning is due.
+    fn stall_log(&mut self) {
+        let warnings = |proxy: &mut Proxy| proxy.daemon().lines_with("Repaired the rules").len();
+        let stalled = self.proxy.daemon().stall_log();
+        let before = warnings(&mut self.proxy);
+        self.topology.node.exec("nft", &["add chain ip nodegate foreign"]);
+        eventually_eq("the proxy counts a repair", self.repairs + 1.0, || self.proxy.metric(REPAIRS));
+        self.wait_until_current();
+        assert_eq!((self.proxy.health("/readyz"), warnings(&mut self.proxy)), (200, before));
+        drop(stalled);
+        eventually("the warning arrives", || (warnings(&mut self.proxy) > before).then_some(()).ok_or(()));
+    }
+
+    /// Reloads a large set in another table again and again, as a firewall with a block list does.
+    fn run_busy_neighbour(&mut self) {
+        let marks = Vec::from_iter((1..=100_000).map(|mark: u32| mark.to_string())).join(",");
+        let reload = scratch_file(&format!(
+            "add table ip neighbour; add set ip neighbour marks {{ type mark; }}
+             flush set ip neighbour marks; add element ip neighbour marks {{ {marks} }}\n"
+        ));
+        for _ in 0..3 {
+            self.topology.node.exec("nft", &["-f", &reload.to_string_lossy()]);
+            self.wait_until_current();
+        }
+        self.topology.node.exec("nft", &["delete table ip neighbour"]);
+    }
+
+    /// Makes the proxy open its watches again on a server that answers 429 for a while.
+    fn throttle_server(&mut self) {
+        let refusals = |proxy: &Proxy| proxy.metric("rest_client_requests_total{code=\"429\"");
+        let (before, throttled) = (refusals(&self.proxy), self.topology.server(1 - UNCACHED));
+        self.block_proxy();
+        let throttle = Throttle::start(throttled, &self.token.text);
+        unblock_proxy(throttled);
+        eventually("requests get a 429", || (refusals(&self.proxy) >= before + 6.0).then_some(()).ok_or(()));
+        assert_eq!(self.proxy.health("/livez"), 200);
+        drop(throttle);
+        self.wait_until_current();
+        unblock_proxy(self.topology.server(UNCACHED));
     }
 
     /// Resets the node's connections to every server, until [`unblock_proxy`].

@@ -5,10 +5,12 @@ mod faults;
 mod plan;
 mod rebuild;
 mod services;
+mod throttle;
 mod topology;
 mod traffic;
 mod usage;
 
+use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -31,7 +33,7 @@ fn a_long_run_also_keeps_memory_level_and_repairs_within_a_second() {
     testbed::sealed(|| usage::assert_memory_is_level(&soak(&Plan::from_environment(Length::Long))));
 }
 
-/// Returns the anonymous memory of the last proxy process after each step, in KiB.
+/// Returns the anonymous memory of the last proxy process in each second, in KiB.
 fn soak(plan: &Plan) -> Vec<u64> {
     println!("Soaking for {0:?}. To replay: scripts/soak {0:?} {1}", plan.duration, plan.seed);
     let mut random = fastrand::Rng::with_seed(plan.seed);
@@ -44,11 +46,15 @@ fn soak(plan: &Plan) -> Vec<u64> {
     let mut reference = ReferenceProxy::new(&topology, plan);
     paths.iter().flatten().for_each(traffic::Path::wait_until_open);
     let descriptors = usage::idle_descriptors(faults.pid());
-    let (start, mut memory) = (Instant::now(), Vec::new());
+    let (start, memory) = (Instant::now(), Mutex::new((faults.pid(), Vec::new())));
 
     thread::scope(|scope| {
         // Each of these threads ends when its sender is dropped, also by a panic.
         let mut running = vec![repeat(scope, churn::PAUSE, || churn.step())];
+        running.push(repeat(scope, Duration::from_secs(1), || {
+            let (pid, samples) = &mut *memory.lock().expect("no earlier panic");
+            samples.extend(usage::anonymous_kib(*pid));
+        }));
         for paths in &paths {
             let (mut turns, probes) = (paths.iter().cycle(), &probes);
             running.push(repeat(scope, traffic::PAUSE, move || {
@@ -65,9 +71,8 @@ fn soak(plan: &Plan) -> Vec<u64> {
             }
             probes.assert_nothing_lost(start);
             if step == Step::Fault(plan::Fault::KillProxy) {
-                memory.clear();
+                *memory.lock().expect("no earlier panic") = (faults.pid(), Vec::new());
             }
-            memory.push(usage::anonymous_kib(faults.pid()));
             if step == Step::Compare && plan.is_over(start.elapsed()) {
                 break;
             }
@@ -82,7 +87,7 @@ fn soak(plan: &Plan) -> Vec<u64> {
     faults.assert_no_repair_of_own_work();
     usage::assert_descriptors_return_to(descriptors, faults.pid());
     probes.assert_outages_within(plan.flush_allowance());
-    memory
+    memory.into_inner().expect("no earlier panic").1
 }
 
 /// Does `work` again and again on a thread of its own, until the result is dropped.

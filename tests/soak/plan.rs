@@ -8,7 +8,7 @@ use fastrand::Rng;
 use testbed::Program;
 
 /// Each round has every kind of fault, apart from the killing of the proxy.
-const ROUND: Duration = Duration::from_secs(75);
+const ROUND: Duration = Duration::from_secs(90);
 
 /// A long run has more Services, and a strict limit on the time that a repair takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,9 @@ pub enum Fault {
     BlackHoleServer,
     ExpireWatches,
     RotateToken,
+    StallLog,
+    BusyNeighbour,
+    ThrottleServer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +90,15 @@ impl Plan {
             // One process lives through the last three quarters, so that a leak has time to show.
             faults.extend((round <= (rounds - 1) / 4).then_some(Fault::KillProxy));
             random.shuffle(&mut faults);
-            let mut others =
-                [Fault::KillServer, Fault::BlackHoleServer, Fault::ExpireWatches, Fault::RotateToken];
+            let mut others = [
+                Fault::KillServer,
+                Fault::BlackHoleServer,
+                Fault::ExpireWatches,
+                Fault::RotateToken,
+                Fault::StallLog,
+                Fault::BusyNeighbour,
+                Fault::ThrottleServer,
+            ];
             random.shuffle(&mut others);
             steps.extend(faults.into_iter().chain(others).map(Step::Fault).chain([Step::Compare]));
         }

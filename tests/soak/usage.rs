@@ -33,23 +33,25 @@ pub fn assert_descriptors_return_to(idle: usize, pid: u32) {
     println!("Descriptors: {idle} at the start, {now} at the end");
 }
 
-/// Resident memory apart from the binary's own pages, which come and go with the machine's cache.
-pub fn anonymous_kib(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("read the proxy's status");
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-    line.and_then(|it| it.trim().strip_suffix(" kB")?.parse().ok()).expect("Linux reports RssAnon")
+/// Resident memory apart from the binary's own pages, which come and go with the machine's cache. `None` once the
+/// process has ended.
+pub fn anonymous_kib(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok())
 }
 
-/// Takes evenly spaced samples of one process. Its first quarter is for warming up.
+/// Takes a sample of one process for each second. Its first quarter is for warming up.
+///
+/// Memory rises by a megabyte or two between the proxy's releases of free pages, which are 10 s apart. A leak raises
+/// the lowest points.
 pub fn assert_memory_is_level(samples: &[u64]) {
-    assert!(samples.len() >= 8, "the machine was too slow for memory to be checked; soak for longer");
+    assert!(samples.len() >= 160, "the machine was too slow for memory to be checked; soak for longer");
     let [first, early, third, late] = [0, 1, 2, 3].map(|quarter| {
-        let mut part = samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4].to_vec();
-        part.sort_unstable();
-        part[part.len() / 2]
+        let part = &samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4];
+        *part.iter().min().expect("there are samples")
     });
     println!(
-        "Anonymous memory, median of each quarter of the last process's life: {first}, {early}, {third}, {late} KiB"
+        "Anonymous memory, lowest in each quarter of the last process's life: {first}, {early}, {third}, {late} KiB"
     );
-    assert!(late <= early + SLACK_KIB, "memory grows; in KiB after each step: {samples:?}");
+    assert!(late <= early + SLACK_KIB, "memory grows; in KiB each second: {samples:?}");
 }

@@ -6,8 +6,9 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpgid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpgid, waitpid};
 
 use crate::seal::scratch_folder;
 use crate::{Host, eventually};
@@ -23,16 +24,45 @@ pub struct Daemon {
     child: Child,
     log: PathBuf,
     status: Option<ExitStatus>,
+    /// The process that copies its output from a pipe to the log, if it has one.
+    log_reader: Option<Box<Daemon>>,
+}
+
+/// The result of [`Daemon::stall_log`].
+#[derive(Debug)]
+pub struct StalledLog(Pid);
+
+impl Drop for StalledLog {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::CONT);
+    }
 }
 
 impl Host {
     /// Starts `command` on this host, with its output going to a log.
     pub fn start(&self, name: &str, command: &mut Command) -> Daemon {
+        self.start_logged(name, command.stdin(Stdio::null()))
+    }
+
+    /// Like [`Self::start`], with the output passing through a pipe as in a container. See [`Daemon::stall_log`].
+    pub fn start_piped(&self, name: &str, command: &mut Command) -> Daemon {
+        let (reader, writer) = std::io::pipe().expect("make a pipe");
+        let log_reader = self.start_logged("log reader", Command::new("cat").stdin(reader));
+        command.stdin(Stdio::null()).stdout(writer.try_clone().expect("duplicate a pipe")).stderr(writer);
+        let mut daemon = self.spawn(name, command, log_reader.log.clone());
+        daemon.log_reader = Some(log_reader.into());
+        daemon
+    }
+
+    fn start_logged(&self, name: &str, command: &mut Command) -> Daemon {
         let log = scratch_folder("daemon").join("log");
         let file = File::create(&log).expect("create a log");
-        command.stdin(Stdio::null()).stdout(file.try_clone().expect("duplicate a log")).stderr(file);
+        self.spawn(name, command.stdout(file.try_clone().expect("duplicate a log")).stderr(file), log)
+    }
+
+    fn spawn(&self, name: &str, command: &mut Command, log: PathBuf) -> Daemon {
         let child = self.namespace().spawn(command).expect("scripts/prerequisites installs every program");
-        Daemon { name: format!("{name} on {}", self.name()), child, log, status: None }
+        Daemon { name: format!("{name} on {}", self.name()), child, log, status: None, log_reader: None }
     }
 }
 
@@ -61,6 +91,19 @@ impl Daemon {
         while is_writing() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    /// Stops the reader of a [piped](Host::start_piped) log and fills the pipe, so that any write to it blocks. Reading
+    /// goes on when the result is dropped.
+    pub fn stall_log(&self) -> StalledLog {
+        let reader = &self.log_reader.as_ref().expect("the log is piped").child;
+        let stalled = StalledLog(Pid::from_child(reader));
+        kill_process(stalled.0, Signal::STOP).expect("signal a child process");
+        waitpid(Some(stalled.0), WaitOptions::UNTRACED).expect("wait until a child process has stopped");
+        let path = format!("/proc/{}/fd/2", self.pid());
+        let pipe = open(path, OFlags::WRONLY | OFlags::NONBLOCK, Mode::empty()).expect("open the log's pipe");
+        while rustix::io::write(&pipe, b"\n").is_ok() {}
+        stalled
     }
 
     /// Waits until the log holds `text`.

@@ -52,7 +52,7 @@ mod wait;
 pub use canary::Canary;
 pub use cluster::Cluster;
 pub use control_plane::{Api, ApiServer, Authority, Etcd, KeyPair, Snapshot};
-pub use daemon::Daemon;
+pub use daemon::{Daemon, StalledLog};
 pub use http::Response;
 pub use iptables::Iptables;
 pub use kubeconfig::kubeconfig;

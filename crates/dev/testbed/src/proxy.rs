@@ -40,6 +40,7 @@ pub struct Proxy {
     flags: Vec<String>,
     environment: BTreeMap<String, String>,
     mounts: Vec<(PathBuf, &'static str)>,
+    has_piped_log: bool,
     daemon: Option<Daemon>,
 }
 
@@ -64,6 +65,7 @@ impl Proxy {
             ],
             environment: environment.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
             mounts: Vec::new(),
+            has_piped_log: false,
             daemon: None,
         }
     }
@@ -104,6 +106,12 @@ impl Proxy {
     /// Bind-mounts a file or folder at `target` in the proxy's mount namespace.
     pub fn mount(&mut self, source: &Path, target: &'static str) -> &mut Self {
         self.mounts.push((source.to_owned(), target));
+        self
+    }
+
+    /// Passes the log through a pipe, for [`Daemon::stall_log`].
+    pub fn pipe_log(&mut self) -> &mut Self {
+        self.has_piped_log = true;
         self
     }
 
@@ -148,7 +156,8 @@ impl Proxy {
         command.process_group(0);
         let launch = || {
             self.mount_volumes();
-            self.node.start(name, &mut command)
+            let start = if self.has_piped_log { Host::start_piped } else { Host::start };
+            start(&self.node, name, &mut command)
         };
         self.daemon = Some(thread::scope(|scope| scope.spawn(launch).join()).expect("start a proxy"));
         self
