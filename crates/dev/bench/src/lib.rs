@@ -8,6 +8,7 @@
 mod allocation;
 mod chart;
 mod comparison;
+mod connect;
 mod contender;
 mod doctor;
 mod failover;
@@ -63,6 +64,7 @@ fn measure(options: &Options) -> Result<Report> {
         };
         match part {
             Part::Failover => add(failover::run(options))?,
+            Part::Connect => add(connect::run(options))?,
             Part::Doctor => add(doctor::run(options))?,
             Part::Iam => add(iam::run(options))?,
             Part::Neighbours => {

@@ -22,7 +22,7 @@ pub struct Options {
     /// What to compare with; the flag alone means none [default: none for growth, else all but iptables-nft]
     #[arg(long, value_enum, num_args = 0..=1, value_delimiter = ',')]
     peers: Option<Vec<Contender>>,
-    /// How often to repeat each measurement [default: 1 for scale and growth, else 3]
+    /// How often to repeat each measurement [default: 1 for growth, else 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10))]
     repeats: Option<u32>,
     /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth, 15 for neighbours]
@@ -58,6 +58,8 @@ pub enum Part {
     Scale,
     /// Speed and memory in clusters of other sizes and shapes
     Growth,
+    /// The CPU time of opening a connection through Services of several sizes
+    Connect,
     /// How long nft and iptables take while the proxy applies changes
     Neighbours,
     /// Serving AWS credentials to 250 pods
@@ -87,8 +89,8 @@ pub struct Scale {
     /// Over how many EndpointSlice changes CPU time is counted [default: 1000, or 250 for growth]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     churn: Option<u32>,
-    /// For how long idle CPU time is counted
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    /// For how long idle CPU time is counted. An idle kube-proxy collects its garbage only every two minutes
+    #[arg(long, value_name = "SECONDS", default_value = "160", value_parser = seconds)]
     pub idle: Duration,
     /// When to stop waiting for a repair
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
@@ -115,6 +117,8 @@ pub enum Case {
     Medium,
     /// 30,000 Services of 5 endpoints
     Large,
+    /// 100,000 Services of 5 endpoints
+    Huge,
     /// 5,000 Services of 50 endpoints
     Deep,
     /// 44,000 Services of 1 endpoint
@@ -125,6 +129,10 @@ pub enum Case {
     Affinity,
     /// 5,000 LoadBalancers of 5 endpoints, with source ranges
     Balancers,
+    /// 1,000 NodePort Services of 500 endpoints
+    HalfMillion,
+    /// 2,000 NodePort Services of 500 endpoints
+    Million,
     /// Cleaning up after a UDP endpoint, among 200,000 flows
     Udp,
 }
@@ -158,7 +166,7 @@ impl Options {
 
     pub fn limits(&self, part: Part) -> Limits {
         let (timed_changes, seconds, churn) =
-            if part == Part::Growth { (100, 30, 250) } else { (300, 120, 1000) };
+            if part == Part::Growth { (100, 30, 250) } else { (300, 45, 1000) };
         Limits {
             timed_changes: self.scale.timed_changes.unwrap_or(timed_changes),
             timing_budget: Duration::from_secs(seconds),
@@ -169,14 +177,14 @@ impl Options {
 
     pub fn repeats(&self, part: Part) -> u32 {
         self.repeats.unwrap_or(match part {
-            Part::Failover | Part::Neighbours | Part::Iam | Part::Doctor => 3,
-            Part::Scale | Part::Growth => 1,
+            Part::Failover | Part::Scale | Part::Connect | Part::Neighbours | Part::Iam | Part::Doctor => 3,
+            Part::Growth => 1,
         })
     }
 
     pub fn cut_off(&self, part: Part) -> Duration {
         self.cut_off.unwrap_or(Duration::from_secs(match part {
-            Part::Failover | Part::Iam | Part::Doctor => 30,
+            Part::Failover | Part::Connect | Part::Iam | Part::Doctor => 30,
             Part::Neighbours => 15,
             Part::Scale => 300,
             Part::Growth => 120,

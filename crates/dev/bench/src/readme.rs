@@ -110,7 +110,7 @@ mod tests {
 
 | | nodegate |
 |---|---|
-| Server black-holed, both directions | 1.00 s (worst of 3: 2.00 s) |
+| Server black-holed, both directions | 1.00 s (900 ms to 2.00 s) |
 <!-- end: failover -->
 ";
 

@@ -18,6 +18,7 @@ pub enum Kind {
     Plain,
     Affinity,
     LoadBalancer,
+    NodePort,
 }
 
 impl Shape {
@@ -52,6 +53,7 @@ impl Display for Shape {
         let (noun, feature) = match self.kind {
             Kind::Plain => ("Service", ""),
             Kind::Affinity => ("Service", ", with session affinity"),
+            Kind::NodePort => ("NodePort Service", ""),
             Kind::LoadBalancer => ("LoadBalancer", ", with source ranges"),
         };
         write!(f, "{} of {}{feature}", counted(self.services, noun), counted(self.endpoints, "endpoint"))

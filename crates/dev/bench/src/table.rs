@@ -131,9 +131,9 @@ impl Row {
     pub fn cell(&self, contender: &str) -> String {
         let Some(median) = self.median(contender) else { return NOT_MEASURED.to_owned() };
         let readings = &self.readings[contender];
-        let worst = percentile(readings, if self.unit == Unit::PerSecond { 1 } else { 100 });
-        let [median, worst] = [median, worst].map(|reading| self.unit.text(reading));
-        if readings.len() == 1 { median } else { format!("{median} (worst of {}: {worst})", readings.len()) }
+        let [median, least, most] = [median, percentile(readings, 1), percentile(readings, 100)]
+            .map(|reading| self.unit.text(reading));
+        if least == most { median } else { format!("{median} ({least} to {most})") }
     }
 
     fn panel<'a>(&'a self, contenders: &'a [String]) -> Panel<'a> {
@@ -153,7 +153,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cells_give_the_median_the_worst_and_the_cut_off() {
+    fn cells_give_the_median_the_range_and_the_cut_off() {
         let mut table = Table::new("Title".into(), &[Contender::Nodegate, Contender::Nftables]);
         for seconds in [1.5, 0.000_061, 0.25] {
             table.add(Contender::Nodegate, "Time", Unit::Seconds, seconds);
@@ -164,9 +164,9 @@ mod tests {
             table.add(Contender::Nodegate, "Rate", Unit::PerSecond, rate);
         }
         let text = table.markdown(Targets::Shown);
-        assert!(text.contains("| Rate | 20 (worst of 3: 10) |"), "{text}");
+        assert!(text.contains("| Rate | 20 (10 to 30) |"), "{text}");
         assert!(
-            text.contains("| Time | 250 ms (worst of 3: 1.50 s) | over 30 s | over 120 times better |\n"),
+            text.contains("| Time | 250 ms (61.0 µs to 1.50 s) | over 30 s | over 120 times better |\n"),
             "{text}"
         );
         assert!(text.contains("| Size | 25.0 MiB | not measured |  |\n"), "{text}");

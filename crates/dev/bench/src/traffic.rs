@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
 use socket2::{Domain, Socket, Type};
 use testbed::{Family, Node, Pod, ranges};
 
@@ -52,6 +53,7 @@ pub struct Client {
 struct Answer {
     endpoint: IpAddr,
     connect_time: Duration,
+    connect_cpu_time: Duration,
 }
 
 impl Client {
@@ -88,6 +90,13 @@ impl Client {
             .run(|| frontends.map(|it| self.ask(it, WAIT_TIMEOUT).ok().map(|it| it.connect_time)).collect())
     }
 
+    /// The CPU time of `connect` to each frontend. It includes the kernel's work on the whole handshake, which runs on
+    /// the caller's thread.
+    pub fn connect_cpu_times(&self, frontends: impl Iterator<Item = SocketAddr> + Send) -> Vec<Duration> {
+        let time = |frontend| self.ask(frontend, WAIT_TIMEOUT).expect("no connection fails").connect_cpu_time;
+        self.pod.run(|| frontends.map(time).collect())
+    }
+
     fn sees(&self, expectation: &Expectation, timeout: Duration) -> bool {
         let answers = (0..expectation.tries).map_while(|_| self.ask(expectation.frontend, timeout).ok());
         answers.map(|it| it.endpoint).any(|endpoint| expectation.endpoints.contains(&endpoint))
@@ -103,10 +112,12 @@ impl Client {
         socket.set_read_timeout(Some(timeout))?;
         // The write timeout also limits a blocking `connect`, so the figure covers just that one system call.
         socket.set_write_timeout(Some(timeout))?;
-        let start = Instant::now();
+        let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+        let (cpu_before, start) = (cpu_time()?, Instant::now());
         socket.connect(&frontend.into())?;
-        let (connect_time, mut octets) = (start.elapsed(), [0; 4]);
+        let (connect_time, connect_cpu_time, mut octets) =
+            (start.elapsed(), cpu_time()? - cpu_before, [0; 4]);
         (&socket).read_exact(&mut octets)?;
-        Ok(Answer { endpoint: octets.into(), connect_time })
+        Ok(Answer { endpoint: octets.into(), connect_time, connect_cpu_time })
     }
 }

@@ -65,6 +65,11 @@ pub fn resident_bytes(root: u32) -> usize {
     process_tree(root).iter().map(|process| status_bytes(process.id, "VmRSS")).sum()
 }
 
+/// Resident memory without the pages of files, such as the program's own code, which the kernel can drop.
+pub fn anonymous_bytes(root: u32) -> usize {
+    process_tree(root).iter().map(|process| status_bytes(process.id, "RssAnon")).sum()
+}
+
 /// The unreclaimable kernel memory of the whole machine. Rules take memory from all three of these counters.
 pub fn kernel_bytes() -> usize {
     let memory = fs::read_to_string("/proc/meminfo").expect("read /proc/meminfo");

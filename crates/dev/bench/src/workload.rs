@@ -17,6 +17,10 @@ pub const FIRST_POD: u32 = 32 << 8;
 const POD_COUNT: u32 = (1 << 16) - FIRST_POD;
 /// An offset in the Service range, above the `kubernetes` and DNS Services' addresses.
 const FIRST_CLUSTER_IP: u32 = 256;
+/// The Service range has room for this many. Further Services take the last two [`ENDPOINT_NETWORKS`], which then
+/// hold no endpoints.
+const SERVICES_IN_RANGE: u32 = 65_000;
+const FIRST_FURTHER_IP: u32 = 64 << 8;
 /// Load balancers use the upper half of the Service range, since the test bed's own range for them is too small.
 const FIRST_BALANCER_IP: u32 = 1 << 15;
 /// The first range contains the client pod.
@@ -49,6 +53,13 @@ impl Workload {
     pub fn create(cluster: &Cluster, shape: Shape) -> Self {
         let api = cluster.api();
         let mut workload = Self { shape, pods: Vec::new(), pods_made: 0 };
+        if shape.services > SERVICES_IN_RANGE {
+            for (number, network) in ENDPOINT_NETWORKS.iter().enumerate().skip(1) {
+                let (metadata, spec) =
+                    (json!({"name": format!("further-{number}")}), json!({"cidrs": [network]}));
+                api.create(json!({"apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": metadata, "spec": spec}));
+            }
+        }
         let slices = shape.services as usize * shape.slices_per_service();
         workload.pods = (0..slices).map(|_| workload.new_pods(shape.slice_len(), &[])).collect();
         let services = (0..slices).step_by(shape.slices_per_service()).map(|index| workload.service(index));
@@ -118,9 +129,11 @@ impl Workload {
 
     /// Picks `count` pod addresses that are not in `unlike`. Once the range runs out, Services share addresses.
     fn new_pods(&mut self, count: usize, unlike: &[u32]) -> Vec<u32> {
+        let pod_count =
+            if self.shape.services > SERVICES_IN_RANGE { FIRST_FURTHER_IP - FIRST_POD } else { POD_COUNT };
         let next = || {
             self.pods_made += 1;
-            FIRST_POD + self.pods_made % POD_COUNT
+            FIRST_POD + self.pods_made % pod_count
         };
         std::iter::repeat_with(next).filter(|pod| !unlike.contains(pod)).take(count).collect()
     }
@@ -143,6 +156,7 @@ impl Workload {
         let service = Service::new(&name).tcp("http", PORT).spec(spec);
         match self.shape.kind {
             Kind::Plain => service,
+            Kind::NodePort => service.node_port(),
             Kind::Affinity => service.affinity(10_800),
             // These Services get no NodePorts, since a cluster has fewer than 3,000.
             Kind::LoadBalancer => service
@@ -153,7 +167,10 @@ impl Workload {
     }
 
     fn address(&self, first: u32, slice: usize) -> IpAddr {
-        ranges::SERVICES.nth(first + (slice / self.shape.slices_per_service()) as u32).v4
+        match (slice / self.shape.slices_per_service()) as u32 {
+            number @ ..SERVICES_IN_RANGE => ranges::SERVICES.nth(first + number).v4,
+            number => ranges::PODS.nth(FIRST_FURTHER_IP + number - SERVICES_IN_RANGE).v4,
+        }
     }
 }
 

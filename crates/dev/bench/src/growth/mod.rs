@@ -14,11 +14,14 @@ pub fn run(options: &Options, case: Case) -> Table {
         Case::Small => Shape::plain(1000, 5),
         Case::Medium => Shape::plain(10_000, 5),
         Case::Large => Shape::plain(30_000, 5),
+        Case::Huge => Shape::plain(100_000, 5),
         Case::Deep => Shape::plain(5000, 50),
         Case::Wide => Shape::plain(44_000, 1),
         Case::Giant => Shape::plain(1, 5000),
         Case::Affinity => Shape { kind: Kind::Affinity, ..Shape::plain(5000, 5) },
         Case::Balancers => Shape { kind: Kind::LoadBalancer, ..Shape::plain(5000, 5) },
+        Case::HalfMillion => Shape { kind: Kind::NodePort, ..Shape::plain(1000, 500) },
+        Case::Million => Shape { kind: Kind::NodePort, ..Shape::plain(2000, 500) },
         Case::Udp => return flows::run(options),
     };
     let shape = shape.shrunk(options.growth.shrink);
@@ -37,5 +40,6 @@ fn measure(turn: &mut Turn<'_>) -> Result<(), CutOff> {
     turn.record_longest_transaction(measures::LONGEST_TRANSACTION);
     turn.time_restart()?;
     turn.time_element_repair();
+    turn.record_peak_memory_since_restart();
     Ok(())
 }

@@ -4,19 +4,20 @@ use crate::chart::{Bar, Panel};
 use crate::comparison::Targets;
 use crate::contender::Contender;
 use crate::scale::measures::{
-    CHANGE, CONNECT, ELEMENT_REPAIR, KERNEL_MEMORY, LONGEST_TRANSACTION, PEAK_MEMORY, RESTART, START,
-    START_API_AND_DNS, START_CPU,
+    AFTER_WRITE, CHANGE, CONNECT, ELEMENT_REPAIR, KERNEL_MEMORY, LONGEST_TRANSACTION, PEAK_MEMORY,
+    RECOVERY_MEMORY, RESTART, START, START_API_AND_DNS, START_CPU,
 };
 use crate::table::{NOT_MEASURED, Row, Table, grid};
 
 pub const CHANGE_CPU: &str = "CPU for each slice change";
 
 /// Each column's heading, and the row that it takes from every shape's table.
-const COLUMNS: [(&str, &str); 11] = [
+const COLUMNS: [(&str, &str); 13] = [
     ("Start until API and DNS answer", START_API_AND_DNS),
     ("Start until all answer", START),
     ("CPU to start", START_CPU),
     ("Change until traffic moves", CHANGE),
+    ("Of that, after the write", AFTER_WRITE),
     ("CPU per change", CHANGE_CPU),
     ("Peak resident memory", PEAK_MEMORY),
     ("Kernel memory", KERNEL_MEMORY),
@@ -24,6 +25,7 @@ const COLUMNS: [(&str, &str); 11] = [
     ("Longest transaction", LONGEST_TRANSACTION),
     ("Restart", RESTART),
     ("Repair", ELEMENT_REPAIR),
+    ("Peak memory in both", RECOVERY_MEMORY),
 ];
 
 pub fn markdown(tables: &[Table], targets: Targets) -> Vec<String> {

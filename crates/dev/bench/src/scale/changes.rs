@@ -4,8 +4,9 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::measures::CHANGE;
+use super::measures::{AFTER_WRITE, CHANGE};
 use super::turn::{CutOff, Turn};
+use crate::comparison::Target;
 use crate::contender::Contender;
 use crate::reading::{Reading, Stopwatch, percentile};
 use crate::unit::Unit;
@@ -41,6 +42,10 @@ impl Turn<'_> {
         self.add(CHANGE, Unit::Seconds, percentile(&moves, 50));
         self.add("The same, p99", Unit::Seconds, percentile(&moves, 99));
         self.add_uncompared("The write alone, median", Unit::Seconds, percentile(&writes, 50));
+        let lag =
+            |(moved, write): (&Reading, &Reading)| Reading { value: moved.value - write.value, ..*moved };
+        let lags = Vec::from_iter(moves.iter().zip(&writes).map(lag));
+        self.add_with_target(AFTER_WRITE, Unit::Seconds, percentile(&lags, 50), Target::AtMost(0.001));
         self.add_uncompared("Changes timed", Unit::Count, moves.len());
         if moves.iter().any(|moved| moved.is_cut_off) { Err(CutOff) } else { Ok(()) }
     }

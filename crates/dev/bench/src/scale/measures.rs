@@ -12,3 +12,6 @@ pub const CONNECT: &str = "TCP connect through a Service, median";
 pub const LONGEST_TRANSACTION: &str = "Longest kernel transaction";
 pub const RESTART: &str = "Restart over right rules, until ready";
 pub const ELEMENT_REPAIR: &str = "One element deleted, until its Service answers";
+pub const AFTER_WRITE: &str = "The write's answer until traffic moves, median";
+pub const IDLE_CPU: &str = "CPU for each idle second";
+pub const RECOVERY_MEMORY: &str = "Resident memory in the restart and repairs, peak";

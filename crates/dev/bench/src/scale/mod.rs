@@ -12,7 +12,7 @@ use crate::shape::Shape;
 use crate::table::Table;
 use crate::unit::Unit;
 use crate::usage::PeakMemory;
-use measures::{CHANGE, CONNECT, LONGEST_TRANSACTION, PEAK_MEMORY, START, STEADY_MEMORY};
+use measures::{CHANGE, IDLE_CPU, LONGEST_TRANSACTION, PEAK_MEMORY, START, STEADY_MEMORY};
 use turn::take_turns;
 
 pub fn run(options: &Options, services: u32) -> Table {
@@ -34,14 +34,14 @@ pub fn run(options: &Options, services: u32) -> Table {
         let peak = PeakMemory::watch(turn.pid());
         turn.time_element_repair();
         turn.time_flush_repair();
-        turn.record_cost_of_recovery(peak, options.scale.idle);
+        turn.record_cost_of_recovery(peak);
         Ok(())
     });
     for (measure, times) in
-        [(START, 4), (CHANGE, 50), (&churn_cpu, 20), (STEADY_MEMORY, 8), (PEAK_MEMORY, 10)]
+        [(START, 12), (CHANGE, 50), (&churn_cpu, 50), (STEADY_MEMORY, 16), (PEAK_MEMORY, 25)]
     {
         table.set_target(measure, Target::TimesBetter(times.into()));
     }
-    table.set_target(CONNECT, Target::WithinPercent(5.0));
+    table.set_target(IDLE_CPU, Target::WithinPercent(200.0));
     table
 }

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use netfilter::nft::Connection;
 
-use super::measures::{ELEMENT_REPAIR, RESTART};
+use super::measures::{ELEMENT_REPAIR, RECOVERY_MEMORY, RESTART};
 use super::turn::{CutOff, SETTLE_TIME, Turn};
 use crate::comparison::Target;
 use crate::reading::Stopwatch;
 use crate::unit::Unit;
 use crate::usage::{self, PeakMemory};
+
+/// The pause after the repairs, which spans one of nodegate's releases of free memory.
+const REST: Duration = Duration::from_secs(12);
 
 impl Turn<'_> {
     pub fn time_restart(&mut self) -> Result<(), CutOff> {
@@ -52,11 +55,16 @@ impl Turn<'_> {
         self.add("All rules flushed, until Services answer", Unit::Seconds, repaired);
     }
 
-    pub fn record_cost_of_recovery(&mut self, peak: PeakMemory, rest: Duration) {
+    pub fn record_peak_memory_since_restart(&mut self) {
+        let peak = PeakMemory::watch(self.pid()).stop();
+        self.add(RECOVERY_MEMORY, Unit::Bytes, peak);
+    }
+
+    pub fn record_cost_of_recovery(&mut self, peak: PeakMemory) {
         // Traffic moves before a repair has ended, but the transaction metric is updated only at the end.
-        thread::sleep(rest);
+        thread::sleep(REST);
         self.record_longest_transaction("Longest kernel transaction in the repairs");
-        self.add("Resident memory in the restart and repairs, peak", Unit::Bytes, peak.stop());
+        self.add(RECOVERY_MEMORY, Unit::Bytes, peak.stop());
         let resident = usage::resident_bytes(self.pid());
         self.add("Resident memory after them", Unit::Bytes, resident);
     }

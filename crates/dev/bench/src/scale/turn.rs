@@ -6,7 +6,7 @@ use std::time::Duration;
 use testbed::{Api, Cluster};
 
 use super::measures::{
-    CONNECT, KERNEL_MEMORY, PEAK_MEMORY, START, START_API_AND_DNS, START_CPU, STEADY_MEMORY,
+    CONNECT, IDLE_CPU, KERNEL_MEMORY, PEAK_MEMORY, START, START_API_AND_DNS, START_CPU, STEADY_MEMORY,
 };
 use crate::comparison::Target;
 use crate::contender::Contender;
@@ -21,6 +21,8 @@ use crate::unit::Unit;
 use crate::usage::{self, PeakMemory};
 use crate::workload::{self, Workload};
 
+/// A peer that takes longer than this to start is measured only once.
+const SLOW_START: Duration = Duration::from_secs(60);
 const TIMED_CONNECTIONS: usize = 2000;
 /// A pause in which a proxy can finish the work that follows a start or a repair, and the kernel can free memory.
 pub const SETTLE_TIME: Duration = Duration::from_secs(2);
@@ -55,6 +57,12 @@ pub fn take_turns(
     workload::create_dns(cluster.api());
     let turns = (0..options.repeats(part)).flat_map(|_| &contenders);
     for (number, contender) in turns.enumerate() {
+        let start = table.row(START).and_then(|row| row.median(contender.title()));
+        if *contender != Contender::Nodegate
+            && start.is_some_and(|it| it.is_cut_off || it.value > SLOW_START.as_secs_f64())
+        {
+            continue;
+        }
         let mut turn = Turn {
             proxy_node: ProxyNode::new(&cluster, &format!("node-{number}"), *contender, &options.nodegate),
             api: cluster.api(),
@@ -95,9 +103,11 @@ impl Turn<'_> {
         let before = self.cpu_time();
         thread::sleep(duration);
         let used = self.cpu_time().saturating_sub(before).div_duration_f64(duration);
-        self.add("CPU for each idle second", Unit::Seconds, used);
+        self.add(IDLE_CPU, Unit::Seconds, used);
         let steady = usage::resident_bytes(self.pid());
         self.add(STEADY_MEMORY, Unit::Bytes, steady);
+        let anonymous = usage::anonymous_bytes(self.pid());
+        self.add("The same, without pages of the binary", Unit::Bytes, anonymous);
     }
 
     pub fn record_peak_memory(&mut self, peak: PeakMemory) {
