@@ -54,7 +54,7 @@ pub enum Input {
     Edited(String, Suspects),
     /// Events were lost, for this cause, so anything in nodegate's tables may have changed.
     EventsLost(String),
-    /// The tables were read for this cause, which an [`Input::EventsLost`] gave.
+    /// The reader has read the tables, which it was asked to do for this cause.
     TablesRead(String, Result<Vec<TableSnapshot>, netfilter::Error>),
 }
 

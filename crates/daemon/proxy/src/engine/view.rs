@@ -15,8 +15,8 @@ use dataplane::from_config;
 use dataplane::{Layout, Sharing, Versions};
 use host::sysctls;
 
-/// No rule is changed or removed until all of these have been listed. Treating a missing list as empty would remove correct
-/// rules.
+/// An earlier process's rules stay as they are until all of these have been listed. Treating a missing list as empty
+/// would remove correct rules.
 const REQUIRED: [&str; 4] = [NODE, SERVICES, SLICES, SERVICE_CIDRS];
 const NODE: &str = "the Node";
 const SERVICES: &str = "Services";

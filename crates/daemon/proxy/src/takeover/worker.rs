@@ -216,8 +216,9 @@ impl Worker {
 
         let sizes = self.legacy_sizes();
         let is_reread_due = !sizes.is_empty() && self.comparison.next_legacy_read <= Instant::now();
-        if sizes != self.comparison.legacy_sizes || is_reread_due {
-            let has_new_back_end = self.choose_back_ends().unwrap_or(false);
+        // Without legacy tables there is only nft, which is chosen already.
+        let has_new_back_end = !sizes.is_empty() && self.choose_back_ends().unwrap_or(false);
+        if sizes != self.comparison.legacy_sizes || is_reread_due || has_new_back_end {
             self.comparison.next_legacy_read = Instant::now() + LEGACY_REREAD;
             self.comparison.cause.get_or_insert(if has_new_back_end {
                 Cause::Settings
