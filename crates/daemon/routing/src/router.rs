@@ -7,8 +7,8 @@ use crate::desired::{self, DesiredRoutes};
 use crate::interner::Interner;
 use crate::owners::{Claim, Owners};
 use crate::{
-    Frontend, HealthCheck, NodeContext, Notice, Reasons, Route, Service, ServiceName, Slice, SliceName,
-    claim, service, slice,
+    Action, Basis, Frontend, HealthCheck, NodeContext, Notice, Reasons, Route, Service, ServiceName, Slice,
+    SliceName, claim, service, slice,
 };
 
 /// The Services that other pods need in order to start. They are routed first.
@@ -35,6 +35,18 @@ pub struct Update {
     /// How many of its ports drop connections because a Local policy finds no endpoint here: for IPv4 then
     /// IPv6, under the internal then the external policy.
     pub without_local_endpoints: [[u32; 2]; 2],
+}
+
+impl Update {
+    /// Whether each port has a ready endpoint. Otherwise a slice that is not listed yet may hold one, and connections
+    /// would be refused, dropped or sent to terminating pods for no reason.
+    fn is_ready(&self) -> bool {
+        self.routes.iter().all(|(frontend, route)| match route.as_ref().map(|route| &route.action) {
+            Some(Action::Forward(forward)) => forward.endpoints.basis != Basis::Terminating,
+            Some(Action::Reject) => matches!(frontend, Frontend::OtherPorts(_)),
+            None => true,
+        })
+    }
 }
 
 #[derive(Default)]
@@ -214,19 +226,22 @@ impl Router {
     /// Takes those updates since the last call that can be applied while other Services and slices are still unknown.
     /// The rest stay for [`Self::updates`].
     pub fn early_updates(&mut self) -> impl Iterator<Item = Update> {
-        let names = self.recent.as_mut().map(std::mem::take).unwrap_or_default();
+        let mut names = self.recent.as_mut().map(std::mem::take).unwrap_or_default();
+        names.dedup();
         names.into_iter().filter_map(|name| {
-            let is_ready = match self.entries.get(&name).map(Box::as_ref) {
+            let owned_before = self.changed.get(&name)?.clone();
+            let is_candidate = match self.entries.get(&name).map(Box::as_ref) {
                 // An external address may yet go to another Service. Services with session affinity load far
-                // quicker together. And without a slice, connections would be rejected.
+                // quicker together.
                 Some(Entry { service: Some(service), slices }) => {
                     service.external.is_none() && service.affinity_seconds.is_none() && !slices.is_empty()
                 }
                 // It is either deleted or not listed yet.
-                _ => !self.changed.get(&name)?.is_empty(),
+                _ => !owned_before.is_empty(),
             };
-            let owned_before = is_ready.then(|| self.changed.remove(&name))??;
-            Some(self.update(name, owned_before))
+            let update = is_candidate.then(|| self.update(name, owned_before)).filter(Update::is_ready)?;
+            self.changed.remove(&update.service);
+            Some(update)
         })
     }
 

@@ -13,9 +13,13 @@ fn put_service(router: &mut Router, name: &str, number: u8, mut spec: Value) {
 }
 
 fn put_slice(router: &mut Router, service: &str) {
-    let metadata = json!({"namespace": "test", "name": service, "labels": {api::SERVICE_LABEL: service}});
-    let slice: api::EndpointSlice =
-        serde_json::from_value(json!({"metadata": metadata, "addressType": "IPv4"})).unwrap();
+    put_named_slice(router, service, service, json!({"addresses": ["198.18.0.1"], "nodeName": "node"}));
+}
+
+fn put_named_slice(router: &mut Router, name: &str, service: &str, endpoint: Value) {
+    let metadata = json!({"namespace": "test", "name": name, "labels": {api::SERVICE_LABEL: service}});
+    let slice = json!({"metadata": metadata, "addressType": "IPv4", "ports": [{"port": 80}], "endpoints": [endpoint]});
+    let slice: api::EndpointSlice = serde_json::from_value(slice).unwrap();
     router.set_slice((&slice.metadata).into(), Slice::new(&slice, "node"));
 }
 
@@ -47,4 +51,23 @@ fn a_service_that_went_early_is_also_removed_early() {
     router.set_service(ServiceName::new("test", "web"), None);
     let routes = Vec::from_iter(router.early_updates().flat_map(|update| update.routes));
     assert!(routes.len() == 2 && routes.iter().all(|(_, route)| route.is_none()), "{routes:?}");
+}
+
+#[test]
+fn a_service_waits_for_the_slice_that_has_an_endpoint_for_this_node() {
+    let terminating = json!({"ready": false, "serving": true, "terminating": true});
+    for (spec, conditions) in [
+        (json!({}), json!({"ready": false, "serving": false})),
+        (json!({}), terminating),
+        (json!({"internalTrafficPolicy": "Local"}), json!({"ready": true})),
+    ] {
+        let mut router = Router::default();
+        router.collect_early_updates(true);
+        put_service(&mut router, "web", 1, spec);
+        let endpoint = json!({"addresses": ["198.18.1.1"], "nodeName": "other", "conditions": conditions});
+        put_named_slice(&mut router, "first", "web", endpoint);
+        assert_eq!((early(&mut router), router.has_updates()), (vec![], true), "{conditions}");
+        put_slice(&mut router, "web");
+        assert_eq!((early(&mut router), router.has_updates()), (vec!["test/web".into()], false));
+    }
 }
