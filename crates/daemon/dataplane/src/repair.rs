@@ -105,11 +105,14 @@ impl Dataplane {
             if !self.families.contains(&family) {
                 continue;
             }
-            if self.has_renamed_chain(connection, family, &touched)? {
-                return Ok(None);
-            }
             let mut plan = Plan::default();
-            self.plan_chains(connection, family, &touched, &mut plan)?;
+            if !touched.chains.is_empty() {
+                let fixed = self.layout.chains(family);
+                if self.has_renamed_chain(connection, family, &fixed, &touched)? {
+                    return Ok(None);
+                }
+                self.plan_chains(connection, family, fixed, &touched, &mut plan)?;
+            }
             for (set, keys) in
                 touched.elements.iter().filter_map(|(name, keys)| Some((sets::named(name)?, keys)))
             {
@@ -140,13 +143,10 @@ impl Dataplane {
         &self,
         connection: &mut Connection,
         family: Family,
+        fixed: &[Chain],
         touched: &Touched,
     ) -> Result<bool, Error> {
-        if touched.chains.is_empty() {
-            return Ok(false);
-        }
-        let mut ours =
-            HashSet::<_>::from_iter(self.layout.chains(family).into_iter().map(|chain| chain.name));
+        let mut ours = HashSet::<_>::from_iter(fixed.iter().map(|chain| chain.name.clone()));
         let routes = self.installed.with_affinity().filter(|(frontend, _)| sets::family(*frontend) == family);
         ours.extend(routes.flat_map(|(frontend, route)| affinity::chain_names(frontend, route)));
         if touched.chains.iter().all(|name| ours.contains(name)) {
@@ -162,14 +162,12 @@ impl Dataplane {
         &self,
         connection: &mut Connection,
         family: Family,
+        fixed: Vec<Chain>,
         touched: &Touched,
         plan: &mut Plan,
     ) -> Result<(), Error> {
-        if touched.chains.is_empty() {
-            return Ok(());
-        }
         let (table, by_name) = (sets::table(family), |chain: Chain| (chain.name.clone(), chain));
-        let mut fixed: HashMap<_, _> = self.layout.chains(family).into_iter().map(by_name).collect();
+        let mut fixed: HashMap<_, _> = fixed.into_iter().map(by_name).collect();
         for name in touched.chains.iter().cloned() {
             let (is_fixed, mut listed) = (fixed.contains_key(&name), connection.chain(&table, &name)?);
             let Some(wanted) = fixed.remove(&name).or_else(|| self.affinity_chain(family, &name)) else {

@@ -212,8 +212,10 @@ impl Dataplane {
                 .find(|reconciler| reconciler.family == family)
                 .and_then(|it| it.snapshot.as_mut());
             let mut snapshot = snapshot.filter(|_| route.is_some());
+            let installed = self.installed.route(frontend);
             let mut old = match &mut snapshot {
                 Some(snapshot) => Entries::taken_from(snapshot, frontend),
+                None if installed.is_some() => Entries::of(frontend, installed.as_ref()),
                 None => self.entries(frontend),
             };
             if let Some(route) = &mut route {
@@ -235,7 +237,7 @@ impl Dataplane {
             part.append(steps);
             // If the frontend belonged to another Service, that Service's endpoints are not released, since its
             // other frontends still use their affinity entries.
-            let own = self.installed.route(frontend).filter(|route| route.service == update.service);
+            let own = installed.filter(|route| route.service == update.service);
             old_affinity_ids.extend(own.iter().flat_map(EndpointId::all_of));
             new_affinity_ids.extend(route.iter().flat_map(EndpointId::all_of));
             match route {

@@ -145,7 +145,7 @@ impl Metrics {
             )),
             comparisons: counter(Opts::new(
                 "nodegate_table_comparisons_total",
-                "Times that all rules were read again because nftables events were lost",
+                "Times that all rules were read again in the background",
             )),
             set_aside: gauge(Opts::new(
                 "nodegate_services_set_aside",
