@@ -143,13 +143,14 @@ fn a_table_that_cannot_be_written_fails_liveness_until_it_can() {
 #[test]
 fn a_service_that_the_kernel_refuses_is_set_aside_until_it_is_accepted() {
     with_fixture(|fixture| {
+        // Without earlier rules, the proxy could clear the table before it had listed the Service.
+        drop(fixture.started());
         let sticky = fixture.cluster.api().create(Service::new("sticky").tcp("http", 80).affinity(60));
         fixture.set_endpoints(&sticky, &fixture.servers[..1]);
         // No rule may jump to a base chain. So a base chain with the name of the Service's affinity chain makes the
         // kernel refuse that Service alone.
         let chain = format!("chain ip nodegate affinity/{}/tcp/80", sticky.cluster_ip(Family::V4));
-        let hooked = format!("add table ip nodegate; add {chain} {{ type nat hook output priority 0; }}");
-        fixture.node.exec("nft", &[&hooked]);
+        fixture.node.exec("nft", &[&format!("add {chain} {{ type nat hook output priority 0; }}")]);
 
         let proxy = fixture.started();
         assert_eq!(fixture.await_event("ServiceSetAside")["regarding"]["name"], "sticky");

@@ -12,6 +12,7 @@ scenarios! {
     service_traffic_passes_a_forward_policy_of_drop: Both in IPTABLES,
     in_ipvs_mode_unmasqueraded_traffic_passes_a_drop_policy_but_no_drop_rule: Nodegate in IPTABLES,
     in_the_other_back_end_only_the_policy_is_overridden: Nodegate in IPTABLES,
+    a_policy_is_overridden_in_a_back_end_that_was_unused_so_far: Nodegate in IPTABLES,
     health_check_ports_pass_an_input_policy_of_drop: Both in IPTABLES,
     replies_to_untracked_packets_pass: Both in ALL,
     a_segment_far_outside_the_window_ends_no_connection: Both in ALL,
@@ -70,9 +71,24 @@ fn in_ipvs_mode_unmasqueraded_traffic_passes_a_drop_policy_but_no_drop_rule(fixt
     eventually_eq("our rule goes", false, || fixture.saved().contains("NODEGATE-FORWARD"));
 }
 
-fn in_the_other_back_end_only_the_policy_is_overridden(fixture: &Fixture) {
+fn in_other_back_end(fixture: &Fixture, arguments: &str) {
     let other = if fixture.mode.back_end() == Iptables::Nft { Iptables::Legacy } else { Iptables::Nft };
-    let firewall = |rule: &str| Family::BOTH.map(|family| other.run(&fixture.node, family, rule));
+    for family in Family::BOTH {
+        other.run(&fixture.node, family, arguments);
+    }
+}
+
+fn a_policy_is_overridden_in_a_back_end_that_was_unused_so_far(fixture: &Fixture) {
+    // Listing creates a legacy table. A new policy then sends no event, and does not change the table's size.
+    in_other_back_end(fixture, "-S");
+    let web = fixture.deploy(fixture.service("web"));
+    let _proxy = fixture.start();
+    in_other_back_end(fixture, "-P FORWARD DROP");
+    await_outcome(&fixture.external_client, &fixture.node_ports(&web), Ok("server"));
+}
+
+fn in_the_other_back_end_only_the_policy_is_overridden(fixture: &Fixture) {
+    let firewall = |rule: &str| in_other_back_end(fixture, rule);
     firewall("-P FORWARD DROP");
     let web = fixture.deploy(fixture.service("web"));
     let (tcp, udp): (Vec<_>, Vec<_>) =
