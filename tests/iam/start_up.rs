@@ -28,6 +28,7 @@ tests! {
     a_request_under_way_is_finished_on_sigterm,
     a_node_that_cannot_be_found_names_the_fix,
     a_port_in_use_names_the_fix,
+    a_second_agent_leaves_the_first_ones_rules_alone,
     a_default_role_without_a_base_names_the_fix,
     a_region_that_cannot_be_discovered_names_the_fix,
     a_base_that_cannot_be_discovered_names_the_fix,
@@ -274,8 +275,16 @@ fn a_node_that_cannot_be_found_names_the_fix(fixture: &mut Fixture) {
 }
 
 fn a_port_in_use_names_the_fix(fixture: &mut Fixture) {
-    fixture.agent.start();
+    let _holder = fixture.node.serve(testbed::iam::Agent::PORT);
     assert_exits_with(fixture, &[], "stop what holds it, such as kube2iam, or change --app-port");
+}
+
+fn a_second_agent_leaves_the_first_ones_rules_alone(fixture: &mut Fixture) {
+    let pod = fixture.pod("app");
+    fixture.agent.start();
+    assert_exits_with(fixture, &["--app-port=8182"], "another nodegate IAM agent is running on this node");
+    assert_eq!(fixture.role_of(&pod), role("app"));
+    assert!(!fixture.log().contains("Repaired"), "{}", fixture.log());
 }
 
 fn a_default_role_without_a_base_names_the_fix(fixture: &mut Fixture) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use client::{Client, Kube2iamSources};
 use iam_config::{CLUSTER_ROLE, Settings};
 use runtime::events::Queue;
-use runtime::server;
+use runtime::{ownership, server};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
@@ -24,8 +24,8 @@ use crate::roles::Policy;
 use crate::sandbox::Sandboxes;
 use crate::{Error, node, prefetch, redirect, rollout, web};
 
-/// How long to wait for a port that is in use, since the previous pod may still be stopping. Exiting at once would
-/// leave pods unserved during the kubelet's restart back-off.
+/// How long to wait for another agent or for a port, since the previous pod may still be stopping. Exiting at once
+/// would leave pods unserved during the kubelet's restart back-off.
 const BIND_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Serves until SIGTERM or SIGINT. The redirect stays installed afterwards.
@@ -59,6 +59,7 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     tracing::info!(version = crate::version::VERSION, "Starting nodegate iam");
     settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let (readiness, metrics) = (Arc::new(Readiness::new()), Arc::new(Metrics::new()));
+    acquire_rules(settings.redirect.port).await?;
     // The redirect comes first, so that any failure below leaves pods with no role rather than with the node's.
     let reconciler = Reconciler::start(&settings.redirect, &readiness, &metrics)?;
     // Each pod may open hundreds of connections, so a full node needs more descriptors than the usual 1024.
@@ -109,6 +110,17 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     }
     tokio::spawn(finish_start_up(Arc::clone(&agent)));
     Ok((agent, listener))
+}
+
+/// Waits until no other agent runs on this node. Waiting for ever would look healthy, since on a shared port the
+/// other one answers this one's probes.
+async fn acquire_rules(port: u16) -> Result<(), Error> {
+    let deadline = tokio::time::Instant::now() + BIND_TIMEOUT;
+    while let Err(owner) = ownership::try_acquire("iam", port).await {
+        tracing::info!("Waiting for another nodegate IAM agent on this node to stop");
+        tokio::time::timeout_at(deadline, owner.stopped()).await.map_err(|_| Error::SecondAgent)?;
+    }
+    Ok(())
 }
 
 /// Waits for the first lists and for readiness, and then removes the start-up taint.

@@ -19,6 +19,11 @@ pub enum Error {
     Resources(#[from] io::Error),
     #[error("cannot listen on port {port}: {cause}; stop what holds it, such as kube2iam, or change {flag}")]
     Listen { port: u16, flag: &'static str, cause: io::Error },
+    #[error(
+        "another nodegate IAM agent is running on this node, and a node needs only one; delete one of their DaemonSets \
+         or units"
+    )]
+    SecondAgent,
     #[error("{name}: {cause}")]
     Setting { name: &'static str, cause: BoxError },
     #[error("--default-role: {0:?} is not a role's ARN; write one, or add --base-role-arn")]

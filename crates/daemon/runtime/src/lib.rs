@@ -1,10 +1,11 @@
-//! What every daemon shares: the tokio runtime and its signals, a small HTTP server and client, Events and common
-//! metrics.
+//! What every daemon shares: the tokio runtime and its signals, a small HTTP server and client, Events, common
+//! metrics, and the lock on a node's rules.
 
 pub mod events;
 mod fetch;
 mod heap;
 pub mod metrics;
+pub mod ownership;
 mod process;
 mod proxy_protocol;
 pub mod server;
