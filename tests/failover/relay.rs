@@ -192,3 +192,22 @@ fn clients_that_never_close_their_half_do_not_lock_others_out() {
         });
     });
 }
+
+#[test]
+fn the_relay_is_ready_until_it_is_full() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let host = cluster.add_host("node");
+        let flags = ["--listen=127.0.0.1:7443", &format!("--api-server={}", cluster.servers()[0].url())];
+        let relay = Relay::start(&cluster, &host, &flags);
+        relay.wait_until_on(&cluster.servers()[0].url());
+        let state = || {
+            (relay.status("/metrics").series("nodegate_relay_clients")[0].1, relay.status("/readyz").status)
+        };
+        let connect = |_| TcpStream::connect("127.0.0.1:7443").expect("connect to the relay");
+        let _clients = host.run(|| Vec::from_iter((0..479).map(connect)));
+        eventually_eq("there is room for one", (479.0, 200), state);
+        let _last = host.run(|| connect(479));
+        eventually_eq("it is full", (480.0, 503), state);
+    });
+}

@@ -67,44 +67,46 @@ fn start(options: &Options) -> Result<(), Error> {
             asks_for_json: false,
         },
     );
-    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+    let clients = IntGauge::new("nodegate_relay_clients", "Connections being relayed");
+    let registry = Registry::new();
+    let clients = runtime::metrics::register(&registry, clients);
     if let Some(address) = options.status_address {
         let listener = listen("--status-address", address)?;
-        tokio::spawn(serve_status(listener, client.clone(), Arc::clone(&permits)));
+        tokio::spawn(serve_status(listener, client.clone(), registry, clients.clone()));
     }
-    tokio::spawn(accept_clients(listener, client, permits));
+    tokio::spawn(accept_clients(listener, client, clients));
     Ok(())
 }
 
-async fn accept_clients(listener: TcpListener, client: Client, permits: Arc<Semaphore>) {
+fn is_full(clients: &IntGauge) -> bool {
+    clients.get() >= MAX_CLIENTS as i64
+}
+
+async fn accept_clients(listener: TcpListener, client: Client, clients: IntGauge) {
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let (stream, _) = server::accept(&listener).await;
-        if permits.available_permits() == 0 {
+        clients.inc();
+        if is_full(&clients) {
             tracing::warn!("{MAX_CLIENTS} clients are connected, which is the limit; further ones wait");
         }
-        let client = client.clone();
+        let (client, clients) = (client.clone(), clients.clone());
         tokio::spawn(async move {
             forward::forward(stream, &client).await;
+            clients.dec();
             drop(permit);
         });
     }
 }
 
-async fn serve_status(listener: TcpListener, client: Client, permits: Arc<Semaphore>) {
-    let registry = Registry::new();
-    let clients = IntGauge::new("nodegate_relay_clients", "Connections being relayed");
-    let clients = runtime::metrics::register(&registry, clients);
+async fn serve_status(listener: TcpListener, client: Client, registry: Registry, clients: IntGauge) {
     let handler = move |path: &str| match path {
         "/livez" => server::health_response(true, r#"{"healthy":true}"#.to_owned()),
         "/readyz" => {
-            let is_ready = client.statistics().server.is_some() && permits.available_permits() > 0;
+            let is_ready = client.statistics().server.is_some() && !is_full(&clients);
             server::health_response(is_ready, serde_json::json!({ "ready": is_ready }).to_string())
         }
-        "/metrics" => {
-            // The accept loop takes one permit before the next client has connected.
-            clients.set((MAX_CLIENTS - permits.available_permits()).saturating_sub(1) as i64);
-            runtime::metrics::scrape(&registry, &client)
-        }
+        "/metrics" => runtime::metrics::scrape(&registry, &client),
         _ => server::not_found(),
     };
     server::serve(listener, Connections::default(), handler).await;
