@@ -6,7 +6,7 @@ use testbed::{
     eventually_eq, ranges, sealed,
 };
 
-use crate::harness::{front_proxy, front_url, point_at, worker};
+use crate::harness::{DATA_AGE, front_proxy, front_url, point_at, worker};
 
 fn behind_front(cluster: &Cluster, front: &Host) -> Proxy {
     let mut proxy = worker(cluster, "worker");
@@ -16,6 +16,14 @@ fn behind_front(cluster: &Cluster, front: &Host) -> Proxy {
 
 fn start_front(cluster: &Cluster, host: &Host, rules: &str) -> testbed::Daemon {
     front_proxy(cluster, host, &format!("IP:{}", host.ip(Family::V4)), "h2", rules)
+}
+
+/// The proxy's requests for all Services or all slices.
+fn whole_lists(cluster: &Cluster, proxy: &Proxy) -> Vec<String> {
+    let mut requests = cluster.servers()[0].requests_from(proxy.node());
+    requests
+        .retain(|it| it.starts_with("list ") && it.contains("labelSelector") && !it.contains("/namespaces/"));
+    requests
 }
 
 fn add_unused_slices(cluster: &Cluster, count: usize) {
@@ -122,12 +130,7 @@ fn a_restart_lists_from_the_cache_and_no_older_than_the_rules() {
         let in_rules = slices["items"].as_array().into_iter().flatten().filter_map(version).max();
         proxy.restart().wait_until_synced();
 
-        let mut lists = cluster.servers()[0].requests_from(proxy.node());
-        lists.retain(|request| {
-            request.starts_with("list ")
-                && request.contains("labelSelector")
-                && !request.contains("/namespaces/")
-        });
+        let lists = whole_lists(&cluster, &proxy);
         let version = |request: &String| request.split_once("resourceVersion=")?.1.parse::<u64>().ok();
         assert!(lists.len() == 4 && lists.iter().all(|it| version(it).is_some()), "{lists:#?}");
         assert!(lists.iter().rfind(|it| it.contains("endpointslices")).and_then(version) >= in_rules);
@@ -157,5 +160,43 @@ fn service_cidrs_that_cannot_be_listed_at_a_restart_keep_their_rules() {
             start_front(&cluster, &host, "http-request return status 404 if { path_end /servicecidrs }");
         proxy.restart().wait_until_synced();
         assert!(!rules(&proxy).contains("drop"), "a cluster without the kind has no ranges");
+    });
+}
+
+#[test]
+fn after_an_outage_of_over_a_minute_the_lists_come_from_the_cache() {
+    sealed(|| {
+        let cluster = Cluster::start_with(1, |server| server.audit());
+        let (mut canary, mut proxy) = (Canary::new(&cluster), worker(&cluster, "worker"));
+        let server = &cluster.servers()[0];
+        proxy.start().wait_until_synced();
+        server.kill();
+        eventually("a minute passes", || (proxy.metric(DATA_AGE) > 61.0).then_some(()).ok_or(()));
+        server.start();
+        canary.update(cluster.api());
+        canary.wait_at(proxy.node());
+        let lists = whole_lists(&cluster, &proxy);
+        let is_from_cache = |it: &String| it.contains("resourceVersion=") && !it.ends_with("Version=0");
+        assert!(!lists.is_empty() && lists.iter().all(is_from_cache), "{lists:#?}");
+    });
+}
+
+#[test]
+fn a_proxy_that_starts_with_rules_from_before_an_etcd_restore_follows_the_restored_cluster() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let (mut canary, mut proxy) = (Canary::new(&cluster), worker(&cluster, "worker"));
+        let (snapshot, old_port, server) = (cluster.etcd().snapshot(), canary.port(), &cluster.servers()[0]);
+        // The rules' version must stay ahead of what the restarted API server writes.
+        for _ in 0..300 {
+            canary.update(cluster.api());
+        }
+        canary.wait_at(proxy.start().wait_until_synced().node());
+        proxy.kill();
+        server.kill();
+        cluster.etcd().restore(&snapshot);
+        server.start();
+        proxy.start().wait_until_synced();
+        assert_eq!(canary.port_at(proxy.node()), Ok(old_port));
     });
 }

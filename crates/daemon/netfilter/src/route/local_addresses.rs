@@ -27,6 +27,7 @@ pub struct LocalAddresses {
     /// Whether any known address may be gone.
     has_lost_events: bool,
     dumps_left: u8,
+    dumps: u64,
 }
 
 #[derive(Default)]
@@ -61,6 +62,7 @@ impl LocalAddresses {
                 known: Known::default(),
                 has_lost_events: false,
                 dumps_left: MAX_DUMPS,
+                dumps: 0,
             })
         };
         open().map_err(Error::during("subscribe to changes of addresses"))
@@ -77,6 +79,7 @@ impl LocalAddresses {
             let outcome = self.requests.request(all_families, |_| {}, |reply| self.known.note(reply));
             outcome.map_err(Error::during("list this machine's addresses"))?;
             self.dumps_left -= 1;
+            self.dumps += 1;
             if !self.apply_events() {
                 self.dumps_left = 0;
             }
@@ -85,6 +88,11 @@ impl LocalAddresses {
             Vec::from_iter(self.known.addresses.iter().map(|((link, ip, _), order)| (*link, *order, *ip)));
         all.sort_unstable();
         Ok(all.into_iter().map(|(.., ip)| ip).collect())
+    }
+
+    /// How often all addresses have been listed.
+    pub fn dumps(&self) -> u64 {
+        self.dumps
     }
 
     /// Returns whether anything has changed.
