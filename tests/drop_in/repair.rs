@@ -31,6 +31,17 @@ fn reload_large_set(fixture: &Fixture, table: &str) {
     fixture.node.exec("nft", &["-f", &scratch_file(&script).to_string_lossy()]);
 }
 
+/// Loads a block list of 50,000 networks, whose events come in two sizes.
+fn reload_block_list(fixture: &Fixture) {
+    let networks = (0..50_000).map(|number| format!("2001:db8:{number:x}::/64"));
+    let script = format!(
+        "add table inet filter; add set inet filter blocked {{ type ipv6_addr; flags interval; }}
+         flush set inet filter blocked; add element inet filter blocked {{ {} }}",
+        Vec::from_iter(networks).join(", ")
+    );
+    fixture.node.exec("nft", &["-f", &scratch_file(&script).to_string_lossy()]);
+}
+
 #[test]
 fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
     with_fixture(|fixture| {
@@ -67,11 +78,38 @@ fn anything_from_a_flush_to_one_element_is_repaired_logged_and_counted() {
 fn another_programs_large_set_has_no_effect() {
     with_fixture(|fixture| {
         let mut proxy = fixture.started();
-        while_stopped(fixture, &mut proxy, || (0..2).for_each(|_| reload_large_set(fixture, "inet filter")));
+        while_stopped(fixture, &mut proxy, || {
+            for _ in 0..2 {
+                reload_large_set(fixture, "inet filter");
+                reload_block_list(fixture);
+            }
+            let sockets = fixture.node.exec("cat", &["/proc/net/netlink"]);
+            let mut drops = sockets.lines().skip(1).map(|line| line.split_whitespace().nth(8));
+            assert!(drops.all(|count| count == Some("0")), "a queue has overflowed:\n{sockets}");
+        });
         // Events are read in order, so this repair shows that the earlier ones were.
         fixture.node.exec("nft", &["add chain ip nodegate foreign"]);
         proxy.daemon().wait_for_log("Repaired the rules: nft (pid ");
         assert_eq!([FULL_SYNCS, COMPARISONS].map(|series| metric(&proxy, series)), [Some(1.0), Some(0.0)]);
+    });
+}
+
+#[test]
+fn a_repair_that_races_with_the_next_edit_needs_no_full_sync() {
+    with_fixture(|fixture| {
+        let proxy = fixture.started();
+        let chains = (0..5000).map(|number| format!("add chain ip nodegate trace-{number}\n"));
+        // The second edit comes while the proxy is checking those chains, and makes the kernel refuse to delete one.
+        let script = format!(
+            "nft -f {}; sleep 0.02; nft 'add chain ip nodegate trace-0; add rule ip nodegate services jump trace-0'",
+            scratch_file(&String::from_iter(chains)).display()
+        );
+        fixture.node.exec("sh", &["-c", &script]);
+        eventually_eq("the chains go", false, || {
+            fixture.node.exec("nft", &["list chains"]).contains("trace-")
+        });
+        eventually("it is counted", || metric(&proxy, REPAIRS).filter(|count| *count > 0.0).ok_or("not yet"));
+        assert_eq!(metric(&proxy, FULL_SYNCS), Some(1.0));
     });
 }
 
@@ -95,19 +133,21 @@ fn an_edit_whose_event_is_lost_in_a_flood_is_repaired_without_holding_up_changes
 }
 
 #[test]
-fn flushes_during_loads_cause_no_back_off() {
+fn flushes_during_loads_cause_no_back_off_and_leave_no_rule_missing() {
     with_fixture(|fixture| {
         let (api, pod) =
             (fixture.cluster.api(), |it| Endpoint::new("pod", ranges::PODS.nth(it), "other", "zone"));
         let large =
             api.create((1..=30).fold(Service::new("large"), |it, port| it.tcp(&format!("p{port}"), port)));
         api.create(EndpointSlice::new(&large, Family::V4, 8080).endpoints((5000..6000).map(pod)));
-        let mut proxy = fixture.started();
-        fixture.node.exec("nft", &["flush ruleset"]);
+        // In this mode no Service answers unless the shared rules are back too.
+        let mut proxy = fixture.nodegate();
+        proxy.set("mode", "nftables").start().wait_until_synced();
         for count in 1..=9 {
             eventually("a load fails", || {
-                fixture.node.exec("sh", &["-c", "nft delete table ip nodegate 2>/dev/null; true"]);
-                metric(&proxy, FAILURES).filter(|failures| *failures >= f64::from(count)).ok_or("not yet")
+                fixture.node.exec("nft", &["flush ruleset"]);
+                let failures = metric(&proxy, &FAILURES.replace("iptables_restore", "nftables_sync"));
+                failures.filter(|failures| *failures >= f64::from(count)).ok_or("not yet")
             });
         }
         fixture.await_answer(&fixture.web, "first");

@@ -94,24 +94,25 @@ impl Dataplane {
     }
 
     /// Reads each suspect, and corrects it if it differs from the record. They must not
-    /// [need a reconciliation](Suspects::need_reconciliation). `None` if it turns out that they do.
+    /// [need a reconciliation](Suspects::need_reconciliation). `None` if it turns out that they do. The record stays
+    /// right after an error, so the repair may be tried again.
     pub fn repair(
         &mut self,
         connection: &mut Connection,
-        suspects: Suspects,
+        suspects: &Suspects,
     ) -> Result<Option<Written>, Error> {
         let mut plans = Vec::new();
-        for (family, touched) in suspects.0 {
+        for (&family, touched) in &suspects.0 {
             if !self.families.contains(&family) {
                 continue;
             }
             let mut plan = Plan::default();
             if !touched.chains.is_empty() {
                 let fixed = self.layout.chains(family);
-                if self.has_renamed_chain(connection, family, &fixed, &touched)? {
+                if self.has_renamed_chain(connection, family, &fixed, touched)? {
                     return Ok(None);
                 }
-                self.plan_chains(connection, family, fixed, &touched, &mut plan)?;
+                self.plan_chains(connection, family, fixed, touched, &mut plan)?;
             }
             for (set, keys) in
                 touched.elements.iter().filter_map(|(name, keys)| Some((sets::named(name)?, keys)))
@@ -120,7 +121,7 @@ impl Dataplane {
                     self.plan_elements(connection, family, set, keys.iter().copied(), &mut plan)?;
                 }
             }
-            for name in touched.sets {
+            for name in touched.sets.iter().cloned() {
                 let exists = connection.has_named_set(&sets::table(family), &name)?;
                 plan.deletions.extend(exists.then_some(Operation::DeleteSet(name)));
             }

@@ -37,8 +37,8 @@ enum Chains {
     Written,
 }
 
-/// The routes and layout that were last written to the kernel. After any error this record may be wrong, so drop it
-/// and make a new one with [`Self::reconcile`].
+/// The routes and layout that were last written to the kernel. After a failed change this record may be wrong, so
+/// drop it and make a new one with [`Self::reconcile`].
 pub struct Dataplane {
     pub(crate) families: Vec<Family>,
     pub(crate) layout: Layout,

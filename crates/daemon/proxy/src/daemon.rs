@@ -83,8 +83,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         health: Arc::clone(&health),
         metrics: Arc::clone(&metrics),
     })?;
-    let mute = monitor.mute();
-    monitor::start(monitor, inputs.clone(), takeover.clone())?;
+    let mute = monitor::start(monitor, inputs.clone(), takeover.clone())?;
 
     let routes = Routes {
         config: configs.subscribe(),

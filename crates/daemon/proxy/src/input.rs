@@ -54,8 +54,16 @@ pub enum Input {
     Edited(String, Suspects),
     /// Events were lost, for this cause, so anything in nodegate's tables may have changed.
     EventsLost(String),
-    /// The reader has read the tables, which it was asked to do for this cause.
-    TablesRead(String, Result<Vec<TableSnapshot>, netfilter::Error>),
+    /// The reader has read the tables.
+    TablesRead(Listing),
+}
+
+/// nodegate's tables as the reader found them.
+pub struct Listing {
+    /// Why it was asked to read them.
+    pub cause: String,
+    pub started: std::time::Instant,
+    pub tables: Result<Vec<TableSnapshot>, netfilter::Error>,
 }
 
 /// The node's settings as of the last sync, which the engine publishes for the HTTP ports.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dataplane::{Suspects, sets};
 use host::shared;
-use netfilter::nft::{Change, Monitor, PortId, Table, Touched};
+use netfilter::nft::{Change, Monitor, Mute, PortId, Table, Touched};
 use netfilter::{Error, Family};
 
 use crate::input::{Input, Inputs};
@@ -16,9 +16,13 @@ pub fn open(own: &[PortId]) -> Result<Monitor, Error> {
     Monitor::open(own, &[&sets::table(Family::Ipv4).name, shared::KUBE_PROXY_TABLE])
 }
 
-/// Starts the monitor's thread.
-pub fn start(monitor: Monitor, engine: Inputs, takeover: Takeover) -> std::io::Result<()> {
-    crate::thread::spawn("monitor", move || relay_kernel_events(monitor, &engine, &takeover))
+/// Starts the monitor's thread, and returns the handle that suspends it.
+pub fn start(monitor: Monitor, engine: Inputs, takeover: Takeover) -> std::io::Result<Mute> {
+    // The flush that makes a load fail has removed the shared rules too.
+    let for_mute = takeover.clone();
+    let mute = monitor.mute(move || for_mute.send(Signal::Edit(Edit::UNKNOWN)));
+    crate::thread::spawn("monitor", move || relay_kernel_events(monitor, &engine, &takeover))?;
+    Ok(mute)
 }
 
 fn relay_kernel_events(mut monitor: Monitor, engine: &Inputs, takeover: &Takeover) {
@@ -47,6 +51,7 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &Inputs, takeover: &Takeove
             }
             Err(error) => {
                 std::thread::sleep(Duration::from_secs(1));
+                takeover.send(Signal::Edit(Edit::UNKNOWN));
                 engine.send(Input::EventsLost(error.to_string()));
             }
         }

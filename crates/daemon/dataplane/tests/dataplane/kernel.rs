@@ -156,14 +156,17 @@ fn a_muted_monitor_reports_what_it_missed_and_then_hears_again() {
         let open = || (Connection::open().unwrap(), Monitor::open(&[], &[]).unwrap());
         let (mut connection, mut monitor) = kernel.namespace.run(open).unwrap();
         let own = Transaction::on(&Table::new(Family::Ipv4, "own"), [Operation::AddTable("own")]);
-        assert!(!monitor.mute().during(&mut connection, |it| it.commit(&own)).unwrap().1);
-        assert!(
-            monitor
-                .mute()
-                .during(&mut connection, |_| Ok(kernel.nft(&["add table ip unheard"], "")))
-                .unwrap()
-                .1
-        );
+        let (sender, reports) = std::sync::mpsc::channel();
+        let mute = monitor.mute(move || sender.send(()).unwrap());
+        assert!(!mute.during(&mut connection, |it| it.commit(&own)).unwrap().1);
+        assert!(mute.during(&mut connection, |_| Ok(kernel.nft(&["add table ip unheard"], ""))).unwrap().1);
+        let fail_after_a_flush = |connection: &mut Connection| {
+            kernel.nft(&["flush ruleset"], "");
+            let step = Operation::AddSet(&dataplane::sets::CLUSTER_IPS);
+            connection.commit(&Transaction::on(&Table::new(Family::Ipv4, "own"), [step]))
+        };
+        assert!(mute.during(&mut connection, fail_after_a_flush).is_err());
+        assert_eq!(reports.try_iter().count(), 2);
 
         kernel.nft(&["add table ip heard"], "");
         let Change::Committed { tables, .. } = monitor.wait().unwrap() else { panic!("an overflow") };
@@ -253,7 +256,7 @@ fn an_edit_is_undone_from_its_events_alone_and_from_a_comparison() {
                 reconciled.push(edit);
                 continue;
             }
-            let written = dataplane.repair(&mut kernel.connection, suspects);
+            let written = dataplane.repair(&mut kernel.connection, &suspects);
             assert!(
                 written.as_ref().is_ok_and(|it| it.as_ref().is_some_and(|it| it.steps > 0)),
                 "{edit}: {written:?}"

@@ -50,7 +50,7 @@ fn an_element_that_reading_by_key_misses_is_suspected_and_a_listing_finds_it() {
         assert!(may_hold_more(&by_key) && !may_hold_more(&listed));
         assert!(dataplane.compare(by_key).is_empty());
         let suspects = dataplane.compare(listed);
-        dataplane.repair(&mut kernel.connection, suspects).unwrap();
+        dataplane.repair(&mut kernel.connection, &suspects).unwrap();
         kernel.assert_same(&reference);
     });
 }

@@ -11,18 +11,17 @@ const KIND: u32 = 4;
 const AUTHOR: u32 = 12;
 const TABLE_NAME: u32 = 24;
 /// The most element events in one datagram, with pages of 4 KiB. A longer datagram is kept.
-const MAX_MESSAGES: usize = 68;
+const MAX_MESSAGES: u32 = 68;
 
 /// Opcodes, from `linux/filter.h`. `A` and `X` are the two registers.
 const LOAD_NUMBER: u16 = 0x00;
 const LOAD_WORD: u16 = 0x20;
-const LOAD_HALF: u16 = 0x28;
-const LOAD_BYTE: u16 = 0x30;
 const LOAD_WORD_AFTER_X: u16 = 0x40;
+const LOAD_HALF_AFTER_X: u16 = 0x48;
+const LOAD_BYTE_AFTER_X: u16 = 0x50;
 const LOAD_CELL: u16 = 0x60;
 const LOAD_CELL_TO_X: u16 = 0x61;
 const STORE_CELL: u16 = 0x02;
-const A_TO_X: u16 = 0x07;
 const ADD_X: u16 = 0x0c;
 const XOR_X: u16 = 0xac;
 const SHIFT_LEFT: u16 = 0x64;
@@ -30,11 +29,11 @@ const IF_EQUAL: u16 = 0x15;
 const IF_EQUAL_X: u16 = 0x1d;
 const RETURN: u16 = 0x06;
 
-/// The cells of scratch memory.
-const LEN: u32 = 0;
-const OFFSET: u32 = 1;
-const FIRST_SIGNATURE: u32 = 2;
-const TEMPORARY: u32 = 3;
+/// The cells of scratch memory. `LENS` and `SIGNATURES` take two each.
+const OFFSET: u32 = 0;
+const TEMPORARY: u32 = 1;
+const LENS: u32 = 2;
+const SIGNATURES: u32 = 4;
 
 const KEEP: SockFilter = SockFilter::new(RETURN, 0, 0, u32::MAX);
 const DISCARD: SockFilter = SockFilter::new(RETURN, 0, 0, 0);
@@ -55,55 +54,77 @@ fn discard_authors(authors: &[PortId]) -> Vec<SockFilter> {
 }
 
 /// Also discards the events about the elements of tables other than `tables`.
+///
+/// The kernel packs a transaction's events into datagrams, so one that matters may follow one that does not. The
+/// program must fit in `net.core.optmem_max`, which is 20 KiB on older kernels. So it checks only the first two
+/// messages in full, and keeps a datagram unless the rest repeat their lengths and the start of their tables' names.
+/// Two, because the start and the end of an interval differ in length. A load past the end stops the program, and
+/// discards the datagram.
 pub fn by_author_and_table(authors: &[PortId], tables: &[&str]) -> Vec<SockFilter> {
     let mut program = discard_authors(authors);
-    program.extend([
-        op(LOAD_HALF, KIND),
+    program.extend([op(LOAD_NUMBER, 0), op(STORE_CELL, OFFSET)]);
+    for which in 0..2 {
+        program.extend(keep_unless_foreign_element(tables));
+        program.extend(load_len());
+        program.push(op(STORE_CELL, LENS + which));
+        program.extend(load_signature());
+        program.push(op(STORE_CELL, SIGNATURES + which));
+        program.extend(step_over(which));
+    }
+    // Classic BPF has no loops.
+    for which in (2..MAX_MESSAGES).map(|number| number % 2) {
+        program.extend(load_signature());
+        program.extend([op(LOAD_CELL_TO_X, SIGNATURES + which), SockFilter::new(IF_EQUAL_X, 1, 0, 0), KEEP]);
+        program.extend(step_over(which));
+    }
+    program.extend(load_signature());
+    program.push(KEEP);
+    program
+}
+
+fn keep_unless_foreign_element(tables: &[&str]) -> Vec<SockFilter> {
+    let mut program = vec![
+        op(LOAD_CELL_TO_X, OFFSET),
+        op(LOAD_HALF_AFTER_X, KIND),
         SockFilter::new(IF_EQUAL, 2, 0, element::NEW.to_be().into()),
         SockFilter::new(IF_EQUAL, 1, 0, element::DELETE.to_be().into()),
         KEEP,
-        op(LOAD_WORD, TABLE_NAME),
-    ]);
+        op(LOAD_WORD_AFTER_X, TABLE_NAME),
+    ];
     for name in tables {
         let start = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
         program.extend([SockFilter::new(IF_EQUAL, 0, 1, u32::from_be_bytes(start)), KEEP]);
     }
-    program.extend(discard_if_all_alike());
     program
 }
 
-/// The kernel packs a transaction's events into datagrams, so one that matters may follow one that does not. This
-/// steps through a datagram by the length of its first message, and keeps it unless each message has the same length
-/// and the same start of a table name. A load past the end stops the program, and discards the datagram. The program
-/// must fit in `net.core.optmem_max`, which is 20 KiB on older kernels, so it loads only two words of each message.
-fn discard_if_all_alike() -> Vec<SockFilter> {
+/// Loads the length of the current message, which is in host order.
+fn load_len() -> [SockFilter; 7] {
     let (low, high) = if cfg!(target_endian = "little") { (0, 1) } else { (3, 2) };
-    let signature = || {
-        [
-            op(LOAD_CELL_TO_X, OFFSET),
-            op(LOAD_WORD_AFTER_X, MESSAGE_LEN),
-            op(STORE_CELL, TEMPORARY),
-            op(LOAD_WORD_AFTER_X, TABLE_NAME),
-            op(LOAD_CELL_TO_X, TEMPORARY),
-            op(XOR_X, 0),
-        ]
-    };
-    let mut program =
-        vec![op(LOAD_BYTE, high), op(SHIFT_LEFT, 8), op(A_TO_X, 0), op(LOAD_BYTE, low), op(ADD_X, 0)];
-    program.extend([op(STORE_CELL, LEN), op(LOAD_NUMBER, 0), op(STORE_CELL, OFFSET)]);
-    program.extend(signature());
-    program.push(op(STORE_CELL, FIRST_SIGNATURE));
-    // Classic BPF has no loops.
-    for _ in 0..MAX_MESSAGES {
-        program.extend([
-            op(LOAD_CELL_TO_X, OFFSET),
-            op(LOAD_CELL, LEN),
-            op(ADD_X, 0),
-            op(STORE_CELL, OFFSET),
-        ]);
-        program.extend(signature());
-        program.extend([op(LOAD_CELL_TO_X, FIRST_SIGNATURE), SockFilter::new(IF_EQUAL_X, 1, 0, 0), KEEP]);
-    }
-    program.push(KEEP);
-    program
+    [
+        op(LOAD_CELL_TO_X, OFFSET),
+        op(LOAD_BYTE_AFTER_X, high),
+        op(SHIFT_LEFT, 8),
+        op(STORE_CELL, TEMPORARY),
+        op(LOAD_BYTE_AFTER_X, low),
+        op(LOAD_CELL_TO_X, TEMPORARY),
+        op(ADD_X, 0),
+    ]
+}
+
+/// Loads a word that combines the current message's length with the start of its table's name.
+fn load_signature() -> [SockFilter; 6] {
+    [
+        op(LOAD_CELL_TO_X, OFFSET),
+        op(LOAD_WORD_AFTER_X, MESSAGE_LEN),
+        op(STORE_CELL, TEMPORARY),
+        op(LOAD_WORD_AFTER_X, TABLE_NAME),
+        op(LOAD_CELL_TO_X, TEMPORARY),
+        op(XOR_X, 0),
+    ]
+}
+
+/// Moves on by the length of the first or the second message.
+fn step_over(which: u32) -> [SockFilter; 4] {
+    [op(LOAD_CELL_TO_X, OFFSET), op(LOAD_CELL, LENS + which), op(ADD_X, 0), op(STORE_CELL, OFFSET)]
 }

@@ -65,9 +65,10 @@ impl Monitor {
         open().map_err(Error::during("subscribe to nftables events"))
     }
 
-    /// Returns a handle with which another thread can suspend this monitor.
-    pub fn mute(&self) -> Mute {
-        Mute(Arc::clone(self.socket.inner()))
+    /// Returns a handle with which another thread can suspend this monitor. It calls `on_missed_events` whenever
+    /// another process may have committed during a suspension.
+    pub fn mute(&self, on_missed_events: impl Fn() + Send + 'static) -> Mute {
+        Mute { socket: Arc::clone(self.socket.inner()), on_missed_events: Box::new(on_missed_events) }
     }
 
     /// Waits for the next change.
@@ -95,7 +96,10 @@ impl Monitor {
 
 /// Suspends a [`Monitor`] during a large load. While anyone is subscribed, the kernel builds an event for each
 /// added element before a socket filter can discard it, which takes longer than adding the element.
-pub struct Mute(Arc<netlink_sys::Socket>);
+pub struct Mute {
+    socket: Arc<netlink_sys::Socket>,
+    on_missed_events: Box<dyn Fn() + Send>,
+}
 
 impl Mute {
     /// Runs `work` with the monitor suspended. Also returns whether another process committed meanwhile, since the
@@ -106,12 +110,16 @@ impl Mute {
         work: impl FnOnce(&mut Connection) -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         let before = connection.foreign_generation()?;
-        let suspended = self.0.drop_membership(NFTABLES_GROUP).map_err(errno);
+        let suspended = self.socket.drop_membership(NFTABLES_GROUP).map_err(errno);
         suspended.map_err(Error::during("suspend nftables events"))?;
         let outcome = work(connection);
-        let resumed = self.0.add_membership(NFTABLES_GROUP).map_err(errno);
+        let resumed = self.socket.add_membership(NFTABLES_GROUP).map_err(errno);
         resumed.map_err(Error::during("resume nftables events"))?;
-        Ok((outcome?, connection.foreign_generation()? != before))
+        let has_missed_events = connection.foreign_generation().ok() != Some(before);
+        if has_missed_events {
+            (self.on_missed_events)();
+        }
+        Ok((outcome?, has_missed_events))
     }
 }
 

@@ -8,7 +8,7 @@ use dataplane::{Coverage, TableSnapshot};
 use netfilter::Family;
 use netfilter::nft::Connection;
 
-use crate::input::{Input, Inputs};
+use crate::input::{Input, Inputs, Listing};
 use crate::thread;
 
 /// The pause after a read is as long as the read, up to this.
@@ -54,9 +54,10 @@ impl Reader {
                 for coverage in
                     [Coverage::Slots, Coverage::Everything].into_iter().skip_while(|it| *it != least)
                 {
+                    let started = Instant::now();
                     let tables = dataplane::read_tables(&mut connection, &families, coverage);
                     let may_hold_more = tables.as_deref().is_ok_and(dataplane::may_hold_more);
-                    engine.send(Input::TablesRead(cause.clone(), tables));
+                    engine.send(Input::TablesRead(Listing { cause: cause.clone(), started, tables }));
                     if !may_hold_more {
                         break;
                     }

@@ -15,7 +15,10 @@ use super::{pacing, schedule};
 use crate::Error;
 use crate::cleaner::Work;
 use crate::input::NodeSettings;
-use crate::takeover::{Edit, Signal};
+use crate::takeover::Signal;
+
+/// After this many refusals with no new edit between them, a repair gives way to a full sync.
+const MAX_REPAIR_REFUSALS: u32 = 10;
 
 impl Engine {
     /// Writes the Services that the first lists have brought so far, if the tables were blank.
@@ -48,7 +51,7 @@ impl Engine {
     pub(super) fn sync(&mut self) {
         let (start, is_first) = (Instant::now(), self.state.is_starting());
         let is_full = self.schedule.is_full_due(&self.state, start);
-        if !is_full && self.suspects.is_none() && self.pacer.must_wait(start, pacing::peers) {
+        if !is_full && self.repair.is_none() && self.pacer.must_wait(start, pacing::peers) {
             self.schedule.partial = start + pacing::RECHECK;
             return;
         }
@@ -101,20 +104,26 @@ impl Engine {
     /// Checks the suspects, and corrects those that are wrong.
     fn repair(&mut self) -> Result<(), netfilter::Error> {
         let Parts { connection, effects, metrics, .. } = &mut self.parts;
-        let (Some((cause, suspects)), Some(dataplane)) = (self.suspects.take(), self.state.dataplane())
-        else {
+        let (Some(mut repair), Some(dataplane)) = (self.repair.take(), self.state.dataplane()) else {
             return Ok(());
         };
-        let outcome = dataplane.repair(connection, suspects);
+        let (was_due, outcome) =
+            (self.schedule.repair <= Instant::now(), dataplane.repair(connection, &repair.suspects));
         self.schedule.repair = Instant::now() + schedule::REPAIR_GAP;
         match outcome {
             Ok(Some(Written { steps: 0, .. })) => {}
             Ok(Some(Written { steps, .. })) => {
                 effects.recheck_all_flows(dataplane.take_removed_udp());
-                tracing::warn!(steps, "Repaired the rules: {cause}");
+                tracing::warn!(steps, "Repaired the rules: {}", repair.cause);
                 metrics.repairs.inc();
             }
-            Ok(None) | Err(_) => self.state.step(Event::Drift(cause)),
+            // Most likely it raced with a further edit, whose event is on its way.
+            Err(_) if repair.refusals < MAX_REPAIR_REFUSALS => {
+                repair.refusals += u32::from(was_due);
+                self.repair = Some(repair);
+                return Ok(());
+            }
+            Ok(None) | Err(_) => self.state.step(Event::Drift(repair.cause)),
         }
         outcome.map(drop)
     }
@@ -152,19 +161,18 @@ impl Engine {
     fn reconcile(&mut self) -> Result<Load, netfilter::Error> {
         let Parts { view, connection, mute, effects, families, .. } = &mut self.parts;
         let read_ahead = self.state.take_tables();
-        // A failure may come from an element that reading by slots does not find.
-        let is_first_try = self.state.failures() == 0 && self.set_aside.is_empty();
-        let coverage =
-            if is_first_try && !self.may_have_strays { Coverage::Slots } else { Coverage::Everything };
+        // A first failure is nearly always a race. A second may come from an element that reading by slots does not find.
+        let needs_everything = self.state.failures() > 1 || self.may_have_strays;
+        let coverage = if needs_everything { Coverage::Everything } else { Coverage::Slots };
         self.state.step(Event::FullSyncStarted);
         let tables = read_ahead.map_or_else(|| dataplane::read_tables(connection, families, coverage), Ok)?;
         let tables = dataplane::adopt_copies(connection, tables)?;
         let has_no_tables = dataplane::are_blank(&tables);
         self.may_have_strays = dataplane::may_hold_more(&tables);
         // After a failure, look for Services that the kernel refuses. That makes the load much slower, so skip it if
-        // there was only one failure and the tables are gone: then the cause was a flush of the ruleset.
-        let is_service_suspected =
-            self.state.failures() > u32::from(has_no_tables) || !self.set_aside.is_empty();
+        // one failure has a likelier cause: a flush of the ruleset, or an element that was not read.
+        let is_service_suspected = self.state.failures() > u32::from(has_no_tables || self.may_have_strays)
+            || !self.set_aside.is_empty();
         let on_refusal = if is_service_suspected { OnRefusal::SetAside } else { OnRefusal::Fail };
         let versions = view.versions();
         view.router.revisit_all();
@@ -190,17 +198,17 @@ impl Engine {
             Some(load) => self.finish_preload(load)?,
             None => self.reconcile()?,
         };
-        let Parts { view, reader, effects, takeover, metrics, .. } = &mut self.parts;
+        let Parts { view, reader, effects, metrics, .. } = &mut self.parts;
         effects.recheck_all_flows(dataplane.take_removed_udp());
         if let Some(cause) = self.state.drift_cause().filter(|_| written.steps > 0) {
             tracing::warn!(steps = written.steps, "Repaired the rules: {cause}");
             metrics.repairs.inc();
         }
         self.state.step(Event::FullSyncSucceeded(dataplane.into()));
+        self.last_full_sync = Instant::now();
         if has_missed_events {
             reader
                 .request("someone changed nftables while they were being loaded".to_owned(), Coverage::Slots);
-            takeover.send(Signal::Edit(Edit::UNKNOWN));
         } else if self.may_have_strays {
             reader.request(
                 "a large map had elements that belong to no Service".to_owned(),

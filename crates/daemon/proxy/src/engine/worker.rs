@@ -15,7 +15,7 @@ use super::schedule::Schedule;
 use super::state::{Event, State};
 use super::{Effects, Reader, View};
 use crate::health::Health;
-use crate::input::{Input, NodeSettings};
+use crate::input::{Input, Listing, NodeSettings};
 use crate::metrics::Metrics;
 use crate::takeover::Takeover;
 use crate::thread;
@@ -41,10 +41,20 @@ pub(super) struct Engine {
     pub pacer: Pacer,
     /// The Services whose rules the kernel refused in the last full sync.
     pub set_aside: BTreeSet<ServiceName>,
-    /// What the next partial sync must check, and the first cause.
-    pub suspects: Option<(String, Suspects)>,
+    pub repair: Option<PendingRepair>,
+    /// When the last full sync ended.
+    pub last_full_sync: Instant,
     /// Whether the last full sync may have missed elements, and no listing has cleared them up since.
     pub may_have_strays: bool,
+}
+
+/// What the next partial sync must check.
+pub(super) struct PendingRepair {
+    /// The first of the edits.
+    pub cause: String,
+    pub suspects: Suspects,
+    /// How often the kernel has refused the repair since the last edit.
+    pub refusals: u32,
 }
 
 /// Starts the engine's thread.
@@ -62,7 +72,8 @@ pub fn start(mut parts: Parts, inputs: mpsc::Receiver<Input>) -> std::io::Result
             schedule,
             pacer,
             set_aside: BTreeSet::new(),
-            suspects: None,
+            repair: None,
+            last_full_sync: now,
             may_have_strays: false,
         }
         .run(&inputs);
@@ -93,7 +104,7 @@ impl Engine {
     fn next_sync(&self) -> Option<Instant> {
         let view = &self.parts.view;
         let repair =
-            self.suspects.as_ref().map(|_| self.schedule.repair).filter(|_| self.state.allows_partial_sync());
+            self.repair.as_ref().map(|_| self.schedule.repair).filter(|_| self.state.allows_partial_sync());
         let sync = self.schedule.next_sync(&self.state, view.has_changes());
         sync.into_iter().chain(repair).min().filter(|_| view.awaited.is_empty())
     }
@@ -126,18 +137,7 @@ impl Engine {
             Input::SharedRulesChanged => view.is_layout_pending = true,
             Input::Edited(cause, suspects) => return self.note_suspects(cause, suspects),
             Input::EventsLost(cause) => return self.note_lost_events(cause),
-            Input::TablesRead(cause, tables) => {
-                metrics.comparisons.inc();
-                return match (self.state.dataplane(), tables) {
-                    (Some(dataplane), Ok(tables)) => {
-                        let may_hold_more = dataplane::may_hold_more(&tables);
-                        let suspects = dataplane.compare(tables);
-                        self.may_have_strays &= may_hold_more || suspects.need_reconciliation();
-                        self.note_suspects(cause, suspects)
-                    }
-                    _ => self.note_drift(cause),
-                };
-            }
+            Input::TablesRead(listing) => return self.compare(listing),
         }
         if self.state.is_starting() {
             health.set_awaited(view.awaited.clone());
@@ -150,18 +150,36 @@ impl Engine {
         }
     }
 
+    fn compare(&mut self, Listing { cause, started, tables }: Listing) {
+        self.parts.metrics.comparisons.inc();
+        // That sync has read the tables too, and the listing may show them half loaded.
+        if started < self.last_full_sync {
+            return;
+        }
+        let (Some(dataplane), Ok(tables)) = (self.state.dataplane(), tables) else {
+            return self.note_drift(cause);
+        };
+        let may_hold_more = dataplane::may_hold_more(&tables);
+        let suspects = dataplane.compare(tables);
+        // If a full sync is to deal with the suspects, it must find the strays among them.
+        self.may_have_strays &=
+            may_hold_more || suspects.need_reconciliation() || !self.can_repair_in_place();
+        self.note_suspects(cause, suspects);
+    }
+
     /// Whether the record of the tables is exact. It is not for a Service that was set aside.
     fn can_repair_in_place(&self) -> bool {
         !self.state.needs_full_sync() && self.set_aside.is_empty()
     }
 
     fn note_suspects(&mut self, cause: String, new: Suspects) {
-        let (cause, mut suspects) = self.suspects.take().unwrap_or((cause, Suspects::default()));
+        let (cause, mut suspects) =
+            self.repair.take().map_or((cause, Suspects::default()), |it| (it.cause, it.suspects));
         suspects.merge(new);
         if suspects.need_reconciliation() || !self.can_repair_in_place() {
             self.note_drift(cause);
         } else if !suspects.is_empty() {
-            self.suspects = Some((cause, suspects));
+            self.repair = Some(PendingRepair { cause, suspects, refusals: 0 });
         }
     }
 
