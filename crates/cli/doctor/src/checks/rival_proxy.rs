@@ -57,6 +57,19 @@ mod tests {
     }
 
     #[test]
+    fn of_two_nodegates_the_newer_is_to_go_whatever_its_name() {
+        let created = |name, year| {
+            let metadata = format!("metadata: {{creationTimestamp: '{year}-01-01T00:00:00Z', ");
+            daemon_set(name, "command: [nodegate, proxy]", "").replacen("metadata: {", &metadata, 1)
+        };
+        for copy in ["a-copy", "z-copy"] {
+            let outcome = check(ID, &[&created(copy, 2021), &created("nodegate", 2020)]);
+            let finding = outcome.assert_finds(Critical, "the same nodes");
+            assert_eq!(finding.target.object, format!("DaemonSet kube-system/{copy}"));
+        }
+    }
+
+    #[test]
     fn without_nodes_a_narrower_selector_is_a_warning() {
         let old = daemon_set("old", "command: [kube-proxy]", "nodeSelector: {disabled: 'true'}");
         check(ID, &[&old, &nodegate()]).assert_finds(Warning, "may match none");

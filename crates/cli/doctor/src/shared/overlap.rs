@@ -5,6 +5,9 @@ use model::placement::{Node, runs_on};
 use super::placement::{is_for_other_os, is_in_handover, runs_on_subset, selects_subset};
 use crate::prelude::*;
 
+const TWO_NODEGATES: &str = "Only the one that started first on a node works there, so an update of the other may have no \
+                             effect, even while its pods look ready.";
+
 /// The daemons that do the job of `component` on Linux nodes.
 pub fn daemons_for(cluster: &Cluster, component: Component) -> Vec<&NodeDaemon> {
     let does_job = |it: &&NodeDaemon| it.program.component() == Some(component);
@@ -15,10 +18,11 @@ pub fn is_on_node(daemon: &NodeDaemon, node: &Node) -> bool {
     daemon.static_nodes.contains(&node.name) || !daemon.workload.is_pod() && runs_on(daemon.pod_spec(), node)
 }
 
-/// Reports each daemon that shares nodes with a preferred one, and returns those nodes. nodegate is preferred.
+/// Reports each daemon that shares nodes with a preferred one, and returns those nodes. nodegate is preferred, and
+/// then the older one.
 pub fn report<'a>(cluster: &'a Cluster, job: Component, impact: &str, out: &mut Findings) -> Vec<&'a str> {
     let mut daemons = daemons_for(cluster, job);
-    daemons.sort_by_key(|daemon| !daemon.program.is_nodegate());
+    daemons.sort_by_key(|it| (!it.program.is_nodegate(), &it.workload.metadata.creation_timestamp));
     // The key holds two indices of `daemons`: that of the extra daemon, and that of the preferred one.
     let mut shared = BTreeMap::<(usize, usize), Vec<&str>>::new();
     let mut is_needed = vec![false; daemons.len()];
@@ -44,6 +48,7 @@ pub fn report<'a>(cluster: &'a Cluster, job: Component, impact: &str, out: &mut 
         // A selector that no node matches is a common way to turn a DaemonSet off.
         let is_certain = !nodes.is_empty() || contains(extra, preferred) && contains(preferred, extra);
         let caveat = (!is_certain).then_some("no Node can be seen, and the narrower selector may match none");
+        let impact = if extra.program.is_nodegate() { TWO_NODEGATES } else { impact };
         let fix = separate(extra, preferred, is_needed);
         out.about(&extra.target).add(Critical, found, impact, fix).unless(caveat).affecting("Nodes", nodes);
     }

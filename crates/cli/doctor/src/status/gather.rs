@@ -54,6 +54,13 @@ fn component_status(cluster: &Cluster, component: Component) -> anyhow::Result<O
     let known_nodes = cluster.nodes.as_ref().map_err(Clone::clone)?;
     let dead: HashSet<_> =
         known_nodes.iter().filter(|node| !node.is_reachable).map(|node| &node.name).collect();
+    // Where two share a port, the one that works answers the other's probes too.
+    let mut daemons_by_node = BTreeMap::<_, HashSet<_>>::new();
+    for daemon in &ours {
+        for pod in daemon.pods.iter().flatten().flatten() {
+            daemons_by_node.entry(&pod.node).or_default().insert(&daemon.target.object);
+        }
+    }
     let mut nodes = Vec::new();
     for daemon in &ours {
         let history = if daemon.workload.is_pod() {
@@ -73,6 +80,9 @@ fn component_status(cluster: &Cluster, component: Component) -> anyhow::Result<O
             let revision =
                 history.iter().find(|it| Some(&it.hash) == pod.revision.as_ref()).map(|it| it.number);
             let mut status = NodeStatus { revision, ..node_status(pod, cluster.options.max_data_age) };
+            if daemons_by_node[&pod.node].len() > 1 {
+                status.problems.push("it has a second nodegate pod, and only one of them works".to_owned());
+            }
             if dead.contains(&pod.node) {
                 status.problems = vec!["its kubelet does not report".to_owned()];
             }
@@ -135,5 +145,27 @@ fn node_status(pod: &DaemonPod, max_data_age: Duration) -> NodeStatus {
         pending_restart: state.map(|it| it.pending_restart),
         problems,
         not_checked: pod.state.as_ref().err().map(ToString::to_string),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{cluster, daemon_set, with_pod};
+
+    #[test]
+    fn pods_of_two_daemon_sets_on_one_node_are_a_problem() {
+        let daemon = |name, node: &str| {
+            let status = "{conditions: [{type: Ready, status: 'True'}]}";
+            let pod = format!("{{kind: Pod, spec: {{nodeName: {node}}}, status: {status}}}");
+            with_pod(&daemon_set(name, "command: [nodegate, proxy]", ""), &pod, None).daemons.remove(0)
+        };
+        for (node_of_copy, expected) in [("one", 2), ("two", 0)] {
+            let mut cluster = cluster(&["{kind: Node, metadata: {name: one}}"]);
+            cluster.daemons = vec![daemon("original", "one"), daemon("copy", node_of_copy)];
+            let status = component_status(&cluster, Component::Proxy).unwrap().unwrap();
+            let problems = status.nodes.iter().flat_map(|it| &it.problems);
+            assert_eq!(problems.filter(|it| it.contains("a second nodegate")).count(), expected);
+        }
     }
 }
