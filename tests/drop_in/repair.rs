@@ -176,6 +176,7 @@ fn a_table_that_cannot_be_written_fails_liveness_until_it_can() {
 
         owner.kill();
         eventually_eq("the proxy is live again", Ok(200), || status("/livez"));
+        proxy.daemon().wait_for_log("made the table with `flags owner`");
         fixture.await_answer(&fixture.web, "first");
     });
 }

@@ -12,13 +12,14 @@ use super::preload::{self, Load};
 use super::state::Event;
 use super::worker::{Engine, Parts};
 use super::{pacing, schedule};
-use crate::Error;
 use crate::cleaner::Work;
 use crate::input::NodeSettings;
 use crate::takeover::Signal;
 
 /// After this many refusals with no new edit between them, a repair gives way to a full sync.
 const MAX_REPAIR_REFUSALS: u32 = 10;
+
+const OWNED_TABLE_HINT: &str = "; another process has most likely made the table with `flags owner`: `nft list ruleset` names it, so stop it";
 
 impl Engine {
     /// Writes the Services that the first lists have brought so far, if the tables were blank.
@@ -85,7 +86,9 @@ impl Engine {
                 self.parts.metrics.note_sync_failure();
                 // A first failure nearly always means that someone changed the tables, which the next full sync repairs.
                 if self.state.failures() > 1 {
-                    tracing::error!("The rules are out of date, will try again: {}", Error::from(error));
+                    // The proxy has proved its privileges at start-up.
+                    let hint = if error.errno == Errno::PERM { OWNED_TABLE_HINT } else { "" };
+                    tracing::error!("The rules are out of date, will try again: {error}{hint}");
                     self.schedule.full =
                         after(schedule::back_off(self.state.failures(), config.sync_period()));
                 }
