@@ -153,15 +153,17 @@ mod tests {
     use super::*;
     use crate::fixtures::{cluster, daemon_set, with_pod};
 
+    const READY: &str = "{conditions: [{type: Ready, status: 'True'}]}";
+
     #[test]
     fn pods_of_two_daemon_sets_on_one_node_are_a_problem() {
         let daemon = |name, node: &str| {
-            let status = "{conditions: [{type: Ready, status: 'True'}]}";
-            let pod = format!("{{kind: Pod, spec: {{nodeName: {node}}}, status: {status}}}");
+            let pod = format!("{{kind: Pod, spec: {{nodeName: {node}}}, status: {READY}}}");
             with_pod(&daemon_set(name, "command: [nodegate, proxy]", ""), &pod, None).daemons.remove(0)
         };
         for (node_of_copy, expected) in [("one", 2), ("two", 0)] {
-            let mut cluster = cluster(&["{kind: Node, metadata: {name: one}}"]);
+            let mut cluster =
+                cluster(&[&format!("{{kind: Node, metadata: {{name: one}}, status: {READY}}}")]);
             cluster.daemons = vec![daemon("original", "one"), daemon("copy", node_of_copy)];
             let status = component_status(&cluster, Component::Proxy).unwrap().unwrap();
             let problems = status.nodes.iter().flat_map(|it| &it.problems);
