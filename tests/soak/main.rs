@@ -69,7 +69,7 @@ fn soak(plan: &Plan) -> Vec<u64> {
                 Step::Fault(fault) => faults.inject(fault, &paths[0]),
                 Step::Compare => churn.paused(|| reference.assert_equals_node()),
             }
-            probes.assert_nothing_lost(start);
+            probes.assert_nothing_lost(start, &topology);
             if step == Step::Fault(plan::Fault::KillProxy) {
                 *memory.lock().expect("no earlier panic") = (faults.pid(), Vec::new());
             }
@@ -79,7 +79,7 @@ fn soak(plan: &Plan) -> Vec<u64> {
         }
         drop(running);
     });
-    probes.assert_nothing_lost(start);
+    probes.assert_nothing_lost(start, &topology);
     println!("{}\n{}", probes.summary(), churn.summary());
 
     churn.remove_transients();

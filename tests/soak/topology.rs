@@ -35,7 +35,8 @@ pub struct Topology {
     pub external: Host,
     /// Ready endpoints on the node, all of which answer all the time.
     pub pool: Vec<Endpoint>,
-    _backend: (Pod, Echo),
+    backend: Pod,
+    _echo: Echo,
 }
 
 impl Topology {
@@ -71,7 +72,27 @@ impl Topology {
         );
         let endpoint = |(number, ips)| Endpoint::new(&format!("pod-{number}"), ips, node.name(), node.zone());
         let pool = addresses.into_iter().enumerate().map(endpoint).collect();
-        Self { cluster, node, pod, external, pool, _backend: (backend, echo) }
+        Self { cluster, node, pod, external, pool, backend, _echo: echo }
+    }
+
+    /// The kernels' counts of packets that they dropped or did not expect, to explain a failed connection.
+    pub fn drop_counters(&self) -> String {
+        let patterns = [
+            "*Challenge*",
+            "*Retrans*",
+            "*AttemptFails",
+            "*Unreach*",
+            "*Drop*",
+            "*Discard*",
+            "*Overflow*",
+            "*NoRoutes",
+            "*Err*",
+        ];
+        let counters =
+            |host: &Host| host.exec("nstat", &[&["--ignore", "--noupdate"][..], &patterns].concat());
+        let hosts = [&*self.pod, &self.external, &*self.node, &*self.backend];
+        let all = String::from_iter(hosts.map(|host| format!("{}: {}", host.name(), counters(host))));
+        all + &self.node.exec("conntrack", &["--stats"])
     }
 
     pub fn server(&self, index: usize) -> &ApiServer {

@@ -130,7 +130,7 @@ impl ProbeLog {
     }
 
     /// Failure times are printed relative to `start`, like those of the steps.
-    pub fn assert_nothing_lost(&self, start: Instant) {
+    pub fn assert_nothing_lost(&self, start: Instant, topology: &Topology) {
         let entries = self.entries();
         let is_tolerated = |began| entries.tolerated.iter().any(|period| period.contains(began));
         let lost = entries.failures.iter().filter(|(began, _)| !is_tolerated(began));
@@ -139,9 +139,10 @@ impl ProbeLog {
         drop(entries);
         assert!(
             lost.is_empty(),
-            "{} connections failed:\n{}",
+            "{} connections failed:\n{}\n{}",
             lost.len(),
-            lost[..lost.len().min(30)].join("\n")
+            lost[..lost.len().min(30)].join("\n"),
+            topology.drop_counters()
         );
     }
 
