@@ -1,6 +1,4 @@
-//! Following a machine's addresses, on the real kernel.
-
-#![allow(clippy::unwrap_used)]
+//! Following a machine's addresses.
 
 use std::net::IpAddr;
 

@@ -1,0 +1,6 @@
+//! What only the real kernel can show.
+
+#![allow(clippy::unwrap_used)]
+
+mod local_addresses;
+mod monitor;
