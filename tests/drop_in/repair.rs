@@ -31,9 +31,9 @@ fn reload_large_set(fixture: &Fixture, table: &str) {
     fixture.node.exec("nft", &["-f", &scratch_file(&script).to_string_lossy()]);
 }
 
-/// Loads a block list of 50,000 networks, whose events come in two sizes.
+/// Loads a block list of 25,000 networks, whose events come in two sizes.
 fn reload_block_list(fixture: &Fixture) {
-    let networks = (0..50_000).map(|number| format!("2001:db8:{number:x}::/64"));
+    let networks = (0..25_000).map(|number| format!("2001:db8:{number:x}::/64"));
     let script = format!(
         "add table inet filter; add set inet filter blocked {{ type ipv6_addr; flags interval; }}
          flush set inet filter blocked; add element inet filter blocked {{ {} }}",

@@ -11,6 +11,7 @@ mod compile;
 mod connection;
 pub(crate) mod element;
 mod event_filter;
+mod event_memory;
 pub(crate) mod expression;
 mod field;
 pub(crate) mod monitor;

@@ -2,12 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use socket2::SockRef;
 
 use super::code::{self, BRIDGE, generation, rule};
+use super::event_memory::EventMemory;
 use super::{Connection, PortId, Table, Touched, event_filter};
 use crate::{Error, Family};
 use netlink::wire::Message;
@@ -19,6 +21,8 @@ const NFTABLES_GROUP: u32 = 7;
 const QUEUE_LEN: usize = 2 << 20;
 /// The most events of one transaction whose details are kept.
 const MAX_DETAILS: usize = 20_000;
+/// For how long to unsubscribe when events take too much memory. Without them, even a huge transaction soon ends.
+const SUSPENSION: Duration = Duration::from_millis(250);
 
 /// What a [`Monitor`] reports.
 #[derive(Debug)]
@@ -37,7 +41,7 @@ pub enum Change {
         /// The process's name and its id in the host's PID namespace.
         process: String,
     },
-    /// Events came faster than they were read, so anything may have changed.
+    /// Events came faster than they were read or took too much memory, so anything may have changed.
     Overflow,
 }
 
@@ -45,6 +49,7 @@ pub enum Change {
 pub struct Monitor {
     socket: Socket,
     watched: Vec<String>,
+    memory: EventMemory,
 }
 
 impl Monitor {
@@ -60,7 +65,8 @@ impl Monitor {
                 .or_else(|_| attach(event_filter::by_author(ignored)))?;
             socket.set_queue_len(QUEUE_LEN)?;
             socket.inner().add_membership(NFTABLES_GROUP).map_err(errno)?;
-            Ok(Self { socket, watched: watched.iter().map(ToString::to_string).collect() })
+            let watched = watched.iter().map(ToString::to_string).collect();
+            Ok(Self { socket, watched, memory: EventMemory::new() })
         };
         open().map_err(Error::during("subscribe to nftables events"))
     }
@@ -75,8 +81,16 @@ impl Monitor {
     pub fn wait(&mut self) -> Result<Change, Error> {
         let mut pending = Pending::default();
         let outcome = loop {
-            match self.socket.receive(RecvFlags::empty()) {
+            if self.memory.is_running_out() {
+                break self.suspend().err().unwrap_or(Errno::NOBUFS);
+            }
+            // A timeout of zero would mean none.
+            let timeout =
+                self.memory.next_check.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+            let timed = SockRef::from(self.socket.inner()).set_read_timeout(Some(timeout)).map_err(errno);
+            match timed.and_then(|()| self.socket.receive(RecvFlags::empty())) {
                 Ok(messages) => messages.for_each(|message| pending.note(&message, &self.watched)),
+                Err(Errno::AGAIN) => continue,
                 Err(errno) => break errno,
             }
             if let Pending { tables, bridge_tables, chains, details, detail_count, process: Some(process) } =
@@ -91,6 +105,13 @@ impl Monitor {
             return Ok(Change::Overflow);
         }
         Err(Error::during("read nftables events")(outcome))
+    }
+
+    /// Lets the kernel finish a transaction without building more events.
+    fn suspend(&self) -> Result<(), Errno> {
+        self.socket.inner().drop_membership(NFTABLES_GROUP).map_err(errno)?;
+        std::thread::sleep(SUSPENSION);
+        self.socket.inner().add_membership(NFTABLES_GROUP).map_err(errno)
     }
 }
 

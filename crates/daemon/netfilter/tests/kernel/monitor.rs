@@ -38,3 +38,39 @@ fn events_about_the_elements_of_other_tables_are_discarded_but_not_those_that_fo
         }
     });
 }
+
+#[test]
+#[ignore = "needs a machine of at most 2 GiB; run scripts/test-kernels -- --test kernel"]
+fn a_transaction_whose_events_would_not_fit_in_memory_does_no_harm() {
+    testbed::sealed(|| {
+        let memory = std::fs::read_to_string("/proc/meminfo").unwrap();
+        assert!(memory.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() <= 2 << 20, "{memory}");
+        let node = Namespace::new().unwrap();
+        let marks = Vec::from_iter((0..300_000).map(|mark: u32| mark.to_string())).join(",");
+        let script = format!("table ip other {{ set s {{ type mark; elements = {{ {marks} }}; }}; }}\n");
+        let script = testbed::scratch_file(&script);
+        let load = |text: &str| node.spawn(Command::new("nft").arg(text)).unwrap().wait().unwrap().success();
+        let include = format!("include \"{}\"", script.display());
+        assert!(load(&include));
+
+        let mut monitor = node.run(|| Monitor::open(&[], &["watched"])).unwrap().unwrap();
+        let listener = std::thread::spawn(move || {
+            let (mut overflows, watched) =
+                (0, netfilter::nft::Table::new(netfilter::Family::Ipv4, "watched"));
+            loop {
+                match monitor.wait().unwrap() {
+                    Change::Overflow => overflows += 1,
+                    Change::Committed { tables, .. } if tables.contains(&watched) => return overflows,
+                    Change::Committed { .. } => {}
+                }
+            }
+        });
+        // Its 600,000 events would take at least 2.3 GiB.
+        assert!(load(&format!("flush set ip other s; {include}")));
+        testbed::eventually("the monitor hears again", || {
+            assert!(load("add table ip watched; delete table ip watched"));
+            listener.is_finished().then_some(()).ok_or(())
+        });
+        assert!(listener.join().unwrap() > 0, "the missed events were not reported");
+    });
+}
