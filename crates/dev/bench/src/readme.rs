@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::markers;
 use crate::options::Part;
-use crate::scale::measures::{CHANGE, CONNECT, START, STEADY_MEMORY};
+use crate::scale::measures::{CHANGE, START, STEADY_MEMORY};
 use crate::table::{COMPARISON_HEADING, grid};
 
 /// The name in the markers of the README's block.
@@ -16,13 +16,16 @@ pub const BLOCK: &str = "headline";
 /// A row to copy: how its label starts on the page, and its label in the README if that differs.
 type Headline = (&'static str, Option<&'static str>);
 
-const SCALE: [Headline; 5] = [
+const SCALE: [Headline; 4] = [
     (START, Some("Time from start until Services answer")),
     (CHANGE, Some("Time until traffic follows new endpoints (median)")),
     // The rest of this label gives the number of changes, which is an option.
     ("CPU for ", None),
     (STEADY_MEMORY, None),
-    (CONNECT, Some("TCP connect through a Service (median)")),
+];
+const CONNECT: [Headline; 2] = [
+    ("5 endpoints, with nodegate in iptables mode", Some("With nodegate in iptables mode, the default")),
+    ("5 endpoints, with nodegate in nftables mode", Some("With nodegate in nftables mode")),
 ];
 const FAILOVER: [Headline; 1] = [("Server black-holed", Some("Time until traffic follows changes again"))];
 
@@ -33,14 +36,17 @@ pub fn updated(readme: &str, page: &str) -> Result<String> {
             format!("the page has no table of {part} to copy to the README; publish that part")
         })
     };
-    let (scale, failover) = (table(Part::Scale)?, table(Part::Failover)?);
+    let (scale, failover, connect) = (table(Part::Scale)?, table(Part::Failover)?, table(Part::Connect)?);
     let block = format!(
-        "\nWith {}, on {}, beside kube-proxy {}:\n\n{}\nWhen the API server in use, one of three, goes silent:\n\n{}",
+        "\nWith {}, on {}, beside kube-proxy {}:\n\n{}\nWhen the API server in use, one of three, goes silent:\n\n{}\n\
+         {}:\n\n{}",
         scale.title,
         scale.machine,
         scale.kubernetes_version,
         scale.excerpt(&SCALE),
         failover.excerpt(&FAILOVER),
+        connect.title,
+        connect.excerpt(&CONNECT),
     );
     let mut readme = readme.to_owned();
     readme.replace_range(markers::find(&readme, BLOCK)?, &block);
@@ -112,6 +118,16 @@ mod tests {
 |---|---|
 | Server black-holed, both directions | 1.00 s (900 ms to 2.00 s) |
 <!-- end: failover -->
+<!-- results: connect -->
+`scripts/bench connect` on 2 cores of Test, Linux 6.1; nodegate 0.1.0, Kubernetes v1.34.3, nftables v1.0.6.
+
+### CPU time of `connect`
+
+| | nodegate |
+|---|---|
+| 1 endpoint, with nodegate in nftables mode | 40.0 µs |
+| 5 endpoints, with nodegate in nftables mode | 41.0 µs |
+<!-- end: connect -->
 ";
 
     #[test]
@@ -129,6 +145,12 @@ When the API server in use, one of three, goes silent:
 | | nodegate |
 |---|---|
 | Time until traffic follows changes again | 1.00 s |
+
+CPU time of `connect`:
+
+| | nodegate |
+|---|---|
+| With nodegate in nftables mode | 41.0 µs |
 <!-- end: headline -->
 After
 ";

@@ -24,8 +24,8 @@ const COLUMNS: [(&str, &str); 13] = [
     ("TCP connect", CONNECT),
     ("Longest transaction", LONGEST_TRANSACTION),
     ("Restart", RESTART),
-    ("Repair", ELEMENT_REPAIR),
-    ("Peak memory in both", RECOVERY_MEMORY),
+    ("Repair of one element", ELEMENT_REPAIR),
+    ("Peak memory in the restart and repairs", RECOVERY_MEMORY),
 ];
 
 pub fn markdown(tables: &[Table], targets: Targets) -> Vec<String> {
