@@ -40,6 +40,20 @@ impl Relay {
         }
     }
 
+    /// Starts one on a new host, and waits until it is on the cluster's first API server.
+    #[track_caller]
+    fn on_first_server(cluster: &Cluster) -> Self {
+        let url = cluster.servers()[0].url();
+        let flags = ["--listen=127.0.0.1:7443", &format!("--api-server={url}")];
+        let relay = Self::start(cluster, &cluster.add_host("node"), &flags);
+        relay.wait_until_on(&url);
+        relay
+    }
+
+    fn clients(&self) -> f64 {
+        self.status("/metrics").series("nodegate_relay_clients")[0].1
+    }
+
     fn status(&self, path: &str) -> Response {
         eventually("the relay answers", || self.host.http_get((Ipv4Addr::LOCALHOST, STATUS_PORT), path))
     }
@@ -175,21 +189,16 @@ fn the_relay_needs_no_answer_to_its_probes_and_prints_a_valid_pod() {
 fn clients_that_never_close_their_half_do_not_lock_others_out() {
     sealed(|| {
         let cluster = Cluster::start(1);
-        let host = cluster.add_host("node");
-        let flags = ["--listen=127.0.0.1:7443", &format!("--api-server={}", cluster.servers()[0].url())];
-        let relay = Relay::start(&cluster, &host, &flags);
-        relay.wait_until_on(&cluster.servers()[0].url());
+        let relay = Relay::on_first_server(&cluster);
         let connect = |_| {
             let mut stream = TcpStream::connect("127.0.0.1:7443").expect("connect to the relay");
             // The server answers plain HTTP with an error, and closes its half.
             stream.write_all(b"GET / HTTP/1.0\r\n\r\n").expect("send a request");
             stream
         };
-        let _clients = host.run(|| Vec::from_iter((0..480).map(connect)));
+        let _clients = relay.host.run(|| Vec::from_iter((0..480).map(connect)));
         assert_eq!(relay.run(&["get", "--raw=/readyz"]), "ok");
-        eventually_eq("their connections end", 0.0, || {
-            relay.status("/metrics").series("nodegate_relay_clients")[0].1
-        });
+        eventually_eq("their connections end", 0.0, || relay.clients());
     });
 }
 
@@ -197,17 +206,12 @@ fn clients_that_never_close_their_half_do_not_lock_others_out() {
 fn the_relay_is_ready_until_it_is_full() {
     sealed(|| {
         let cluster = Cluster::start(1);
-        let host = cluster.add_host("node");
-        let flags = ["--listen=127.0.0.1:7443", &format!("--api-server={}", cluster.servers()[0].url())];
-        let relay = Relay::start(&cluster, &host, &flags);
-        relay.wait_until_on(&cluster.servers()[0].url());
-        let state = || {
-            (relay.status("/metrics").series("nodegate_relay_clients")[0].1, relay.status("/readyz").status)
-        };
+        let relay = Relay::on_first_server(&cluster);
+        let state = || (relay.clients(), relay.status("/readyz").status);
         let connect = |_| TcpStream::connect("127.0.0.1:7443").expect("connect to the relay");
-        let _clients = host.run(|| Vec::from_iter((0..479).map(connect)));
+        let _clients = relay.host.run(|| Vec::from_iter((0..479).map(connect)));
         eventually_eq("there is room for one", (479.0, 200), state);
-        let _last = host.run(|| connect(479));
+        let _last = relay.host.run(|| connect(479));
         eventually_eq("it is full", (480.0, 503), state);
     });
 }
