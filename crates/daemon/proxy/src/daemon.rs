@@ -128,15 +128,12 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
 
 /// How recent the first lists of Services and of slices must be, so as to be no older than the rules in the kernel.
 fn first_lists(connection: &mut Connection, families: &[Family]) -> Result<[Consistency; 2], Error> {
-    let (has_rules, mut versions) = (dataplane::has_services(connection, families)?, None);
-    if let Some(first) = families.first() {
-        versions = Versions::read(connection, *first)?;
-    }
+    let versions = families.first().map(|first| Versions::read(connection, *first)).transpose()?.flatten();
     Ok(match versions {
         Some(Versions { services, slices }) => {
             [services, slices].map(|it| Consistency::AtLeast(it.to_string()))
         }
-        None if has_rules => [Consistency::Latest, Consistency::Latest],
+        None if dataplane::has_services(connection, families)? => [Consistency::Latest, Consistency::Latest],
         None => [Consistency::Any, Consistency::Any],
     })
 }

@@ -43,11 +43,9 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &Inputs, takeover: &Takeove
                     (None, _) => {}
                 }
             }
-            Ok(Change::Overflow) => {
+            Ok(Change::Overflow(cause)) => {
                 takeover.send(Signal::Edit(Edit::UNKNOWN));
-                engine.send(Input::EventsLost(
-                    "nftables changed faster than its events could be read".to_owned(),
-                ));
+                engine.send(Input::EventsLost(cause.to_owned()));
             }
             Err(error) => {
                 std::thread::sleep(Duration::from_secs(1));

@@ -270,40 +270,6 @@ fn an_edit_is_undone_from_its_events_alone_and_from_a_comparison() {
 }
 
 #[test]
-fn elements_of_other_tables_raise_no_event_and_hide_none() {
-    testbed::sealed(|| {
-        let kernel = RealKernel::new();
-        kernel.nft(&["add table ip own; add set ip own marks { type mark; }"], "");
-        kernel.nft(&["add table ip foe; add set ip foe marks { type mark; }"], "");
-        // Kernels that cannot set this for one namespace have it as their default.
-        let _ = kernel.namespace.set_sysctl("core/optmem_max", "20480");
-        let mut monitor = kernel.namespace.run(|| Monitor::open(&[], &["own"])).unwrap().unwrap();
-        let mut touched_tables = |count: u16, last_command: &str| {
-            let marks = Vec::from_iter((1..=count).map(|mark| mark.to_string())).join(",");
-            kernel.nft(&["-f", "-"], &format!("add element ip foe marks {{ {marks} }}\n{last_command}"));
-            let Change::Committed { tables, .. } = monitor.wait().unwrap() else { panic!("an overflow") };
-            kernel.nft(&["flush set ip foe marks"], "");
-            assert!(matches!(monitor.wait().unwrap(), Change::Committed { tables, .. } if tables.is_empty()));
-            tables.iter().any(|table| table.name == "own")
-        };
-        assert!(!touched_tables(60_000, ""));
-        // The event that matters comes at each position in a datagram.
-        for count in 1..=70 {
-            assert!(
-                touched_tables(count, &format!("add element ip own marks {{ {count} }}")),
-                "after {count}"
-            );
-        }
-        let long = format!("add element ip foe marks {{ 1 comment \"{}\" }}", "x".repeat(120));
-        kernel.nft(
-            &[&format!("{long}; add element ip foe marks {{ 2 }}; add element ip own marks {{ 99 }}")],
-            "",
-        );
-        assert!(matches!(monitor.wait().unwrap(), Change::Committed { tables, .. } if tables.len() == 2));
-    });
-}
-
-#[test]
 fn versions_are_stored_with_a_change_and_never_alone() {
     testbed::sealed(|| {
         let (mut kernel, mut router) = (RealKernel::new(), two_services());

@@ -195,7 +195,7 @@ fn next_change(monitor: &mut nft::Monitor) -> String {
                     return format!("{process} changed it");
                 }
             }
-            Ok(Change::Overflow) => return "nftables notifications were lost".to_owned(),
+            Ok(Change::Overflow(cause)) => return cause.to_owned(),
             Err(error) => {
                 thread::sleep(RETRY_INTERVAL);
                 return format!("an error in monitoring nftables ({error})");

@@ -77,6 +77,7 @@ pub fn by_author_and_table(authors: &[PortId], tables: &[&str]) -> Vec<SockFilte
         program.extend([op(LOAD_CELL_TO_X, SIGNATURES + which), SockFilter::new(IF_EQUAL_X, 1, 0, 0), KEEP]);
         program.extend(step_over(which));
     }
+    // This load succeeds only if there is a further message, which nothing has checked.
     program.extend(load_signature());
     program.push(KEEP);
     program

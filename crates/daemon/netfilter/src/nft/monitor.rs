@@ -41,8 +41,8 @@ pub enum Change {
         /// The process's name and its id in the host's PID namespace.
         process: String,
     },
-    /// Events came faster than they were read or took too much memory, so anything may have changed.
-    Overflow,
+    /// Events were lost for this reason, so anything may have changed.
+    Overflow(&'static str),
 }
 
 /// A subscription to the kernel's nftables events.
@@ -80,8 +80,10 @@ impl Monitor {
     /// Waits for the next change.
     pub fn wait(&mut self) -> Result<Change, Error> {
         let mut pending = Pending::default();
+        let mut cause = "nftables changed faster than its events could be read";
         let outcome = loop {
             if self.memory.is_running_out() {
+                cause = "the events of a large nftables transaction took half of the available memory";
                 break self.suspend().err().unwrap_or(Errno::NOBUFS);
             }
             // A timeout of zero would mean none.
@@ -102,7 +104,7 @@ impl Monitor {
         };
         // The kernel reports no further overflow until the queue has been emptied.
         if outcome == Errno::NOBUFS && matches!(self.socket.drain(|_| {}), Ok(()) | Err(Errno::NOBUFS)) {
-            return Ok(Change::Overflow);
+            return Ok(Change::Overflow(cause));
         }
         Err(Error::during("read nftables events")(outcome))
     }

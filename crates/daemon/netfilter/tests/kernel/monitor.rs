@@ -1,5 +1,6 @@
 //! The socket filter of the monitor of nftables.
 
+use std::ops::Range;
 use std::process::Command;
 
 use netfilter::nft::{Change, Connection, Monitor};
@@ -7,7 +8,8 @@ use netns::Namespace;
 
 /// The names of the tables that the monitor hears of when `nft` runs `script`.
 fn heard(node: &Namespace, monitor: &mut Monitor, script: &str) -> Vec<String> {
-    assert!(node.spawn(Command::new("nft").arg(script)).unwrap().wait().unwrap().success());
+    let file = testbed::scratch_file(&format!("{script}\n"));
+    assert!(node.spawn(Command::new("nft").arg("-f").arg(file)).unwrap().wait().unwrap().success());
     let Change::Committed { tables, .. } = monitor.wait().unwrap() else { panic!("an overflow") };
     let mut names = Vec::from_iter(tables.iter().map(|table| table.name.to_string()));
     names.sort();
@@ -17,8 +19,10 @@ fn heard(node: &Namespace, monitor: &mut Monitor, script: &str) -> Vec<String> {
 #[test]
 fn events_about_the_elements_of_other_tables_are_discarded_but_not_those_that_follow_them() {
     testbed::sealed(|| {
-        for (flags, ending) in [("", "1"), ("flags interval;", "0/25")] {
+        for (flags, ending) in [("", ""), ("flags interval;", "/31")] {
             let node = Namespace::new().unwrap();
+            // Kernels that cannot set this for one namespace have it as their default.
+            let _ = node.set_sysctl("core/optmem_max", "20480");
             // As many authors and tables as the proxy has, since the filter's size is limited.
             let open =
                 || Monitor::open(&[Connection::open().unwrap().author(); 3], &["watched", "kube-proxy"]);
@@ -26,15 +30,22 @@ fn events_about_the_elements_of_other_tables_are_discarded_but_not_those_that_fo
             let create =
                 |table| format!("add table ip {table}; add set ip {table} s {{ type ipv4_addr; {flags} }};");
             heard(&node, &mut monitor, &(create("other") + &create("watched")));
-            let add = |table: &str, range: std::ops::Range<u8>| {
-                let elements = Vec::from_iter(range.map(|number| format!("198.18.{number}.{ending}")));
-                format!("add element ip {table} s {{ {} }};", elements.join(", "))
+            let element = |number: u16| format!("198.18.{}.{}{ending}", number / 64, number % 64 * 4);
+            let add = |table: &str, numbers: Range<u16>| {
+                format!("add element ip {table} s {{ {} }};", Vec::from_iter(numbers.map(element)).join(", "))
             };
+            let mut heard = |script: String| heard(&node, &mut monitor, &script);
             // The first element of an interval set comes with an extra one.
-            heard(&node, &mut monitor, &add("other", 0..1));
-            assert_eq!(heard(&node, &mut monitor, &add("other", 1..200)), [""; 0], "{flags}");
-            let both = add("other", 200..210) + &add("watched", 0..1);
-            assert_eq!(heard(&node, &mut monitor, &both), ["other", "watched"], "{flags}");
+            heard(add("other", 0..1));
+            assert_eq!(heard(add("other", 5000..7000)), [""; 0], "{flags}");
+            // The event that matters comes at each position in a datagram.
+            for count in 1..=70 {
+                let both = add("other", count * 70..count * 71) + &add("watched", count..count + 1);
+                assert!(heard(both).contains(&"watched".to_owned()), "{flags} after {count}");
+            }
+            let longer =
+                format!("add element ip other s {{ {} comment \"{}\" }};", element(1), "x".repeat(120));
+            assert_eq!(heard(longer + &add("other", 2..3) + &add("watched", 99..100)), ["other", "watched"]);
         }
     });
 }
@@ -59,7 +70,7 @@ fn a_transaction_whose_events_would_not_fit_in_memory_does_no_harm() {
                 (0, netfilter::nft::Table::new(netfilter::Family::Ipv4, "watched"));
             loop {
                 match monitor.wait().unwrap() {
-                    Change::Overflow => overflows += 1,
+                    Change::Overflow(cause) => overflows += usize::from(cause.contains("memory")),
                     Change::Committed { tables, .. } if tables.contains(&watched) => return overflows,
                     Change::Committed { .. } => {}
                 }
