@@ -74,12 +74,14 @@ fn assert_built_in_steps(text: &str) {
     assert_spread(text, "198.19.0.1:80/TCP", &web);
     assert_spread(text, "203.0.113.1:30000/TCP", &web);
     assert_spread(text, "]:53/UDP", &["[2001:db8:2::1]:53", "[2001:db8:2::2]:53", "[2001:db8:2::3]:53"]);
+    assert_eq!(Vec::from_iter(spread(text, "]:53/UDP").into_values()), [100; 3], "{text}");
     assert_eq!(spread(text, ":443/TCP").into_values().max(), Some(300), "{text}");
     assert_spread(&text[text.find("2. An endpoint").expect("a second step")..], ":80/TCP", &web[..2]);
     assert_says(
         text,
         &[
             "refused; this port has no ready endpoint",
+            "round-robin: each endpoint gets a connection in turn",
             "told: delete element ip nodegate address-endpoints-1 { 198.19.0.1 . tcp . 80 . 2 } delete element \
              ip nodegate nodeport-endpoints { tcp . 30000 . 2 } default/web",
             "198.19.0.1 . tcp . 80 . 0 : 198.18.0.1 . 8080",

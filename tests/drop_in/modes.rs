@@ -32,7 +32,7 @@ fn the_default_mode_has_node_ports_on_every_address() {
 fn check_mode(mode: &str, section: &str, on_secondary: bool, on_localhost: bool) {
     with_fixture(|fixture| {
         let mut proxy = fixture.nodegate();
-        proxy.set("mode", mode).set(&format!("{section}.masqueradeAll"), true).set("ipvs.scheduler", "lc");
+        proxy.set("mode", mode).set(&format!("{section}.masqueradeAll"), true).set("ipvs.scheduler", "dh");
         proxy.flag("--metrics-bind-address=203.0.113.1:1").start().wait_until_synced();
         let answers = |client: &Host, address| client.probe(node_port(fixture, address)).map(|it| it.backend);
         let expected = |is_served| if is_served { Ok("first".to_owned()) } else { Err(Failure::Refused) };

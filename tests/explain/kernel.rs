@@ -89,7 +89,7 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
         let before = node.exec("nft", &["--stateless", "list ruleset"]);
         let differences = [
             &format!("{ip}:80/TCP: lacks the endpoint 198.18.1."),
-            "have a gap or a repeat",
+            "have a gap",
             "does not have two rules for each endpoint",
             &format!("{ip}:53/UDP: has the extra endpoint 198.18.9.9:1"),
             "missing from address-over-8",

@@ -2,7 +2,7 @@
 //!
 //! Every scenario runs once for each proxy, as the test `PROXY::TOPIC::SCENARIO`, so a filter such as
 //! `nodegate::`, `::affinity::` or `kube_proxy::udp` picks some out. The two proxies must agree, except
-//! where [`differences`] says how they do not.
+//! where [`differences`] says how they do not. The scenarios for what only nodegate has run only for it.
 
 mod differences;
 mod harness;
@@ -42,7 +42,8 @@ fn trials() -> Vec<Trial> {
     let nodegate = Program::Nodegate(env!("CARGO_BIN_EXE_nodegate").into());
     let mut trials = Vec::new();
     for (label, program) in [("kube_proxy", Program::KubeProxy), ("nodegate", nodegate)] {
-        let usual = scenarios::ALL.iter().copied().flatten().map(|it| (it, false));
+        let own = scenarios::NODEGATE_ONLY.iter().filter(|_| program != Program::KubeProxy);
+        let usual = own.chain(scenarios::ALL.iter().copied().flatten()).map(|it| (it, false));
         for (&(name, scenario), is_ignored) in
             usual.chain(scenarios::NEEDING_SCTP.iter().map(|it| (it, true)))
         {

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::json;
-use testbed::{Endpoint, Family, Service, ranges};
+use testbed::{Endpoint, Family, Object, Service, ranges};
 
 use crate::topology::{CHANGING_PORT, POOL, STEADY_POOL, STEADY_PORT, Topology, set_endpoints};
 
@@ -25,6 +25,10 @@ fn tcp(name: &str) -> Service {
 
 fn both(name: &str) -> Service {
     tcp(name).udp("udp", 53)
+}
+
+fn scheduled(service: Service, scheduler: &str) -> Service {
+    service.with(json!({"metadata": {"annotations": {"nodegate/scheduler": scheduler}}}))
 }
 
 pub fn steady(topology: &Topology, plain: usize) -> Vec<Service> {
@@ -58,6 +62,8 @@ pub fn resizing(topology: &Topology) -> Vec<Resizing> {
         (tcp("resizing-local").load_balancer(ranges::EXTERNAL.nth(4)).external_local(), false, POOL),
         (tcp("resizing-sticky").affinity(1), false, 10),
         (both("resizing-draining"), true, POOL),
+        (scheduled(tcp("resizing-in-turn").node_port(), "round-robin"), false, POOL),
+        (scheduled(tcp("resizing-hashed"), "source-hash"), false, POOL),
     ];
     all.into_iter().map(create).collect()
 }

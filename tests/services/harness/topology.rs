@@ -1,7 +1,7 @@
 //! The cluster, nodes and pods that scenarios reuse, one after another.
 
 use std::net::IpAddr;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use testbed::{Cluster, DualStack, Echo, Family, Host, Node, Pod, Service, Target, eventually, ranges};
 
@@ -36,6 +36,7 @@ pub struct TestNode {
     pub bridged: Pod,
     /// A client outside the cluster, whose traffic to Services arrives at this node.
     pub external_client: Host,
+    crowd: OnceLock<Vec<Pod>>,
     _servers: Vec<Echo>,
 }
 
@@ -90,6 +91,7 @@ impl TestNode {
                 .flat_map(|host| [host.serve(TARGET_PORT), host.serve(OTHER_PORT)])
                 .collect(),
             bridged: node.add_bridged_pod(&format!("{name}-bridged")),
+            crowd: OnceLock::new(),
             external_client,
             node,
             spare_ips,
@@ -102,6 +104,12 @@ impl TestNode {
     /// One client of each kind: a pod, the node itself and an external client.
     pub fn clients(&self) -> [&Host; 3] {
         [&self.client, &self.node, &self.external_client]
+    }
+
+    /// Many client pods, which are added when a scenario first needs them.
+    pub fn crowd(&self) -> &[Pod] {
+        let add = |number| self.node.add_pod(&format!("{}-crowd-{number}", self.node.name()));
+        self.crowd.get_or_init(|| (0..24).map(add).collect())
     }
 
     /// The NodePorts of `service` on this node.

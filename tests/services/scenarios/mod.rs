@@ -24,6 +24,7 @@ mod names;
 mod node;
 mod policy;
 mod restarts;
+mod schedulers;
 mod sctp;
 mod tcp;
 mod udp;
@@ -50,3 +51,6 @@ pub const ALL: &[&[Scenario]] = &[
 
 /// The scenarios that run only when ignored tests are asked for, since not every kernel has SCTP sockets.
 pub const NEEDING_SCTP: &[Scenario] = sctp::ALL;
+
+/// The scenarios for what kube-proxy does not have.
+pub const NODEGATE_ONLY: &[Scenario] = schedulers::ALL;

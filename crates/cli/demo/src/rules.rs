@@ -25,7 +25,8 @@ pub fn summarise(fixed: &Transaction, services: &Transaction, page: &mut Page) {
                     }
                     page.verbatim(6, element_text(table, step));
                 }
-                Operation::WriteChain(chain) => {
+                // The chains of `source-hash` are the same for all Services.
+                Operation::WriteChain(chain) if chain.name.contains('/') => {
                     let rules = counted(chain.rules.len(), "rule");
                     page.line(4, format_args!("chain {} ({rules})", chain.name));
                 }

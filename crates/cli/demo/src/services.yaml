@@ -13,6 +13,8 @@ apiVersion: v1
 kind: Service
 metadata:
   name: dns
+  annotations:
+    nodegate/scheduler: round-robin
 spec:
   ipFamilies: [IPv6]
   ports:

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use routing::{Action, Frontend};
+use routing::{Action, Frontend, Schedule};
 use service_model::Slice;
 use terminal::counted;
 
@@ -65,12 +65,12 @@ fn frontends_in_file_order(demo: &Demo) -> Vec<Frontend> {
     routes.into_iter().map(|(frontend, _)| *frontend).collect()
 }
 
-/// An endpoint that got traffic. It prefers a frontend that has other endpoints, and no affinity chain to rewrite.
+/// An endpoint that got traffic. It prefers a frontend that has other endpoints, and no affinity or scheduler.
 fn endpoint_to_remove(demo: &Demo, spreads: &[(Frontend, Spread)]) -> Option<(Frontend, SocketAddr)> {
     let candidates = spreads.iter().filter_map(|(frontend, spread)| {
         let Action::Forward(forward) = &demo.node.routes.get(frontend)?.action else { return None };
         let (endpoint, _) = spread.iter().rfind(|(_, count)| **count > 0)?;
-        Some((Reverse((spread.len() > 1, forward.affinity.is_none())), (*frontend, *endpoint)))
+        Some((Reverse((spread.len() > 1, forward.affinity.is_none(), forward.schedule == Schedule::Random)), (*frontend, *endpoint)))
     });
     candidates.min_by_key(|(preference, _)| *preference).map(|(_, chosen)| chosen)
 }

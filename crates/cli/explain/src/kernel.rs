@@ -161,13 +161,14 @@ fn differences(intended: &IntendedRoutes, reading: Reading) -> Vec<String> {
 }
 
 /// A route's single values, each after its description. The action comes first.
-fn settings(route: &InstalledRoute) -> [(&'static str, &str); 5] {
+fn settings(route: &InstalledRoute) -> [(&'static str, &str); 6] {
     let switch = |is_on| if is_on { "on" } else { "off" };
     [
         ("the action", if route.action.is_empty() { "none" } else { &route.action }),
         ("the Service", route.service.as_deref().unwrap_or("none")),
         ("the external policy", route.external_policy.as_deref().unwrap_or("none")),
         ("session affinity", switch(route.has_affinity)),
+        ("the scheduler", route.scheduler.as_deref().unwrap_or("random")),
         ("the check of source ranges", switch(route.allowed_sources.is_some())),
     ]
 }

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use proxy_config::LocalDetector;
-use routing::{Action, Basis, Exposure, Forward, Reasons, Role, Route, Selection};
+use proxy_config::{LocalDetector, Mode};
+use routing::{Action, Basis, Exposure, Forward, Reasons, Role, Route, Scheduler, Selection};
 use service_model::Service;
 
 use crate::directory::{Directory, NO_SUCH_PORT};
@@ -88,8 +88,16 @@ impl<'a> RoutedFrontend<'a> {
             left_out,
             source: Some(source),
             affinity_seconds: forward.affinity.as_ref().map(|affinity| affinity.timeout_seconds),
+            scheduler: self.scheduler(forward).map(Scheduler::name),
             is_node_relative: is_local || selection.basis == Basis::NodeHint,
             ..Path::new(Verdict::Forward, reason, field)
+        }
+    }
+
+    fn scheduler(&self, forward: &Forward) -> Option<Scheduler> {
+        match self.node.proxy.is_kube_proxy() {
+            true => (self.node.proxy.config.mode() != Mode::Ipvs).then_some(Scheduler::Random),
+            false => Some(forward.schedule.scheduler()),
         }
     }
 

@@ -99,6 +99,8 @@ pub struct Path {
     pub only_from: Option<Vec<String>>,
     pub source: Option<Source>,
     pub affinity_seconds: Option<u32>,
+    /// How one of the endpoints is chosen. Absent if IPVS chooses.
+    pub scheduler: Option<&'static str>,
     pub endpoints: Vec<Endpoint>,
     pub left_out: Vec<LeftOut>,
     /// Whether each node uses endpoints of its own, as under a Local policy.

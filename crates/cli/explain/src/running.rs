@@ -16,7 +16,8 @@ use crate::proxies::Proxy;
 use crate::report::{Problem, Report, Severity};
 
 /// The fields, or the sections of fields, that change where a connection goes or its source address.
-const ROUTING_FIELDS: [&str; 8] = [
+const ROUTING_FIELDS: [&str; 9] = [
+    "ipvs.scheduler",
     "mode",
     "clusterCIDR",
     "nodePortAddresses",
@@ -109,6 +110,7 @@ pub fn follow_processes(
             let settings =
                 Vec::from_iter(edits.iter().map(|edit| format!("{}: {}", edit.path, edit.value))).join(", ");
             by_difference.entry((node.proxy.title(), settings)).or_default().push(node.name.clone());
+            let config = config.with_flags_of(&node.proxy.config);
             node.set_proxy(&Arc::new(Proxy { config, ..Proxy::clone(&node.proxy) }));
         }
     }

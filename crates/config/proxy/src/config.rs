@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use routing::Scheduler;
 
 use crate::fields::{Field, Fields};
 use crate::media_type;
@@ -26,6 +27,7 @@ pub struct Config {
     pub(crate) conntrack: Conntrack,
     pub(crate) oom_score_adj: i16,
     pub(crate) logging: logging::Settings,
+    pub(crate) scheduler_flag: Option<Scheduler>,
 }
 
 /// The kube-proxy mode whose behaviour is kept. The rules are nftables in all of them.
@@ -146,6 +148,21 @@ impl Config {
     /// The least time between two syncs. Zero means no delay.
     pub fn min_sync_period(&self) -> Duration {
         self.min_sync_period
+    }
+
+    /// The scheduler of the Services that name none.
+    pub fn scheduler(&self) -> Scheduler {
+        self.ipvs_scheduler().and_then(Scheduler::of_ipvs).or(self.scheduler_flag).unwrap_or_default()
+    }
+
+    /// `ipvs.scheduler`, if it is set and the mode is ipvs.
+    pub fn ipvs_scheduler(&self) -> Option<&str> {
+        self.fields.ipvs_scheduler_in_use()
+    }
+
+    /// This configuration, with those of `other`'s settings that no file can hold.
+    pub fn with_flags_of(self, other: &Self) -> Self {
+        Self { scheduler_flag: other.scheduler_flag, ..self }
     }
 
     /// How to tell that a packet comes from a pod.

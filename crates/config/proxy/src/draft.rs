@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
+use routing::Scheduler;
 use serde_json::Value as Json;
 
 use crate::fields::{Field, Fields};
@@ -29,6 +30,8 @@ impl Origin {
 #[derive(Default)]
 pub(crate) struct Draft {
     pub(crate) fields: Fields,
+    /// `--scheduler`, which has no field.
+    pub(crate) scheduler_flag: Option<Scheduler>,
     /// The file's name, if there is a file.
     pub(crate) file: Option<String>,
     pub(crate) origins: BTreeMap<Field, Origin>,

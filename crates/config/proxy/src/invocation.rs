@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::iter::Peekable;
 use std::path::PathBuf;
 
+use routing::Scheduler;
+
 use crate::draft::Draft;
 use crate::fields::Fields;
 use crate::flags::{Argument, Control, Effect, Flag};
@@ -173,6 +175,9 @@ fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
     }
     match flag.effect {
         Effect::Port(_) => i32::from_flag(value).is_none().then_some("a port number"),
+        Effect::Controls(Control::Scheduler) => {
+            (!value.is_empty() && Scheduler::named(value).is_none()).then_some(Scheduler::CHOICES)
+        }
         // Distributions relabel kube-proxy with --version=v1.2.3-suffix, which does not make it exit.
         Effect::Controls(Control::Version) if value == "raw" || value.starts_with('v') => None,
         _ => (flag.placeholder().is_empty() && bool::from_flag(value).is_none()).then_some(bool::EXPECTATION),

@@ -1,8 +1,10 @@
 //! Decides between flags and the file, then fills in the defaults that depend on other settings.
 
+use routing::Scheduler;
+
 use crate::draft::{Draft, Origin};
 use crate::fields::{Field, HEALTH_PORT, METRICS_PORT};
-use crate::flags::{Argument, Effect, Flag};
+use crate::flags::{Argument, Control, Effect, Flag};
 use crate::value::FieldType;
 use crate::{WarningKind, address};
 
@@ -23,6 +25,7 @@ impl Draft {
         let file_modules = std::mem::take(&mut self.fields.log_modules);
         for argument @ Argument { flag, value } in arguments {
             match flag.effect {
+                Effect::Controls(Control::Scheduler) => self.scheduler_flag = Scheduler::named(value),
                 Effect::Controls(_) | Effect::Unused => {}
                 Effect::Retired { .. } => {
                     let predicate = "was retired from kube-proxy and is ignored; remove it";

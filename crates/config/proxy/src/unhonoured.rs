@@ -1,7 +1,9 @@
 //! Valid settings that have no effect in nodegate.
 
+use routing::Scheduler;
+
 use crate::draft::{Draft, Origin};
-use crate::fields::Field;
+use crate::fields::{Field, Fields};
 use crate::report::quoted;
 use crate::{WarningKind, address, media_type};
 
@@ -9,7 +11,6 @@ use crate::{WarningKind, address, media_type};
 pub(crate) fn reason(field: Field) -> Option<&'static str> {
     use Field::*;
     Some(match field {
-        IpvsScheduler => "each connection goes to an endpoint chosen at random",
         IpvsExcludeCidrs => "it never touches IPVS services",
         IpvsStrictArp => "it binds no Service address to an interface, and leaves the ARP sysctls alone",
         IpvsTcpTimeout | IpvsTcpFinTimeout | IpvsUdpTimeout => "the timeouts of the conntrack section apply",
@@ -21,6 +22,12 @@ pub(crate) fn reason(field: Field) -> Option<&'static str> {
         LogJsonSplit | LogTextSplit => "the whole log goes to standard error",
         _ => return None,
     })
+}
+
+impl Fields {
+    pub(crate) fn ipvs_scheduler_in_use(&self) -> Option<&str> {
+        Some(self.ipvs_scheduler.trim()).filter(|name| !name.is_empty() && Field::IpvsScheduler.applies_in(&self.mode))
+    }
 }
 
 impl Draft {
@@ -39,6 +46,26 @@ impl Draft {
         self.warn_about_other_section(Field::IptablesMasqueradeAll, Field::NftablesMasqueradeAll);
         self.warn_about_other_section(Field::IptablesMasqueradeBit, Field::NftablesMasqueradeBit);
         self.warn_about_loopback();
+        self.warn_about_schedulers();
+    }
+
+    fn warn_about_schedulers(&mut self) {
+        let Some(name) = self.fields.ipvs_scheduler_in_use() else { return };
+        let shown = quoted(name);
+        match (Scheduler::of_ipvs(name), self.scheduler_flag) {
+            (None, flag) => {
+                let predicate = format!(
+                    "is {shown}, which nodegate cannot honour: it uses {} instead; set it to rr, sh or lc, or remove it",
+                    flag.unwrap_or_default()
+                );
+                self.warn_about(WarningKind::Unhonoured, Field::IpvsScheduler, predicate);
+            }
+            (Some(used), Some(flag)) if used != flag => {
+                let predicate = format!("is ignored because ipvs.scheduler is {shown}; change or remove that instead");
+                self.warn(WarningKind::Overridden, Origin::Flag("scheduler"), "", predicate);
+            }
+            _ => {}
+        }
     }
 
     fn unknown_media_type(&self, field: Field) -> Option<&'static str> {

@@ -60,6 +60,7 @@ impl Draft {
             conntrack: conntrack?,
             oom_score_adj: oom_score_adj?,
             logging: logging?,
+            scheduler_flag: self.scheduler_flag,
             fields: without_unused_sections(fields),
         })
     }

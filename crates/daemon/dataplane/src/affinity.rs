@@ -1,16 +1,14 @@
-//! `sessionAffinity: ClientIP`, the only feature that needs a chain for each frontend.
+//! `sessionAffinity: ClientIP`.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use netfilter::Family;
 use netfilter::nft::{Chain, Field, Key, Rule, Set, Side, Statement};
-use routing::{Action, Affinity, Exposure, Frontend, FrontendAddress, Protocol, Route, ServiceName};
+use routing::{Affinity, Protocol, Route, Schedule, ServiceName};
 
 use super::sets::{self, CLIENTS};
-
-/// What the name of each affinity chain starts with.
-pub const PREFIX: &str = "affinity/";
+use super::{round_robin, source_hash, stable_hash};
 
 /// Identifies one endpoint of one Service port in the [`CLIENTS`] sets. The id is the same on every frontend of the
 /// port and in every release, so clients keep their endpoints across restarts and upgrades.
@@ -19,7 +17,7 @@ pub struct EndpointId([u32; 2]);
 
 impl EndpointId {
     fn new(service: &ServiceName, affinity: &Affinity, endpoint: SocketAddr) -> Self {
-        let hash = stable_hash(&format!("{service}:{} {endpoint}", affinity.port_name));
+        let hash = stable_hash(format!("{service}:{} {endpoint}", affinity.port_name));
         Self([(hash >> 32) as u32, hash as u32])
     }
 
@@ -37,95 +35,54 @@ impl EndpointId {
 
     /// The ids of all of a route's endpoints. Empty if the route has no session affinity.
     pub fn all_of(route: &Route) -> Vec<Self> {
-        let Action::Forward(forward) = &route.action else { return Vec::new() };
+        let Some(forward) = route.forward() else { return Vec::new() };
         let Some(affinity) = &forward.affinity else { return Vec::new() };
-        let local =
-            if let Exposure::ExternalLocal(local) = &forward.exposure { &*local.targets } else { &[] };
-        forward
-            .endpoints
-            .targets
-            .iter()
-            .chain(local)
-            .map(|target| Self::new(&route.service, affinity, *target))
-            .collect()
+        let targets = forward.endpoints.targets.iter().chain(forward.local_targets());
+        targets.map(|target| Self::new(&route.service, affinity, *target)).collect()
     }
 }
 
-/// FNV-1a, for values that must be the same on every node and in every release.
-pub fn stable_hash(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
-}
-
-/// The name of a frontend's affinity chain. `is_local` selects the one for `externalTrafficPolicy: Local`.
-pub fn chain_name(address: FrontendAddress, protocol: Protocol, port: u16, is_local: bool) -> String {
-    let place = match address {
-        FrontendAddress::Address(address) => address.to_string().replace(':', "-"),
-        FrontendAddress::NodePort { .. } => "nodeport".to_owned(),
-    };
-    format!(
-        "{PREFIX}{place}/{}/{port}{}",
-        sets::wire_protocol(protocol),
-        if is_local { "/local" } else { "" }
-    )
-}
-
-/// The names of the chains of a route that has session affinity.
-pub fn chain_names(frontend: Frontend, route: &Route) -> Vec<String> {
-    let (Frontend::Port(address, protocol, port), Action::Forward(forward)) = (frontend, &route.action)
-    else {
-        return Vec::new();
-    };
-    let local = if let Exposure::ExternalLocal(local) = &forward.exposure { &*local.targets } else { &[] };
-    let pools = [(&*forward.endpoints.targets, false), (local, true)].into_iter();
-    let in_use = pools.filter(|(targets, _)| !targets.is_empty());
-    in_use.map(|(_, is_local)| chain_name(address, protocol, port, is_local)).collect()
-}
-
-/// The inverse of [`chain_name`].
-pub fn frontend_of_chain(family: Family, name: &str) -> Option<Frontend> {
-    let ["affinity", place, protocol, port, ..] = name.split('/').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let address = match place {
-        "nodeport" => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
-        _ => FrontendAddress::Address(place.replace('-', ":").parse().ok()?),
-    };
-    let protocol = Protocol::ALL.into_iter().find(|it| sets::wire_protocol(*it).to_string() == protocol)?;
-    Some(Frontend::Port(address, protocol, port.parse().ok()?)).filter(|it| sets::family(*it) == family)
-}
-
-/// Builds a frontend's affinity chain. It sends a recorded client to its previous endpoint, and records a random
-/// endpoint for any other client. If the set of clients is full, no rule matches, and the calling chain picks an
-/// endpoint without affinity.
+/// Builds a frontend's affinity chain. It sends a recorded client to its previous endpoint, and records the scheduler's
+/// choice for any other client. If the set of clients is full, no rule matches, and the calling chain picks an
+/// endpoint at random and without affinity.
 pub fn chain(
     name: String,
     service: &ServiceName,
-    affinity: &Affinity,
+    (affinity, schedule): (&Affinity, Schedule),
     protocol: Protocol,
     targets: &[SocketAddr],
 ) -> Chain {
-    let mut targets = targets.to_vec();
-    targets.sort_unstable();
+    let mut sorted = targets.to_vec();
+    sorted.sort_unstable();
+    let mut weighted = Vec::from_iter(sorted.chunk_by(PartialEq::eq).map(|same| (same[0], same.len() as u32)));
     let timeout = Duration::from_secs(affinity.timeout_seconds.into());
-    let (mut known, mut new) = (Vec::new(), Vec::new());
-    for (target, remaining) in targets.iter().zip((1..=targets.len() as u32).rev()) {
-        let id @ EndpointId([high, low]) = EndpointId::new(service, affinity, *target);
+    let rule = |target: SocketAddr, chance: Option<Statement>| {
+        let id @ EndpointId([high, low]) = EndpointId::new(service, affinity, target);
         let key = vec![Field::Address(Side::Source), Field::Constant(high), Field::Constant(low)];
-        let rule = |condition| {
-            let update = Statement::UpdateSet(key.clone(), id.clients(), timeout);
-            Rule::from([
-                condition,
-                update,
-                Statement::L4proto(sets::wire_protocol(protocol)),
-                Statement::Dnat(*target),
-            ])
-        };
-        known.push(rule(Statement::Lookup(key.clone(), id.clients())));
-        new.push(rule(Statement::NumgenOneIn(remaining)));
+        Rule::from([
+            chance.unwrap_or_else(|| Statement::Lookup(key.clone(), id.clients())),
+            Statement::UpdateSet(key, id.clients(), timeout),
+            Statement::L4proto(sets::wire_protocol(protocol)),
+            Statement::Dnat(target),
+        ])
+    };
+    let mut rules = Vec::from_iter(weighted.iter().map(|(target, _)| rule(*target, None)));
+    if let Schedule::RoundRobin { first } = schedule {
+        weighted = round_robin::in_turn(&weighted, first);
     }
-    known.append(&mut new);
-    Chain { name, hook: None, rules: known }
+    // Each rule takes its endpoint's share of the clients that the rules before it have left.
+    let mut remaining = targets.len() as u32;
+    for (target, weight) in weighted {
+        let chance = match schedule {
+            Schedule::RoundRobin { .. } => Statement::Below(Field::Counter { modulus: remaining, offset: 0 }, 1),
+            Schedule::SourceHash => source_hash::chance(target, remaining),
+            _ if weight == 1 => Statement::NumgenOneIn(remaining),
+            _ => Statement::Below(Field::Numgen(remaining), weight),
+        };
+        rules.push(rule(target, Some(chance)));
+        remaining -= weight;
+    }
+    Chain { name, hook: None, rules }
 }
 
 #[cfg(test)]

@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 
 use netfilter::nft::{Chain, Element, Key, ListedChain, Operation, Set, Snapshot, Value};
-use routing::{Action, Exposure, Forward, Frontend, Route, Selection};
+use routing::{Action, Exposure, Forward, Frontend, Route, Schedule};
 
+use super::frontend_chain::Kind;
 use super::pick::TIERS;
 use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, RESTRICTED};
-use super::{affinity, slots};
+use super::{affinity, round_robin, slots, source_hash};
 
 /// A frontend's elements and chains.
 #[derive(Default)]
@@ -23,7 +24,7 @@ impl Entries {
         let Some(route) = route else { return entries };
         let key = sets::key(frontend);
         let named = Element::new(key, Value::None).with_comment(route.service.text());
-        let Frontend::Port(address, protocol, port) = frontend else {
+        let Frontend::Port(address, ..) = frontend else {
             return Self::of_cluster_ip(frontend);
         };
         let sets = sets::for_address(address);
@@ -42,34 +43,51 @@ impl Entries {
             return entries;
         };
         entries.elements.push((&sets.served, named));
-        let (policy, local) = match &forward.exposure {
-            Exposure::Internal => (None, None),
-            Exposure::External => (Some(&sets.external), None),
-            Exposure::ExternalLocal(local) => (Some(&sets.external_local), Some(local)),
+        let policy = match &forward.exposure {
+            Exposure::Internal => None,
+            Exposure::External => Some(&sets.external),
+            Exposure::ExternalLocal(_) => Some(&sets.external_local),
         };
-        let largest = forward.endpoints.targets.len().max(local.map_or(0, |local| local.targets.len()));
-        let tiers = sets.larger_than.iter().zip(TIERS).filter(|(_, tier)| largest > *tier);
+        let tiers = sets.larger_than.iter().zip(TIERS).filter(|(_, tier)| forward.largest_selection() > *tier);
         for set in tiers.map(|(set, _)| set).chain(policy) {
             entries.add(set, key, Value::None);
         }
-        for (pool, selection, is_local) in
-            [(&sets.any, Some(&forward.endpoints), false), (&sets.local, local, true)]
-        {
-            let Some(Selection { targets, .. }) = selection.filter(|it| !it.targets.is_empty()) else {
-                continue;
-            };
-            entries.elements.reserve(targets.len());
-            let endpoints = pool.endpoints(address);
-            for (slot, target) in (0..).zip(targets) {
-                entries.add(endpoints, key.number(slot), Value::AddrPort(*target));
-            }
-            if let Some(wanted) = &forward.affinity {
-                let name = affinity::chain_name(address, protocol, port, is_local);
-                entries.add(&pool.affinity, key, Value::Jump(name.clone()));
-                entries.chains.push(affinity::chain(name, &route.service, wanted, protocol, targets));
-            }
-        }
+        entries.add_pool(frontend, route, false);
+        entries.add_pool(frontend, route, true);
         entries
+    }
+
+    /// Adds the endpoints of one pool. Their slots are always there. Session affinity or a scheduler chooses first.
+    fn add_pool(&mut self, frontend: Frontend, route: &Route, is_local: bool) {
+        let (Frontend::Port(address, protocol, port), Some(forward)) = (frontend, route.forward()) else { return };
+        let (key, sets) = (sets::key(frontend), sets::for_address(address));
+        let (pool, targets) =
+            if is_local { (&sets.local, forward.local_targets()) } else { (&sets.any, &*forward.endpoints.targets) };
+        self.add_endpoints(pool.endpoints(address), key, (0..).zip(targets.iter().copied()));
+        let name = Kind::needed(forward, targets.len()).map(|it| it.chain_name(address, protocol, port, is_local));
+        if let Some(name) = &name {
+            self.add(&pool.chains, key, Value::Jump(name.clone()));
+        }
+        match (name, &forward.affinity, forward.schedule) {
+            (Some(name), Some(wanted), schedule) => {
+                self.chains.push(affinity::chain(name, &route.service, (wanted, schedule), protocol, targets));
+            }
+            (Some(name), None, Schedule::RoundRobin { first }) => {
+                let turns = (round_robin::offset(is_local)..).zip(round_robin::in_turn(targets, first));
+                self.add_endpoints(round_robin::map(frontend), key, turns);
+                self.chains.push(round_robin::chain(name, frontend, is_local, targets));
+            }
+            (_, None, Schedule::SourceHash) if targets.len() > 1 => {
+                self.add(&pool.hashed, key, Value::None);
+                self.add_endpoints(pool.positions(address), key, source_hash::positions(targets).into_iter());
+            }
+            _ => {}
+        }
+    }
+
+    fn add_endpoints(&mut self, map: &'static Set, key: Key, all: impl Iterator<Item = (u32, SocketAddr)>) {
+        let element = |(number, target)| (map, Element::new(key.number(number), Value::AddrPort(target)));
+        self.elements.extend(all.map(element));
     }
 
     /// The entries of a [`Frontend::OtherPorts`], which are the same for every route.

@@ -33,7 +33,7 @@ pub fn node_addresses(config: &Config, node: &Node) -> Vec<IpAddr> {
     chosen.into_iter().chain(others.copied()).collect()
 }
 
-/// What the node's routes depend on, besides Services and slices.
+/// What the node's routes depend on, besides Services, slices and its kernel.
 pub fn node_context(config: &Config, node: &Node, api_servers: BTreeSet<SocketAddr>) -> NodeContext {
     NodeContext {
         zone: node.zone.clone(),
@@ -41,6 +41,8 @@ pub fn node_context(config: &Config, node: &Node, api_servers: BTreeSet<SocketAd
         api_servers,
         ignores_node_hints: !config.prefer_same_traffic_distribution(),
         ignores_external_ips: !config.allow_service_external_ips(),
+        scheduler: config.scheduler(),
+        cannot_hash: false,
     }
 }
 

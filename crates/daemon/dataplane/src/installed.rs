@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use ipnet::IpNet;
 use netfilter::nft::{Chain, Connection, Element, ListedChain, Set, Snapshot, Statement, Value};
 use netfilter::{Error, Family};
-use routing::{Action, Exposure, Frontend, FrontendAddress, Route};
+use routing::{Action, Exposure, Frontend, Route, Scheduler};
 use serde::{Deserialize, Serialize};
 
+use super::frontend_chain::Kind;
 use super::pick::TIERS;
 use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, Pool, RESTRICTED};
-use super::{Layout, Sharing};
+use super::support::Support;
+use super::{Layout, Sharing, round_robin};
 
 /// A route as the kernel has it, in terms that do not depend on the tables' format.
 ///
@@ -33,6 +36,8 @@ pub struct InstalledRoute {
     pub allowed_sources: Option<BTreeSet<String>>,
     /// Whether session affinity is on.
     pub has_affinity: bool,
+    /// `round-robin` or `source-hash`, if it chooses among several endpoints and there is no session affinity.
+    pub scheduler: Option<String>,
     /// Inconsistencies among the frontend's elements, which would be wrong for any route.
     pub faults: Vec<String>,
 }
@@ -54,6 +59,8 @@ impl InstalledRoute {
             installed.action = "forward".into();
             installed.endpoints.extend(&forward.endpoints.targets);
             installed.has_affinity = forward.affinity.is_some() && !installed.endpoints.is_empty();
+            let is_visible = Support::needed_by(route) != Support::default() && installed.endpoints.len() > 1;
+            installed.scheduler = is_visible.then(|| forward.schedule.scheduler().to_string());
             installed.external_policy = match &forward.exposure {
                 Exposure::Internal => None,
                 Exposure::External => Some("Cluster".into()),
@@ -85,7 +92,7 @@ pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>)
             continue;
         };
         faults.extend(table_faults(family, &snapshot).iter().map(|fault| format!("table {table}: {fault}")));
-        for set in sets::all() {
+        for set in Support::found_in(&snapshot).sets() {
             let is_in_set = |index: usize| sets::of_frontend(frontends[index]).contains(&set);
             let mut readers: Vec<_> = found.iter_mut().filter(|(index, ..)| is_in_set(*index)).collect();
             if readers.is_empty() {
@@ -128,9 +135,12 @@ fn decode(frontend: Frontend, elements: &Elements, snapshot: &Snapshot) -> Insta
     installed.external_policy = policies.into_iter().find(|(set, _)| has(set)).map(|(_, name)| name.into());
     let ranges = within(elements, &ALLOWED_SOURCES).iter().filter_map(|it| range(sets::family(frontend), it));
     installed.allowed_sources = has(&RESTRICTED).then(|| ranges.collect());
-    installed.has_affinity = has(&sets.any.affinity);
-    installed.endpoints = pool(&sets.any, address, elements, snapshot, &mut installed.faults);
-    installed.local_endpoints = pool(&sets.local, address, elements, snapshot, &mut installed.faults);
+    let kind = own_chain(elements, &sets.any).and_then(Kind::of_chain);
+    installed.has_affinity = kind == Some(Kind::Affinity);
+    let schedulers = [(has(&sets.any.hashed), Scheduler::SourceHash), (kind == Some(Kind::RoundRobin), Scheduler::RoundRobin)];
+    installed.scheduler = schedulers.into_iter().find(|(is_on, _)| *is_on).map(|(_, it)| it.to_string());
+    [installed.endpoints, installed.local_endpoints] =
+        [false, true].map(|is_local| pool(frontend, is_local, elements, snapshot, &mut installed.faults));
     for (set, tier) in sets.larger_than.iter().zip(TIERS) {
         if installed.endpoints.len().max(installed.local_endpoints.len()) > tier && !has(set) {
             installed
@@ -141,29 +151,56 @@ fn decode(frontend: Frontend, elements: &Elements, snapshot: &Snapshot) -> Insta
     installed
 }
 
+/// The frontend's own chain for this pool.
+fn own_chain<'a>(elements: &'a Elements, pool: &Pool) -> Option<&'a str> {
+    if let Value::Jump(chain) = &within(elements, &pool.chains).first()?.value { Some(chain) } else { None }
+}
+
+/// The frontend's endpoints in a map, by their numbers. A dump may repeat an element.
+fn numbered(elements: &Elements, map: &Set) -> BTreeMap<u32, SocketAddr> {
+    let entry = |element: &Element| match element.value {
+        Value::AddrPort(target) => Some((element.key.last_number()?, target)),
+        _ => None,
+    };
+    within(elements, map).iter().filter_map(entry).collect()
+}
+
 /// Reads the endpoints of one pool, and adds any inconsistency to `faults`.
 fn pool(
-    pool: &Pool,
-    address: FrontendAddress,
+    frontend: Frontend,
+    is_local: bool,
     elements: &Elements,
     snapshot: &Snapshot,
     faults: &mut Vec<String>,
 ) -> BTreeSet<SocketAddr> {
-    let slot = |element: &Element| match element.value {
-        Value::AddrPort(target) => Some((element.key.last_number()? as usize, target)),
-        _ => None,
-    };
-    let map = pool.endpoints(address);
-    // A dump may repeat an element.
-    let slots: BTreeMap<_, _> = within(elements, map).iter().filter_map(slot).collect();
+    let Frontend::Port(address, ..) = frontend else { return BTreeSet::new() };
+    let sets = sets::for_address(address);
+    let pool = if is_local { &sets.local } else { &sets.any };
+    let slots = numbered(elements, pool.endpoints(address));
     let endpoints: BTreeSet<_> = slots.values().copied().collect();
-    if !slots.keys().copied().eq(0..endpoints.len()) {
-        faults.push(format!("its slots in {} have a gap or a repeat", map.name));
+    // `least-connections` gives an endpoint several slots, so a repeat is no fault.
+    if !slots.keys().copied().eq(0..slots.len() as u32) {
+        faults.push(format!("its slots in {} have a gap", pool.endpoints(address).name));
     }
-    if let Some(Element { value: Value::Jump(chain), .. }) = within(elements, &pool.affinity).first()
-        && snapshot.chains.get(chain).is_none_or(|listed| listed.rules.len() != 2 * slots.len())
-    {
-        faults.push(format!("chain {chain} does not have two rules for each endpoint"));
+    let mut check_map = |map: &Set, numbers: Range<u32>| {
+        if BTreeSet::from_iter(numbered(elements, map).range(numbers).map(|(_, it)| *it)) != endpoints {
+            faults.push(format!("it has other endpoints in {}", map.name));
+        }
+    };
+    if !within(elements, &pool.hashed).is_empty() {
+        check_map(pool.positions(address), 0..u32::MAX);
+    }
+    if let Some(chain) = own_chain(elements, pool) {
+        let (count, wanted) = if Kind::of_chain(chain) == Some(Kind::RoundRobin) {
+            let first = round_robin::offset(is_local);
+            check_map(round_robin::map(frontend), first..first + endpoints.len() as u32);
+            (1, "its one rule")
+        } else {
+            (2 * endpoints.len(), "two rules for each endpoint")
+        };
+        if snapshot.chains.get(chain).is_none_or(|listed| listed.rules.len() != count) {
+            faults.push(format!("chain {chain} does not have {wanted}"));
+        }
     }
     endpoints
 }
@@ -203,7 +240,7 @@ fn chain_faults(family: Family, snapshot: &Snapshot, sharing: Sharing) -> Vec<St
         ..Layout::default()
     };
     let mut faults = Vec::new();
-    for chain in least.chains(family) {
+    for chain in Support::found_in(snapshot).chains(&least, family) {
         let is_fixed = chain.name.contains("-pick") || chain.name == "source-ranges";
         match snapshot.chains.get(&chain.name) {
             None => faults.push(format!("chain {} is missing", chain.name)),

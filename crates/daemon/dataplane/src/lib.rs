@@ -11,6 +11,8 @@ mod affinity;
 mod batcher;
 mod entries;
 pub mod from_config;
+mod frontend_chain;
+mod hash;
 pub mod installed;
 pub mod layout;
 mod pick;
@@ -18,14 +20,18 @@ mod read;
 mod reconcile;
 mod record;
 mod repair;
+mod round_robin;
 pub mod sets;
 mod slots;
+mod source_hash;
+mod support;
 mod tables;
 mod unblock;
 mod versions;
 
-pub use affinity::{EndpointId, stable_hash};
+pub use affinity::EndpointId;
 pub use batcher::{Kernel, Written};
+pub use hash::stable_hash;
 pub use layout::{Layout, PodTraffic, Sharing};
 pub use read::{
     Coverage, TableSnapshot, adopt_copies, are_blank, has_services, may_hold_more, read_service_networks,

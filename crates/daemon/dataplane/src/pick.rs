@@ -35,20 +35,28 @@ fn moduli(tier: usize) -> impl Iterator<Item = u32> {
     std::iter::repeat_n(top, if top > DENSE_MODULI { FIRST_DRAWS } else { 1 }).chain(below)
 }
 
-/// The chain `name`, which applies `dnat` to an endpoint of `pool` or drops the packet, and the chains that it
+/// The pool's pick chain, which applies `dnat` to one of its endpoints or drops the packet, and the chains that it
 /// jumps to.
-pub fn chains(name: &str, sets: &'static FrontendSets, pool: &'static Pool) -> Vec<Chain> {
-    let affinity = Rule::from([Statement::Vmap(sets.frontend(), &pool.affinity)]);
-    if let [only] = pool.shards {
-        let mut chains = tier_chains(name, sets, only);
-        chains[0].rules.insert(0, affinity);
-        return chains;
+pub fn chains(sets: &'static FrontendSets, pool: &'static Pool) -> Vec<Chain> {
+    let mut chains = by_shard(pool.pick_chain, pool.shards, |name, map| tier_chains(name, sets, map));
+    chains[0].rules.insert(0, [Statement::Vmap(sets.frontend(), &pool.chains)].into());
+    chains
+}
+
+/// The chains of each shard, after a chain `name` that leads to them. `of_shard` gets the name for its first chain.
+pub fn by_shard(
+    name: &str,
+    shards: &'static [Set],
+    of_shard: impl Fn(&str, &'static Set) -> Vec<Chain>,
+) -> Vec<Chain> {
+    if let [only] = shards {
+        return of_shard(name, only);
     }
-    let mut chains = vec![Chain { name: name.to_owned(), hook: None, rules: vec![affinity] }];
-    let mask = pool.shards.len() as u8 - 1;
-    for (value, shard) in (0..).zip(pool.shards) {
+    let mut chains = vec![Chain { name: name.to_owned(), hook: None, rules: Vec::new() }];
+    let mask = shards.len() as u8 - 1;
+    for (value, shard) in (0..).zip(shards) {
         let name = format!("{name}-{value}");
-        chains.extend(tier_chains(&name, sets, shard));
+        chains.extend(of_shard(&name, shard));
         chains[0].rules.push([Statement::DaddrBits { mask, value }, Statement::Goto(name)].into());
     }
     chains

@@ -10,6 +10,7 @@ use routing::Frontend;
 use crate::layout::{SERVICES_CHAIN, UNALLOCATED_CHAIN};
 use crate::pick;
 use crate::sets::{self, ADDRESS, FrontendSets, NODE_PORT};
+use crate::support::Support;
 
 /// The contents of one family's table, or `None` if the table does not exist.
 pub type TableSnapshot = (Family, Option<Snapshot>);
@@ -43,9 +44,12 @@ fn read_table(
     family: Family,
     coverage: Coverage,
 ) -> Result<Option<Snapshot>, Error> {
-    let (table, mut others) = (sets::table(family), sets::all());
+    let (table, mut others) = (sets::table(family), sets::required());
     others.retain(|set| set.kind != SetKind::AddrPortMap);
     let Some(mut snapshot) = connection.snapshot(&table, &others)? else { return Ok(None) };
+    for set in Support::found_in(&snapshot).optional_sets() {
+        *snapshot.elements(set) = connection.stored_elements(&table, set)?;
+    }
     for sets in [&ADDRESS, &NODE_PORT] {
         let capacities = capacities(family, &mut snapshot, sets);
         for (pool, users) in [(&sets.any, &sets.served), (&sets.local, &sets.external_local)] {

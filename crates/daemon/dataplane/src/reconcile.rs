@@ -5,10 +5,11 @@ use netfilter::nft::{Chain, Element, Key, Operation, Snapshot, Transaction, Valu
 use netfilter::{Error, Family};
 use routing::Frontend;
 
-use super::affinity;
 use super::batcher::{Batcher, Kernel};
+use super::frontend_chain::Kind;
 use super::layout::{Layout, UNALLOCATED_CHAIN};
 use super::sets::{self, ADDRESS, FORMAT, NODE_PORT, SAME_BYTE, table};
+use super::support::Support;
 
 /// Whether a table can be corrected in place.
 pub fn is_usable(snapshot: &Snapshot) -> bool {
@@ -55,6 +56,7 @@ impl Reconciler {
         family: Family,
         mut snapshot: Option<Snapshot>,
         layout: &Layout,
+        support: Support,
     ) -> Result<Self, Error> {
         let mut steps = Vec::new();
         if let Some(unusable) = snapshot.take_if(|snapshot| !is_usable(snapshot)) {
@@ -70,7 +72,7 @@ impl Reconciler {
             steps.push(Operation::AddTable(FORMAT));
         }
         let missing =
-            sets::all().into_iter().filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
+            support.sets().into_iter().filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
         steps.extend(missing.map(Operation::AddSet));
         steps.extend(snapshot.iter_mut().flat_map(fill_new_tiers));
         for element in same_byte_elements() {
@@ -82,7 +84,7 @@ impl Reconciler {
             }
         }
         let mut postponed = None;
-        for mut chain in layout.chains(family) {
+        for mut chain in support.chains(layout, family) {
             match snapshot.as_mut().and_then(|snapshot| snapshot.chains.remove(&chain.name)) {
                 Some(listed) if listed.equals(family, &chain) => continue,
                 Some(listed) if !listed.has_hook(chain.hook) => {
@@ -106,11 +108,12 @@ impl Reconciler {
     pub fn finish(
         self,
         batcher: &mut Batcher<'_, impl Kernel>,
+        support: Support,
         removed: &mut Vec<Frontend>,
     ) -> Result<(), Error> {
         batcher.commit(self.family, self.postponed.map(Operation::WriteChain))?;
         let Some(mut snapshot) = self.snapshot else { return Ok(()) };
-        let (table, sets) = (table(self.family), sets::all());
+        let (table, sets) = (table(self.family), support.sets());
         for set in &sets {
             for element in snapshot.elements(set).remaining() {
                 removed.extend(sets::udp_frontend(self.family, set, &element.key));
@@ -118,20 +121,20 @@ impl Reconciler {
             }
         }
         let unknown_sets =
-            snapshot.set_names().filter(|name| sets.iter().all(|set| set.kernel_name() != *name));
+            snapshot.set_names().filter(|name| sets::named(name).is_none());
         let mut steps: Vec<_> = unknown_sets.map(|name| Operation::DeleteSet(name.to_owned())).collect();
-        // Affinity chains jump to no other chain and may number thousands, so they are deleted in batches. Chains
+        // The frontends' chains jump to no other chain and may number thousands, so they are deleted in batches. Chains
         // that someone else added may jump to each other, so they must be deleted in one transaction.
-        let (affinity_chains, foreign_chains): (Vec<_>, Vec<_>) =
-            snapshot.chains.into_keys().partition(|name| name.starts_with(affinity::PREFIX));
+        let (frontend_chains, foreign_chains): (Vec<_>, Vec<_>) =
+            snapshot.chains.into_keys().partition(|name| Kind::of_chain(name).is_some());
         steps.extend(foreign_chains.into_iter().map(Operation::DeleteChain));
-        // An affinity chain may refer to a restored copy of a set, which cannot be deleted until the chain is
+        // A frontend's chain may refer to a restored copy of a set, which cannot be deleted until the chain is
         // flushed.
-        for name in affinity_chains.iter().filter(|_| !steps.is_empty()) {
+        for name in frontend_chains.iter().filter(|_| !steps.is_empty()) {
             batcher.push(None, Transaction::on(&table, [Operation::FlushChain(name.clone())]))?;
         }
         batcher.commit(self.family, steps)?;
-        affinity_chains
+        frontend_chains
             .into_iter()
             .try_for_each(|name| batcher.push(None, Transaction::on(&table, [Operation::DeleteChain(name)])))
     }

@@ -11,7 +11,8 @@ use crate::entries::Entries;
 use crate::read::TableSnapshot;
 use crate::reconcile::{is_usable, same_byte_elements};
 use crate::sets::{self, RESOURCE_VERSIONS, SAME_BYTE};
-use crate::{Dataplane, affinity};
+use crate::support::Support;
+use crate::{Dataplane, frontend_chain};
 
 /// With more parts to check than this, a reconciliation is quicker.
 const MAX_SUSPECTS: usize = 50_000;
@@ -54,12 +55,14 @@ impl Dataplane {
         let mut suspects = Suspects::default();
         for (family, snapshot) in found {
             let touched = suspects.0.entry(family).or_default();
-            let has_all_sets = |it: &Snapshot| sets::all().iter().all(|set| it.defines(set).is_some());
+            let has_all_sets = |it: &Snapshot| {
+                Support::found_in(it) == self.support && self.support.sets().iter().all(|set| it.defines(set).is_some())
+            };
             let Some(mut snapshot) = snapshot.filter(|it| is_usable(it) && has_all_sets(it)) else {
                 touched.is_table = true;
                 continue;
             };
-            for chain in self.layout.chains(family) {
+            for chain in self.support.chains(&self.layout, family) {
                 if !snapshot.chains.remove(&chain.name).is_some_and(|listed| listed.equals(family, &chain)) {
                     touched.chains.insert(chain.name);
                 }
@@ -78,7 +81,7 @@ impl Dataplane {
             let missing =
                 same_byte_elements().filter(|it| snapshot.elements(&SAME_BYTE).take(&it.key).is_empty());
             steps.extend(missing.map(|element| Operation::AddElement(&SAME_BYTE, element)));
-            for set in sets::all() {
+            for set in self.support.sets() {
                 let extra = snapshot.elements(set).remaining().take(MAX_SUSPECTS + 1);
                 steps.extend(extra.map(|element| Operation::DeleteElement(set, element.key)));
             }
@@ -108,7 +111,7 @@ impl Dataplane {
             }
             let mut plan = Plan::default();
             if !touched.chains.is_empty() {
-                let fixed = self.layout.chains(family);
+                let fixed = self.support.chains(&self.layout, family);
                 if self.has_renamed_chain(connection, family, &fixed, touched)? {
                     return Ok(None);
                 }
@@ -148,8 +151,7 @@ impl Dataplane {
         touched: &Touched,
     ) -> Result<bool, Error> {
         let mut ours = HashSet::<_>::from_iter(fixed.iter().map(|chain| chain.name.clone()));
-        let routes = self.installed.with_affinity().filter(|(frontend, _)| sets::family(*frontend) == family);
-        ours.extend(routes.flat_map(|(frontend, route)| affinity::chain_names(frontend, route)));
+        ours.extend(self.installed.chain_names(family == Family::Ipv6));
         if touched.chains.iter().all(|name| ours.contains(name)) {
             return Ok(false);
         }
@@ -171,7 +173,7 @@ impl Dataplane {
         let mut fixed: HashMap<_, _> = fixed.into_iter().map(by_name).collect();
         for name in touched.chains.iter().cloned() {
             let (is_fixed, mut listed) = (fixed.contains_key(&name), connection.chain(&table, &name)?);
-            let Some(wanted) = fixed.remove(&name).or_else(|| self.affinity_chain(family, &name)) else {
+            let Some(wanted) = fixed.remove(&name).or_else(|| self.frontend_chain(family, &name)) else {
                 plan.deletions.extend(listed.map(|_| Operation::DeleteChain(name)));
                 continue;
             };
@@ -189,8 +191,8 @@ impl Dataplane {
         Ok(())
     }
 
-    fn affinity_chain(&self, family: Family, name: &str) -> Option<Chain> {
-        self.entries(affinity::frontend_of_chain(family, name)?)
+    fn frontend_chain(&self, family: Family, name: &str) -> Option<Chain> {
+        self.entries(frontend_chain::frontend_of(family, name)?)
             .into_chains()
             .find(|chain| chain.name == name)
     }
@@ -237,7 +239,7 @@ impl Dataplane {
 struct Plan {
     /// These may jump to each other, so they share a transaction.
     fixed_chains: Vec<Operation>,
-    /// Affinity chains, and then the elements that may jump to them.
+    /// The frontends' chains, and then the elements that may jump to them.
     parts: Vec<Vec<Operation>>,
     /// Other programs' chains and sets, once nothing of nodegate's refers to them.
     deletions: Vec<Operation>,

@@ -1,10 +1,13 @@
 //! The sets and maps of nodegate's tables, and their keys. These and the chains make up table format 1.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use netfilter::Family;
 use netfilter::nft::{Field, Key, Set, SetKind, Side, Table};
 use routing::{Frontend, FrontendAddress, Protocol};
+
+use crate::round_robin;
+use crate::support::Support;
 
 /// The comment on each table. A table with a different comment is rebuilt.
 pub const FORMAT: &str = "nodegate format 1";
@@ -45,20 +48,35 @@ pub struct Pool {
     /// the frontend's address. The number of shards must be a power of two. Each shard has its own rules, and the
     /// rules of more than eight would not fit in the largest transaction that a user namespace can send.
     pub shards: &'static [Set],
-    /// A verdict map from frontend to its affinity chain.
-    pub affinity: Set,
+    /// A verdict map from frontend to its own chain, for session affinity or `round-robin`.
+    pub chains: Set,
+    /// The frontends that use `source-hash`. Like the next field, it exists only while that is in use.
+    pub(crate) hashed: Set,
+    /// Maps from frontend and position to endpoint, for `source-hash`. They are sharded in the same way.
+    pub(crate) position_shards: &'static [Set],
+    /// The chain that chooses among them.
+    pub(crate) pick_chain: &'static str,
 }
 
 impl Pool {
     /// The shard that holds the endpoints of the frontends on `address`.
     pub fn endpoints(&self, address: FrontendAddress) -> &'static Set {
-        let last_byte = match address {
-            FrontendAddress::Address(IpAddr::V4(address)) => address.octets()[3],
-            FrontendAddress::Address(IpAddr::V6(address)) => address.octets()[15],
-            FrontendAddress::NodePort { .. } => 0,
-        };
-        &self.shards[usize::from(last_byte) % self.shards.len()]
+        shard(self.shards, address)
     }
+
+    /// The shard that holds their positions.
+    pub(crate) fn positions(&self, address: FrontendAddress) -> &'static Set {
+        shard(self.position_shards, address)
+    }
+}
+
+fn shard(shards: &'static [Set], address: FrontendAddress) -> &'static Set {
+    let last_byte = match address {
+        FrontendAddress::Address(IpAddr::V4(address)) => address.octets()[3],
+        FrontendAddress::Address(IpAddr::V6(address)) => address.octets()[15],
+        FrontendAddress::NodePort { .. } => 0,
+    };
+    &shards[usize::from(last_byte) % shards.len()]
 }
 
 macro_rules! frontend_sets {
@@ -71,11 +89,13 @@ macro_rules! frontend_sets {
         const fn slots(name: &'static str) -> Set {
             Set { name, key: SLOT_KEY, kind: SetKind::AddrPortMap }
         }
-        const fn pool(shards: &'static [Set], affinity: &'static str) -> Pool {
-            Pool { shards, affinity: Set { name: affinity, key: KEY, kind: SetKind::VerdictMap } }
+        const fn verdicts(name: &'static str) -> Set {
+            Set { name, key: KEY, kind: SetKind::VerdictMap }
         }
         const ANY: &[Set] = &[$(slots(concat!($name, "-endpoints", $shard))),*];
         const LOCAL: &[Set] = &[slots(concat!($name, "-local-endpoints"))];
+        const ANY_POSITIONS: &[Set] = &[$(slots(concat!($name, "-source-hash-positions", $shard))),*];
+        const LOCAL_POSITIONS: &[Set] = &[slots(concat!($name, "-local-source-hash-positions"))];
         FrontendSets {
             name: $name,
             served: plain(concat!($name, "-served")),
@@ -88,8 +108,20 @@ macro_rules! frontend_sets {
                 plain(concat!($name, "-over-128")),
                 plain(concat!($name, "-over-512")),
             ],
-            any: pool(ANY, concat!($name, "-affinity")),
-            local: pool(LOCAL, concat!($name, "-local-affinity")),
+            any: Pool {
+                shards: ANY,
+                chains: verdicts(concat!($name, "-affinity")),
+                hashed: plain(concat!($name, "-source-hash")),
+                position_shards: ANY_POSITIONS,
+                pick_chain: concat!($name, "-pick"),
+            },
+            local: Pool {
+                shards: LOCAL,
+                chains: verdicts(concat!($name, "-local-affinity")),
+                hashed: plain(concat!($name, "-local-source-hash")),
+                position_shards: LOCAL_POSITIONS,
+                pick_chain: concat!($name, "-pick-local"),
+            },
         }
     }};
 }
@@ -156,10 +188,10 @@ pub(crate) static RESOURCE_VERSIONS: Set =
     Set { name: "resource-versions", key: &[Field::Constant(0); 4], kind: SetKind::Plain };
 
 impl FrontendSets {
-    /// All of these sets. `shards` selects which shards of each pool to include.
+    /// Those of these sets that every table has. `shards` selects which shards of each pool to include.
     fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
         let flags = [&self.served, &self.refused, &self.external, &self.external_local];
-        let pools = [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.affinity]));
+        let pools = [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.chains]));
         flags.into_iter().chain(&self.larger_than).chain(pools.into_iter().flatten()).collect()
     }
 
@@ -169,9 +201,9 @@ impl FrontendSets {
     }
 }
 
-/// Every set, in the order in which stale elements are deleted: the sets that admit a packet come before those that
+/// The sets that every table has, in the order in which stale elements are deleted: the sets that admit a packet come before those that
 /// the packet needs next. The kernel searches for a set in this order, so the one that every change writes is first.
-pub(crate) fn all() -> Vec<&'static Set> {
+pub(crate) fn required() -> Vec<&'static Set> {
     [
         &[&RESOURCE_VERSIONS, &CLUSTER_IPS][..],
         &ADDRESS.all(|pool| pool.shards),
@@ -182,15 +214,23 @@ pub(crate) fn all() -> Vec<&'static Set> {
     .concat()
 }
 
+/// Every set that a table can have.
+pub(crate) fn all() -> Vec<&'static Set> {
+    Support::FULL.sets()
+}
+
 /// The set that has this name in the kernel.
 pub(crate) fn named(name: &str) -> Option<&'static Set> {
-    all().into_iter().find(|set| set.kernel_name() == name)
+    all().into_iter().find(|set| name.starts_with(set.name) && set.kernel_name() == name)
 }
 
 /// The sets in which a frontend can have elements.
 pub(crate) fn of_frontend(frontend: Frontend) -> Vec<&'static Set> {
     let Frontend::Port(address, ..) = frontend else { return vec![&CLUSTER_IPS] };
-    let mut sets = for_address(address).all(|pool| std::slice::from_ref(pool.endpoints(address)));
+    let own = for_address(address);
+    let mut sets = own.all(|pool| std::slice::from_ref(pool.endpoints(address)));
+    sets.extend([&own.any, &own.local].into_iter().flat_map(|pool| [&pool.hashed, pool.positions(address)]));
+    sets.push(round_robin::map(frontend));
     if matches!(address, FrontendAddress::Address(_)) {
         sets.extend([&RESTRICTED, &ALLOWED_SOURCES]);
     }
@@ -216,6 +256,18 @@ pub(crate) fn wire_protocol(protocol: Protocol) -> netfilter::Protocol {
     }
 }
 
+/// The inverse of [`wire_protocol`].
+fn service_protocol(protocol: netfilter::Protocol) -> Option<Protocol> {
+    Protocol::ALL.into_iter().find(|it| wire_protocol(*it) == protocol)
+}
+
+/// The frontends that a packet to `destination` can meet, in order: that very address, and the NodePort of that number.
+pub fn candidates(protocol: netfilter::Protocol, destination: SocketAddr) -> Option<[Frontend; 2]> {
+    let (protocol, is_ipv6) = (service_protocol(protocol)?, destination.is_ipv6());
+    let addresses = [FrontendAddress::Address(destination.ip()), FrontendAddress::NodePort { is_ipv6 }];
+    Some(addresses.map(|address| Frontend::Port(address, protocol, destination.port())))
+}
+
 /// What all of a frontend's keys start with.
 pub(crate) fn key(frontend: Frontend) -> Key {
     let at = |address: IpAddr| Key::default().address(address);
@@ -239,12 +291,7 @@ pub(crate) fn frontend_of(family: Family, set: &Set, key: &Key) -> Option<Fronte
         [Field::L4proto, ..] => FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 },
         _ => return None,
     };
-    let protocol = fields.protocol()?;
-    Some(Frontend::Port(
-        address,
-        Protocol::ALL.into_iter().find(|it| wire_protocol(*it) == protocol)?,
-        fields.port()?,
-    ))
+    Some(Frontend::Port(address, service_protocol(fields.protocol()?)?, fields.port()?))
 }
 
 /// The UDP frontend that a key of a `served` set stands for.

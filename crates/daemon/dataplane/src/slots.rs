@@ -2,16 +2,18 @@
 
 use std::net::SocketAddr;
 
-/// Reorders `sorted` so that as many endpoints as possible have the slot that `previous` gave them.
+/// Reorders `sorted` so that as many endpoints as possible have the slot that `previous` gave them. An endpoint that is
+/// repeated gets as many slots.
 pub fn keep_slots(sorted: &mut [SocketAddr], previous: impl Iterator<Item = (usize, SocketAddr)>) {
     let mut slots = vec![None; sorted.len()];
     let mut is_placed = vec![false; sorted.len()];
     for (slot, endpoint) in previous.filter(|(slot, _)| *slot < sorted.len()) {
-        if let Ok(index) = sorted.binary_search(&endpoint)
+        let first = sorted.partition_point(|it| *it < endpoint);
+        let mut copies = (first..sorted.len()).take_while(|index| sorted[*index] == endpoint);
+        if let Some(index) = copies.find(|index| !is_placed[*index])
             && slots[slot].is_none()
-            && !std::mem::replace(&mut is_placed[index], true)
         {
-            slots[slot] = Some(endpoint);
+            (slots[slot], is_placed[index]) = (Some(endpoint), true);
         }
     }
     let mut unplaced =
@@ -37,5 +39,6 @@ mod tests {
         assert_eq!(arranged(&[2, 3, 4], &[1, 2, 3, 4]), [4, 2, 3]);
         assert_eq!(arranged(&[1, 3, 9], &[1, 2, 3]), [1, 9, 3]);
         assert_eq!(arranged(&[1, 2], &[2, 2]), [2, 1]);
+        assert_eq!(arranged(&[1, 1, 2, 2], &[2, 1, 2]), [2, 1, 2, 1]);
     }
 }

@@ -7,18 +7,20 @@ use netfilter::nft::{Key, Operation, Transaction};
 use netfilter::{Error, Family};
 use routing::{Frontend, ServiceName, Update};
 
-use crate::affinity::{self, EndpointId};
+use crate::affinity::EndpointId;
 use crate::batcher::{Batcher, Kernel, MAX_SIZE, Written};
 use crate::entries::{self, Entries};
+use crate::frontend_chain::{self, Kind};
 use crate::layout::Layout;
 use crate::read::TableSnapshot;
 use crate::reconcile::{Reconciler, is_usable};
-use crate::record::{Record, has_affinity};
+use crate::record::Record;
 use crate::sets::{self, RESOURCE_VERSIONS};
+use crate::support::Support;
 use crate::versions::{VersionRecord, Versioned, Versions};
 
-/// The first this many Services of a sync are written at once even if they are new and have session
-/// affinity. The `kubernetes` and DNS Services come first, and so never wait for the other Services' chains.
+/// The first this many Services of a sync are written at once even if they are new and have chains of
+/// their own. The `kubernetes` and DNS Services come first, and so never wait for the other Services' chains.
 const UNSTAGED_SERVICES: usize = 16;
 
 /// What to do when the kernel refuses a transaction.
@@ -30,7 +32,7 @@ pub enum OnRefusal {
     SetAside,
 }
 
-/// Whether an update's affinity chains were already written by an earlier transaction.
+/// Whether an update's own chains were already written by an earlier transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Chains {
     Unwritten,
@@ -42,6 +44,7 @@ enum Chains {
 pub struct Dataplane {
     pub(crate) families: Vec<Family>,
     pub(crate) layout: Layout,
+    pub(crate) support: Support,
     pub(crate) versions: VersionRecord,
     pub(crate) installed: Record,
     /// The Services whose rules the kernel refused.
@@ -67,7 +70,10 @@ impl Dataplane {
     ) -> Result<(Self, Written), Error> {
         let mut chains = found.iter().flat_map(|(_, snapshot)| snapshot).flat_map(|it| it.chains.keys());
         let may_stage =
-            on_refusal == OnRefusal::Fail && !chains.any(|name| name.starts_with(affinity::PREFIX));
+            on_refusal == OnRefusal::Fail && !chains.any(|name| Kind::of_chain(name).is_some());
+        // Keep what is there until all routes are known.
+        let snapshots = found.iter().flat_map(|(_, snapshot)| snapshot);
+        let support = snapshots.map(Support::found_in).fold(Support::default(), Support::union);
         let first = found.first_mut().and_then(|(_, snapshot)| snapshot.as_mut()).filter(|it| is_usable(it));
         let stored =
             first.map(|it| it.elements(&RESOURCE_VERSIONS).take(&Key::default())).unwrap_or_default();
@@ -78,11 +84,12 @@ impl Dataplane {
         };
         let mut kernel = Versioned(kernel, &mut record);
         let mut batcher = Batcher::new(&mut kernel, on_refusal == OnRefusal::SetAside);
-        let begin = |(family, snapshot)| Reconciler::begin(&mut batcher, family, snapshot, &layout);
+        let begin = |(family, snapshot)| Reconciler::begin(&mut batcher, family, snapshot, &layout, support);
         let mut reconcilers = found.into_iter().map(begin).collect::<Result<Vec<_>, _>>()?;
         let mut dataplane = Self {
             families: reconcilers.iter().map(|reconciler| reconciler.family).collect(),
             layout,
+            support,
             versions: VersionRecord::default(),
             installed: Record::default(),
             set_aside: HashSet::new(),
@@ -92,7 +99,11 @@ impl Dataplane {
         };
         dataplane.update_all(&mut batcher, updates, &mut reconcilers, may_stage)?;
         for reconciler in reconcilers {
-            reconciler.finish(&mut batcher, &mut dataplane.removed_udp)?;
+            reconciler.finish(&mut batcher, dataplane.support, &mut dataplane.removed_udp)?;
+        }
+        // A Service that is set aside keeps its old rules, which may need more than its route does.
+        if on_refusal == OnRefusal::Fail {
+            dataplane.set_support(&mut batcher, dataplane.installed.support())?;
         }
         let written = batcher.finish()?;
         dataplane.versions = record;
@@ -120,6 +131,9 @@ impl Dataplane {
         let mut kernel = Versioned(kernel, &mut record);
         let mut batcher = Batcher::new(&mut kernel, false);
         self.update_all(&mut batcher, updates, &mut [], true)?;
+        if self.set_aside.is_empty() {
+            self.set_support(&mut batcher, self.installed.support())?;
+        }
         let written = batcher.finish()?;
         self.versions = record;
         Ok(Written { longest: written.longest.max(std::mem::take(&mut self.layout_time)), ..written })
@@ -134,7 +148,8 @@ impl Dataplane {
         for family in &self.families {
             // Delete old chains in a second transaction, so that a packet that is between two hooks meets either
             // the old chain or its replacement.
-            let steps = entries::chain_steps(&self.layout.chains(*family), layout.chains(*family));
+            let [old, new] = [&self.layout, layout].map(|it| self.support.chains(it, *family));
+            let steps = entries::chain_steps(&old, new);
             let (deletions, others): (Vec<_>, Vec<_>) =
                 steps.into_iter().partition(|step| matches!(step, Operation::DeleteChain(_)));
             batcher.commit(*family, others)?;
@@ -145,10 +160,19 @@ impl Dataplane {
         Ok(())
     }
 
+    /// Adds or removes the sets and chains of schedulers, after all that is queued.
+    fn set_support(&mut self, batcher: &mut Batcher<'_, impl Kernel>, wanted: Support) -> Result<(), Error> {
+        for family in self.families.iter().filter(|_| wanted != self.support) {
+            batcher.commit(*family, self.support.steps_to(wanted, &self.layout, *family))?;
+        }
+        self.support = wanted;
+        Ok(())
+    }
+
     /// Queues all updates.
     ///
     /// A transaction that adds a rule makes the kernel validate every reachable chain. To avoid quadratic time, new
-    /// Services with session affinity are staged: their chains are written while they are unreachable, and the map
+    /// Services with chains of their own are staged: the chains are written while they are unreachable, and the map
     /// elements that jump to them are added last.
     fn update_all(
         &mut self,
@@ -166,9 +190,11 @@ impl Dataplane {
                 let inherited = update.routes.iter().map(|(frontend, _)| *frontend).filter(was_anothers);
                 update.routes = inherited.map(|frontend| (frontend, None)).collect();
             }
+            let routes = || update.routes.iter().flat_map(|(_, route)| route);
+            self.set_support(batcher, routes().map(Support::needed_by).fold(self.support, Support::union))?;
             if may_stage
                 && number >= UNSTAGED_SERVICES
-                && update.routes.iter().flat_map(|(_, route)| route).any(has_affinity)
+                && routes().any(frontend_chain::is_needed)
                 && !update.routes.iter().any(|(frontend, _)| self.installed.contains(*frontend))
             {
                 self.write_chains(batcher, &update)?;
@@ -180,7 +206,7 @@ impl Dataplane {
         staged.into_iter().try_for_each(|update| self.update(batcher, update, reconcilers, Chains::Written))
     }
 
-    /// Writes the affinity chains of a Service, without the elements that jump to them.
+    /// Writes the chains of a Service, without the elements that jump to them.
     fn write_chains(&self, batcher: &mut Batcher<'_, impl Kernel>, update: &Update) -> Result<(), Error> {
         for (frontend, route) in &update.routes {
             let family = sets::family(*frontend);
@@ -259,7 +285,7 @@ impl Dataplane {
 
     /// Every endpoint of every installed route with session affinity.
     pub fn affinity_endpoints(&self) -> HashSet<EndpointId> {
-        self.installed.with_affinity().flat_map(|(_, route)| EndpointId::all_of(route)).collect()
+        self.installed.with_affinity().flat_map(EndpointId::all_of).collect()
     }
 
     /// Takes the endpoints that have left a route with session affinity since the last call.

@@ -1,5 +1,6 @@
 //! Probes whether the kernel can run nodegate's rules, and names the kernel options that it lacks.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use netfilter::nft::{
@@ -10,8 +11,10 @@ use netfilter::{Errno, Family};
 use dataplane::layout::Claim;
 use dataplane::sets::{self, ADDRESS, CLIENTS};
 
-/// The only optional feature.
+/// The only optional feature that changes how all Services behave.
 pub(crate) const REJECT: &str = "CONFIG_NFT_REJECT (modules nft_reject_ipv4 and nft_reject_ipv6)";
+
+const PROBE_TABLE: &str = "nodegate-probe";
 
 /// Why the proxy cannot run on this kernel.
 #[derive(Debug, thiserror::Error)]
@@ -40,14 +43,18 @@ pub struct Features {
     pub families: Vec<Family>,
     /// Whether the kernel has the `reject` statement.
     pub can_reject: bool,
+    /// Whether the kernel has the `jhash` expression, which only the scheduler `source-hash` needs.
+    pub can_hash: bool,
 }
 
 impl Features {
     /// Tries the expressions that the rules use. `check` says whether the kernel would accept a transaction.
     pub fn probe(mut check: impl FnMut(&Transaction) -> Result<(), netfilter::Error>) -> Result<Self, Error> {
-        let mut features = Self { families: Family::ALL.into(), can_reject: true };
+        let mut features = Self { families: Family::ALL.into(), can_reject: true, can_hash: true };
         // Each dry run waits for an RCU grace period, so begin with one that covers everything.
-        match check(&combined_dry_run(&Family::ALL)) {
+        let mut everything = combined_dry_run(&Family::ALL);
+        everything.append(hash_dry_run(Family::Ipv4));
+        match check(&everything) {
             Ok(()) => return Ok(features),
             Err(error) if error.errno == Errno::PERM => return Err(error.into()),
             Err(_) => {}
@@ -68,6 +75,7 @@ impl Features {
             (Some(option), None) => tracing::warn!("Going on with one IP family only. {option}"),
             (None, _) => {}
         }
+        features.can_hash = features.families.iter().all(|family| check(&hash_dry_run(*family)).is_ok());
         if !features.can_reject {
             tracing::warn!(
                 "Connections that should be refused will time out instead: the kernel lacks {REJECT}"
@@ -103,6 +111,12 @@ fn combined_dry_run(families: &[Family]) -> Transaction {
     combined
 }
 
+fn hash_dry_run(family: Family) -> Transaction {
+    let hash = Field::SourceHash { modulus: 2, seed: NonZeroU32::MIN, offset: 0 };
+    let chain = Chain { name: "try-hash".to_owned(), hook: None, rules: vec![[Statement::Below(hash, 1)].into()] };
+    Transaction::on(&Table::new(family, PROBE_TABLE), [Operation::AddTable(sets::FORMAT), Operation::WriteChain(chain)])
+}
+
 /// A transaction that tests each kernel option. Each needs only the options before it, and the optional one is
 /// last.
 fn dry_runs(family: Family) -> Vec<(&'static str, Transaction)> {
@@ -117,7 +131,7 @@ fn dry_runs(family: Family) -> Vec<(&'static str, Transaction)> {
             Operation::AddTable(sets::FORMAT),
             Operation::WriteChain(Chain { name: format!("try-{name}"), hook, rules }),
         ];
-        Transaction::on(&Table::new(family, "nodegate-probe"), steps.into_iter().chain(sets))
+        Transaction::on(&Table::new(family, PROBE_TABLE), steps.into_iter().chain(sets))
     };
     let translate = vec![
         Statement::UpdateSet(CLIENTS[0].key.into(), &CLIENTS[0], Duration::from_secs(1)),
@@ -200,11 +214,15 @@ mod tests {
     fn the_proxy_goes_on_without_what_is_optional() {
         assert_eq!(
             probe_without("try-reject reject", Errno::NOENT).unwrap(),
-            Features { families: Family::ALL.into(), can_reject: false }
+            Features { families: Family::ALL.into(), can_reject: false, can_hash: true }
+        );
+        assert_eq!(
+            probe_without("jhash", Errno::NOENT).unwrap(),
+            Features { families: Family::ALL.into(), can_reject: true, can_hash: false }
         );
         assert_eq!(
             probe_without("ip6 ", Errno::OPNOTSUPP).unwrap(),
-            Features { families: vec![Family::Ipv4], can_reject: true }
+            Features { families: vec![Family::Ipv4], can_reject: true, can_hash: true }
         );
     }
 

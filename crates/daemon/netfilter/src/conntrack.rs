@@ -1,4 +1,4 @@
-//! Deletes chosen conntrack entries. The table is read as a stream, so memory does not grow with its size.
+//! Lists conntrack entries, and deletes chosen ones. The table is read as a stream, so memory does not grow with its size.
 
 use std::net::SocketAddr;
 
@@ -13,12 +13,18 @@ const DELETE: u16 = 1 << 8 | 2;
 
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const STATUS: u16 = 3;
+const PROTOCOL_STATE: u16 = 4;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
+const STATUS_MASK: u16 = 26;
 const FILTER_ON_ORIGINAL: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const FILTER_BY_DESTINATION_PORT: u32 = 1 << 5;
+
+const SEEN_REPLY: u32 = 0x2;
+const DESTINATION_NAT: u32 = 0x20;
 
 const TUPLE_ADDRESSES: u16 = 1;
 const TUPLE_TRANSPORT: u16 = 2;
@@ -38,6 +44,12 @@ pub struct Flow {
     pub destination: SocketAddr,
     /// Where that packet went after DNAT. It equals `destination` if there was no DNAT.
     pub server: SocketAddr,
+    /// Tells it from another entry with the same addresses and ports, before or after it.
+    pub id: u32,
+    /// Whether any packet has come back.
+    pub is_answered: bool,
+    /// Whether either side has closed the connection. The entry stays for up to two minutes after that.
+    pub is_closed: bool,
 }
 
 impl Flow {
@@ -49,7 +61,13 @@ impl Flow {
         };
         let [protocol] = entry.nested(ORIGINAL).nested(TUPLE_TRANSPORT).array(PROTOCOL_NUMBER)?;
         let (source_address, destination_address) = family.choose((1, 2), (3, 4));
+        // In the kernel's lists of states, those after ESTABLISHED are for closing.
+        let (tcp, sctp, current, states) = (1, 3, 1, entry.nested(PROTOCOL_STATE));
+        let is_past = |kind, established| states.nested(kind).array(current).is_some_and(|[it]| it > established);
         Some(Self {
+            id: entry.number(ID).unwrap_or(0),
+            is_answered: entry.number(STATUS).is_some_and(|status| status & SEEN_REPLY != 0),
+            is_closed: is_past(tcp, 3) || is_past(sctp, 4),
             protocol: Protocol::from_number(protocol)?,
             destination: end(ORIGINAL, destination_address, DESTINATION_PORT)?,
             server: end(REPLY, source_address, SOURCE_PORT)?,
@@ -57,54 +75,82 @@ impl Flow {
     }
 }
 
-/// Which entries to list. The kernel applies this filter, so other entries cost almost nothing.
+/// Which entries to list. The kernel walks its whole table, but applies this filter, so other entries cost little.
 #[derive(Clone, Copy, Debug)]
-pub struct Scope {
-    /// The IP version.
-    pub family: Family,
-    /// The transport protocol.
-    pub protocol: Protocol,
-    /// The original destination port, or `None` for any.
-    pub port: Option<u16>,
+pub enum Scope {
+    /// The UDP flows of one IP version, with this original destination port or with any.
+    Udp(Family, Option<u16>),
+    /// The flows whose destination was translated.
+    Translated,
+    /// The TCP connections and SCTP associations that have had no answer.
+    Unanswered,
 }
 
 impl Scope {
     fn encode(self, request: &mut Writer) {
+        let port = match self {
+            Self::Udp(_, port) => port,
+            Self::Translated => return _ = request.number(STATUS, DESTINATION_NAT),
+            Self::Unanswered => return _ = request.number(STATUS, 0).number(STATUS_MASK, SEEN_REPLY),
+        };
         request.nested(ORIGINAL | NESTED, |tuple| {
             tuple.nested(TUPLE_TRANSPORT | NESTED, |transport| {
-                transport.raw(PROTOCOL_NUMBER, &[self.protocol as u8]);
-                if let Some(port) = self.port {
+                transport.raw(PROTOCOL_NUMBER, &[Protocol::Udp as u8]);
+                if let Some(port) = port {
                     transport.raw(DESTINATION_PORT, &port.to_be_bytes());
                 }
             });
         });
-        let criteria = FILTER_BY_PROTOCOL | self.port.map_or(0, |_| FILTER_BY_DESTINATION_PORT);
+        let criteria = FILTER_BY_PROTOCOL | port.map_or(0, |_| FILTER_BY_DESTINATION_PORT);
         request.nested(FILTER | NESTED, |filter| {
             filter.raw(FILTER_ON_ORIGINAL, &criteria.to_ne_bytes());
         });
     }
 
+    /// Older kernels ignore parts of the filter.
     fn contains(self, flow: &Flow) -> bool {
-        flow.protocol == self.protocol && self.port.is_none_or(|port| port == flow.destination.port())
+        match self {
+            Self::Udp(_, port) => {
+                flow.protocol == Protocol::Udp && port.is_none_or(|port| port == flow.destination.port())
+            }
+            Self::Translated => flow.server != flow.destination,
+            Self::Unanswered => flow.protocol != Protocol::Udp && !flow.is_answered,
+        }
     }
+
+    fn visit(self, mut visit: impl FnMut(Flow, Attributes<'_>)) -> Result<(), Error> {
+        let any_family = 0;
+        let nfgenmsg = [if let Self::Udp(family, _) = self { family.number() } else { any_family }, 0, 0, 0];
+        let read = |message: &wire::Message<'_>| {
+            let flow = Family::from_number(message.family()).and_then(|it| Flow::decode(it, message.attributes()));
+            flow.filter(|flow| self.contains(flow)).into_iter().for_each(|it| visit(it, message.attributes()));
+        };
+        let outcome = open()?.request(Header::new(GET, wire::DUMP, &nfgenmsg), |request| self.encode(request), read);
+        outcome.map_err(Error::during("list conntrack entries"))
+    }
+}
+
+fn open() -> Result<Socket, Error> {
+    Socket::netfilter().map_err(Error::during("open a netlink socket"))
+}
+
+/// Visits the flows in `scope`.
+pub fn list_flows(scope: Scope, mut visit: impl FnMut(Flow)) -> Result<(), Error> {
+    scope.visit(|flow, _| visit(flow))
 }
 
 /// Deletes the flows in `scope` that `is_stale` picks, and returns how many.
 pub fn delete_flows(scope: Scope, mut is_stale: impl FnMut(&Flow) -> bool) -> Result<u64, Error> {
-    let open = || Socket::netfilter().map_err(Error::during("open a netlink socket"));
-    let mut listing = open()?;
     let mut deletions = Deletions { socket: open()?, queued: Writer::default(), count: 0, deleted: Ok(0) };
-    let nfgenmsg = [scope.family.number(), 0, 0, 0];
-    let header = Header::new(GET, wire::DUMP, &nfgenmsg);
-    let visit = |message: &wire::Message<'_>| {
-        let flow = Flow::decode(scope.family, message.attributes());
-        if flow.is_some_and(|flow| scope.contains(&flow) && is_stale(&flow)) {
-            deletions.push(scope.family, message.attributes());
+    scope.visit(|flow, entry| {
+        if is_stale(&flow) {
+            deletions.push(Family::of(flow.destination.ip()), entry);
+            // An answer may come at any moment, and the entry must not be deleted after that.
+            if matches!(scope, Scope::Unanswered) {
+                deletions.send();
+            }
         }
-    };
-    listing
-        .request(header, |request| scope.encode(request), visit)
-        .map_err(Error::during("list conntrack entries"))?;
+    })?;
     deletions.send();
     deletions.deleted.map_err(Error::during("delete conntrack entries"))
 }
@@ -186,7 +232,8 @@ mod tests {
     #[test]
     fn the_server_is_the_source_of_the_reply_tuple() {
         let (destination, server) = ("198.19.0.10:53".parse().unwrap(), "198.18.0.2:5353".parse().unwrap());
-        assert_eq!(decode(17, &TRANSLATED), Some(Flow { protocol: Protocol::Udp, destination, server }));
+        let flow = decode(17, &TRANSLATED).unwrap();
+        assert_eq!((flow.protocol, flow.destination, flow.server), (Protocol::Udp, destination, server));
     }
 
     #[test]
@@ -202,7 +249,7 @@ mod tests {
     #[test]
     fn a_scope_with_a_port_goes_by_the_original_destination() {
         let flow = decode(17, &TRANSLATED).unwrap();
-        let contains = |port| Scope { family: Family::Ipv4, protocol: Protocol::Udp, port }.contains(&flow);
+        let contains = |port| Scope::Udp(Family::Ipv4, port).contains(&flow);
         assert_eq!([None, Some(53), Some(5353)].map(contains), [true, true, false]);
     }
 }

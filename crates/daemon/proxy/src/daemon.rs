@@ -16,6 +16,7 @@ use crate::engine::{self, Effects, Reader, View};
 use crate::events::Recorder;
 use crate::health::Health;
 use crate::input::{Inputs, NodeSettings};
+use crate::loads::LoadCounter;
 use crate::metrics::Metrics;
 use crate::watches::{follow_node, follow_services, follow_settings, list_system_services};
 use crate::web::{HealthPorts, Port, Routes};
@@ -72,6 +73,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     let monitor = monitor::open(&[connection.author(), for_cleaner.author(), for_takeover.author()])?;
     let families = || features.families.clone();
     let cleaner = cleaner::start(for_cleaner, families(), Arc::clone(&metrics))?;
+    let loads = LoadCounter::start(inputs.clone())?;
     let reader = Reader::start(connection.open_sibling()?, families(), inputs.clone())?;
     let (takeover, host_state) = takeover::start(takeover::Parts {
         connection: for_takeover,
@@ -109,8 +111,8 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     tokio::spawn(async move { client.log_identity().await });
     events.starting();
 
-    let view = View::new(config, host_state, features.can_reject, service_networks);
-    let (effects, families) = (Effects::new(cleaner, health_ports, events), features.families);
+    let view = View::new(config, host_state, &features, service_networks);
+    let (effects, families) = (Effects::new(cleaner, loads, health_ports, events), features.families);
     let parts = engine::Parts {
         view,
         connection,

@@ -1,6 +1,6 @@
 //! The messages to and from the engine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
@@ -8,7 +8,7 @@ use client::{Event, ListPart};
 use dataplane::{Layout, Suspects, TableSnapshot};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
-use routing::{Node, Service, Slice};
+use routing::{Load, Node, Service, ServiceName, Slice};
 
 use crate::health::Health;
 
@@ -42,6 +42,8 @@ pub enum Input {
     Node(Option<Node>),
     /// Each ServiceCIDR is its name and its networks.
     ServiceCidrs(Event<(String, Vec<IpNet>)>),
+    /// The open connections of the `least-connections` Services that have any.
+    Loads(HashMap<ServiceName, Load>),
     ApiServers(BTreeSet<SocketAddr>),
     /// Whether the client is connected to any API server.
     Connected(bool),

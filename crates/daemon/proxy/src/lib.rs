@@ -6,6 +6,7 @@
 //! - `engine` turns changes into transactions, and repairs nodegate's tables.
 //! - `reload` reads the configuration file.
 //! - `cleaner` deletes stale conntrack and session affinity entries.
+//! - `loads` counts open connections, for `least-connections`.
 //! - `monitor` reports other processes' changes to nftables.
 //! - `takeover` maintains the rules in shared tables, and replaces kube-proxy's.
 
@@ -17,6 +18,7 @@ mod events;
 mod hand_back;
 mod health;
 mod input;
+mod loads;
 mod metrics;
 mod monitor;
 mod node_faults;

@@ -10,8 +10,8 @@ use crate::claim::{ClaimKind, MAX_FRONTENDS, requests};
 use crate::select::Candidates;
 use crate::service::Port;
 use crate::{
-    Action, Affinity, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, NodeContext, Notice,
-    Protocol, Route, Selection, Service, Slice,
+    Action, Affinity, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, Load, NodeContext, Notice,
+    Protocol, Route, Schedule, Scheduler, Service, Slice, load,
 };
 
 /// The limit on one Service's frontends times usable endpoints, so that no Service can use up a node's memory.
@@ -34,8 +34,10 @@ pub(crate) fn desired_routes(
     slices: &[Slice],
     context: &NodeContext,
     api_servers: &ApiServers,
+    load: Option<&Load>,
 ) -> DesiredRoutes {
     let mut desired = DesiredRoutes::default();
+    desired.notices.extend(scheduler_notices(service, context));
     let mut candidates = BTreeMap::new();
     let (mut size, mut size_with_affinity) = (0, 0);
     for (count, (frontend, kind, port)) in requests(service).enumerate() {
@@ -102,7 +104,7 @@ pub(crate) fn desired_routes(
             }
             size += route.allowed_sources.as_ref().map_or(0, |ranges| ranges.len());
             if let Action::Forward(forward) = &mut route.action {
-                size_with_affinity += largest_selection(forward);
+                size_with_affinity += forward.largest_selection();
                 if forward.affinity.take_if(|_| size_with_affinity > MAX_SIZE_WITH_AFFINITY).is_some() {
                     desired.notices.insert(Notice::TooLargeForAffinity(MAX_SIZE_WITH_AFFINITY));
                 }
@@ -110,15 +112,34 @@ pub(crate) fn desired_routes(
         }
         desired.routes.insert(frontend, route);
     }
+    if let Some(load) = load {
+        weigh(&mut desired.routes, load, MAX_SIZE.saturating_sub(size));
+    }
     desired
 }
 
-fn largest_selection(forward: &Forward) -> usize {
-    let local = match &forward.exposure {
-        Exposure::ExternalLocal(Selection { targets, .. }) => targets.len(),
-        Exposure::Internal | Exposure::External => 0,
-    };
-    forward.endpoints.targets.len().max(local)
+fn scheduler_notices(service: &Service, context: &NodeContext) -> impl Iterator<Item = Notice> {
+    let unknown = service.scheduler.as_deref().filter(|name| Scheduler::named(name).is_none());
+    let cannot_hash = context.cannot_hash && service.scheduler_or(context.scheduler) == Scheduler::SourceHash;
+    let unknown = unknown.map(|name| Notice::UnknownScheduler(name.to_owned()));
+    unknown.into_iter().chain(cannot_hash.then_some(Notice::CannotHash))
+}
+
+/// Weighs the endpoints of `least-connections` routes, until that has added `room` repeats.
+fn weigh(routes: &mut BTreeMap<Frontend, Route>, load: &Load, mut room: usize) {
+    for (frontend, route) in routes {
+        if let (Frontend::Port(_, protocol, _), Action::Forward(forward)) = (frontend, &mut route.action)
+            && forward.schedule == Schedule::LeastConnections
+            && room > 0
+        {
+            let before = forward.largest_selection();
+            load::weigh(&mut forward.endpoints, *protocol, load);
+            if let Exposure::ExternalLocal(local) = &mut forward.exposure {
+                load::weigh(local, *protocol, load);
+            }
+            room = room.saturating_sub(forward.largest_selection() - before);
+        }
+    }
 }
 
 /// The route of a frontend through which the node reaches its API servers. If none of its endpoints is an API
@@ -129,7 +150,7 @@ fn to_api_servers(
     servers: &Candidates<'_>,
     context: &NodeContext,
 ) -> Option<Route> {
-    // Hints or affinity could tie the node to a server that has died.
+    // Hints, affinity or a hash could tie the node to a server that has died.
     let endpoints = Some(servers.without_hints()).filter(|it| !it.targets.is_empty())?;
     // A Local policy does not apply to the node's own connections.
     let exposure =
@@ -138,7 +159,7 @@ fn to_api_servers(
     Some(Route {
         service: service.name.clone(),
         allowed_sources: (kind == ClaimKind::LoadBalancer).then(allowed).flatten(),
-        action: Action::Forward(Box::new(Forward { endpoints, exposure, affinity: None })),
+        action: Action::Forward(Box::new(Forward { endpoints, exposure, affinity: None, schedule: Schedule::Random })),
         serving: [].into(),
     })
 }
@@ -163,7 +184,8 @@ fn action(
     let affinity = service
         .affinity_seconds
         .map(|timeout_seconds| Affinity { port_name: port.name.clone(), timeout_seconds });
-    Action::Forward(Box::new(Forward { endpoints, exposure, affinity }))
+    let schedule = context.schedule(service.scheduler_or(context.scheduler));
+    Action::Forward(Box::new(Forward { endpoints, exposure, affinity, schedule }))
 }
 
 /// The Service's source ranges and the addresses in `exempt`; `None` if anyone may connect.

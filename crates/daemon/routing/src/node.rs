@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
+use crate::{Schedule, Scheduler};
+
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -22,6 +24,31 @@ pub struct NodeContext {
     pub ignores_node_hints: bool,
     /// Whether the `AllowServiceExternalIPs` gate is off.
     pub ignores_external_ips: bool,
+    /// The scheduler of the Services that name none.
+    pub scheduler: Scheduler,
+    /// Whether the kernel lacks what `source-hash` needs.
+    pub cannot_hash: bool,
+}
+
+impl NodeContext {
+    /// How this node applies `scheduler`.
+    pub(crate) fn schedule(&self, scheduler: Scheduler) -> Schedule {
+        match scheduler {
+            Scheduler::Random => Schedule::Random,
+            Scheduler::RoundRobin => {
+                // Neighbouring nodes begin with neighbouring endpoints.
+                let first = match self.node_addresses.first() {
+                    Some(IpAddr::V4(address)) => address.octets()[3],
+                    Some(IpAddr::V6(address)) => address.octets()[15],
+                    None => 0,
+                };
+                Schedule::RoundRobin { first }
+            }
+            Scheduler::SourceHash if self.cannot_hash => Schedule::Random,
+            Scheduler::SourceHash => Schedule::SourceHash,
+            Scheduler::LeastConnections => Schedule::LeastConnections,
+        }
+    }
 }
 
 /// The parts of a Node that matter to its proxy.

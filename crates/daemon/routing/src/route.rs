@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::{MAX_ENDPOINTS, Protocol, Selection, ServiceName};
+use crate::{MAX_ENDPOINTS, Protocol, Schedule, Scheduler, Selection, ServiceName};
 
 /// The addresses on which a frontend listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -76,6 +76,13 @@ pub struct Route {
     pub serving: Box<[SocketAddr]>,
 }
 
+impl Route {
+    /// Its endpoints, unless it rejects.
+    pub fn forward(&self) -> Option<&Forward> {
+        if let Action::Forward(forward) = &self.action { Some(forward) } else { None }
+    }
+}
+
 /// What happens to a new connection that is allowed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -94,6 +101,23 @@ pub struct Forward {
     pub exposure: Exposure,
     /// The session affinity, if it is on.
     pub affinity: Option<Affinity>,
+    /// How an endpoint is chosen for a client that has no affinity to one.
+    pub schedule: Schedule,
+}
+
+impl Forward {
+    /// The endpoints for external connections under `externalTrafficPolicy: Local`; otherwise none.
+    pub fn local_targets(&self) -> &[SocketAddr] {
+        match &self.exposure {
+            Exposure::ExternalLocal(local) => &local.targets,
+            Exposure::Internal | Exposure::External => &[],
+        }
+    }
+
+    /// The number of endpoints in the larger of its selections.
+    pub fn largest_selection(&self) -> usize {
+        self.endpoints.targets.len().max(self.local_targets().len())
+    }
 }
 
 /// How a frontend treats the source of a connection.
@@ -147,6 +171,10 @@ pub enum Notice {
     /// Its frontends times their endpoints exceed this limit, so some frontends are served without session
     /// affinity.
     TooLargeForAffinity(usize),
+    /// Its annotation starts with this text, which names no scheduler.
+    UnknownScheduler(String),
+    /// It is to use `source-hash`, and the kernel cannot hash.
+    CannotHash,
 }
 
 impl Notice {
@@ -158,6 +186,8 @@ impl Notice {
             Self::ExternalIpsDisabled => "ExternalIPsDisabled",
             Self::TooManyEndpoints => "TooManyEndpoints",
             Self::TooLarge(_) | Self::TooLargeForAffinity(_) => "ServiceTooLarge",
+            Self::UnknownScheduler(_) => "InvalidScheduler",
+            Self::CannotHash => "SchedulerUnavailable",
         }
     }
 }
@@ -193,6 +223,17 @@ impl Display for Notice {
                 f,
                 "its addresses times ports times usable endpoints exceed {limit}, so those past that limit are served \
                  without session affinity (ClusterIPs come first); split the Service"
+            ),
+            Self::UnknownScheduler(value) => write!(
+                f,
+                "its annotation {} is '{}', so each node uses its default scheduler; set it to {}",
+                Scheduler::ANNOTATION,
+                value.escape_debug(),
+                Scheduler::CHOICES
+            ),
+            Self::CannotHash => f.write_str(
+                "a node chooses its endpoints at random, since source-hash needs CONFIG_NFT_HASH; load the module \
+                 nft_hash there, and restart the proxy",
             ),
             Self::TooLarge(limit) => write!(
                 f,

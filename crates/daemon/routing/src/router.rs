@@ -7,7 +7,7 @@ use crate::desired::{self, DesiredRoutes};
 use crate::interner::Interner;
 use crate::owners::{Claim, Owners};
 use crate::{
-    Action, Basis, Frontend, HealthCheck, NodeContext, Notice, Reasons, Route, Service, ServiceName, Slice,
+    Action, Basis, Frontend, HealthCheck, Load, NodeContext, Notice, Reasons, Route, Scheduler, Service, ServiceName, Slice,
     SliceName, claim, service, slice,
 };
 
@@ -69,6 +69,8 @@ pub struct Router {
     /// For each claimed frontend on an API server address, the strongest claimant whose endpoints include API
     /// servers.
     api_owners: HashMap<Frontend, Option<ServiceName>>,
+    /// The open connections of the `least-connections` Services that have any.
+    loads: HashMap<ServiceName, Load>,
     /// The Services whose routes must be recomputed, each with the frontends that it owned before.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
     /// The Services whose objects changed since the last [`Self::early_updates`], while those are wanted.
@@ -160,10 +162,21 @@ impl Router {
     pub fn set_node_context(&mut self, context: NodeContext) {
         let old = std::mem::replace(&mut self.context, context);
         let new = &self.context;
-        if (&old.zone, old.ignores_node_hints) != (&new.zone, new.ignores_node_hints) {
+        let schedules = |it: &NodeContext| (it.scheduler, Scheduler::ALL.map(|each| it.schedule(each)));
+        if (&old.zone, old.ignores_node_hints, schedules(&old)) != (&new.zone, new.ignores_node_hints, schedules(new)) {
             self.revisit_all();
         } else if old != *new {
             self.revisit_where(|service| service.external.is_some());
+        }
+    }
+
+    /// Replaces the counts of open connections, and marks the Services whose counts differ.
+    pub fn set_loads(&mut self, loads: HashMap<ServiceName, Load>) {
+        let old = std::mem::replace(&mut self.loads, loads);
+        for name in old.keys().chain(self.loads.keys()) {
+            if old.get(name) != self.loads.get(name) && self.entries.contains_key(name) {
+                self.changed.entry(name.clone()).or_default();
+            }
         }
     }
 
@@ -231,10 +244,14 @@ impl Router {
         names.into_iter().filter_map(|name| {
             let owned_before = self.changed.get(&name)?.clone();
             let is_candidate = match self.entries.get(&name).map(Box::as_ref) {
-                // An external address may yet go to another Service. Services with session affinity load far
-                // quicker together.
                 Some(Entry { service: Some(service), slices }) => {
-                    service.external.is_none() && service.affinity_seconds.is_none() && !slices.is_empty()
+                    // Services that have chains of their own load far quicker together.
+                    let has_chains = service.affinity_seconds.is_some()
+                        || service.scheduler_or(self.context.scheduler) == Scheduler::RoundRobin;
+                    // An external address may yet go to another Service.
+                    service.external.is_none()
+                        && !slices.is_empty()
+                        && (!has_chains || ESSENTIAL.contains(&name.parts()))
                 }
                 // It is either deleted or not listed yet.
                 _ => !owned_before.is_empty(),
@@ -304,7 +321,7 @@ impl Router {
     fn desired_routes(&self, name: &ServiceName) -> DesiredRoutes {
         match self.entries.get(name).map(Box::as_ref) {
             Some(Entry { service: Some(service), slices }) => {
-                desired::desired_routes(service, slices, &self.context, &self.api_servers)
+                desired::desired_routes(service, slices, &self.context, &self.api_servers, self.loads.get(name))
             }
             _ => DesiredRoutes::default(),
         }

@@ -13,7 +13,8 @@ pub const MAX_ENDPOINTS: usize = 16_384;
 /// Endpoints to spread new connections over.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection {
-    /// The endpoints, without duplicates. Routing returns them sorted; the data plane reorders its copy by slot.
+    /// The endpoints. Routing returns them sorted; the data plane reorders its copy by slot. Each is listed once,
+    /// unless the router was given [loads](crate::Router::set_loads) and it is to get a larger share.
     pub targets: Box<[SocketAddr]>,
     /// Why these endpoints were chosen.
     pub basis: Basis,

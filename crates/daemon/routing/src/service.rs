@@ -7,9 +7,11 @@ use std::sync::Arc;
 use arcstr::ArcStr;
 use ipnet::IpNet;
 
-use crate::{Exemption, Protocol};
+use crate::{Exemption, Protocol, Scheduler};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+/// How much of a scheduler's name is kept. An annotation may have 256 KiB.
+const MAX_SCHEDULER_LEN: usize = 40;
 
 /// `namespace/name`. Copies share their text, and take one word each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -55,6 +57,8 @@ pub struct Service {
     pub(crate) internal_is_local: bool,
     pub(crate) external_is_local: bool,
     pub(crate) affinity_seconds: Option<u32>,
+    /// The start of its scheduler annotation, which may be wrong.
+    pub(crate) scheduler: Option<ArcStr>,
     pub(crate) health_port: Option<u16>,
     /// Boxed, since most Services have none.
     pub(crate) external: Option<Box<External>>,
@@ -113,6 +117,8 @@ impl Service {
             external_is_local,
             affinity_seconds: (spec.session_affinity == "ClientIP")
                 .then(|| timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS)),
+            scheduler: (metadata.annotations.get(Scheduler::ANNOTATION))
+                .map(|name| name[..name.floor_char_boundary(MAX_SCHEDULER_LEN)].into()),
             health_port: api::parse_port(spec.health_check_node_port)
                 .filter(|_| external_is_local && spec.r#type == "LoadBalancer"),
             external: (external.external_ips.len() + external.load_balancer_ips.len() > 0)
@@ -123,6 +129,11 @@ impl Service {
     /// Its namespace and name.
     pub fn name(&self) -> &ServiceName {
         &self.name
+    }
+
+    /// The scheduler that its annotation names, or else `default`.
+    pub(crate) fn scheduler_or(&self, default: Scheduler) -> Scheduler {
+        self.scheduler.as_deref().and_then(Scheduler::named).unwrap_or(default)
     }
 
     /// Its UID, by which an Event refers to it.

@@ -24,7 +24,12 @@ const MODES: [&str; 2] = ["iptables", "nftables"];
 pub fn run(options: &Options) -> Table {
     let contenders =
         options.contenders(&[Contender::Nftables, Contender::IptablesLegacy, Contender::IptablesNft]);
-    let mut table = Table::new(format!("CPU time of `connect`, among {SHAPE}"), &contenders);
+    side_by_side(options, &contenders, &MODES)
+}
+
+/// The first of `contenders` is nodegate, which runs in each of `modes`.
+pub fn side_by_side(options: &Options, contenders: &[Contender], modes: &[&'static str]) -> Table {
+    let mut table = Table::new(format!("CPU time of `connect`, among {SHAPE}"), contenders);
     let cluster = Cluster::start(1);
     let mut workload = Workload::create(&cluster, SHAPE);
     // Each frontend, with the index of its size.
@@ -34,9 +39,9 @@ pub fn run(options: &Options) -> Table {
         workload.replace_all(slice, SIZES[size] as usize).write(cluster.api());
         frontends.push((workload.expectation(slice).frontend, size));
     }
-    // nodegate runs in each mode. A peer's one mode is set already, and stands in the rows of both.
-    let own = MODES.map(|mode| (Contender::Nodegate, Some(mode)));
-    let setups = Vec::from_iter(own.into_iter().chain(contenders[1..].iter().map(|peer| (*peer, None))));
+    // A peer's one mode is set already, and stands in the rows of all.
+    let own = modes.iter().map(|mode| (Contender::Nodegate, Some(*mode)));
+    let setups = Vec::from_iter(own.chain(contenders[1..].iter().map(|peer| (*peer, None))));
     for repeat in 0..options.repeats(Part::Connect) {
         let start = |(number, &(contender, mode)): (usize, &(_, Option<&'static str>))| {
             let mut node =
@@ -57,7 +62,7 @@ pub fn run(options: &Options) -> Table {
         }
         nodes.sort_by_key(|(_, mode, _)| (mode.is_none(), *mode));
         for (mut node, own_mode, times) in nodes {
-            for mode in MODES.into_iter().filter(|mode| own_mode.is_none_or(|own| own == *mode)) {
+            for mode in modes.iter().copied().filter(|mode| own_mode.is_none_or(|own| own == *mode)) {
                 for (size, times) in SIZES.into_iter().zip(&times) {
                     let measure = format!("{}, with nodegate in {mode} mode", counted(size, "endpoint"));
                     table.add(node.contender, &measure, Unit::Seconds, percentile(times, 50));

@@ -12,6 +12,9 @@ pub enum Contender {
     /// An earlier release of nodegate.
     #[value(skip)]
     Previous,
+    /// nodegate with this scheduler as its default.
+    #[value(skip)]
+    Scheduler(&'static str),
     /// nftables mode (failover, scale, growth and neighbours)
     Nftables,
     /// iptables mode on the legacy back end (scale and growth)
@@ -26,11 +29,15 @@ pub enum Contender {
 
 impl Contender {
     pub const USUAL_PEERS: [Self; 4] = [Self::Nftables, Self::IptablesLegacy, Self::Haproxy, Self::Nginx];
+    /// The first has the default, `random`.
+    pub const SCHEDULERS: [Self; 4] =
+        [Self::Nodegate, Self::Scheduler("round-robin"), Self::Scheduler("source-hash"), Self::Scheduler("least-connections")];
 
     pub fn title(self) -> &'static str {
         match self {
             Self::Nodegate => "nodegate",
             Self::Previous => "nodegate, earlier",
+            Self::Scheduler(name) => name,
             Self::Nftables => "kube-proxy nftables",
             Self::IptablesLegacy => "kube-proxy iptables-legacy",
             Self::IptablesNft => "kube-proxy iptables-nft",
@@ -39,10 +46,18 @@ impl Contender {
         }
     }
 
-    /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode.
+    pub fn is_nodegate(self) -> bool {
+        matches!(self, Self::Nodegate | Self::Previous | Self::Scheduler(_))
+    }
+
+    /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode or nodegate's scheduler.
     pub fn prepare(self, cluster: &Cluster, node: &Node, nodegate: &Path) -> Proxy {
-        if matches!(self, Self::Nodegate | Self::Previous) {
-            return cluster.proxy(node, Program::Nodegate(nodegate.to_owned()));
+        if self.is_nodegate() {
+            let mut proxy = cluster.proxy(node, Program::Nodegate(nodegate.to_owned()));
+            if let Self::Scheduler(name) = self {
+                proxy.flag(&format!("--scheduler={name}"));
+            }
+            return proxy;
         }
         let mut proxy = cluster.proxy(node, Program::KubeProxy);
         if matches!(self, Self::IptablesLegacy | Self::IptablesNft) {
@@ -74,7 +89,7 @@ impl Contender {
     /// The `nft` command that breaks a TCP frontend by deleting one set element. `None` if the proxy uses no sets.
     pub fn element_deletion(self, frontend: SocketAddr) -> Option<String> {
         let set = match self {
-            Self::Nodegate | Self::Previous => "nodegate address-served",
+            Self::Nodegate | Self::Previous | Self::Scheduler(_) => "nodegate address-served",
             Self::Nftables | Self::Haproxy => "kube-proxy service-ips",
             Self::IptablesLegacy | Self::IptablesNft | Self::Nginx => return None,
         };

@@ -25,6 +25,7 @@ mod reading;
 mod readme;
 mod report;
 mod scale;
+mod schedulers;
 mod shape;
 mod table;
 mod traffic;
@@ -65,6 +66,10 @@ fn measure(options: &Options) -> Result<Report> {
         match part {
             Part::Failover => add(failover::run(options))?,
             Part::Connect => add(connect::run(options))?,
+            Part::Schedulers => {
+                add(schedulers::at_scale(options))?;
+                add(schedulers::connections(options))?;
+            }
             Part::Doctor => add(doctor::run(options))?,
             Part::Iam => add(iam::run(options))?,
             Part::Neighbours => {

@@ -25,7 +25,7 @@ pub struct Options {
     /// How often to repeat each measurement [default: 1 for growth, else 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10))]
     repeats: Option<u32>,
-    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth, 15 for neighbours]
+    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth and schedulers, 15 for neighbours]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     cut_off: Option<Duration>,
     /// The binary to measure
@@ -60,6 +60,8 @@ pub enum Part {
     Growth,
     /// The CPU time of opening a connection through Services of several sizes
     Connect,
+    /// What each scheduler costs
+    Schedulers,
     /// How long nft and iptables take while the proxy applies changes
     Neighbours,
     /// Serving AWS credentials to 250 pods
@@ -83,10 +85,10 @@ pub struct Scale {
     /// The number of endpoints of each Service
     #[arg(long, value_name = "M", default_value_t = 5, value_parser = value_parser!(u32).range(1..=99))]
     pub endpoints: u32,
-    /// How many EndpointSlice changes are timed one by one [default: 300, or 100 for growth]
+    /// How many EndpointSlice changes are timed one by one [default: 300, or 100 for growth and schedulers]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     timed_changes: Option<u32>,
-    /// Over how many EndpointSlice changes CPU time is counted [default: 1000, or 250 for growth]
+    /// Over how many EndpointSlice changes CPU time is counted [default: 1000, or 250 for growth and schedulers]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     churn: Option<u32>,
     /// For how long idle CPU time is counted. An idle kube-proxy collects its garbage only every two minutes
@@ -166,7 +168,7 @@ impl Options {
 
     pub fn limits(&self, part: Part) -> Limits {
         let (timed_changes, seconds, churn) =
-            if part == Part::Growth { (100, 30, 250) } else { (300, 45, 1000) };
+            if matches!(part, Part::Growth | Part::Schedulers) { (100, 30, 250) } else { (300, 45, 1000) };
         Limits {
             timed_changes: self.scale.timed_changes.unwrap_or(timed_changes),
             timing_budget: Duration::from_secs(seconds),
@@ -177,8 +179,8 @@ impl Options {
 
     pub fn repeats(&self, part: Part) -> u32 {
         self.repeats.unwrap_or(match part {
-            Part::Failover | Part::Scale | Part::Connect | Part::Neighbours | Part::Iam | Part::Doctor => 3,
             Part::Growth => 1,
+            _ => 3,
         })
     }
 
@@ -187,7 +189,7 @@ impl Options {
             Part::Failover | Part::Connect | Part::Iam | Part::Doctor => 30,
             Part::Neighbours => 15,
             Part::Scale => 300,
-            Part::Growth => 120,
+            Part::Growth | Part::Schedulers => 120,
         }))
     }
 }

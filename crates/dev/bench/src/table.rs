@@ -88,6 +88,15 @@ impl Table {
         format!("### {}\n\n{}", self.title, grid(&headings, self.rows.iter().map(line)))
     }
 
+    /// Without the comparison, for a table that has no peers.
+    pub fn uncompared(mut self) -> Self {
+        for row in &mut self.rows {
+            row.target = Target::NotJudged;
+            row.update_comparison();
+        }
+        self
+    }
+
     /// A chart panel for each row whose target is relative to the peers.
     pub fn panels(&self) -> Vec<Panel<'_>> {
         let rows = self

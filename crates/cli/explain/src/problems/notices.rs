@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use proxy_config::Mode;
-use routing::Notice;
+use routing::{Notice, Scheduler};
 use service_model::{Service, Slice};
 use terminal::short_list;
 
@@ -21,6 +21,7 @@ pub fn check_routes(scope: &Scope, node: &Node, routes: &Routes, report: &mut Re
                 ("address-refused", Some("does take the address"))
             }
             Notice::ExternalIpsDisabled => ("external-ips-disabled", None),
+            Notice::UnknownScheduler(_) => ("invalid-scheduler", Some("ignores the annotation")),
             _ => ("over-limit", Some("has no such limit")),
         };
         let mut message = format!("{service}: {notice}.");
@@ -50,6 +51,9 @@ pub fn check_kube_proxy(scope: &Scope, node: &Node, report: &mut Report) {
         );
     }
     for service in scope.asked() {
+        if service.object.metadata.annotations.contains_key(Scheduler::ANNOTATION) {
+            note(&format!("kube-proxy ignores the annotation {} of {}.", Scheduler::ANNOTATION, service.name));
+        }
         let mut first_seen = HashMap::new();
         let listings = service
             .endpoints()

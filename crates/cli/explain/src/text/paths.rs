@@ -110,6 +110,9 @@ fn of_paths(paths: &[&Path], is_repeat: bool) -> Branch {
         let by_reason = group_alike(&path.left_out, |one, other| one.reason == other.reason);
         children.extend(list(by_reason.iter().flat_map(|alike| left_out(alike)).collect(), Style::Faint));
     }
+    if let Some(scheduler) = path.scheduler.and_then(routing::Scheduler::named) {
+        children.extend(scheduler.description().map(|text| Branch::leaf(Style::Plain, text.to_owned())));
+    }
     if let Some(seconds) = path.affinity_seconds {
         let text = format!("a client keeps its endpoint for {seconds} s (sessionAffinity)");
         children.push(Branch::leaf(Style::Plain, text));

@@ -7,7 +7,7 @@ use proxy_config::Mode;
 use terminal::{counted, short_list};
 
 use super::state::{Change, ForwardCheck, Plan};
-use super::{edits, owners, predecessor};
+use super::{edits, owners, predecessor, scheduler};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::handover::Side;
@@ -115,6 +115,7 @@ impl Plan {
             plan.compare_role_rules(serving, &objects.daemon_set);
         }
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
+        plan.notes.extend(scheduler::check(snapshot, &objects)?.filter(|_| is_handover));
         plan.describe_changed_settings(snapshot, &objects);
         let image = objects.daemon_set.daemon.image().to_owned();
         if is_handover {

@@ -9,6 +9,7 @@ mod owners;
 mod predecessor;
 mod roles;
 mod rollback;
+mod scheduler;
 mod servers;
 mod settings;
 mod stages;

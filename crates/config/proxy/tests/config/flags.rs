@@ -26,10 +26,10 @@ fn each_flag_that_loses_to_the_file_is_named_with_the_field_to_set() {
 
 #[test]
 fn overridden_flags_and_unhonoured_settings_share_one_log_message() {
-    let loaded = load("mode: ipvs\nipvs: {scheduler: lc}\nudpIdleTimeout: 1s", "--oom-score-adj=1").unwrap();
+    let loaded = load("mode: ipvs\nipvs: {scheduler: dh}\nudpIdleTimeout: 1s", "--oom-score-adj=1").unwrap();
     let [retired, shared] = &loaded.log_messages()[..] else { panic!("{:#?}", loaded.log_messages()) };
     assert!(retired.contains("udpIdleTimeout"), "{retired}");
-    assert!(shared.contains("ipvs.scheduler is 'lc'") && shared.contains("--oom-score-adj"), "{shared}");
+    assert!(shared.contains("ipvs.scheduler is 'dh'") && shared.contains("--oom-score-adj"), "{shared}");
 }
 
 #[test]

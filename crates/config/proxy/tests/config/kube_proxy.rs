@@ -10,7 +10,7 @@ use crate::{HEADER, load};
 
 /// Lines of `verdict | flags | file body`.
 const CASES: &str = include_str!("kube_proxy.cases");
-const OWN_FLAGS: [&str; 4] = ["api-server", "no-api-discovery", "reload-config", "state-dir"];
+const OWN_FLAGS: [&str; 5] = ["api-server", "no-api-discovery", "reload-config", "scheduler", "state-dir"];
 
 /// Even to write its configuration kube-proxy probes iptables, so it gets namespaces of its own.
 fn kube_proxy(arguments: &[&str]) -> Output {

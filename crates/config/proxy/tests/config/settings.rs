@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ipnet::IpNet;
-use proxy_config::WarningKind::Unhonoured;
+use proxy_config::WarningKind::{Overridden, Unhonoured};
 use proxy_config::{LocalDetector, NodePortAddresses};
 use serde_json::{Value, json};
 
@@ -113,14 +113,14 @@ fn the_gates_of_later_releases_need_no_warning() {
 
 #[test]
 fn settings_without_effect_are_listed_only_where_kube_proxy_would_have_used_them() {
-    let ipvs = "ipvs: {scheduler: lc, strictARP: true, excludeCIDRs: []}";
+    let ipvs = "ipvs: {scheduler: dh, strictARP: true, excludeCIDRs: []}";
     assert_warnings(&load(ipvs, "").unwrap(), &[]);
     let body = format!(
         "mode: ipvs\n{ipvs}\nenableProfiling: true\nclientConnection: {{qps: 5, burst: 99, contentType: text/x}}\n\
          featureGates: {{TopologyAwareHints: false, IPv6DualStack: true}}\nnftables: {{masqueradeAll: true}}"
     );
     let expected = [
-        ":4: ipvs.scheduler is 'lc', which nodegate cannot honour",
+        ":4: ipvs.scheduler is 'dh', which nodegate cannot honour",
         ":4: ipvs.strictARP is true",
         ":5: enableProfiling is true",
         ":6: clientConnection.burst is 99",
@@ -165,4 +165,32 @@ fn configz_has_the_internal_shape() {
             "{pointer}"
         );
     }
+}
+
+#[test]
+fn the_default_scheduler_is_that_of_ipvs_mode_or_else_the_flags() {
+    for (body, flags, expected) in [
+        ("", "", "random"),
+        ("mode: ipvs", "", "random"),
+        ("mode: ipvs", "--scheduler=source-hash", "source-hash"),
+        ("mode: nftables\nipvs: {scheduler: sh}", "--scheduler round-robin", "round-robin"),
+        ("mode: ipvs\nipvs: {scheduler: wrr}", "--scheduler=round-robin", "round-robin"),
+        ("mode: ipvs\nipvs: {scheduler: mh}", "", "source-hash"),
+        ("mode: ipvs\nipvs: {scheduler: nq}", "--scheduler=", "least-connections"),
+    ] {
+        let loaded = load(body, flags).unwrap();
+        assert_warnings(&loaded, &[]);
+        assert_eq!(loaded.config.scheduler().name(), expected, "{body} {flags}");
+    }
+}
+
+#[test]
+fn a_scheduler_that_is_not_used_is_named() {
+    let loaded = load("mode: ipvs\nipvs: {scheduler: rr}", "--scheduler=source-hash").unwrap();
+    assert_warnings(&loaded, &[(Overridden, "--scheduler is ignored because ipvs.scheduler is 'rr'")]);
+    assert_eq!(loaded.config.scheduler().name(), "round-robin");
+    let loaded = load("mode: ipvs\nipvs: {scheduler: dh}", "--scheduler=source-hash").unwrap();
+    assert_warnings(&loaded, &[(Unhonoured, "'dh', which nodegate cannot honour: it uses source-hash")]);
+    let error = proxy_config::Invocation::parse(["--scheduler=rr"]).unwrap_err().to_string();
+    assert!(error.contains("'rr', but must be random, round-robin, source-hash or least"), "{error}");
 }

@@ -130,11 +130,10 @@ impl Layout {
 
     /// The chains that decide whether a connection to a served frontend is masqueraded, and which pool it goes to.
     ///
-    /// Only one rule leads to each pool, because most kernels validate a pool's affinity chains once for every path
+    /// Only one rule leads to each pool, because most kernels validate the frontends' own chains once for every path
     /// to them.
     fn frontends(&self, family: Family, sets: &'static FrontendSets) -> Vec<Chain> {
-        let [policy, local, pick, pick_local] =
-            ["policy", "local", "pick", "pick-local"].map(|role| format!("{}-{role}", sets.name));
+        let [policy, local] = ["policy", "local"].map(|role| format!("{}-{role}", sets.name));
         let mark = MetaMarkSet(self.masquerade_mark);
         let from_pods: Vec<Rule> = match &self.pods {
             PodTraffic::Networks(networks) => {
@@ -156,13 +155,13 @@ impl Layout {
             marking.push([Lookup(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
-        let from_elsewhere = [[FibTypeLocal(Source), mark, Return].into(), [goto(&pick_local)].into()];
+        let from_elsewhere = [[FibTypeLocal(Source), mark, Return].into(), [goto(sets.local.pick_chain)].into()];
         let own = [
-            chain(sets.name, vec![[jump(&policy)].into(), [goto(&pick)].into()]),
+            chain(sets.name, vec![[jump(&policy)].into(), [goto(sets.any.pick_chain)].into()]),
             chain(&policy, marking),
             chain(&local, from_pods.into_iter().chain(from_elsewhere).collect()),
         ];
-        [own.into(), pick::chains(&pick, sets, &sets.any), pick::chains(&pick_local, sets, &sets.local)]
+        [own.into(), pick::chains(sets, &sets.any), pick::chains(sets, &sets.local)]
             .concat()
     }
 }

@@ -1,14 +1,14 @@
 //! Random histories of a small cluster. Names and addresses are few, so that they collide.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use dataplane::{Layout, PodTraffic, Sharing};
 use netfilter::nft::Interface;
-use proptest::collection::vec;
+use proptest::collection::{btree_map, hash_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
-use routing::{NodeContext, Router, Service, Slice};
+use routing::{Connections, Load, NodeContext, Protocol, Router, Scheduler, Service, ServiceName, Slice};
 use serde_json::json;
 
 use crate::objects::{self, Put, THIS_NODE};
@@ -32,6 +32,7 @@ pub enum Event {
     Relist(&'static str, &'static str),
     NodeContext(NodeContext),
     Layout(Layout),
+    Loads(HashMap<ServiceName, Load>),
 }
 
 /// Bursts of events. The rules are brought up to date after each.
@@ -43,6 +44,7 @@ pub fn histories() -> impl Strategy<Value = Vec<Vec<Event>>> {
         1 => select(SLICES).prop_map(Event::DeleteSlice),
         1 => (select(SERVICES), select(SLICES)).prop_map(|(service, slice)| Event::Relist(service, slice)),
         1 => node_context().prop_map(Event::NodeContext),
+        2 => loads().prop_map(Event::Loads),
         1 => layout().prop_map(Event::Layout),
     ];
     vec(vec(event, 1..6), 4..14)
@@ -57,7 +59,8 @@ fn service() -> impl Strategy<Value = api::Service> {
     let ranges = subsequence(&["203.0.113.0/24", "203.0.113.128/25", "198.18.0.7/32", "2001:db8::/33"], 0..3);
     let identity =
         (select(SERVICES), 1..5, 0..3i64, subsequence(PORTS, 1..=3), proptest::option::of(30_000..30_003));
-    (identity, addresses(), addresses(), ranges, any::<[bool; 4]>()).prop_map(|(identity, external, balancers, ranges, flags)| {
+    let scheduler = proptest::option::of(select(&Scheduler::ALL[..]));
+    (identity, addresses(), addresses(), ranges, any::<[bool; 4]>(), scheduler).prop_map(|(identity, external, balancers, ranges, flags, scheduler)| {
         let ((name, number, created, ports, node_port), [is_dual, internal, local, sticky]) = (identity, flags);
         let port = |(name, protocol, port)| json!({ "name": name, "protocol": protocol, "port": port, "nodePort": node_port.unwrap_or(0) });
         let cluster_ips = [format!("198.19.0.{number}"), format!("2001:db8:3::{number}")];
@@ -72,6 +75,7 @@ fn service() -> impl Strategy<Value = api::Service> {
         });
         let mut service = objects::service(name, spec);
         service.metadata.creation_timestamp = Some(api::Time { seconds: created });
+        service.metadata.annotations.extend(scheduler.map(|it| (Scheduler::ANNOTATION.to_owned(), it.to_string())));
         let ingress = |ip: &str| api::LoadBalancerIngress { ip: ip.to_owned(), ip_mode: String::new() };
         service.status.load_balancer.ingress = balancers.into_iter().map(ingress).collect();
         service
@@ -111,6 +115,13 @@ fn slice() -> impl Strategy<Value = api::EndpointSlice> {
     )
 }
 
+fn loads() -> impl Strategy<Value = HashMap<ServiceName, Load>> {
+    let endpoint = (select(&Protocol::ALL[..]), 1..16u16, 8080..8082u16)
+        .prop_map(|(protocol, number, port)| (protocol, (objects::pod(number), port).into()));
+    let load = btree_map(endpoint, (1..9u32, 0..3u32).prop_map(|(open, recent)| Connections { open, recent }), 20..60);
+    hash_map(select(SERVICES).prop_map(|name| ServiceName::new("test", name)), load, 0..4)
+}
+
 fn node_context() -> impl Strategy<Value = NodeContext> {
     let servers = subsequence(&["198.51.100.1:80", "[2001:db8:4::1]:80"], 0..=2);
     (
@@ -118,13 +129,15 @@ fn node_context() -> impl Strategy<Value = NodeContext> {
         select(&["203.0.113.5", "198.18.0.1"]),
         servers,
         any::<bool>(),
+        select(&Scheduler::ALL[..]),
     )
-        .prop_map(|(zone, address, servers, ignores_node_hints)| NodeContext {
+        .prop_map(|(zone, address, servers, ignores_node_hints, scheduler)| NodeContext {
             zone: zone.map(str::to_owned),
             node_addresses: vec![address.parse().unwrap()],
             api_servers: servers.iter().map(|server| server.parse().unwrap()).collect(),
             ignores_node_hints,
-            ignores_external_ips: false,
+            scheduler,
+            ..NodeContext::default()
         })
 }
 
@@ -178,6 +191,7 @@ pub struct Cluster {
     services: BTreeMap<String, api::Service>,
     slices: BTreeMap<String, api::EndpointSlice>,
     node_context: NodeContext,
+    loads: HashMap<ServiceName, Load>,
     pub layout: Layout,
     pub router: Router,
 }
@@ -215,6 +229,10 @@ impl Cluster {
                     self.router.set_node_context(node_context.clone());
                     self.node_context = node_context;
                 }
+                Event::Loads(loads) => {
+                    self.router.set_loads(loads.clone());
+                    self.loads = loads;
+                }
                 Event::Layout(layout) => self.layout = layout,
             }
         }
@@ -224,6 +242,7 @@ impl Cluster {
     pub fn fresh_router(&self) -> Router {
         let mut router = Router::default();
         router.set_node_context(self.node_context.clone());
+        router.set_loads(self.loads.clone());
         self.slices.values().rev().fold(&mut router, Put::put_slice);
         self.services.values().rev().fold(&mut router, Put::put_service);
         router

@@ -7,7 +7,7 @@ use routing::Router;
 
 use crate::history::{Cluster, histories, seeded};
 use crate::model::Model;
-use crate::objects::{Put, load, pods, web};
+use crate::objects::{Put, load, pods, scheduled, web};
 
 proptest! {
     #![proptest_config(seeded(150))]
@@ -38,6 +38,20 @@ fn a_change_to_a_large_service_touches_at_most_three_elements() {
         dataplane.apply(&mut kernel, router.put_slice(&pods("big", numbers)).updates()).unwrap();
     }
     assert_eq!(kernel.commits, [1, 3, 2], "added, removed, replaced, and no change");
+}
+
+#[test]
+fn with_a_scheduler_a_change_to_a_large_service_touches_few_elements_too() {
+    for scheduler in ["round-robin", "source-hash"] {
+        let (mut router, mut kernel) = (Router::default(), Model::default());
+        router.put_service(&scheduled(web("big", "198.19.0.1"), scheduler)).put_slice(&pods("big", 10..1000));
+        let mut dataplane = load(&mut kernel, &mut router, Layout::default());
+        kernel.commits.clear();
+        for numbers in [9..1000, 9..999, 10..1000] {
+            dataplane.apply(&mut kernel, router.put_slice(&pods("big", numbers)).updates()).unwrap();
+        }
+        assert!(kernel.commits.len() == 3 && kernel.commits.iter().all(|it| *it < 40), "{scheduler}: {:?}", kernel.commits);
+    }
 }
 
 fn many_services(count: u16) -> Router {

@@ -11,6 +11,7 @@ use netfilter::{Errno, Error, Family};
 pub struct Model {
     elements: BTreeMap<(Family, &'static str, Key), Element>,
     chains: BTreeMap<(Family, String), Chain>,
+    sets: BTreeSet<(Family, &'static str)>,
     /// Transactions whose text holds this are refused.
     pub poison: Option<&'static str>,
     /// The number of steps in each transaction so far.
@@ -21,28 +22,31 @@ pub struct Model {
 #[derive(Debug, PartialEq)]
 pub struct Contents<'a> {
     slots: Vec<&'a (Family, &'static str, Key)>,
-    targets: BTreeMap<(Family, &'static str, Vec<u32>), BTreeSet<SocketAddr>>,
+    targets: BTreeMap<(Family, &'static str, Vec<u32>), BTreeMap<SocketAddr, usize>>,
     others: Vec<&'a Element>,
     chains: Vec<&'a Chain>,
+    sets: &'a BTreeSet<(Family, &'static str)>,
 }
 
 impl Model {
     pub fn contents(&self) -> Contents<'_> {
-        let (mut targets, mut others) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
+        let (mut targets, mut others) = (BTreeMap::<_, BTreeMap<_, _>>::new(), Vec::new());
         for ((family, set, key), element) in &self.elements {
-            let Value::AddrPort(target) = element.value else {
+            // The positions of `source-hash` must not depend on history.
+            let (Value::AddrPort(target), false) = (&element.value, set.contains("positions")) else {
                 others.push(element);
                 continue;
             };
             let mut fields = key.read();
             let mut frontend: Vec<_> = std::iter::from_fn(|| fields.number()).collect();
             frontend.pop();
-            targets.entry((*family, *set, frontend)).or_default().insert(target);
+            *targets.entry((*family, *set, frontend)).or_default().entry(*target).or_default() += 1;
         }
         Contents {
             slots: self.elements.keys().collect(),
             targets,
             others,
+            sets: &self.sets,
             chains: self.chains.values().collect(),
         }
     }
@@ -58,9 +62,14 @@ impl Model {
 
     fn step(&mut self, family: Family, step: &Operation) {
         let is_sound = match step {
-            Operation::AddTable(_) | Operation::AddSet(_) => true,
+            Operation::AddTable(_) => true,
+            Operation::AddSet(set) => self.sets.insert((family, set.name)),
+            Operation::DeleteSet(name) => {
+                let is_it = |it: &(Family, &str)| *it == (family, name.trim_end());
+                self.sets.extract_if(.., is_it).count() == 1 && !self.elements.keys().any(|it| is_it(&(it.0, it.1)))
+            }
             Operation::AddElement(set, element) => {
-                self.elements.insert((family, set.name, element.key), element.clone()).is_none()
+                self.sets.contains(&(family, set.name)) && self.elements.insert((family, set.name, element.key), element.clone()).is_none()
             }
             Operation::DeleteElement(set, key) => self.elements.remove(&(family, set.name, *key)).is_some(),
             Operation::WriteChain(chain) => {

@@ -66,3 +66,9 @@ pub fn load(kernel: &mut impl Kernel, router: &mut Router, layout: Layout) -> Da
     let nothing = Family::ALL.map(|family| (family, None)).into();
     Dataplane::reconcile(kernel, nothing, layout, None, router.updates(), OnRefusal::Fail).unwrap().0
 }
+
+/// `service` with this scheduler annotation.
+pub fn scheduled(mut service: api::Service, scheduler: &str) -> api::Service {
+    service.metadata.annotations.insert(routing::Scheduler::ANNOTATION.to_owned(), scheduler.to_owned());
+    service
+}

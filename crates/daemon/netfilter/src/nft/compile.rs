@@ -17,11 +17,14 @@ use netlink::wire::{Attributes, Writer, address_bytes};
 
 const VERDICT_REGISTER: u32 = 0;
 const FIRST_REGISTER: u32 = 1;
+/// It holds the input of a hash, beyond the end of the key that is being built.
+const LAST_REGISTER: u32 = 4;
 
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 const EQUAL: u32 = 0;
 const NOT_EQUAL: u32 = 1;
+const LESS: u32 = 2;
 
 const META_ETHER_TYPE: u32 = 1;
 const META_MARK: u32 = 3;
@@ -125,6 +128,14 @@ impl Program<'_> {
                 self.field(Field::Numgen(*count), FIRST_REGISTER);
                 self.compare(EQUAL, &[0; 4]);
             }
+            Statement::Below(field, limit) => {
+                self.field(*field, FIRST_REGISTER);
+                // `cmp` orders bytes, so the most significant must come first.
+                let to_network_order = 1;
+                let in_place = [(1, FIRST_REGISTER), (2, FIRST_REGISTER), (3, to_network_order), (4, 4), (5, 4)];
+                self.plain("byteorder", &in_place);
+                self.compare(LESS, &limit.to_be_bytes());
+            }
             Statement::MetaMarkAny(bits) => {
                 self.meta(META_MARK, FIRST_REGISTER);
                 self.any_bit(*bits);
@@ -199,7 +210,7 @@ impl Program<'_> {
     }
 
     fn field(&mut self, field: Field, into: u32) {
-        let (family, random) = (self.family, 1);
+        let (family, incremental, random) = (self.family, 0, 1);
         match field {
             Field::Address(side) => {
                 self.payload(NETWORK_HEADER, side.header_offset(family), family.address_len(), into)
@@ -215,6 +226,14 @@ impl Program<'_> {
             Field::Dport => self.payload(TRANSPORT_HEADER, 2, 2, into),
             Field::Sport => self.payload(TRANSPORT_HEADER, 0, 2, into),
             Field::Numgen(modulus) => self.plain("numgen", &[(1, into), (2, modulus), (3, random)]),
+            Field::Counter { modulus, offset } => {
+                self.plain("numgen", &[(1, into), (2, modulus), (3, incremental), (4, offset)])
+            }
+            Field::SourceHash { modulus, seed, offset } => {
+                self.field(Field::Address(Side::Source), LAST_REGISTER);
+                let len = family.address_len() as u32;
+                self.plain("hash", &[(1, LAST_REGISTER), (2, into), (3, len), (4, modulus), (5, seed.get()), (6, offset)]);
+            }
             Field::Constant(value) => self.plain("numgen", &[(1, into), (2, 1), (3, random), (4, value)]),
             Field::HeaderByte(offset) => self.payload(NETWORK_HEADER, offset, 1, into),
         }

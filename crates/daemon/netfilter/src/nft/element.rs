@@ -69,7 +69,8 @@ impl Key {
         self
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    /// The key as the kernel has it.
+    pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
     }
 

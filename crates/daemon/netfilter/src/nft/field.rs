@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::num::NonZeroU32;
 
 use ipnet::IpNet;
 
@@ -48,6 +49,12 @@ pub enum Field {
     Sport,
     /// `numgen random mod N`.
     Numgen(u32),
+    /// `numgen inc mod MODULUS offset OFFSET`. Each rule counts by itself, atomically, and starts again when it is written.
+    #[allow(missing_docs)]
+    Counter { modulus: u32, offset: u32 },
+    /// `jhash ip saddr mod MODULUS seed SEED offset OFFSET`.
+    #[allow(missing_docs)]
+    SourceHash { modulus: u32, seed: NonZeroU32, offset: u32 },
     /// `numgen random mod 1 offset N`, which is always N. A concatenation cannot hold a literal.
     Constant(u32),
     /// `@nh,OFFSET,8`: the byte at this offset in the IP header.
@@ -86,6 +93,10 @@ pub(super) fn key_text(family: Family, key: &[Field]) -> String {
         Field::Dport => "th dport".to_owned(),
         Field::Sport => "th sport".to_owned(),
         Field::Numgen(modulus) => format!("numgen random mod {modulus}"),
+        Field::Counter { modulus, offset } => format!("numgen inc mod {modulus} offset {offset}"),
+        Field::SourceHash { modulus, seed, offset } => {
+            format!("jhash {family} saddr mod {modulus} seed {seed:#x} offset {offset}")
+        }
         Field::Constant(value) => format!("numgen random mod 1 offset {value}"),
         Field::HeaderByte(offset) => format!("@nh,{},8", u32::from(offset) * 8),
     };

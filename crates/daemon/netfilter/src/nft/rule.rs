@@ -100,6 +100,8 @@ pub enum Statement {
     Ct(CtState),
     /// `numgen random mod N == 0`: matches one packet in N.
     NumgenOneIn(u32),
+    /// `FIELD < LIMIT`, for a field that is a number.
+    Below(Field, u32),
     /// `meta mark & BITS != 0`.
     MetaMarkAny(u32),
     /// `meta mark & BITS == BITS` or, with `false`, `!= BITS`.
@@ -150,7 +152,7 @@ pub enum Statement {
 
 impl Statement {
     fn text(&self, family: Family) -> String {
-        let key = |key| key_text(family, key);
+        let key = |key: &[Field]| key_text(family, key);
         match self {
             Self::AddrIn(side, network) => format!("{family} {side} {network}"),
             Self::AddrNotIn(side, network) => format!("{family} {side} != {network}"),
@@ -173,6 +175,7 @@ impl Statement {
             Self::Ct(CtState::Invalid) => "ct state invalid".to_owned(),
             Self::Ct(CtState::Dnat) => "ct status dnat".to_owned(),
             Self::NumgenOneIn(count) => format!("numgen random mod {count} == 0"),
+            Self::Below(field, limit) => format!("{} < {limit}", key(std::slice::from_ref(field))),
             Self::MetaMarkAny(bits) => format!("meta mark & {bits:#x} != 0"),
             Self::Lookup(fields, set) => format!("{} @{}", key(fields), set.name),
             Self::MetaMarkSet(bits) => format!("meta mark set meta mark | {bits:#x}"),

@@ -158,7 +158,7 @@ fn datatype(family: Family, field: Field) -> (u32, Option<&'static str>) {
         }
         Field::L4proto => (12, Some("inet_proto")),
         Field::Dport | Field::Sport => (13, Some("inet_service")),
-        Field::Numgen(_) | Field::Constant(_) | Field::HeaderByte(_) => (MARK_TYPE, None),
+        Field::Numgen(_) | Field::Counter { .. } | Field::SourceHash { .. } | Field::Constant(_) | Field::HeaderByte(_) => (MARK_TYPE, None),
     }
 }
 
@@ -198,6 +198,8 @@ fn typeof_udata(family: Family, fields: &[Field]) -> Vec<u8> {
             Field::Dport => (payload, vec![11, 2]),
             Field::Sport => (payload, vec![11, 1]),
             Field::Numgen(modulus) => (numgen, vec![1, modulus, 0]),
+            // Only the type matters, and these are all numbers.
+            Field::Counter { .. } | Field::SourceHash { .. } => (numgen, vec![1, 1, 0]),
             Field::Constant(value) => (numgen, vec![1, 1, value]),
             Field::HeaderByte(offset) => (payload, vec![0, 0, 2, u32::from(offset) * 8, 8]),
         };

@@ -93,8 +93,7 @@ impl Worker {
                 None => flow.server != flow.destination,
             }
         };
-        let scope =
-            Scope { family, protocol: netfilter::Protocol::Udp, port: (ports.len() == 1).then_some(port) };
+        let scope = Scope::Udp(family, (ports.len() == 1).then_some(port));
         let deleted = conntrack::delete_flows(scope, is_stale)?;
         tracing::debug!(deleted, "Removed stale UDP flows");
         self.metrics.note_conntrack_cleanup(family, deleted, start.elapsed());

@@ -9,6 +9,7 @@ use routing::{Frontend, HealthCheck, Notice, Router, ServiceName, Update};
 
 use crate::cleaner::{Cleaner, Work};
 use crate::events::Recorder;
+use crate::loads::LoadCounter;
 use crate::metrics::Unserved;
 use crate::web::HealthPorts;
 
@@ -18,6 +19,7 @@ const MAX_NOTICES: usize = 3;
 /// Collects the side effects of each update, and carries them out once the kernel has the rules.
 pub struct Effects {
     cleaner: Arc<Cleaner>,
+    loads: Arc<LoadCounter>,
     health_ports: HealthPorts,
     events: Recorder,
     /// The UDP frontends that may have stale conntrack entries.
@@ -38,9 +40,10 @@ pub struct Effects {
 }
 
 impl Effects {
-    pub fn new(cleaner: Arc<Cleaner>, health_ports: HealthPorts, events: Recorder) -> Self {
+    pub fn new(cleaner: Arc<Cleaner>, loads: Arc<LoadCounter>, health_ports: HealthPorts, events: Recorder) -> Self {
         Self {
             cleaner,
+            loads,
             health_ports,
             events,
             stale: HashSet::new(),
@@ -57,6 +60,7 @@ impl Effects {
     pub fn note(&mut self, update: &Update) {
         let service = &update.service;
         for (frontend, route) in &update.routes {
+            self.loads.note_route(*frontend, route.as_ref());
             if self.cleaner.note_route(*frontend, route.as_ref()) {
                 self.stale.insert(*frontend);
             }

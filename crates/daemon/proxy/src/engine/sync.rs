@@ -144,7 +144,7 @@ impl Engine {
         // Note the effects of the updates after a failure too, since a deleted Service is not reported again.
         updates.for_each(drop);
         // A rival is expected to follow every change, even one that the kernel refused and that a repair will write.
-        if !outcome.as_ref().is_ok_and(|written| written.steps == 0) {
+        if std::mem::take(&mut self.has_changes_for_rival) && !outcome.as_ref().is_ok_and(|it| it.steps == 0) {
             takeover.note_change();
         }
         outcome

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use client::{Event, ListPart};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
-use routing::{Node, Router, Service, ServiceName, Slice, SliceName};
+use routing::{Node, NodeContext, Router, Service, ServiceName, Slice, SliceName};
 
 use crate::input::HostState;
 use dataplane::from_config;
 use dataplane::{Layout, Sharing, Versions};
+use host::features::Features;
 use host::sysctls;
 
 /// An earlier process's rules stay as they are until all of these have been listed. Treating a missing list as empty
@@ -37,6 +38,7 @@ pub struct View {
     /// moved to.
     pub is_connected: bool,
     pub host_state: HostState,
+    can_hash: bool,
     /// The kinds of object whose first list has not arrived yet.
     pub awaited: Vec<&'static str>,
     /// The system Services that the first list has not had so far. If it ends without them, they are gone.
@@ -54,7 +56,7 @@ impl View {
     pub fn new(
         config: Arc<Config>,
         host_state: HostState,
-        can_reject: bool,
+        features: &Features,
         service_networks: Vec<IpNet>,
     ) -> Self {
         let mut view = Self {
@@ -66,10 +68,11 @@ impl View {
             api_servers: BTreeSet::new(),
             is_connected: true,
             host_state,
+            can_hash: features.can_hash,
             awaited: REQUIRED.into(),
             unlisted_services: HashSet::new(),
             unlisted_slices: HashSet::new(),
-            layout: Layout { can_reject, ..Layout::default() },
+            layout: Layout { can_reject: features.can_reject, ..Layout::default() },
             is_layout_pending: true,
         };
         view.router.collect_early_updates(true);
@@ -192,7 +195,7 @@ impl View {
     /// Recomputes the router's node context and the layout, after a change to anything but Services and slices.
     pub fn refresh(&mut self) {
         let context = from_config::node_context(&self.config, &self.node, self.api_servers.clone());
-        self.router.set_node_context(context);
+        self.router.set_node_context(NodeContext { cannot_hash: !self.can_hash, ..context });
         let layout = self.current_layout();
         self.is_layout_pending |= layout != self.layout;
         self.layout = layout;

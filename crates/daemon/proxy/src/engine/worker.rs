@@ -46,6 +46,8 @@ pub(super) struct Engine {
     pub last_full_sync: Instant,
     /// Whether the last full sync may have missed elements, and no listing has cleared them up since.
     pub may_have_strays: bool,
+    /// Whether more is pending than new weights, which another proxy on the node would not write.
+    pub has_changes_for_rival: bool,
 }
 
 /// What the next partial sync must check.
@@ -75,6 +77,7 @@ pub fn start(mut parts: Parts, inputs: mpsc::Receiver<Input>) -> std::io::Result
             repair: None,
             last_full_sync: now,
             may_have_strays: false,
+            has_changes_for_rival: false,
         }
         .run(&inputs);
     })
@@ -127,6 +130,7 @@ impl Engine {
             Input::ServicePart(part) => metrics.services.note(view.add_services(part)),
             Input::SlicePart(part) => metrics.endpoints.note(view.add_slices(part)),
             Input::SystemServices(services, slices) => view.add_system_services(services, slices),
+            Input::Loads(loads) => return view.router.set_loads(loads),
             Input::Node(node) => view.update_node(node),
             Input::ServiceCidrs(event) => view.update_service_cidrs(event),
             Input::ApiServers(addresses) => view.api_servers = addresses,
@@ -148,6 +152,7 @@ impl Engine {
                 self.unblock_old_tables();
             }
         }
+        self.has_changes_for_rival |= self.parts.view.has_changes();
     }
 
     fn compare(&mut self, Listing { cause, started, tables }: Listing) {

@@ -30,7 +30,7 @@ pub fn run(options: &Options, case: Case) -> Table {
     table
 }
 
-fn measure(turn: &mut Turn<'_>) -> Result<(), CutOff> {
+pub fn measure(turn: &mut Turn<'_>) -> Result<(), CutOff> {
     let peak = turn.time_start()?;
     turn.time_changes()?;
     let (_, cpu) = turn.count_cpu_under_churn();

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use super::measures::{AFTER_WRITE, CHANGE};
 use super::turn::{CutOff, Turn};
 use crate::comparison::Target;
-use crate::contender::Contender;
 use crate::reading::{Reading, Stopwatch, percentile};
 use crate::unit::Unit;
 
@@ -21,7 +20,7 @@ impl Turn<'_> {
     pub fn time_changes(&mut self) -> Result<(), CutOff> {
         // kube-proxy syncs at most once a second. With a shorter pause, the figure would include that wait.
         let pause =
-            Duration::from_millis(if self.proxy_node.contender == Contender::Nodegate { 20 } else { 1100 });
+            Duration::from_millis(if self.proxy_node.contender.is_nodegate() { 20 } else { 1100 });
         let usual = self.workload.shape.slice_len();
         let (mut writes, mut moves, start) = (Vec::new(), Vec::new(), Instant::now());
         for number in 0..self.limits.timed_changes as usize {

@@ -50,7 +50,10 @@ pub fn take_turns(
 ) -> Table {
     let is_alone = part == Part::Growth && !options.has_peers_flag();
     let peers = [Contender::Nftables, Contender::IptablesLegacy, Contender::IptablesNft];
-    let contenders = options.contenders(if is_alone { &[] } else { &peers });
+    let contenders = match part {
+        Part::Schedulers => Contender::SCHEDULERS.into(),
+        _ => options.contenders(if is_alone { &[] } else { &peers }),
+    };
     let mut table = Table::new(title, &contenders);
     let cluster = Cluster::start(1);
     let mut workload = Workload::create(&cluster, shape);
