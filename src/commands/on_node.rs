@@ -38,6 +38,11 @@ pub enum Command {
         /// Where it serves its metrics
         address: SocketAddr,
     },
+    /// Print the endpoints that the running proxy finds failing, as one line of JSON
+    Suspects {
+        /// Where it serves its metrics
+        address: SocketAddr,
+    },
     /// Keep running, and answer each connection and datagram with this name if one is given
     Serve { name: Option<String> },
     /// Try to reach the targets of a request in JSON, and print what came of each
@@ -66,6 +71,7 @@ fn carry_out(command: &Command) -> anyhow::Result<()> {
         Command::HandBack { component, address, port } => hand_back(*component, address, *port),
         Command::Routes { frontends } => print(&explain::on_node::routes(frontends)?),
         Command::Config { address } => print(&runtime::fetch(*address, "/config")?),
+        Command::Suspects { address } => print(&runtime::fetch(*address, "/suspects")?),
         Command::Serve { name } => match check::on_node::serve(name.as_deref())? {},
         Command::Probe { request } => print(&check::on_node::probe(request)?),
         Command::Credentials { address } => print(&check::on_node::fetch_credentials(*address)?),

@@ -107,7 +107,7 @@ fn a_real_kernel_agrees_until_it_is_tampered_with() {
         // A difference does not count if the proxy repairs it while explain waits.
         let (proxy, attempts) = (std::sync::Mutex::new(proxy), AtomicU8::new(0));
         let exec = |arguments: &[&str]| {
-            if attempts.fetch_add(1, Ordering::Relaxed) == 1 {
+            if arguments[1] == "routes" && attempts.fetch_add(1, Ordering::Relaxed) == 1 {
                 proxy.lock().unwrap().start().wait_until_synced();
             }
             run_on(&node, arguments)
@@ -197,5 +197,31 @@ fn routes_that_keep_changing_are_not_called_wrong() {
         let report =
             cluster.gateway().run(|| report(&Source::Cluster(access.connect().unwrap()), change_port));
         assert_kernel(report, "changing", &[]);
+    });
+}
+
+#[test]
+fn an_endpoint_that_refuses_on_a_node_is_named_with_its_pod() {
+    sealed(|| {
+        let cluster = Cluster::start(1);
+        let (api, node) = (cluster.api(), cluster.add_node("a"));
+        let (web, deaf) = (api.create(Service::new("web").tcp("http", 80)), node.add_pod("deaf"));
+        let slice = api.create(EndpointSlice::new(&web, Family::V4, 8080).endpoints([deaf.endpoint()]));
+        let mut objects = nodegate_on(&["a"]);
+        objects.extend([web.json().clone(), slice.json().clone(), node.object().json().clone()]);
+        let source = source_of(objects);
+        let problems = || report(&source, |arguments| run_on(&node, arguments))["problems"].to_string();
+        let mut proxy = cluster.proxy(&node, Program::Nodegate(NODEGATE.into()));
+        proxy.start().wait_until_synced();
+        assert!(!problems().contains("endpoint-suspect"));
+
+        assert_eq!(node.probe(web.cluster_targets()[0]), Err(testbed::Failure::Refused));
+        let message = format!(
+            "Endpoint {}:8080 of pod deaf on a refuses connections. Through a, that has hit 1 connection.",
+            deaf.ip(Family::V4)
+        );
+        testbed::eventually("explain names the pod", || {
+            Some(problems()).filter(|it| it.contains(&message)).ok_or_else(problems)
+        });
     });
 }

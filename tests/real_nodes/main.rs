@@ -10,6 +10,7 @@ mod handover;
 mod iam_agent;
 mod image_swap;
 mod styles;
+mod suspects;
 
 use testbed::real::{RealCluster, RealNode};
 

@@ -42,11 +42,12 @@ fn trials() -> Vec<Trial> {
     let nodegate = Program::Nodegate(env!("CARGO_BIN_EXE_nodegate").into());
     let mut trials = Vec::new();
     for (label, program) in [("kube_proxy", Program::KubeProxy), ("nodegate", nodegate)] {
-        let own = scenarios::NODEGATE_ONLY.iter().filter(|_| program != Program::KubeProxy);
+        let is_nodegate = |_: &&_| program != Program::KubeProxy;
+        let own = scenarios::NODEGATE_ONLY.iter().copied().flatten().filter(is_nodegate);
         let usual = own.chain(scenarios::ALL.iter().copied().flatten()).map(|it| (it, false));
-        for (&(name, scenario), is_ignored) in
-            usual.chain(scenarios::NEEDING_SCTP.iter().map(|it| (it, true)))
-        {
+        let sctp =
+            scenarios::NODEGATE_ONLY_NEEDING_SCTP.iter().filter(is_nodegate).chain(scenarios::NEEDING_SCTP);
+        for (&(name, scenario), is_ignored) in usual.chain(sctp.map(|it| (it, true))) {
             let name = name.rsplit_once("scenarios::").map_or(name, |(_, name)| name);
             let program = program.clone();
             let trial = Trial::test(format!("{label}::{name}"), move || {

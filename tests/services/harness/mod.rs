@@ -3,6 +3,7 @@
 mod expect;
 mod explain;
 mod fixture;
+pub mod spread;
 mod topology;
 
 pub use expect::Outcome;

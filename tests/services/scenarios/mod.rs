@@ -14,6 +14,7 @@ macro_rules! scenarios {
 
 mod affinity;
 mod cluster_ip;
+mod endpoint_health;
 mod endpoints;
 mod explain;
 mod external;
@@ -24,6 +25,7 @@ mod names;
 mod node;
 mod policy;
 mod restarts;
+mod retries;
 mod schedulers;
 mod sctp;
 mod tcp;
@@ -53,4 +55,5 @@ pub const ALL: &[&[Scenario]] = &[
 pub const NEEDING_SCTP: &[Scenario] = sctp::ALL;
 
 /// The scenarios for what kube-proxy does not have.
-pub const NODEGATE_ONLY: &[Scenario] = schedulers::ALL;
+pub const NODEGATE_ONLY: &[&[Scenario]] = &[endpoint_health::ALL, schedulers::ALL, retries::ALL];
+pub const NODEGATE_ONLY_NEEDING_SCTP: &[Scenario] = retries::NEEDING_SCTP;

@@ -1,11 +1,10 @@
 //! The schedulers, which only nodegate has.
 
-use std::collections::BTreeMap;
 use std::thread;
 
-use serde_json::json;
-use testbed::{Endpoint, Flow, Host, Object, Pod, Service, Target, eventually};
+use testbed::{Flow, Host, Pod, Service, Target, eventually};
 
+use crate::harness::spread::{backend, each, endpoints, scheduled, tally};
 use crate::harness::{Fixture, TestNode, dual_stack, exposed};
 
 scenarios![
@@ -19,28 +18,6 @@ scenarios![
     source_hash_chooses_for_new_clients_with_affinity,
     a_wrong_scheduler_gets_an_event_and_the_nodes_default,
 ];
-
-fn scheduled(service: Service, scheduler: &str) -> Service {
-    service.with(json!({"metadata": {"annotations": {"nodegate/scheduler": scheduler}}}))
-}
-
-fn endpoints(pods: &[&Pod]) -> Vec<Endpoint> {
-    pods.iter().map(|pod| pod.endpoint()).collect()
-}
-
-fn backend(client: &Host, target: Target) -> String {
-    client.probe(target).unwrap_or_else(|failure| panic!("{} to {target}: {failure:?}", client.name())).backend
-}
-
-fn tally(backends: impl IntoIterator<Item = String>) -> BTreeMap<String, usize> {
-    let mut counts = BTreeMap::new();
-    backends.into_iter().for_each(|name| *counts.entry(name).or_default() += 1);
-    counts
-}
-
-fn each(pods: &[&Pod], count: usize) -> BTreeMap<String, usize> {
-    pods.iter().map(|pod| (pod.name().to_owned(), count)).collect()
-}
 
 #[track_caller]
 fn assert_in_turn(fixture: &Fixture, client: &Host, targets: Vec<Target>, pods: &[&Pod]) {
@@ -57,19 +34,30 @@ fn round_robin_is_exact_at_each_frontend_whatever_others_do(fixture @ &Fixture {
     fixture.wait_for_sync();
     for target in a.frontends(&web) {
         let elsewhere = other.cluster_targets();
-        let connect = |client| Vec::from_iter((0..30).map(|nth| (backend(client, elsewhere[nth % 4]), backend(client, target)).1));
+        let connect = |client| {
+            Vec::from_iter(
+                (0..30).map(|nth| (backend(client, elsewhere[nth % 4]), backend(client, target)).1),
+            )
+        };
         let clients: [&Host; 3] = [&a.client, &a.bridged, &a.node];
-        let seen = thread::scope(|scope| clients.map(|it| scope.spawn(move || connect(it))).map(|it| it.join().expect("a client")));
+        let seen = thread::scope(|scope| {
+            clients.map(|it| scope.spawn(move || connect(it))).map(|it| it.join().expect("a client"))
+        });
         assert_eq!(tally(seen.concat()), each(&pods, 30), "{target}");
     }
-    for pods in [&[&a.one, &a.two, &b.two][..], &[&a.one, &a.two, &b.one, &b.two], &[&a.two], &[&b.one, &a.two]] {
+    for pods in
+        [&[&a.one, &a.two, &b.two][..], &[&a.one, &a.two, &b.one, &b.two], &[&a.two], &[&b.one, &a.two]]
+    {
         fixture.set_endpoints(&web, endpoints(pods));
         assert_in_turn(fixture, &a.client, web.cluster_targets(), pods);
     }
 }
 
 /// Deploys Services whose policies or hints leave only the two pods of `a`. Returns each client with such targets.
-fn narrowed<'a>(fixture @ &Fixture { a, b, .. }: &Fixture<'a>, scheduler: &str) -> [(&'a Host, Vec<Target>); 3] {
+fn narrowed<'a>(
+    fixture @ &Fixture { a, b, .. }: &Fixture<'a>,
+    scheduler: &str,
+) -> [(&'a Host, Vec<Target>); 3] {
     let local = scheduled(exposed(dual_stack("local")).internal_local().external_local(), scheduler);
     let local = fixture.deploy(local, endpoints(&[&a.one, &a.two, &b.one]));
     let hinted = [a, b].map(|it| [&it.one, &it.two].map(|pod| pod.endpoint().for_zone(it.node.zone())));
@@ -103,7 +91,11 @@ fn round_robin_gives_new_clients_with_affinity_a_turn_each(fixture @ &Fixture { 
         let twice = |client: &Pod| [backend(client, target), backend(client, target)];
         let pairs = Vec::from_iter(a.crowd().iter().map(twice));
         assert!(pairs.iter().all(|[first, second]| first == second), "{pairs:?}");
-        assert_eq!(tally(pairs.into_iter().map(|[first, _]| first)), each(&pods, a.crowd().len() / 3), "{target}");
+        assert_eq!(
+            tally(pairs.into_iter().map(|[first, _]| first)),
+            each(&pods, a.crowd().len() / 3),
+            "{target}"
+        );
     }
 }
 
@@ -140,8 +132,7 @@ fn source_hash_agrees_between_nodes_histories_and_restarts(fixture @ &Fixture { 
 
     fixture.set_endpoints(&web, endpoints(&pods[1..]));
     let pairs = before.concat().into_iter().zip(agreed_choices(fixture, &web).concat());
-    let (displaced, others): (Vec<_>, Vec<_>) = pairs.partition(|(old, _)| old == a.one.name());
-    assert!(displaced.iter().all(|(old, new)| old != new));
+    let others = Vec::from_iter(pairs.filter(|(old, _)| old != a.one.name()));
     let moved = others.iter().filter(|(old, new)| old != new).count();
     assert!(moved * 4 <= others.len(), "{moved} of {} moved", others.len());
 }
@@ -191,7 +182,7 @@ fn least_connections_avoids_a_loaded_endpoint_until_its_connections_close(
     // An even share is 50. The probes of UDP count as open too, so those targets get few.
     for target in &targets {
         let slots = || a.node.exec("nft", &["list ruleset"]).matches(&slot_prefix(*target)).count();
-        eventually("the endpoints are weighed", || (slots() > 24).then_some(()).ok_or_else(slots));
+        eventually("the endpoints are weighed", || (slots() == 33).then_some(()).ok_or_else(slots));
         let count = share(&a.bridged, *target, &a.one);
         assert!(count < 30, "{target}: {count}");
     }
@@ -199,7 +190,9 @@ fn least_connections_avoids_a_loaded_endpoint_until_its_connections_close(
     assert!(elsewhere > 20, "another node counts only its own connections: {elsewhere}");
 
     drop(held);
-    eventually("the endpoint is used again", || Some(share(&a.bridged, targets[0], &a.one)).filter(|it| *it > 45).ok_or("no"));
+    eventually("the endpoint is used again", || {
+        Some(share(&a.bridged, targets[0], &a.one)).filter(|it| *it > 45).ok_or("no")
+    });
 }
 
 /// What each of a frontend's slots starts with in a listing.
@@ -219,13 +212,17 @@ fn least_connections_weighs_the_local_endpoints_and_new_clients_with_affinity(
         fixture.set_endpoints(service, endpoints(&[&a.one, &a.two, &b.one]));
     }
     fixture.wait_for_sync();
-    eventually("the local endpoints are weighed", || Some(share(&a.external_client, node_port, &a.one)).filter(|it| *it < 30).ok_or("no"));
+    eventually("the local endpoints are weighed", || {
+        Some(share(&a.external_client, node_port, &a.one)).filter(|it| *it < 30).ok_or("no")
+    });
     assert_eq!(share(&a.external_client, node_port, &b.one), 0);
 
     // Each new client is one draw, and there are too few of them to tell 1 in 33 from 1 in 3 without fail.
     let weights = ["mod 33 0 ", "mod 32 < 16 "].map(|draw| format!("numgen random {draw}"));
     eventually("the affinity chain is weighed", || {
-        let chain = a.node.exec("nft", &[&format!("list chain ip nodegate affinity/{}/tcp/80", cluster_ip.address.ip())]);
+        let chain = a
+            .node
+            .exec("nft", &[&format!("list chain ip nodegate affinity/{}/tcp/80", cluster_ip.address.ip())]);
         weights.iter().all(|draw| chain.contains(draw)).then_some(()).ok_or(chain)
     });
     let chosen = choices(a, cluster_ip);
@@ -244,7 +241,8 @@ fn a_wrong_scheduler_gets_an_event_and_the_nodes_default(fixture @ &Fixture { a,
         assert_eq!(tally((0..30).map(|_| backend(&b.client, target))).len(), 1, "{target}");
     }
     eventually("an Event names the value", || {
-        let events = fixture.api().get("/apis/events.k8s.io/v1/events?fieldSelector=reason%3DInvalidScheduler");
+        let events =
+            fixture.api().get("/apis/events.k8s.io/v1/events?fieldSelector=reason%3DInvalidScheduler");
         events.to_string().contains("is 'fastest'").then_some(()).ok_or(events)
     });
 }

@@ -57,7 +57,12 @@ impl Node {
 
         let mut router = Router::default();
         let (zone, node_addresses) = (plan.zone.clone(), plan.node.into());
-        router.set_node_context(NodeContext { zone, node_addresses, cannot_hash: !features.can_hash, ..NodeContext::default() });
+        router.set_node_context(NodeContext {
+            zone,
+            node_addresses,
+            cannot_hash: !features.can_hash,
+            ..NodeContext::default()
+        });
         let (routes, notices) = Default::default();
         Ok((Self { router, dataplane, kernel, features, routes, notices }, fixed))
     }

@@ -70,7 +70,10 @@ fn endpoint_to_remove(demo: &Demo, spreads: &[(Frontend, Spread)]) -> Option<(Fr
     let candidates = spreads.iter().filter_map(|(frontend, spread)| {
         let Action::Forward(forward) = &demo.node.routes.get(frontend)?.action else { return None };
         let (endpoint, _) = spread.iter().rfind(|(_, count)| **count > 0)?;
-        Some((Reverse((spread.len() > 1, forward.affinity.is_none(), forward.schedule == Schedule::Random)), (*frontend, *endpoint)))
+        Some((
+            Reverse((spread.len() > 1, forward.affinity.is_none(), forward.schedule == Schedule::Random)),
+            (*frontend, *endpoint),
+        ))
     });
     candidates.min_by_key(|(preference, _)| *preference).map(|(_, chosen)| chosen)
 }

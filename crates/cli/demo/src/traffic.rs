@@ -148,5 +148,8 @@ fn predict(route: &Route, source: IpAddr, is_local: bool) -> (&[SocketAddr], Vec
     };
     let affinity = forward.affinity.as_ref().map(|_| "ClientIP affinity: one client keeps to one pod");
     let policy = is_local.then_some("policy Local: only this node's pods");
-    (&selection.targets, [policy, basis, affinity, forward.schedule.scheduler().description()].into_iter().flatten().collect())
+    (
+        &selection.targets,
+        [policy, basis, affinity, forward.schedule.scheduler().description()].into_iter().flatten().collect(),
+    )
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dataplane::installed::InstalledRoute;
 use model::daemon::{Daemon, Program};
-use model::{Execution, ObjectRef, Source, Workload, WorkloadKind};
+use model::{BINARY, Execution, ObjectRef, Source, Workload, WorkloadKind};
 use routing::Frontend;
 use terminal::short_list;
 
@@ -17,7 +17,6 @@ use crate::report::{Kernel, KernelState, Report};
 use crate::routes::Routes;
 use crate::scope::Scope;
 
-pub const BINARY: &str = "/usr/local/bin/nodegate";
 /// The most nodes that are compared without `--all-nodes`.
 const MAX_NODES: usize = 5;
 /// A change takes time to reach a node, so a difference counts only if it is still there after each of these delays.

@@ -9,7 +9,7 @@
 //!    group the nodes that behave alike (`groups`).
 //! 4. For one node of each group, run the proxy's own router (`routes`). Find the route that a connection meets
 //!    (`frontends`), and follow it for each kind of client (`path`).
-//! 5. Compare the routes with those that are installed on some nodes (`kernel`).
+//! 5. Compare the routes with those that are installed on some nodes (`kernel`), and ask which endpoints fail there (`suspects`).
 
 mod assignment;
 mod derive;
@@ -29,6 +29,7 @@ mod routes;
 mod running;
 mod sample;
 mod scope;
+mod suspects;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -88,7 +89,10 @@ pub fn explain(source: &Source, question: &Question, exec: Option<&Exec<'_>>) ->
             running::follow_processes(source, exec, &asked, &mut nodes, &mut report);
         }
         groups::explain(&scope, &nodes, question, &mut report);
-        exec.inspect(|exec| kernel::compare(source, exec, &scope, &asked, &nodes, &mut report));
+        if let Some(exec) = exec {
+            kernel::compare(source, exec, &scope, &asked, &nodes, &mut report);
+            suspects::check(source, exec, &scope, &asked, &nodes, &mut report);
+        }
     }
     Ok(report)
 }

@@ -13,8 +13,7 @@ use crate::report::Report;
 /// The labels by which installers mark a kube-proxy that is a static pod.
 const STATIC_POD_LABELS: [(&str, &str); 2] = [("k8s-app", "kube-proxy"), ("component", "kube-proxy")];
 /// The flags that change where a connection goes, or its source address.
-const ROUTING_FLAGS: &str =
-    "bind-address cluster-cidr detect-local-mode feature-gates ipvs-scheduler masquerade-all \
+const ROUTING_FLAGS: &str = "bind-address cluster-cidr detect-local-mode feature-gates ipvs-scheduler masquerade-all \
     nodeport-addresses proxy-mode scheduler";
 const DEFAULTS: &str =
     "iptables mode, no masqueradeAll, pods recognised as such, and NodePorts on every address";

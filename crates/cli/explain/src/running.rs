@@ -1,7 +1,6 @@
 //! What the proxies on the nodes really run with, which may not be what their DaemonSet and ConfigMap say.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -137,13 +136,7 @@ pub fn follow_processes(
 
 fn running_config(source: &Source, exec: &Exec<'_>, node: &Node) -> Result<Config> {
     let (pod, container) = kernel::proxy_pod(source, node)?;
-    let listener = node.proxy.config.metrics_address();
-    let loopback =
-        if listener.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
-    let address = SocketAddr::new(
-        if listener.ip().is_unspecified() { loopback } else { listener.ip() },
-        listener.port(),
-    );
-    let execution = exec(&pod, &container, &[kernel::BINARY, "on-node", "config", &address.to_string()])?;
+    let address = node.proxy.config.local_metrics_address();
+    let execution = exec(&pod, &container, &[model::BINARY, "on-node", "config", &address.to_string()])?;
     Ok(proxy_config::check_bytes(&execution.output, "").ok().context("it gave no configuration")?.config)
 }

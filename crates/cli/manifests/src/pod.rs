@@ -73,7 +73,7 @@ fn container(
         "name": name,
         "image": settings.image,
         "imagePullPolicy": settings.image_pull_policy,
-        "command": ["/usr/local/bin/nodegate"],
+        "command": [model::BINARY],
         "args": Vec::from_iter(daemon.arguments.iter().map(String::as_str).chain(further_flags.iter().copied())),
         "env": daemon.environment,
         "envFrom": settings.env_from,

@@ -47,6 +47,8 @@ pub use workload::{Workload, WorkloadKind};
 
 /// The namespace of Kubernetes' own daemons.
 pub const KUBE_SYSTEM: &str = "kube-system";
+/// Where nodegate's image has its binary.
+pub const BINARY: &str = "/usr/local/bin/nodegate";
 
 /// Labels or annotations.
 pub type StringMap = std::collections::BTreeMap<String, String>;

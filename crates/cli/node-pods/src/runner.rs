@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{self as core, PodStatus};
 use kube::core::ObjectMeta;
-use model::{Api, Image, ObjectRef, StringMap, Workload, WorkloadKind, status};
+use model::{Api, BINARY, Image, ObjectRef, StringMap, Workload, WorkloadKind, status};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
@@ -13,7 +13,6 @@ use crate::owner::Owner;
 use crate::temporary::Temporary;
 use crate::wait::{PodError, Waiter};
 
-const BINARY: &str = "/usr/local/bin/nodegate";
 const CONTAINER: &str = "check";
 /// How long the pods outlast a killed command, besides the time that the work on one node may take.
 const GRACE: Duration = Duration::from_secs(300);

@@ -1,7 +1,7 @@
 //! The effective configuration, as the proxy needs it.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use routing::Scheduler;
 
 use crate::fields::{Field, Fields};
 use crate::media_type;
+use crate::own_flags::{EndpointHealth, OwnFlags};
 
 /// Valid settings. Each accessor reads the section that belongs to the mode.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +28,7 @@ pub struct Config {
     pub(crate) conntrack: Conntrack,
     pub(crate) oom_score_adj: i16,
     pub(crate) logging: logging::Settings,
-    pub(crate) scheduler_flag: Option<Scheduler>,
+    pub(crate) own_flags: OwnFlags,
 }
 
 /// The kube-proxy mode whose behaviour is kept. The rules are nftables in all of them.
@@ -152,7 +153,25 @@ impl Config {
 
     /// The scheduler of the Services that name none.
     pub fn scheduler(&self) -> Scheduler {
-        self.ipvs_scheduler().and_then(Scheduler::of_ipvs).or(self.scheduler_flag).unwrap_or_default()
+        self.ipvs_scheduler().and_then(Scheduler::of_ipvs).or(self.own_flags.scheduler).unwrap_or_default()
+    }
+
+    /// `--endpoint-health`.
+    pub fn endpoint_health(&self) -> EndpointHealth {
+        self.own_flags.endpoint_health
+    }
+
+    /// Where a program on the node reaches the metrics port.
+    pub fn local_metrics_address(&self) -> SocketAddr {
+        let mut address = self.metrics_address();
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        address
     }
 
     /// `ipvs.scheduler`, if it is set and the mode is ipvs.
@@ -162,7 +181,7 @@ impl Config {
 
     /// This configuration, with those of `other`'s settings that no file can hold.
     pub fn with_flags_of(self, other: &Self) -> Self {
-        Self { scheduler_flag: other.scheduler_flag, ..self }
+        Self { own_flags: other.own_flags, ..self }
     }
 
     /// How to tell that a packet comes from a pod.

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use routing::Scheduler;
 use serde_json::Value as Json;
 
 use crate::fields::{Field, Fields};
+use crate::own_flags::OwnFlags;
 use crate::report::{Error, Problem, Warning, WarningKind, excerpt, quoted};
 
 /// Enough for a warning about every flag, yet few enough that a huge file cannot flood the log.
@@ -30,8 +30,7 @@ impl Origin {
 #[derive(Default)]
 pub(crate) struct Draft {
     pub(crate) fields: Fields,
-    /// `--scheduler`, which has no field.
-    pub(crate) scheduler_flag: Option<Scheduler>,
+    pub(crate) own_flags: OwnFlags,
     /// The file's name, if there is a file.
     pub(crate) file: Option<String>,
     pub(crate) origins: BTreeMap<Field, Origin>,

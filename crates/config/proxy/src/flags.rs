@@ -40,6 +40,7 @@ pub(crate) enum Control {
     ApiServer,
     Cleanup,
     Config,
+    EndpointHealth,
     Help,
     InitOnly,
     Master,
@@ -72,6 +73,7 @@ impl Flag {
             Effect::Controls(Config | WriteConfigTo) => "FILE",
             Effect::Controls(StateDir) => "DIR",
             Effect::Controls(Scheduler) => "NAME",
+            Effect::Controls(EndpointHealth) => "MODE",
             Effect::Controls(_) | Effect::Retired { takes_value: false } => "",
             Effect::Port(_) | Effect::Unused | Effect::Retired { takes_value: true } => "VALUE",
         }
@@ -107,6 +109,7 @@ pub(crate) const FLAGS: &[Flag] = {
         flag("no-api-discovery", Controls(NoApiDiscovery), "Do not learn further API servers from the cluster"),
         flag("state-dir", Controls(StateDir), "Where to keep what must survive a restart"),
         flag("scheduler", Controls(Scheduler), "The default choice of endpoint: random, round-robin, source-hash or least-connections"),
+        flag("endpoint-health", Controls(EndpointHealth), "What to do about failing endpoints: off, report (the default) or eject"),
         flag("cleanup", Controls(Cleanup), "Remove the proxy's rules and exit"),
         flag("init-only", Controls(InitOnly), "Do the set-up that needs full privileges and exit"),
         flag("write-config-to", Controls(WriteConfigTo), "Write the effective configuration and exit"),

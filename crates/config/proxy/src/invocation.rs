@@ -10,6 +10,7 @@ use crate::draft::Draft;
 use crate::fields::Fields;
 use crate::flags::{Argument, Control, Effect, Flag};
 use crate::load::{Loaded, load};
+use crate::own_flags::EndpointHealth;
 use crate::report::{Error, UsageError};
 use crate::suggest;
 use crate::value::FieldType;
@@ -177,6 +178,9 @@ fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
         Effect::Port(_) => i32::from_flag(value).is_none().then_some("a port number"),
         Effect::Controls(Control::Scheduler) => {
             (!value.is_empty() && Scheduler::named(value).is_none()).then_some(Scheduler::CHOICES)
+        }
+        Effect::Controls(Control::EndpointHealth) => {
+            EndpointHealth::named(value).is_none().then_some(EndpointHealth::CHOICES)
         }
         // Distributions relabel kube-proxy with --version=v1.2.3-suffix, which does not make it exit.
         Effect::Controls(Control::Version) if value == "raw" || value.starts_with('v') => None,

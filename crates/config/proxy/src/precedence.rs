@@ -6,7 +6,7 @@ use crate::draft::{Draft, Origin};
 use crate::fields::{Field, HEALTH_PORT, METRICS_PORT};
 use crate::flags::{Argument, Control, Effect, Flag};
 use crate::value::FieldType;
-use crate::{WarningKind, address};
+use crate::{EndpointHealth, WarningKind, address};
 
 /// The fields that keep their value when their flag is empty, as in `--proxy-mode=`.
 const IGNORES_EMPTY: &[Field] = &[
@@ -25,7 +25,10 @@ impl Draft {
         let file_modules = std::mem::take(&mut self.fields.log_modules);
         for argument @ Argument { flag, value } in arguments {
             match flag.effect {
-                Effect::Controls(Control::Scheduler) => self.scheduler_flag = Scheduler::named(value),
+                Effect::Controls(Control::Scheduler) => self.own_flags.scheduler = Scheduler::named(value),
+                Effect::Controls(Control::EndpointHealth) => {
+                    self.own_flags.endpoint_health = EndpointHealth::named(value).unwrap_or_default();
+                }
                 Effect::Controls(_) | Effect::Unused => {}
                 Effect::Retired { .. } => {
                     let predicate = "was retired from kube-proxy and is ignored; remove it";

@@ -26,7 +26,8 @@ pub(crate) fn reason(field: Field) -> Option<&'static str> {
 
 impl Fields {
     pub(crate) fn ipvs_scheduler_in_use(&self) -> Option<&str> {
-        Some(self.ipvs_scheduler.trim()).filter(|name| !name.is_empty() && Field::IpvsScheduler.applies_in(&self.mode))
+        Some(self.ipvs_scheduler.trim())
+            .filter(|name| !name.is_empty() && Field::IpvsScheduler.applies_in(&self.mode))
     }
 }
 
@@ -52,7 +53,7 @@ impl Draft {
     fn warn_about_schedulers(&mut self) {
         let Some(name) = self.fields.ipvs_scheduler_in_use() else { return };
         let shown = quoted(name);
-        match (Scheduler::of_ipvs(name), self.scheduler_flag) {
+        match (Scheduler::of_ipvs(name), self.own_flags.scheduler) {
             (None, flag) => {
                 let predicate = format!(
                     "is {shown}, which nodegate cannot honour: it uses {} instead; set it to rr, sh or lc, or remove it",
@@ -61,7 +62,8 @@ impl Draft {
                 self.warn_about(WarningKind::Unhonoured, Field::IpvsScheduler, predicate);
             }
             (Some(used), Some(flag)) if used != flag => {
-                let predicate = format!("is ignored because ipvs.scheduler is {shown}; change or remove that instead");
+                let predicate =
+                    format!("is ignored because ipvs.scheduler is {shown}; change or remove that instead");
                 self.warn(WarningKind::Overridden, Origin::Flag("scheduler"), "", predicate);
             }
             _ => {}

@@ -60,7 +60,7 @@ impl Draft {
             conntrack: conntrack?,
             oom_score_adj: oom_score_adj?,
             logging: logging?,
-            scheduler_flag: self.scheduler_flag,
+            own_flags: self.own_flags,
             fields: without_unused_sections(fields),
         })
     }

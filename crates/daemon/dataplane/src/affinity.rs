@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use netfilter::Family;
-use netfilter::nft::{Chain, Field, Key, Rule, Set, Side, Statement};
+use netfilter::nft::{Field, Key, Rule, Set, Side, Statement};
 use routing::{Affinity, Protocol, Route, Schedule, ServiceName};
 
 use super::sets::{self, CLIENTS};
@@ -42,19 +42,19 @@ impl EndpointId {
     }
 }
 
-/// Builds a frontend's affinity chain. It sends a recorded client to its previous endpoint, and records the scheduler's
+/// The rules of a frontend's affinity chain. They send a recorded client to its previous endpoint, and record the scheduler's
 /// choice for any other client. If the set of clients is full, no rule matches, and the calling chain picks an
 /// endpoint at random and without affinity.
-pub fn chain(
-    name: String,
+pub fn rules(
     service: &ServiceName,
     (affinity, schedule): (&Affinity, Schedule),
     protocol: Protocol,
     targets: &[SocketAddr],
-) -> Chain {
+) -> Vec<Rule> {
     let mut sorted = targets.to_vec();
     sorted.sort_unstable();
-    let mut weighted = Vec::from_iter(sorted.chunk_by(PartialEq::eq).map(|same| (same[0], same.len() as u32)));
+    let mut weighted =
+        Vec::from_iter(sorted.chunk_by(PartialEq::eq).map(|same| (same[0], same.len() as u32)));
     let timeout = Duration::from_secs(affinity.timeout_seconds.into());
     let rule = |target: SocketAddr, chance: Option<Statement>| {
         let id @ EndpointId([high, low]) = EndpointId::new(service, affinity, target);
@@ -74,7 +74,9 @@ pub fn chain(
     let mut remaining = targets.len() as u32;
     for (target, weight) in weighted {
         let chance = match schedule {
-            Schedule::RoundRobin { .. } => Statement::Below(Field::Counter { modulus: remaining, offset: 0 }, 1),
+            Schedule::RoundRobin { .. } => {
+                Statement::Below(Field::Counter { modulus: remaining, offset: 0 }, 1)
+            }
             Schedule::SourceHash => source_hash::chance(target, remaining),
             _ if weight == 1 => Statement::NumgenOneIn(remaining),
             _ => Statement::Below(Field::Numgen(remaining), weight),
@@ -82,7 +84,7 @@ pub fn chain(
         rules.push(rule(target, Some(chance)));
         remaining -= weight;
     }
-    Chain { name, hook: None, rules }
+    rules
 }
 
 #[cfg(test)]

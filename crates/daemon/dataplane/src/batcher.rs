@@ -108,6 +108,15 @@ impl<'a, K: Kernel> Batcher<'a, K> {
         Ok(())
     }
 
+    /// Notes that the kernel refused something that a Service needs. That is an error unless refusals are isolated.
+    pub fn set_aside(&mut self, service: ServiceName, error: Error) -> Result<(), Error> {
+        if self.parts.is_none() {
+            return Err(error);
+        }
+        self.written.refused.push((service, error));
+        Ok(())
+    }
+
     fn send(&mut self, transaction: &Transaction) -> Result<(), Error> {
         if !transaction.is_empty() {
             let start = std::time::Instant::now();

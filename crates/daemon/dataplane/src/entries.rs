@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use netfilter::nft::{Chain, Element, Key, ListedChain, Operation, Set, Snapshot, Value};
 use routing::{Action, Exposure, Forward, Frontend, Route, Schedule};
 
+use super::all_sets;
+use super::chain_steps::chain_steps;
 use super::frontend_chain::Kind;
 use super::pick::TIERS;
 use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, RESTRICTED};
-use super::{affinity, round_robin, slots, source_hash};
+use super::{affinity, ejection, round_robin, slots, source_hash};
 
 /// A frontend's elements and chains.
 #[derive(Default)]
@@ -48,7 +50,8 @@ impl Entries {
             Exposure::External => Some(&sets.external),
             Exposure::ExternalLocal(_) => Some(&sets.external_local),
         };
-        let tiers = sets.larger_than.iter().zip(TIERS).filter(|(_, tier)| forward.largest_selection() > *tier);
+        let tiers =
+            sets.larger_than.iter().zip(TIERS).filter(|(_, tier)| forward.largest_selection() > *tier);
         for set in tiers.map(|(set, _)| set).chain(policy) {
             entries.add(set, key, Value::None);
         }
@@ -59,18 +62,21 @@ impl Entries {
 
     /// Adds the endpoints of one pool. Their slots are always there. Session affinity or a scheduler chooses first.
     fn add_pool(&mut self, frontend: Frontend, route: &Route, is_local: bool) {
-        let (Frontend::Port(address, protocol, port), Some(forward)) = (frontend, route.forward()) else { return };
+        let (Frontend::Port(address, protocol, port), Some(forward)) = (frontend, route.forward()) else {
+            return;
+        };
         let (key, sets) = (sets::key(frontend), sets::for_address(address));
-        let (pool, targets) =
-            if is_local { (&sets.local, forward.local_targets()) } else { (&sets.any, &*forward.endpoints.targets) };
+        let (pool, targets) = (if is_local { &sets.local } else { &sets.any }, forward.targets(is_local));
         self.add_endpoints(pool.endpoints(address), key, (0..).zip(targets.iter().copied()));
-        let name = Kind::needed(forward, targets.len()).map(|it| it.chain_name(address, protocol, port, is_local));
+        let name =
+            Kind::needed(forward, targets.len()).map(|it| it.chain_name(address, protocol, port, is_local));
         if let Some(name) = &name {
             self.add(&pool.chains, key, Value::Jump(name.clone()));
         }
         match (name, &forward.affinity, forward.schedule) {
             (Some(name), Some(wanted), schedule) => {
-                self.chains.push(affinity::chain(name, &route.service, (wanted, schedule), protocol, targets));
+                let rules = affinity::rules(&route.service, (wanted, schedule), protocol, targets);
+                self.chains.push(Chain { name, hook: None, rules });
             }
             (Some(name), None, Schedule::RoundRobin { first }) => {
                 let turns = (round_robin::offset(is_local)..).zip(round_robin::in_turn(targets, first));
@@ -82,6 +88,13 @@ impl Entries {
                 self.add_endpoints(pool.positions(address), key, source_hash::positions(targets).into_iter());
             }
             _ => {}
+        }
+        let (rules, remaining) = ejection::rules(sets, &route.service, forward, is_local);
+        if !rules.is_empty() {
+            let name = Kind::Ejection.chain_name(address, protocol, port, is_local);
+            self.add(&pool.ejections, key, Value::Jump(name.clone()));
+            self.add_endpoints(&sets.remaining, key, remaining.into_iter());
+            self.chains.push(Chain { name, hook: None, rules });
         }
     }
 
@@ -101,7 +114,7 @@ impl Entries {
     /// Removes a frontend's elements from `snapshot` and returns them.
     pub fn taken_from(snapshot: &mut Snapshot, frontend: Frontend) -> Self {
         let (mut entries, prefix) = (Self::default(), sets::key(frontend));
-        for set in sets::of_frontend(frontend) {
+        for set in all_sets::of_frontend(frontend) {
             entries
                 .elements
                 .extend(snapshot.elements(set).take(&prefix).into_iter().map(|element| (set, element)));
@@ -182,49 +195,5 @@ impl Entries {
             let mut is_shared = is_shared.iter();
             elements.retain(|_| is_shared.next() != Some(&true));
         }
-    }
-}
-
-/// The steps that turn one list of chains into another.
-pub fn chain_steps(old: &[Chain], new: Vec<Chain>) -> Vec<Operation> {
-    let gone = old.iter().filter(|old| new.iter().all(|new| new.name != old.name));
-    let mut steps: Vec<_> = gone.map(|chain| Operation::DeleteChain(chain.name.clone())).collect();
-    for chain in new.into_iter().filter(|chain| !old.contains(chain)) {
-        if old.iter().any(|old| old.name == chain.name && old.hook != chain.hook) {
-            steps.push(Operation::DeleteBaseChain(chain.name.clone()));
-        }
-        steps.push(Operation::WriteChain(chain));
-    }
-    steps
-}
-
-#[cfg(test)]
-mod tests {
-    use netfilter::nft::{ChainKind, Hook, HookPoint, Statement};
-
-    use super::*;
-
-    fn chain(name: &str, priority: i32, verdict: Statement) -> Chain {
-        let hook = Hook { kind: ChainKind::Filter, point: HookPoint::Input, priority };
-        Chain { name: name.to_owned(), hook: Some(hook), rules: vec![[verdict].into()] }
-    }
-
-    #[test]
-    fn only_the_chains_that_differ_are_written_or_deleted() {
-        let [same, changed, gone] = ["same", "changed", "gone"].map(|name| chain(name, 0, Statement::Accept));
-        let new = chain("changed", 0, Statement::Drop);
-        assert_eq!(
-            chain_steps(&[same.clone(), changed, gone], vec![same, new.clone()]),
-            [Operation::DeleteChain("gone".into()), Operation::WriteChain(new)]
-        );
-    }
-
-    #[test]
-    fn a_chain_whose_hook_changes_is_deleted_first() {
-        let [old, new] = [0, 1].map(|priority| chain("input", priority, Statement::Accept));
-        assert_eq!(
-            chain_steps(&[old], vec![new.clone()]),
-            [Operation::DeleteBaseChain("input".into()), Operation::WriteChain(new)]
-        );
     }
 }

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netfilter::Family;
 use netfilter::nft::Interface;
-use proxy_config::{Config, LocalDetector, Mode, NodePortAddresses};
+use proxy_config::{Config, EndpointHealth, LocalDetector, Mode, NodePortAddresses};
 use routing::{Node, NodeContext};
 
 use crate::layout::all_addresses;
@@ -67,6 +67,7 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
         },
         refuses_other_ports: config.mode() != Mode::Iptables,
         drops_unallocated: config.mode() == Mode::Nftables,
+        watches_replies: config.endpoint_health() != EndpointHealth::Off,
         ..Layout::default()
     }
 }

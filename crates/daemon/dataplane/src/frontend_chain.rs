@@ -1,6 +1,6 @@
 //! The chains that belong to one frontend, and their names.
 //!
-//! Only session affinity and `round-robin` need one. Writing it makes the kernel validate all the others.
+//! Only session affinity, `round-robin` and ejections need one. Writing it makes the kernel validate all the others.
 
 use netfilter::Family;
 use routing::{Forward, Frontend, FrontendAddress, Protocol, Route, Schedule};
@@ -12,10 +12,12 @@ use crate::sets;
 pub enum Kind {
     Affinity,
     RoundRobin,
+    /// It comes before any chain of the other kinds.
+    Ejection,
 }
 
 impl Kind {
-    /// The kind of chain for a selection of `count` of the endpoints of `forward`.
+    /// The kind of the lasting chain for a selection of `count` of the endpoints of `forward`.
     pub fn needed(forward: &Forward, count: usize) -> Option<Self> {
         match (&forward.affinity, forward.schedule) {
             (Some(_), _) => (count > 0).then_some(Self::Affinity),
@@ -27,18 +29,25 @@ impl Kind {
     /// The kind of the chain with this name, if it is a frontend's.
     pub fn of_chain(name: &str) -> Option<Self> {
         let (prefix, _) = name.split_once('/')?;
-        [Self::Affinity, Self::RoundRobin].into_iter().find(|kind| kind.prefix() == prefix)
+        [Self::Affinity, Self::RoundRobin, Self::Ejection].into_iter().find(|kind| kind.prefix() == prefix)
     }
 
     fn prefix(self) -> &'static str {
         match self {
             Self::Affinity => "affinity",
             Self::RoundRobin => "round-robin",
+            Self::Ejection => "ejection",
         }
     }
 
     /// The name of a frontend's chain. `is_local` selects the one for `externalTrafficPolicy: Local`.
-    pub fn chain_name(self, address: FrontendAddress, protocol: Protocol, port: u16, is_local: bool) -> String {
+    pub fn chain_name(
+        self,
+        address: FrontendAddress,
+        protocol: Protocol,
+        port: u16,
+        is_local: bool,
+    ) -> String {
         let place = match address {
             FrontendAddress::Address(address) => address.to_string().replace(':', "-"),
             FrontendAddress::NodePort { .. } => "nodeport".to_owned(),
@@ -58,8 +67,13 @@ pub fn names(frontend: Frontend, route: &Route) -> Vec<String> {
     let (Frontend::Port(address, protocol, port), Some(forward)) = (frontend, route.forward()) else {
         return Vec::new();
     };
-    let name = |(count, is_local)| Some(Kind::needed(forward, count)?.chain_name(address, protocol, port, is_local));
-    [(forward.endpoints.targets.len(), false), (forward.local_targets().len(), true)].into_iter().filter_map(name).collect()
+    let of_pool = |is_local| {
+        let targets = forward.targets(is_local);
+        let ejection = (!forward.remainders(targets).is_empty()).then_some(Kind::Ejection);
+        let kinds = Kind::needed(forward, targets.len()).into_iter().chain(ejection);
+        kinds.map(move |kind| kind.chain_name(address, protocol, port, is_local))
+    };
+    [false, true].into_iter().flat_map(of_pool).collect()
 }
 
 /// The inverse of [`Kind::chain_name`].

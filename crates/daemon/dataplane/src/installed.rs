@@ -10,6 +10,7 @@ use netfilter::{Error, Family};
 use routing::{Action, Exposure, Frontend, Route, Scheduler};
 use serde::{Deserialize, Serialize};
 
+use super::all_sets;
 use super::frontend_chain::Kind;
 use super::pick::TIERS;
 use super::sets::{self, ALLOWED_SOURCES, CLUSTER_IPS, FORMAT, Pool, RESTRICTED};
@@ -59,7 +60,8 @@ impl InstalledRoute {
             installed.action = "forward".into();
             installed.endpoints.extend(&forward.endpoints.targets);
             installed.has_affinity = forward.affinity.is_some() && !installed.endpoints.is_empty();
-            let is_visible = Support::needed_by(route) != Support::default() && installed.endpoints.len() > 1;
+            let Support { round_robin, source_hash, .. } = Support::needed_by(route);
+            let is_visible = (round_robin || source_hash) && installed.endpoints.len() > 1;
             installed.scheduler = is_visible.then(|| forward.schedule.scheduler().to_string());
             installed.external_policy = match &forward.exposure {
                 Exposure::Internal => None,
@@ -93,7 +95,7 @@ pub fn read(frontends: &[Frontend]) -> Result<(Vec<InstalledRoute>, Vec<String>)
         };
         faults.extend(table_faults(family, &snapshot).iter().map(|fault| format!("table {table}: {fault}")));
         for set in Support::found_in(&snapshot).sets() {
-            let is_in_set = |index: usize| sets::of_frontend(frontends[index]).contains(&set);
+            let is_in_set = |index: usize| all_sets::of_frontend(frontends[index]).contains(&set);
             let mut readers: Vec<_> = found.iter_mut().filter(|(index, ..)| is_in_set(*index)).collect();
             if readers.is_empty() {
                 continue;
@@ -137,7 +139,10 @@ fn decode(frontend: Frontend, elements: &Elements, snapshot: &Snapshot) -> Insta
     installed.allowed_sources = has(&RESTRICTED).then(|| ranges.collect());
     let kind = own_chain(elements, &sets.any).and_then(Kind::of_chain);
     installed.has_affinity = kind == Some(Kind::Affinity);
-    let schedulers = [(has(&sets.any.hashed), Scheduler::SourceHash), (kind == Some(Kind::RoundRobin), Scheduler::RoundRobin)];
+    let schedulers = [
+        (has(&sets.any.hashed), Scheduler::SourceHash),
+        (kind == Some(Kind::RoundRobin), Scheduler::RoundRobin),
+    ];
     installed.scheduler = schedulers.into_iter().find(|(is_on, _)| *is_on).map(|(_, it)| it.to_string());
     [installed.endpoints, installed.local_endpoints] =
         [false, true].map(|is_local| pool(frontend, is_local, elements, snapshot, &mut installed.faults));

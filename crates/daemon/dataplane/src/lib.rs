@@ -8,7 +8,10 @@
 //! elements of the sets and maps in [`sets`], which `entries` derives from a route.
 
 mod affinity;
+mod all_sets;
 mod batcher;
+mod chain_steps;
+mod ejection;
 mod entries;
 pub mod from_config;
 mod frontend_chain;

@@ -7,6 +7,7 @@ use netfilter::nft::{Connection, Set, SetKind, Snapshot, StoredElements, Table};
 use netfilter::{Error, Family};
 use routing::Frontend;
 
+use crate::all_sets;
 use crate::layout::{SERVICES_CHAIN, UNALLOCATED_CHAIN};
 use crate::pick;
 use crate::sets::{self, ADDRESS, FrontendSets, NODE_PORT};
@@ -47,7 +48,7 @@ fn read_table(
     let (table, mut others) = (sets::table(family), sets::required());
     others.retain(|set| set.kind != SetKind::AddrPortMap);
     let Some(mut snapshot) = connection.snapshot(&table, &others)? else { return Ok(None) };
-    for set in Support::found_in(&snapshot).optional_sets() {
+    for set in Support::found_in(&snapshot).optional_sets().filter(|set| set.kind != SetKind::Dynamic) {
         *snapshot.elements(set) = connection.stored_elements(&table, set)?;
     }
     for sets in [&ADDRESS, &NODE_PORT] {
@@ -147,7 +148,7 @@ pub fn adopt_copies(
     mut found: Vec<TableSnapshot>,
 ) -> Result<Vec<TableSnapshot>, Error> {
     for (family, snapshot) in &mut found {
-        let (table, sets) = (sets::table(*family), sets::all());
+        let (table, sets) = (sets::table(*family), all_sets::list());
         let is_copied = |set: &&&Set| snapshot.as_ref().is_some_and(|it| it.has_only_a_copy_of(set));
         let copied: Vec<_> = sets.iter().filter(is_copied).collect();
         for set in &copied {

@@ -5,17 +5,19 @@ use netfilter::nft::{Chain, Element, Key, Operation, Snapshot, Transaction, Valu
 use netfilter::{Error, Family};
 use routing::Frontend;
 
+use super::all_sets;
 use super::batcher::{Batcher, Kernel};
 use super::frontend_chain::Kind;
 use super::layout::{Layout, UNALLOCATED_CHAIN};
 use super::sets::{self, ADDRESS, FORMAT, NODE_PORT, SAME_BYTE, table};
+use super::source_hash;
 use super::support::Support;
 
 /// Whether a table can be corrected in place.
 pub fn is_usable(snapshot: &Snapshot) -> bool {
     !snapshot.is_dormant()
         && snapshot.comment().is_none_or(|comment| comment == FORMAT)
-        && sets::all().iter().all(|set| snapshot.defines(set) != Some(false))
+        && all_sets::list().iter().all(|set| snapshot.defines(set) != Some(false))
 }
 
 /// The contents of [`SAME_BYTE`].
@@ -50,7 +52,7 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    /// Creates or corrects the table, its sets and its fixed chains, in one transaction.
+    /// Creates or corrects the table, its sets and its fixed chains.
     pub fn begin(
         batcher: &mut Batcher<'_, impl Kernel>,
         family: Family,
@@ -71,8 +73,10 @@ impl Reconciler {
         if snapshot.is_none() {
             steps.push(Operation::AddTable(FORMAT));
         }
-        let missing =
-            support.sets().into_iter().filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
+        let missing = support
+            .sets()
+            .into_iter()
+            .filter(|set| snapshot.as_ref().and_then(|it| it.defines(set)).is_none());
         steps.extend(missing.map(Operation::AddSet));
         steps.extend(snapshot.iter_mut().flat_map(fill_new_tiers));
         for element in same_byte_elements() {
@@ -83,12 +87,12 @@ impl Reconciler {
                 steps.push(Operation::AddElement(&SAME_BYTE, element));
             }
         }
-        let mut postponed = None;
+        let (mut postponed, mut fixed) = (None, Vec::new());
         for mut chain in support.chains(layout, family) {
             match snapshot.as_mut().and_then(|snapshot| snapshot.chains.remove(&chain.name)) {
                 Some(listed) if listed.equals(family, &chain) => continue,
                 Some(listed) if !listed.has_hook(chain.hook) => {
-                    steps.push(Operation::DeleteBaseChain(chain.name.clone()))
+                    fixed.push(Operation::DeleteBaseChain(chain.name.clone()))
                 }
                 _ => {}
             }
@@ -98,9 +102,14 @@ impl Reconciler {
                 let rules = std::mem::take(&mut chain.rules);
                 postponed = Some(Chain { rules, ..chain.clone() });
             }
-            steps.push(Operation::WriteChain(chain));
+            if source_hash::owns_chain(&chain.name) { &mut steps } else { &mut fixed }
+                .push(Operation::WriteChain(chain));
         }
-        batcher.commit(family, steps)?;
+        // With the chains of `source-hash`, one transaction would be too large for a user namespace.
+        if support != Support::default() {
+            batcher.commit(family, std::mem::take(&mut steps))?;
+        }
+        batcher.commit(family, steps.into_iter().chain(fixed))?;
         Ok(Self { family, snapshot, postponed })
     }
 
@@ -120,8 +129,7 @@ impl Reconciler {
                 batcher.push(None, Transaction::on(&table, [Operation::DeleteElement(set, element.key)]))?;
             }
         }
-        let unknown_sets =
-            snapshot.set_names().filter(|name| sets::named(name).is_none());
+        let unknown_sets = snapshot.set_names().filter(|name| all_sets::named(name).is_none());
         let mut steps: Vec<_> = unknown_sets.map(|name| Operation::DeleteSet(name.to_owned())).collect();
         // The frontends' chains jump to no other chain and may number thousands, so they are deleted in batches. Chains
         // that someone else added may jump to each other, so they must be deleted in one transaction.

@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use routing::{Action, AddressList, Basis, Exposure, Forward, Frontend, Route, Schedule, Selection, ServiceName};
+use routing::{
+    Action, AddressList, Basis, Exposure, Forward, Frontend, Route, Schedule, Selection, ServiceName,
+};
 
 use crate::frontend_chain;
 use crate::support::Support;
@@ -14,8 +16,8 @@ pub struct Record {
     ports: HashMap<Frontend, StoredRoute>,
     /// The [`Frontend::OtherPorts`]. They all reject, so the address is enough.
     cluster_ips: HashSet<IpAddr>,
-    /// How many routes need the support of `round-robin`, and how many that of `source-hash`.
-    scheduled: [usize; 2],
+    /// How many routes need each field of [`Support`].
+    supported: [usize; 3],
 }
 
 enum StoredRoute {
@@ -36,36 +38,45 @@ impl Record {
         self.count(&route, 1);
         route.serving = Box::default();
         let plain = match &route.action {
-            Action::Forward(forward) if forward.affinity.is_none() && route.allowed_sources.is_none() => {
+            Action::Forward(forward)
+                if forward.affinity.is_none()
+                    && forward.ejections.is_empty()
+                    && route.allowed_sources.is_none() =>
+            {
                 let targets = forward.endpoints.targets.iter().map(|target| (target.ip(), target.port()));
                 Some((&forward.exposure, AddressList::new(frontend.is_ipv6(), targets), forward.schedule))
             }
             _ => None,
         };
         let stored = match plain {
-            Some((Exposure::Internal, targets, schedule)) => StoredRoute::Internal(route.service, targets, schedule),
-            Some((Exposure::External, targets, schedule)) => StoredRoute::External(route.service, targets, schedule),
+            Some((Exposure::Internal, targets, schedule)) => {
+                StoredRoute::Internal(route.service, targets, schedule)
+            }
+            Some((Exposure::External, targets, schedule)) => {
+                StoredRoute::External(route.service, targets, schedule)
+            }
             _ => StoredRoute::Other(route.into()),
         };
         self.ports.insert(frontend, stored);
     }
 
     fn count(&mut self, route: &Route, change: isize) {
-        let Support { round_robin, source_hash } = Support::needed_by(route);
-        for (count, is_needed) in self.scheduled.iter_mut().zip([round_robin, source_hash]) {
+        let Support { round_robin, source_hash, ejection } = Support::needed_by(route);
+        for (count, is_needed) in self.supported.iter_mut().zip([round_robin, source_hash, ejection]) {
             *count = count.saturating_add_signed(change * isize::from(is_needed));
         }
     }
 
     fn uncount(&mut self, frontend: Frontend) {
-        if let Some(old) = (self.scheduled != [0; 2]).then(|| self.route(frontend)).flatten() {
+        if let Some(old) = (self.supported != [0; 3]).then(|| self.route(frontend)).flatten() {
             self.count(&old, -1);
         }
     }
 
     /// What the routes need.
     pub fn support(&self) -> Support {
-        Support { round_robin: self.scheduled[0] > 0, source_hash: self.scheduled[1] > 0 }
+        let [round_robin, source_hash, ejection] = self.supported.map(|count| count > 0);
+        Support { round_robin, source_hash, ejection }
     }
 
     pub fn remove(&mut self, frontend: Frontend) {
@@ -86,13 +97,23 @@ impl Record {
     /// The route of a [`Frontend::Port`].
     pub fn route(&self, frontend: Frontend) -> Option<Route> {
         let (service, targets, exposure, schedule) = match self.ports.get(&frontend)? {
-            StoredRoute::Internal(service, targets, schedule) => (service, targets, Exposure::Internal, *schedule),
-            StoredRoute::External(service, targets, schedule) => (service, targets, Exposure::External, *schedule),
+            StoredRoute::Internal(service, targets, schedule) => {
+                (service, targets, Exposure::Internal, *schedule)
+            }
+            StoredRoute::External(service, targets, schedule) => {
+                (service, targets, Exposure::External, *schedule)
+            }
             StoredRoute::Other(route) => return Some(Route::clone(route)),
         };
         let endpoints =
             Selection { targets: targets.iter().map(SocketAddr::from).collect(), basis: Basis::Ready };
-        let action = Action::Forward(Box::new(Forward { endpoints, exposure, affinity: None, schedule }));
+        let action = Action::Forward(Box::new(Forward {
+            endpoints,
+            exposure,
+            affinity: None,
+            schedule,
+            ejections: [].into(),
+        }));
         Some(Route { service: service.clone(), allowed_sources: None, action, serving: Box::default() })
     }
 
@@ -116,7 +137,8 @@ impl Record {
             }
             StoredRoute::Other(_) => true,
         };
-        let candidates = self.ports.iter().filter(move |(it, stored)| it.is_ipv6() == is_ipv6 && may_have_chains(stored));
+        let candidates =
+            self.ports.iter().filter(move |(it, stored)| it.is_ipv6() == is_ipv6 && may_have_chains(stored));
         candidates.filter_map(|(it, _)| Some(frontend_chain::names(*it, &self.route(*it)?))).flatten()
     }
 }

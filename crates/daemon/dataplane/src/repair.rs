@@ -6,6 +6,7 @@ use netfilter::nft::{Chain, Connection, Key, Operation, Set, SetKind, Snapshot, 
 use netfilter::{Error, Family};
 use routing::Frontend;
 
+use crate::all_sets;
 use crate::batcher::{Batcher, Written};
 use crate::entries::Entries;
 use crate::read::TableSnapshot;
@@ -43,7 +44,7 @@ impl Suspects {
         self.0.values().any(|touched| {
             touched.is_table
                 || touched.count() > MAX_SUSPECTS
-                || touched.sets.iter().any(|name| sets::named(name).is_some())
+                || touched.sets.iter().any(|name| all_sets::named(name).is_some())
         })
     }
 }
@@ -56,7 +57,8 @@ impl Dataplane {
         for (family, snapshot) in found {
             let touched = suspects.0.entry(family).or_default();
             let has_all_sets = |it: &Snapshot| {
-                Support::found_in(it) == self.support && self.support.sets().iter().all(|set| it.defines(set).is_some())
+                Support::found_in(it) == self.support
+                    && self.support.sets().iter().all(|set| it.defines(set).is_some())
             };
             let Some(mut snapshot) = snapshot.filter(|it| is_usable(it) && has_all_sets(it)) else {
                 touched.is_table = true;
@@ -90,7 +92,7 @@ impl Dataplane {
             steps.into_iter().for_each(|step| note_step(touched, step));
             touched
                 .sets
-                .extend(snapshot.set_names().filter(|it| sets::named(it).is_none()).map(str::to_owned));
+                .extend(snapshot.set_names().filter(|it| all_sets::named(it).is_none()).map(str::to_owned));
             touched.chains.extend(snapshot.chains.into_keys());
         }
         suspects
@@ -118,7 +120,7 @@ impl Dataplane {
                 self.plan_chains(connection, family, fixed, touched, &mut plan)?;
             }
             for (set, keys) in
-                touched.elements.iter().filter_map(|(name, keys)| Some((sets::named(name)?, keys)))
+                touched.elements.iter().filter_map(|(name, keys)| Some((all_sets::named(name)?, keys)))
             {
                 if set.kind != SetKind::Dynamic {
                     self.plan_elements(connection, family, set, keys.iter().copied(), &mut plan)?;

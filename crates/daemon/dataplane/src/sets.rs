@@ -6,9 +6,6 @@ use netfilter::Family;
 use netfilter::nft::{Field, Key, Set, SetKind, Side, Table};
 use routing::{Frontend, FrontendAddress, Protocol};
 
-use crate::round_robin;
-use crate::support::Support;
-
 /// The comment on each table. A table with a different comment is rebuilt.
 pub const FORMAT: &str = "nodegate format 1";
 
@@ -34,6 +31,8 @@ pub struct FrontendSets {
     pub external_local: Set,
     /// For each limit in `pick::TIERS`, the frontends with more endpoints than that.
     pub larger_than: [Set; 4],
+    /// A map from frontend and number to the endpoints that ejections leave. It exists only while there are any.
+    pub(crate) remaining: Set,
     /// The endpoints for all connections that `local` does not cover.
     pub any: Pool,
     /// The endpoints on this node, for connections from outside the cluster to an `external_local` frontend.
@@ -54,6 +53,8 @@ pub struct Pool {
     pub(crate) hashed: Set,
     /// Maps from frontend and position to endpoint, for `source-hash`. They are sharded in the same way.
     pub(crate) position_shards: &'static [Set],
+    /// A verdict map from frontend to the chain that avoids its ejected endpoints, while there are any.
+    pub(crate) ejections: Set,
     /// The chain that chooses among them.
     pub(crate) pick_chain: &'static str,
 }
@@ -108,11 +109,13 @@ macro_rules! frontend_sets {
                 plain(concat!($name, "-over-128")),
                 plain(concat!($name, "-over-512")),
             ],
+            remaining: slots(concat!($name, "-remaining-endpoints")),
             any: Pool {
                 shards: ANY,
                 chains: verdicts(concat!($name, "-affinity")),
                 hashed: plain(concat!($name, "-source-hash")),
                 position_shards: ANY_POSITIONS,
+                ejections: verdicts(concat!($name, "-ejections")),
                 pick_chain: concat!($name, "-pick"),
             },
             local: Pool {
@@ -120,6 +123,7 @@ macro_rules! frontend_sets {
                 chains: verdicts(concat!($name, "-local-affinity")),
                 hashed: plain(concat!($name, "-local-source-hash")),
                 position_shards: LOCAL_POSITIONS,
+                ejections: verdicts(concat!($name, "-local-ejections")),
                 pick_chain: concat!($name, "-pick-local"),
             },
         }
@@ -183,13 +187,29 @@ pub(crate) static INVALID_SEGMENTS: Set = Set {
     kind: SetKind::Dynamic,
 };
 
+/// The protocol twice: keys here are padded, and `nft` expects that only of a concatenation.
+const PROTOCOL: &[Field] = &[Field::L4proto; 2];
+
+/// It has an element for a few seconds after a sign that some connection to a Service is unanswered.
+pub static RETRANSMISSIONS: Set = Set { name: "retransmissions", key: PROTOCOL, kind: SetKind::Dynamic };
+
+/// Counts the TCP connections that an endpoint refused, by the address and port of the frontend and of the endpoint.
+pub static REFUSALS: Set = Set {
+    name: "refusals",
+    key: &[Field::OriginalDaddr, Field::OriginalDport, Field::Address(Side::Source), Field::Sport],
+    kind: SetKind::Dynamic,
+};
+
+/// Ejections apply only while this has its one element, which expires unless the proxy renews it.
+pub(crate) static EJECTION_LEASE: Set = Set { name: "ejection-lease", key: PROTOCOL, kind: SetKind::Dynamic };
+
 /// The high and low halves of the two [`Versions`](crate::Versions), as one element. No rule uses it.
 pub(crate) static RESOURCE_VERSIONS: Set =
     Set { name: "resource-versions", key: &[Field::Constant(0); 4], kind: SetKind::Plain };
 
 impl FrontendSets {
     /// Those of these sets that every table has. `shards` selects which shards of each pool to include.
-    fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
+    pub(crate) fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
         let flags = [&self.served, &self.refused, &self.external, &self.external_local];
         let pools = [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.chains]));
         flags.into_iter().chain(&self.larger_than).chain(pools.into_iter().flatten()).collect()
@@ -210,31 +230,14 @@ pub(crate) fn required() -> Vec<&'static Set> {
         &NODE_PORT.all(|pool| pool.shards),
         &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
         &CLIENTS.each_ref(),
+        &[&RETRANSMISSIONS, &REFUSALS],
     ]
     .concat()
 }
 
-/// Every set that a table can have.
-pub(crate) fn all() -> Vec<&'static Set> {
-    Support::FULL.sets()
-}
-
-/// The set that has this name in the kernel.
-pub(crate) fn named(name: &str) -> Option<&'static Set> {
-    all().into_iter().find(|set| name.starts_with(set.name) && set.kernel_name() == name)
-}
-
-/// The sets in which a frontend can have elements.
-pub(crate) fn of_frontend(frontend: Frontend) -> Vec<&'static Set> {
-    let Frontend::Port(address, ..) = frontend else { return vec![&CLUSTER_IPS] };
-    let own = for_address(address);
-    let mut sets = own.all(|pool| std::slice::from_ref(pool.endpoints(address)));
-    sets.extend([&own.any, &own.local].into_iter().flat_map(|pool| [&pool.hashed, pool.positions(address)]));
-    sets.push(round_robin::map(frontend));
-    if matches!(address, FrontendAddress::Address(_)) {
-        sets.extend([&RESTRICTED, &ALLOWED_SOURCES]);
-    }
-    sets
+/// Every pool, with the sets of its kind of frontend.
+pub(crate) fn pools() -> impl Iterator<Item = (&'static FrontendSets, &'static Pool)> {
+    [&ADDRESS, &NODE_PORT].into_iter().flat_map(|sets| [(sets, &sets.any), (sets, &sets.local)])
 }
 
 /// The sets for frontends on this kind of address.
@@ -303,12 +306,6 @@ pub(crate) fn udp_frontend(family: Family, set: &Set, key: &Key) -> Option<Front
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn no_two_sets_have_the_same_name() {
-        let names: std::collections::HashSet<_> = all().iter().map(|set| set.name).collect();
-        assert_eq!(names.len(), all().len());
-    }
 
     #[test]
     fn a_udp_frontend_is_read_back_from_its_key() {

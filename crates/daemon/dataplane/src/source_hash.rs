@@ -17,7 +17,7 @@ use netfilter::nft::{Chain, Field, Rule, Set, Statement};
 
 use crate::hash::{draw, stable_hash};
 use crate::pick;
-use crate::sets::{ADDRESS, FrontendSets, NODE_PORT, Pool};
+use crate::sets::pools;
 
 /// The tables' sizes. A table's positions start at its size, so all fit in one map.
 const SIZES: [u32; 8] = [32_768, 8192, 2048, 512, 128, 32, 8, 2];
@@ -26,6 +26,14 @@ const SIZES: [u32; 8] = [32_768, 8192, 2048, 512, 128, 32, 8, 2];
 const PROBES: u32 = 8;
 /// The modulus of [`chance`], large enough that rounding does not show.
 const CHANCE_MODULUS: u32 = 1 << 30;
+
+/// Every position is below this.
+pub const POSITIONS: u32 = 2 * SIZES[0];
+
+/// The last field of the key of each look-up, in order, for positions that are stored with this offset.
+pub fn look_ups(offset: u32) -> impl Iterator<Item = Field> {
+    probes().map(move |(size, seed)| Field::SourceHash { modulus: size, seed, offset: offset + size })
+}
 
 /// The size of the table and the seed of each look-up, in order. The last table is always full.
 fn probes() -> impl Iterator<Item = (u32, NonZeroU32)> {
@@ -71,11 +79,10 @@ pub fn positions(targets: &[SocketAddr]) -> Vec<(u32, SocketAddr)> {
 /// A condition that one client in `remaining` meets, for a chain that tries each endpoint with its own rule.
 pub fn chance(endpoint: SocketAddr, remaining: u32) -> Statement {
     let seed = seed(draw(identity(endpoint), 0));
-    Statement::Below(Field::SourceHash { modulus: CHANCE_MODULUS, seed, offset: 0 }, CHANCE_MODULUS / remaining)
-}
-
-fn pools() -> impl Iterator<Item = (&'static FrontendSets, &'static Pool)> {
-    [&ADDRESS, &NODE_PORT].into_iter().flat_map(|sets| [(sets, &sets.any), (sets, &sets.local)])
+    Statement::Below(
+        Field::SourceHash { modulus: CHANCE_MODULUS, seed, offset: 0 },
+        CHANCE_MODULUS / remaining,
+    )
 }
 
 /// The sets that only this scheduler uses.
@@ -83,19 +90,28 @@ pub fn sets() -> impl Iterator<Item = &'static Set> {
     pools().flat_map(|(_, pool)| [&pool.hashed].into_iter().chain(pool.position_shards))
 }
 
+const CHAIN_SUFFIX: &str = "-source-hash";
+
+/// Whether this is one of the chains that [`add_chains`] adds.
+pub fn owns_chain(name: &str) -> bool {
+    name.contains(CHAIN_SUFFIX)
+}
+
 /// Adds the look-ups to the fixed `chains`, ahead of the choice at random. That still catches a packet that races with a
 /// change.
 pub fn add_chains(chains: &mut Vec<Chain>) {
     for (sets, pool) in pools() {
-        let name = format!("{}-source-hash", pool.pick_chain);
-        let entry = Rule::from([Statement::Lookup(sets.frontend(), &pool.hashed), Statement::Jump(name.clone())]);
-        chains.iter_mut().filter(|it| it.name == pool.pick_chain).for_each(|it| it.rules.insert(0, entry.clone()));
+        let name = format!("{}{CHAIN_SUFFIX}", pool.pick_chain);
+        let entry =
+            Rule::from([Statement::Lookup(sets.frontend(), &pool.hashed), Statement::Jump(name.clone())]);
+        chains
+            .iter_mut()
+            .filter(|it| it.name == pool.pick_chain)
+            .for_each(|it| it.rules.insert(0, entry.clone()));
         chains.extend(pick::by_shard(&name, pool.position_shards, |name, map| {
-            let probe = |(size, seed)| {
-                let position = Field::SourceHash { modulus: size, seed, offset: size };
-                Rule::from([Statement::DnatMap([sets.frontend(), vec![position]].concat(), map)])
-            };
-            vec![Chain { name: name.to_owned(), hook: None, rules: probes().map(probe).collect() }]
+            let rule =
+                |position| Rule::from([Statement::DnatMap([sets.frontend(), vec![position]].concat(), map)]);
+            vec![Chain { name: name.to_owned(), hook: None, rules: look_ups(0).map(rule).collect() }]
         }));
     }
 }
@@ -130,7 +146,8 @@ mod tests {
     /// The endpoint of each of many clients, with another hash standing in for the kernel's.
     fn choices(targets: &[SocketAddr]) -> Vec<SocketAddr> {
         let (table, probes) = (HashMap::<_, _>::from_iter(positions(targets)), Vec::from_iter(probes()));
-        let position = |client, (size, seed): &(u32, NonZeroU32)| size + draw(client, seed.get().into()) as u32 % size;
+        let position =
+            |client, (size, seed): &(u32, NonZeroU32)| size + draw(client, seed.get().into()) as u32 % size;
         let choose = |client| probes.iter().find_map(|probe| table.get(&position(client, probe)).copied());
         (0..400).map(|client| choose(client).unwrap()).collect()
     }
@@ -175,7 +192,12 @@ mod tests {
     #[test]
     fn the_positions_and_seeds_never_change_since_nodes_of_different_releases_must_agree() {
         let targets = ["198.18.0.1:80", "198.18.0.2:80", "[2001:db8::1]:80"].map(|it| it.parse().unwrap());
-        let all = format!("{:?} {:?} {:?}", positions(&targets), Vec::from_iter(probes()), seed(draw(identity(targets[0]), 0)));
+        let all = format!(
+            "{:?} {:?} {:?}",
+            positions(&targets),
+            Vec::from_iter(probes()),
+            seed(draw(identity(targets[0]), 0))
+        );
         assert_eq!(stable_hash(all), 0);
     }
 }

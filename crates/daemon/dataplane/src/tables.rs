@@ -1,15 +1,18 @@
 //! [`Dataplane`]: the record of what nodegate's tables hold, and the transactions that keep them up to date.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use netfilter::nft::{Key, Operation, Transaction};
+use netfilter::nft::{Connection, Key, Operation, Transaction};
 use netfilter::{Error, Family};
 use routing::{Frontend, ServiceName, Update};
 
 use crate::affinity::EndpointId;
 use crate::batcher::{Batcher, Kernel, MAX_SIZE, Written};
-use crate::entries::{self, Entries};
+use crate::chain_steps::chain_steps;
+use crate::ejection;
+use crate::entries::Entries;
 use crate::frontend_chain::{self, Kind};
 use crate::layout::Layout;
 use crate::read::TableSnapshot;
@@ -53,6 +56,8 @@ pub struct Dataplane {
     released: HashSet<EndpointId>,
     /// The UDP frontends that were found in the kernel and no longer exist.
     pub(crate) removed_udp: Vec<Frontend>,
+    /// Whether a frontend was added since [`Self::take_has_new_frontends`].
+    has_new_frontends: bool,
     /// The duration of the longest transaction in [`Self::set_layout`]. The next [`Self::apply`] reports it.
     layout_time: Duration,
 }
@@ -69,8 +74,7 @@ impl Dataplane {
         on_refusal: OnRefusal,
     ) -> Result<(Self, Written), Error> {
         let mut chains = found.iter().flat_map(|(_, snapshot)| snapshot).flat_map(|it| it.chains.keys());
-        let may_stage =
-            on_refusal == OnRefusal::Fail && !chains.any(|name| Kind::of_chain(name).is_some());
+        let may_stage = on_refusal == OnRefusal::Fail && !chains.any(|name| Kind::of_chain(name).is_some());
         // Keep what is there until all routes are known.
         let snapshots = found.iter().flat_map(|(_, snapshot)| snapshot);
         let support = snapshots.map(Support::found_in).fold(Support::default(), Support::union);
@@ -95,6 +99,7 @@ impl Dataplane {
             set_aside: HashSet::new(),
             released: HashSet::new(),
             removed_udp: Vec::new(),
+            has_new_frontends: false,
             layout_time: Duration::ZERO,
         };
         dataplane.update_all(&mut batcher, updates, &mut reconcilers, may_stage)?;
@@ -149,7 +154,7 @@ impl Dataplane {
             // Delete old chains in a second transaction, so that a packet that is between two hooks meets either
             // the old chain or its replacement.
             let [old, new] = [&self.layout, layout].map(|it| self.support.chains(it, *family));
-            let steps = entries::chain_steps(&old, new);
+            let steps = chain_steps(&old, new);
             let (deletions, others): (Vec<_>, Vec<_>) =
                 steps.into_iter().partition(|step| matches!(step, Operation::DeleteChain(_)));
             batcher.commit(*family, others)?;
@@ -160,7 +165,7 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Adds or removes the sets and chains of schedulers, after all that is queued.
+    /// Adds or removes optional sets and chains, after all that is queued.
     fn set_support(&mut self, batcher: &mut Batcher<'_, impl Kernel>, wanted: Support) -> Result<(), Error> {
         for family in self.families.iter().filter(|_| wanted != self.support) {
             batcher.commit(*family, self.support.steps_to(wanted, &self.layout, *family))?;
@@ -191,7 +196,14 @@ impl Dataplane {
                 update.routes = inherited.map(|frontend| (frontend, None)).collect();
             }
             let routes = || update.routes.iter().flat_map(|(_, route)| route);
-            self.set_support(batcher, routes().map(Support::needed_by).fold(self.support, Support::union))?;
+            let support = routes().map(Support::needed_by).fold(self.support, Support::union);
+            if support != self.support {
+                batcher.flush()?;
+                if let Err(error) = self.set_support(batcher, support) {
+                    batcher.set_aside(update.service, error)?;
+                    continue;
+                }
+            }
             if may_stage
                 && number >= UNSTAGED_SERVICES
                 && routes().any(frontend_chain::is_needed)
@@ -239,6 +251,7 @@ impl Dataplane {
                 .and_then(|it| it.snapshot.as_mut());
             let mut snapshot = snapshot.filter(|_| route.is_some());
             let installed = self.installed.route(frontend);
+            self.has_new_frontends |= route.is_some() && !self.installed.contains(frontend);
             let mut old = match &mut snapshot {
                 Some(snapshot) => Entries::taken_from(snapshot, frontend),
                 None if installed.is_some() => Entries::of(frontend, installed.as_ref()),
@@ -291,6 +304,30 @@ impl Dataplane {
     /// Takes the endpoints that have left a route with session affinity since the last call.
     pub fn take_released(&mut self) -> HashSet<EndpointId> {
         std::mem::take(&mut self.released)
+    }
+
+    /// Whether any frontend was added since the last call. After a reconciliation, all count as added.
+    pub fn take_has_new_frontends(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_frontends)
+    }
+
+    /// Whether the frontend has a route.
+    pub fn has_route(&self, frontend: Frontend) -> bool {
+        self.installed.contains(frontend)
+    }
+
+    /// A frontend's Service and where its new connections can go, sorted. `None` if it has no route.
+    pub fn endpoints(&self, frontend: Frontend) -> Option<(ServiceName, Vec<SocketAddr>)> {
+        let route = self.installed.route(frontend)?;
+        let mut all =
+            route.forward().map(|it| [it.targets(false), it.targets(true)].concat()).unwrap_or_default();
+        all.sort_unstable();
+        Some((route.service, all))
+    }
+
+    /// Keeps the ejections in force, if there are any. They end unless this is called every few seconds.
+    pub fn renew_ejections(&self, connection: &mut Connection) -> Result<(), Error> {
+        if self.support.ejection { ejection::renew_lease(connection, &self.families) } else { Ok(()) }
     }
 
     /// Takes the UDP frontends that reconciliation found in the kernel and removed.

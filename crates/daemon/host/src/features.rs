@@ -45,15 +45,20 @@ pub struct Features {
     pub can_reject: bool,
     /// Whether the kernel has the `jhash` expression, which only the scheduler `source-hash` needs.
     pub can_hash: bool,
+    /// Whether it has `counter`, with which refused connections are counted. Before Linux 5.17 that is optional.
+    pub can_count: bool,
 }
 
 impl Features {
     /// Tries the expressions that the rules use. `check` says whether the kernel would accept a transaction.
     pub fn probe(mut check: impl FnMut(&Transaction) -> Result<(), netfilter::Error>) -> Result<Self, Error> {
-        let mut features = Self { families: Family::ALL.into(), can_reject: true, can_hash: true };
+        let mut features =
+            Self { families: Family::ALL.into(), can_reject: true, can_hash: true, can_count: true };
         // Each dry run waits for an RCU grace period, so begin with one that covers everything.
         let mut everything = combined_dry_run(&Family::ALL);
-        everything.append(hash_dry_run(Family::Ipv4));
+        let hash = Statement::Below(Field::SourceHash { modulus: 2, seed: NonZeroU32::MIN, offset: 0 }, 1);
+        let optional = [("try-hash", hash), ("try-count", Statement::Counter)];
+        optional.iter().for_each(|it| everything.append(optional_dry_run(Family::Ipv4, it)));
         match check(&everything) {
             Ok(()) => return Ok(features),
             Err(error) if error.errno == Errno::PERM => return Err(error.into()),
@@ -75,7 +80,13 @@ impl Features {
             (Some(option), None) => tracing::warn!("Going on with one IP family only. {option}"),
             (None, _) => {}
         }
-        features.can_hash = features.families.iter().all(|family| check(&hash_dry_run(*family)).is_ok());
+        [features.can_hash, features.can_count] = optional
+            .map(|it| features.families.iter().all(|family| check(&optional_dry_run(*family, &it)).is_ok()));
+        if !features.can_count {
+            tracing::warn!(
+                "Endpoints that refuse connections go unnoticed: the kernel lacks CONFIG_NFT_COUNTER (module nft_counter)"
+            );
+        }
         if !features.can_reject {
             tracing::warn!(
                 "Connections that should be refused will time out instead: the kernel lacks {REJECT}"
@@ -111,10 +122,12 @@ fn combined_dry_run(families: &[Family]) -> Transaction {
     combined
 }
 
-fn hash_dry_run(family: Family) -> Transaction {
-    let hash = Field::SourceHash { modulus: 2, seed: NonZeroU32::MIN, offset: 0 };
-    let chain = Chain { name: "try-hash".to_owned(), hook: None, rules: vec![[Statement::Below(hash, 1)].into()] };
-    Transaction::on(&Table::new(family, PROBE_TABLE), [Operation::AddTable(sets::FORMAT), Operation::WriteChain(chain)])
+fn optional_dry_run(family: Family, (name, statement): &(&str, Statement)) -> Transaction {
+    let chain = Chain { name: (*name).to_owned(), hook: None, rules: vec![[statement.clone()].into()] };
+    Transaction::on(
+        &Table::new(family, PROBE_TABLE),
+        [Operation::AddTable(sets::FORMAT), Operation::WriteChain(chain)],
+    )
 }
 
 /// A transaction that tests each kernel option. Each needs only the options before it, and the optional one is
@@ -214,15 +227,16 @@ mod tests {
     fn the_proxy_goes_on_without_what_is_optional() {
         assert_eq!(
             probe_without("try-reject reject", Errno::NOENT).unwrap(),
-            Features { families: Family::ALL.into(), can_reject: false, can_hash: true }
+            Features { families: Family::ALL.into(), can_reject: false, can_hash: true, can_count: true }
         );
         assert_eq!(
             probe_without("jhash", Errno::NOENT).unwrap(),
-            Features { families: Family::ALL.into(), can_reject: true, can_hash: false }
+            Features { families: Family::ALL.into(), can_reject: true, can_hash: false, can_count: true }
         );
+        assert!(!probe_without("counter", Errno::NOENT).unwrap().can_count);
         assert_eq!(
             probe_without("ip6 ", Errno::OPNOTSUPP).unwrap(),
-            Features { families: vec![Family::Ipv4], can_reject: true, can_hash: true }
+            Features { families: vec![Family::Ipv4], can_reject: true, can_hash: true, can_count: true }
         );
     }
 

@@ -1,6 +1,6 @@
 //! Lists conntrack entries, and deletes chosen ones. The table is read as a stream, so memory does not grow with its size.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
 
@@ -40,6 +40,8 @@ const DELETIONS_PER_SEND: usize = 128;
 pub struct Flow {
     /// The transport protocol.
     pub protocol: Protocol,
+    /// The client's address, before any SNAT.
+    pub client: IpAddr,
     /// Where the client sent its first packet.
     pub destination: SocketAddr,
     /// Where that packet went after DNAT. It equals `destination` if there was no DNAT.
@@ -63,12 +65,14 @@ impl Flow {
         let (source_address, destination_address) = family.choose((1, 2), (3, 4));
         // In the kernel's lists of states, those after ESTABLISHED are for closing.
         let (tcp, sctp, current, states) = (1, 3, 1, entry.nested(PROTOCOL_STATE));
-        let is_past = |kind, established| states.nested(kind).array(current).is_some_and(|[it]| it > established);
+        let is_past =
+            |kind, established| states.nested(kind).array(current).is_some_and(|[it]| it > established);
         Some(Self {
             id: entry.number(ID).unwrap_or(0),
             is_answered: entry.number(STATUS).is_some_and(|status| status & SEEN_REPLY != 0),
             is_closed: is_past(tcp, 3) || is_past(sctp, 4),
             protocol: Protocol::from_number(protocol)?,
+            client: end(ORIGINAL, source_address, SOURCE_PORT)?.ip(),
             destination: end(ORIGINAL, destination_address, DESTINATION_PORT)?,
             server: end(REPLY, source_address, SOURCE_PORT)?,
         })
@@ -90,8 +94,15 @@ impl Scope {
     fn encode(self, request: &mut Writer) {
         let port = match self {
             Self::Udp(_, port) => port,
-            Self::Translated => return _ = request.number(STATUS, DESTINATION_NAT),
-            Self::Unanswered => return _ = request.number(STATUS, 0).number(STATUS_MASK, SEEN_REPLY),
+            Self::Translated | Self::Unanswered => {
+                let (value, mask) = if matches!(self, Self::Translated) {
+                    (DESTINATION_NAT, DESTINATION_NAT)
+                } else {
+                    (0, SEEN_REPLY)
+                };
+                request.number(STATUS, value).number(STATUS_MASK, mask);
+                return;
+            }
         };
         request.nested(ORIGINAL | NESTED, |tuple| {
             tuple.nested(TUPLE_TRANSPORT | NESTED, |transport| {
@@ -122,10 +133,14 @@ impl Scope {
         let any_family = 0;
         let nfgenmsg = [if let Self::Udp(family, _) = self { family.number() } else { any_family }, 0, 0, 0];
         let read = |message: &wire::Message<'_>| {
-            let flow = Family::from_number(message.family()).and_then(|it| Flow::decode(it, message.attributes()));
-            flow.filter(|flow| self.contains(flow)).into_iter().for_each(|it| visit(it, message.attributes()));
+            let flow =
+                Family::from_number(message.family()).and_then(|it| Flow::decode(it, message.attributes()));
+            flow.filter(|flow| self.contains(flow))
+                .into_iter()
+                .for_each(|it| visit(it, message.attributes()));
         };
-        let outcome = open()?.request(Header::new(GET, wire::DUMP, &nfgenmsg), |request| self.encode(request), read);
+        let outcome =
+            open()?.request(Header::new(GET, wire::DUMP, &nfgenmsg), |request| self.encode(request), read);
         outcome.map_err(Error::during("list conntrack entries"))
     }
 }

@@ -18,6 +18,7 @@ use crate::health::Health;
 use crate::input::{Inputs, NodeSettings};
 use crate::loads::LoadCounter;
 use crate::metrics::Metrics;
+use crate::sweeper::{self, Sweeper};
 use crate::watches::{follow_node, follow_services, follow_settings, list_system_services};
 use crate::web::{HealthPorts, Port, Routes};
 use crate::{Error, cleaner, monitor, node_faults, node_name, ownership, reload, takeover, thread};
@@ -73,6 +74,16 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     let monitor = monitor::open(&[connection.author(), for_cleaner.author(), for_takeover.author()])?;
     let families = || features.families.clone();
     let cleaner = cleaner::start(for_cleaner, families(), Arc::clone(&metrics))?;
+    let suspects = watch::Sender::new(Vec::new());
+    let sweeper = Sweeper::start(sweeper::Parts {
+        connection: connection.open_sibling()?,
+        families: families(),
+        mode: config.endpoint_health(),
+        engine: inputs.clone(),
+        events: events.clone(),
+        metrics: Arc::clone(&metrics),
+        suspects: suspects.clone(),
+    })?;
     let loads = LoadCounter::start(inputs.clone())?;
     let reader = Reader::start(connection.open_sibling()?, families(), inputs.clone())?;
     let (takeover, host_state) = takeover::start(takeover::Parts {
@@ -90,6 +101,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
     let routes = Routes {
         config: configs.subscribe(),
         node_settings: node_settings.subscribe(),
+        suspects: suspects.subscribe(),
         client: client.clone(),
         health: Arc::clone(&health),
         metrics: Arc::clone(&metrics),
@@ -121,6 +133,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         families,
         effects,
         takeover,
+        sweeper,
         health,
         metrics,
         node_settings,

@@ -34,7 +34,7 @@ impl Recorder {
         let regarding = json!({ "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid });
         // Every node posts this Event. Deriving its name from its content makes the API server store only the
         // first.
-        let name = format!("{name}.{:016x}", dataplane::stable_hash(&format!("{uid} {note}")));
+        let name = format!("{name}.{:016x}", dataplane::stable_hash(format!("{uid} {note}")));
         self.queue.record(Event {
             namespace,
             name,

@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
 use client::{Event, ListPart};
-use dataplane::{Layout, Suspects, TableSnapshot};
+use dataplane::{Dataplane, Layout, Suspects, TableSnapshot};
 use ipnet::IpNet;
 use proxy_config::{Config, Mode};
-use routing::{Load, Node, Service, ServiceName, Slice};
+use routing::{Ejection, Load, Node, Router, Service, ServiceName, Slice};
 
 use crate::health::Health;
 
@@ -27,6 +27,23 @@ impl Inputs {
         // The engine runs until the process exits.
         let _ = self.0.send(input);
     }
+
+    /// Runs `question` on the engine's thread, so it must be quick. `None` while the engine has no routes.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(Routes<'_>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (sender, answer) = mpsc::channel();
+        self.send(Input::Question(Box::new(move |routes| _ = sender.send(question(routes)))));
+        answer.recv().ok()
+    }
+}
+
+/// What the engine lets other threads read.
+pub struct Routes<'a> {
+    pub router: &'a Router,
+    pub dataplane: &'a Dataplane,
+    pub layout: &'a Layout,
 }
 
 /// A message to the engine.
@@ -44,6 +61,10 @@ pub enum Input {
     ServiceCidrs(Event<(String, Vec<IpNet>)>),
     /// The open connections of the `least-connections` Services that have any.
     Loads(HashMap<ServiceName, Load>),
+    /// The endpoints to avoid. They are sent again every second, or the ejections lapse.
+    Ejections(HashMap<ServiceName, Vec<Ejection>>),
+    /// See [`Inputs::ask`].
+    Question(Box<dyn FnOnce(Routes<'_>) + Send>),
     ApiServers(BTreeSet<SocketAddr>),
     /// Whether the client is connected to any API server.
     Connected(bool),

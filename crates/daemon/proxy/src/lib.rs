@@ -6,6 +6,7 @@
 //! - `engine` turns changes into transactions, and repairs nodegate's tables.
 //! - `reload` reads the configuration file.
 //! - `cleaner` deletes stale conntrack and session affinity entries.
+//! - `sweeper` deletes the entries of connections that can never be answered, and judges the health of endpoints.
 //! - `loads` counts open connections, for `least-connections`.
 //! - `monitor` reports other processes' changes to nftables.
 //! - `takeover` maintains the rules in shared tables, and replaces kube-proxy's.
@@ -26,6 +27,7 @@ mod node_name;
 mod one_shot;
 mod ownership;
 mod reload;
+mod sweeper;
 mod takeover;
 mod thread;
 mod watches;

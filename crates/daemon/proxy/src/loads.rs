@@ -32,7 +32,9 @@ impl LoadCounter {
 
     pub fn note_route(&self, frontend: Frontend, route: Option<&Route>) {
         let has_choice = |route: &&Route| {
-            route.forward().is_some_and(|it| it.schedule == Schedule::LeastConnections && it.largest_selection() > 1)
+            route
+                .forward()
+                .is_some_and(|it| it.schedule == Schedule::LeastConnections && it.largest_selection() > 1)
         };
         let mut frontends = self.frontends.lock();
         if let Some(route) = route.filter(has_choice) {
@@ -47,7 +49,8 @@ impl LoadCounter {
         let (mut sent, mut known_ids, mut has_warned) = (HashMap::new(), HashSet::new(), false);
         loop {
             // The last counts must be withdrawn first.
-            self.has_frontends.wait_while(&mut self.frontends.lock(), |all| all.is_empty() && sent.is_empty());
+            self.has_frontends
+                .wait_while(&mut self.frontends.lock(), |all| all.is_empty() && sent.is_empty());
             let start = Instant::now();
             let loads = self.count(&mut known_ids).unwrap_or_else(|error| {
                 if !std::mem::replace(&mut has_warned, true) {
@@ -71,7 +74,8 @@ impl LoadCounter {
         let (mut loads, previous) = (HashMap::<_, Load>::new(), std::mem::take(known_ids));
         conntrack::list_flows(Scope::Translated, |flow| {
             if let Some((service, Frontend::Port(_, protocol, _))) = self.service_of_open(&flow) {
-                let connections = loads.entry(service).or_default().entry((protocol, flow.server)).or_default();
+                let connections =
+                    loads.entry(service).or_default().entry((protocol, flow.server)).or_default();
                 connections.open += 1;
                 connections.recent += u32::from(!previous.contains(&flow.id));
                 known_ids.insert(flow.id);

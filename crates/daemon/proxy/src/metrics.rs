@@ -40,10 +40,19 @@ pub struct Metrics {
     pub livez: IntCounterVec,
     pub repairs: IntCounter,
     pub comparisons: IntCounter,
+    pub unanswered_deleted: IntCounter,
+    pub endpoint_health: EndpointHealth,
     pub set_aside: IntGauge,
     pub rival: IntGauge,
     pub config_pending: IntGauge,
     pub config_invalid: IntGauge,
+}
+
+pub struct EndpointHealth {
+    pub unanswered: IntCounter,
+    pub refused: IntCounter,
+    pub suspect: IntGauge,
+    pub ejected: IntGauge,
 }
 
 /// Changes to one kind of object.
@@ -95,6 +104,8 @@ impl Metrics {
         let failures = ["nftables_sync", "iptables_restore"]
             .into_iter()
             .take(if mode == proxy_config::Mode::Nftables { 1 } else { 2 });
+        let help = "TCP connections that an endpoint did not answer or refused";
+        let endpoint_failures = counters(Opts::new("nodegate_endpoint_failures_total", help), &["outcome"]);
         Self {
             families: families.into(),
             durations: [
@@ -147,6 +158,22 @@ impl Metrics {
                 "nodegate_table_comparisons_total",
                 "Times that all rules were read again in the background",
             )),
+            unanswered_deleted: counter(Opts::new(
+                "nodegate_unanswered_connections_deleted_total",
+                "Conntrack entries of unanswered TCP and SCTP connections that were removed, so that they try afresh",
+            )),
+            endpoint_health: EndpointHealth {
+                unanswered: endpoint_failures.with_label_values(&["unanswered"]),
+                refused: endpoint_failures.with_label_values(&["refused"]),
+                suspect: gauge(Opts::new(
+                    "nodegate_suspect_endpoints",
+                    "Endpoints that fail clients and the node's probe",
+                )),
+                ejected: gauge(Opts::new(
+                    "nodegate_ejected_endpoints",
+                    "Endpoints that some or all clients avoid",
+                )),
+            },
             set_aside: gauge(Opts::new(
                 "nodegate_services_set_aside",
                 "Services whose rules the kernel refuses",

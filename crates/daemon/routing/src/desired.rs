@@ -39,7 +39,7 @@ pub(crate) fn desired_routes(
     let mut desired = DesiredRoutes::default();
     desired.notices.extend(scheduler_notices(service, context));
     let mut candidates = BTreeMap::new();
-    let (mut size, mut size_with_affinity) = (0, 0);
+    let (mut size, mut size_with_affinity, mut scheduling_size) = (0, 0, 0);
     for (count, (frontend, kind, port)) in requests(service).enumerate() {
         if count == MAX_FRONTENDS || size > MAX_SIZE {
             desired.notices.insert(Notice::TooLarge(if size > MAX_SIZE { MAX_SIZE } else { MAX_FRONTENDS }));
@@ -108,6 +108,12 @@ pub(crate) fn desired_routes(
                 if forward.affinity.take_if(|_| size_with_affinity > MAX_SIZE_WITH_AFFINITY).is_some() {
                     desired.notices.insert(Notice::TooLargeForAffinity(MAX_SIZE_WITH_AFFINITY));
                 }
+                let extra = extra_size(forward);
+                scheduling_size += extra;
+                if extra > 0 && scheduling_size > MAX_SIZE {
+                    forward.schedule = Schedule::Random;
+                    desired.notices.insert(Notice::TooLargeForScheduler);
+                }
             }
         }
         desired.routes.insert(frontend, route);
@@ -116,6 +122,17 @@ pub(crate) fn desired_routes(
         weigh(&mut desired.routes, load, MAX_SIZE.saturating_sub(size));
     }
     desired
+}
+
+/// What a scheduler adds in the kernel, in elements. A chain counts as 500, since every later one validates it again.
+fn extra_size(forward: &Forward) -> usize {
+    let count = forward.endpoints.targets.len() + forward.local_targets().len();
+    match forward.schedule {
+        _ if forward.affinity.is_some() || forward.largest_selection() < 2 => 0,
+        Schedule::RoundRobin { .. } => 500 + count,
+        Schedule::SourceHash => 8 * count,
+        Schedule::Random | Schedule::LeastConnections => 0,
+    }
 }
 
 fn scheduler_notices(service: &Service, context: &NodeContext) -> impl Iterator<Item = Notice> {
@@ -159,7 +176,13 @@ fn to_api_servers(
     Some(Route {
         service: service.name.clone(),
         allowed_sources: (kind == ClaimKind::LoadBalancer).then(allowed).flatten(),
-        action: Action::Forward(Box::new(Forward { endpoints, exposure, affinity: None, schedule: Schedule::Random })),
+        action: Action::Forward(Box::new(Forward {
+            endpoints,
+            exposure,
+            affinity: None,
+            schedule: Schedule::Random,
+            ejections: [].into(),
+        })),
         serving: [].into(),
     })
 }
@@ -185,7 +208,7 @@ fn action(
         .affinity_seconds
         .map(|timeout_seconds| Affinity { port_name: port.name.clone(), timeout_seconds });
     let schedule = context.schedule(service.scheduler_or(context.scheduler));
-    Action::Forward(Box::new(Forward { endpoints, exposure, affinity, schedule }))
+    Action::Forward(Box::new(Forward { endpoints, exposure, affinity, schedule, ejections: [].into() }))
 }
 
 /// The Service's source ranges and the addresses in `exempt`; `None` if anyone may connect.

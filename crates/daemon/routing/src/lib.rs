@@ -7,6 +7,7 @@ mod address_list;
 mod api_servers;
 mod claim;
 mod desired;
+mod ejection;
 mod exemption;
 mod interner;
 mod load;
@@ -20,16 +21,21 @@ mod scheduler;
 mod select;
 mod service;
 mod slice;
+mod suspect;
 
 pub use address_list::AddressList;
+pub use ejection::{MAX_EJECTING_CLIENTS, Remainder};
 pub use exemption::{Exemption, SKIPPED_LABELS, skipping_label};
 pub use load::{Connections, Load};
 pub use node::{Node, NodeContext};
 pub use protocol::Protocol;
 pub use reasons::{Omission, Reasons, Role};
-pub use route::{Action, Affinity, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, Notice, Route};
+pub use route::{
+    Action, Affinity, Ejection, Exposure, Forward, Frontend, FrontendAddress, HealthCheck, Notice, Route,
+};
 pub use router::{Router, Update};
 pub use scheduler::{Schedule, Scheduler};
 pub use select::{Basis, MAX_ENDPOINTS, Selection};
 pub use service::{Service, ServiceName};
 pub use slice::{Slice, SliceName};
+pub use suspect::{EjectedFor, Fault, Suspect, Suspects};

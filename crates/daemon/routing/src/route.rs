@@ -103,6 +103,17 @@ pub struct Forward {
     pub affinity: Option<Affinity>,
     /// How an endpoint is chosen for a client that has no affinity to one.
     pub schedule: Schedule,
+    /// The endpoints to avoid while the proxy runs, oldest first. [`Self::remainders`] applies the limits.
+    pub ejections: Box<[Ejection]>,
+}
+
+/// The wish that an endpoint get no new TCP connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ejection {
+    /// The only client that is to avoid it. `None` for all.
+    pub client: Option<IpAddr>,
+    /// The endpoint.
+    pub endpoint: SocketAddr,
 }
 
 impl Forward {
@@ -112,6 +123,11 @@ impl Forward {
             Exposure::ExternalLocal(local) => &local.targets,
             Exposure::Internal | Exposure::External => &[],
         }
+    }
+
+    /// [`Self::local_targets`], or else the endpoints for all other connections.
+    pub fn targets(&self, is_local: bool) -> &[SocketAddr] {
+        if is_local { self.local_targets() } else { &self.endpoints.targets }
     }
 
     /// The number of endpoints in the larger of its selections.
@@ -171,6 +187,8 @@ pub enum Notice {
     /// Its frontends times their endpoints exceed this limit, so some frontends are served without session
     /// affinity.
     TooLargeForAffinity(usize),
+    /// Its scheduler would need too many rules and elements, so some frontends choose at random.
+    TooLargeForScheduler,
     /// Its annotation starts with this text, which names no scheduler.
     UnknownScheduler(String),
     /// It is to use `source-hash`, and the kernel cannot hash.
@@ -185,7 +203,9 @@ impl Notice {
             Self::CapturesApiServer(_) | Self::NotAllApiServers(_) => "AddressRefused",
             Self::ExternalIpsDisabled => "ExternalIPsDisabled",
             Self::TooManyEndpoints => "TooManyEndpoints",
-            Self::TooLarge(_) | Self::TooLargeForAffinity(_) => "ServiceTooLarge",
+            Self::TooLarge(_) | Self::TooLargeForAffinity(_) | Self::TooLargeForScheduler => {
+                "ServiceTooLarge"
+            }
             Self::UnknownScheduler(_) => "InvalidScheduler",
             Self::CannotHash => "SchedulerUnavailable",
         }
@@ -223,6 +243,10 @@ impl Display for Notice {
                 f,
                 "its addresses times ports times usable endpoints exceed {limit}, so those past that limit are served \
                  without session affinity (ClusterIPs come first); split the Service"
+            ),
+            Self::TooLargeForScheduler => f.write_str(
+                "it has too many addresses, ports and endpoints for its scheduler, so some of them choose at random \
+                 (ClusterIPs come first); split the Service",
             ),
             Self::UnknownScheduler(value) => write!(
                 f,

@@ -1,14 +1,16 @@
 //! Stores the cluster's Services and EndpointSlices, and recomputes the routes of only those that changed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
+use std::net::SocketAddr;
 
 use crate::api_servers::ApiServers;
 use crate::desired::{self, DesiredRoutes};
 use crate::interner::Interner;
 use crate::owners::{Claim, Owners};
+use crate::select::Candidates;
 use crate::{
-    Action, Basis, Frontend, HealthCheck, Load, NodeContext, Notice, Reasons, Route, Scheduler, Service, ServiceName, Slice,
-    SliceName, claim, service, slice,
+    Action, Basis, Ejection, Forward, Frontend, HealthCheck, Load, NodeContext, Notice, Protocol, Reasons,
+    Route, Scheduler, Service, ServiceName, Slice, SliceName, claim, ejection, service, slice,
 };
 
 /// The Services that other pods need in order to start. They are routed first.
@@ -71,6 +73,8 @@ pub struct Router {
     api_owners: HashMap<Frontend, Option<ServiceName>>,
     /// The open connections of the `least-connections` Services that have any.
     loads: HashMap<ServiceName, Load>,
+    /// The ejections of the Services that have any.
+    ejections: HashMap<ServiceName, Vec<Ejection>>,
     /// The Services whose routes must be recomputed, each with the frontends that it owned before.
     changed: BTreeMap<ServiceName, Vec<Frontend>>,
     /// The Services whose objects changed since the last [`Self::early_updates`], while those are wanted.
@@ -163,7 +167,9 @@ impl Router {
         let old = std::mem::replace(&mut self.context, context);
         let new = &self.context;
         let schedules = |it: &NodeContext| (it.scheduler, Scheduler::ALL.map(|each| it.schedule(each)));
-        if (&old.zone, old.ignores_node_hints, schedules(&old)) != (&new.zone, new.ignores_node_hints, schedules(new)) {
+        if (&old.zone, old.ignores_node_hints, schedules(&old))
+            != (&new.zone, new.ignores_node_hints, schedules(new))
+        {
             self.revisit_all();
         } else if old != *new {
             self.revisit_where(|service| service.external.is_some());
@@ -172,12 +178,42 @@ impl Router {
 
     /// Replaces the counts of open connections, and marks the Services whose counts differ.
     pub fn set_loads(&mut self, loads: HashMap<ServiceName, Load>) {
-        let old = std::mem::replace(&mut self.loads, loads);
-        for name in old.keys().chain(self.loads.keys()) {
-            if old.get(name) != self.loads.get(name) && self.entries.contains_key(name) {
-                self.changed.entry(name.clone()).or_default();
-            }
+        for name in replace_map(&mut self.loads, loads).into_iter().filter(|it| self.entries.contains_key(it))
+        {
+            self.changed.entry(name).or_default();
         }
+    }
+
+    /// Replaces the ejections, and marks the Services whose ejections differ. Returns whether any do.
+    pub fn set_ejections(&mut self, ejections: HashMap<ServiceName, Vec<Ejection>>) -> bool {
+        let names = replace_map(&mut self.ejections, ejections);
+        for name in names.iter().filter(|it| self.entries.contains_key(*it)) {
+            self.changed.entry(name.clone()).or_default();
+        }
+        !names.is_empty()
+    }
+
+    /// Those of a Service's ejections that the limits allow at some frontend.
+    pub fn ejections_in_force(&self, name: &ServiceName) -> BTreeSet<Ejection> {
+        let routes = self.desired_routes(name).routes;
+        routes.values().filter_map(Route::forward).flat_map(Forward::ejections_in_force).collect()
+    }
+
+    /// The other endpoints of the same TCP port that a NetworkPolicy would treat as it treats `endpoint`. A policy
+    /// always admits a pod's own node, so a local endpoint says nothing of a remote one. `None` if `endpoint` is not one of
+    /// the Service's.
+    pub fn endpoints_like(&self, name: &ServiceName, endpoint: SocketAddr) -> Option<Vec<SocketAddr>> {
+        let Entry { service, slices } = &**self.entries.get(name)?;
+        let numbered = slices.iter().flat_map(|it| it.ports.iter()).filter(|it| it.number == endpoint.port());
+        let names = HashSet::<_>::from_iter(numbered.map(|it| &it.name));
+        let is_candidate =
+            |port: &&service::Port| port.protocol == Protocol::Tcp && names.contains(&port.name);
+        service.as_ref()?.ports.iter().filter(is_candidate).find_map(|port| {
+            let all = Candidates::usable(slices, port, endpoint.is_ipv6());
+            let is_local = all.get(endpoint)?.is_local;
+            let others = all.iter().filter(|(target, it)| *target != endpoint && (is_local || !it.is_local));
+            Some(others.map(|(target, _)| *target).collect())
+        })
     }
 
     /// Marks every Service as changed, so that [`Self::updates`] yields all of them.
@@ -321,7 +357,13 @@ impl Router {
     fn desired_routes(&self, name: &ServiceName) -> DesiredRoutes {
         match self.entries.get(name).map(Box::as_ref) {
             Some(Entry { service: Some(service), slices }) => {
-                desired::desired_routes(service, slices, &self.context, &self.api_servers, self.loads.get(name))
+                let load = self.loads.get(name);
+                let mut desired =
+                    desired::desired_routes(service, slices, &self.context, &self.api_servers, load);
+                if let Some(wanted) = self.ejections.get(name) {
+                    ejection::eject(&mut desired.routes, wanted);
+                }
+                desired
             }
             _ => DesiredRoutes::default(),
         }
@@ -351,4 +393,13 @@ impl Router {
         }
         self.changed.entry(name).or_default()
     }
+}
+
+/// Replaces a map, and returns the keys whose values differ.
+fn replace_map<T: PartialEq>(
+    map: &mut HashMap<ServiceName, T>,
+    new: HashMap<ServiceName, T>,
+) -> Vec<ServiceName> {
+    let old = std::mem::replace(map, new);
+    old.keys().chain(map.keys()).filter(|name| old.get(*name) != map.get(*name)).cloned().collect()
 }

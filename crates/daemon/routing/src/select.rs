@@ -111,6 +111,10 @@ impl<'a> Candidates<'a> {
         self.0.iter()
     }
 
+    pub fn get(&self, target: SocketAddr) -> Option<&Endpoint<'a>> {
+        self.0.binary_search_by_key(&target, |(target, _)| *target).ok().map(|index| &self.0[index].1)
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

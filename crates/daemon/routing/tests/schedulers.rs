@@ -54,6 +54,7 @@ fn a_kernel_that_cannot_hash_costs_only_the_hash() {
 
 #[test]
 fn nodes_begin_round_robin_at_different_endpoints() {
-    let on = |last: u8| NodeContext { node_addresses: vec![[203, 0, 113, last].into()], ..NodeContext::default() };
+    let on =
+        |last: u8| NodeContext { node_addresses: vec![[203, 0, 113, last].into()], ..NodeContext::default() };
     assert_ne!(outcome(Some("round-robin"), on(1)), outcome(Some("round-robin"), on(2)));
 }

@@ -15,6 +15,9 @@ pub enum Contender {
     /// nodegate with this scheduler as its default.
     #[value(skip)]
     Scheduler(&'static str),
+    /// nodegate with `--endpoint-health=eject`.
+    #[value(skip)]
+    Ejecting,
     /// nftables mode (failover, scale, growth and neighbours)
     Nftables,
     /// iptables mode on the legacy back end (scale and growth)
@@ -30,14 +33,19 @@ pub enum Contender {
 impl Contender {
     pub const USUAL_PEERS: [Self; 4] = [Self::Nftables, Self::IptablesLegacy, Self::Haproxy, Self::Nginx];
     /// The first has the default, `random`.
-    pub const SCHEDULERS: [Self; 4] =
-        [Self::Nodegate, Self::Scheduler("round-robin"), Self::Scheduler("source-hash"), Self::Scheduler("least-connections")];
+    pub const SCHEDULERS: [Self; 4] = [
+        Self::Nodegate,
+        Self::Scheduler("round-robin"),
+        Self::Scheduler("source-hash"),
+        Self::Scheduler("least-connections"),
+    ];
 
     pub fn title(self) -> &'static str {
         match self {
             Self::Nodegate => "nodegate",
             Self::Previous => "nodegate, earlier",
             Self::Scheduler(name) => name,
+            Self::Ejecting => "nodegate with `eject`",
             Self::Nftables => "kube-proxy nftables",
             Self::IptablesLegacy => "kube-proxy iptables-legacy",
             Self::IptablesNft => "kube-proxy iptables-nft",
@@ -47,15 +55,17 @@ impl Contender {
     }
 
     pub fn is_nodegate(self) -> bool {
-        matches!(self, Self::Nodegate | Self::Previous | Self::Scheduler(_))
+        matches!(self, Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting)
     }
 
-    /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode or nodegate's scheduler.
+    /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode or one flag of nodegate's.
     pub fn prepare(self, cluster: &Cluster, node: &Node, nodegate: &Path) -> Proxy {
         if self.is_nodegate() {
             let mut proxy = cluster.proxy(node, Program::Nodegate(nodegate.to_owned()));
-            if let Self::Scheduler(name) = self {
-                proxy.flag(&format!("--scheduler={name}"));
+            match self {
+                Self::Scheduler(name) => _ = proxy.flag(format!("--scheduler={name}")),
+                Self::Ejecting => _ = proxy.flag("--endpoint-health=eject"),
+                _ => {}
             }
             return proxy;
         }
@@ -89,7 +99,9 @@ impl Contender {
     /// The `nft` command that breaks a TCP frontend by deleting one set element. `None` if the proxy uses no sets.
     pub fn element_deletion(self, frontend: SocketAddr) -> Option<String> {
         let set = match self {
-            Self::Nodegate | Self::Previous | Self::Scheduler(_) => "nodegate address-served",
+            Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting => {
+                "nodegate address-served"
+            }
             Self::Nftables | Self::Haproxy => "kube-proxy service-ips",
             Self::IptablesLegacy | Self::IptablesNft | Self::Nginx => return None,
         };

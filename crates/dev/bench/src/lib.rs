@@ -10,6 +10,7 @@ mod chart;
 mod comparison;
 mod connect;
 mod contender;
+mod dead_node;
 mod doctor;
 mod failover;
 mod files;
@@ -70,6 +71,7 @@ fn measure(options: &Options) -> Result<Report> {
                 add(schedulers::at_scale(options))?;
                 add(schedulers::connections(options))?;
             }
+            Part::DeadNode => add(dead_node::run(options))?,
             Part::Doctor => add(doctor::run(options))?,
             Part::Iam => add(iam::run(options))?,
             Part::Neighbours => {

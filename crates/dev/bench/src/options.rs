@@ -62,6 +62,8 @@ pub enum Part {
     Connect,
     /// What each scheduler costs
     Schedulers,
+    /// Connections to a Service while one of its nodes is dead
+    DeadNode,
     /// How long nft and iptables take while the proxy applies changes
     Neighbours,
     /// Serving AWS credentials to 250 pods
@@ -186,7 +188,7 @@ impl Options {
 
     pub fn cut_off(&self, part: Part) -> Duration {
         self.cut_off.unwrap_or(Duration::from_secs(match part {
-            Part::Failover | Part::Connect | Part::Iam | Part::Doctor => 30,
+            Part::Failover | Part::Connect | Part::DeadNode | Part::Iam | Part::Doctor => 30,
             Part::Neighbours => 15,
             Part::Scale => 300,
             Part::Growth | Part::Schedulers => 120,

@@ -54,6 +54,9 @@ pub struct State {
     /// How many Services have rules that the kernel refuses.
     #[serde(default)]
     pub services_set_aside: u64,
+    /// How many endpoints fail its clients.
+    #[serde(default)]
+    pub suspect_endpoints: u64,
     /// Whether another proxy seems to run on the node.
     #[serde(default)]
     pub rival_proxy: bool,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use model::{Source, revisions};
 
 use super::report::{ComponentStatus, NodeStatus, Run, Status};
+use super::suspects;
 use crate::commands::Commands;
 use crate::input::DaemonPod;
 use crate::prelude::*;
@@ -68,6 +69,7 @@ fn component_status(cluster: &Cluster, component: Component) -> anyhow::Result<O
         } else {
             revisions::list(&cluster.source, &daemon.workload)?
         };
+        let mut suspects = cluster.source.api().map(|api| suspects::fetch(api, daemon)).unwrap_or_default();
         for pod in daemon
             .pods
             .iter()
@@ -79,7 +81,11 @@ fn component_status(cluster: &Cluster, component: Component) -> anyhow::Result<O
         {
             let revision =
                 history.iter().find(|it| Some(&it.hash) == pod.revision.as_ref()).map(|it| it.number);
-            let mut status = NodeStatus { revision, ..node_status(pod, cluster.options.max_data_age) };
+            let mut status = NodeStatus {
+                revision,
+                suspects: suspects.remove(&pod.node),
+                ..node_status(pod, cluster.options.max_data_age)
+            };
             if daemons_by_node[&pod.node].len() > 1 {
                 status.problems.push("it has a second nodegate pod, and only one of them works".to_owned());
             }
@@ -144,6 +150,8 @@ fn node_status(pod: &DaemonPod, max_data_age: Duration) -> NodeStatus {
         data_age_seconds: state.map(|it| it.data_age_seconds),
         pending_restart: state.map(|it| it.pending_restart),
         problems,
+        suspect_endpoints: state.map(|it| it.suspect_endpoints),
+        suspects: None,
         not_checked: pod.state.as_ref().err().map(ToString::to_string),
     }
 }

@@ -2,6 +2,7 @@
 
 mod gather;
 mod report;
+mod suspects;
 
 pub use gather::{Options, read};
 pub use report::{Health, Status};

@@ -7,6 +7,8 @@ use install::Progress;
 use serde::Serialize;
 use terminal::{Page, Style, counted, short_list};
 
+use super::suspects;
+
 /// How many groups of nodes the page shows for each daemon.
 const MAX_GROUPS: usize = 5;
 
@@ -70,6 +72,10 @@ pub struct NodeStatus {
     pub data_age_seconds: Option<f64>,
     pub pending_restart: Option<bool>,
     pub problems: Vec<String>,
+    /// How many endpoints fail the node's clients. That is no problem of the daemon's.
+    pub suspect_endpoints: Option<u64>,
+    /// Those endpoints, if the pod was asked for them.
+    pub suspects: Option<Vec<routing::Suspect>>,
     /// Why the pod gave no state.
     pub not_checked: Option<String>,
 }
@@ -156,6 +162,11 @@ impl ComponentStatus {
         if self.other_nodes > 0 {
             page.line(2, format_args!("It is not meant to run on {}.", counted(self.other_nodes, "node")));
         }
+        let with_suspects = self.nodes.iter().filter(|it| it.suspect_endpoints > Some(0));
+        suspects::write(
+            &Vec::from_iter(with_suspects.map(|it| (it.node.as_str(), it.suspects.as_deref()))),
+            page,
+        );
     }
 }
 

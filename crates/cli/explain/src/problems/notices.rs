@@ -52,7 +52,11 @@ pub fn check_kube_proxy(scope: &Scope, node: &Node, report: &mut Report) {
     }
     for service in scope.asked() {
         if service.object.metadata.annotations.contains_key(Scheduler::ANNOTATION) {
-            note(&format!("kube-proxy ignores the annotation {} of {}.", Scheduler::ANNOTATION, service.name));
+            note(&format!(
+                "kube-proxy ignores the annotation {} of {}.",
+                Scheduler::ANNOTATION,
+                service.name
+            ));
         }
         let mut first_seen = HashMap::new();
         let listings = service

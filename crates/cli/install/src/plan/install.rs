@@ -115,7 +115,7 @@ impl Plan {
             plan.compare_role_rules(serving, &objects.daemon_set);
         }
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
-        plan.notes.extend(scheduler::check(snapshot, &objects)?.filter(|_| is_handover));
+        plan.notes.extend(scheduler::check(snapshot, &objects)?);
         plan.describe_changed_settings(snapshot, &objects);
         let image = objects.daemon_set.daemon.image().to_owned();
         if is_handover {

@@ -411,7 +411,8 @@ fn uninstall_warns_when_kube_proxy_comes_back_in_another_mode() {
 #[test]
 fn an_ipvs_scheduler_is_carried_over_or_stops_the_install() {
     let with = |scheduler: &str| {
-        let arguments = ["--master=https://lb:6443", "--proxy-mode=ipvs", &format!("--ipvs-scheduler={scheduler}")];
+        let arguments =
+            ["--master=https://lb:6443", "--proxy-mode=ipvs", &format!("--ipvs-scheduler={scheduler}")];
         Cluster::new().with_kube_proxy(json!({"args": arguments}))
     };
     let says = |plan: Plan, text: &str| plan.notes.iter().any(|note| note.contains(text));
@@ -419,5 +420,8 @@ fn an_ipvs_scheduler_is_carried_over_or_stops_the_install() {
     with("lblc").assert_refuses("", "ipvs.scheduler is 'lblc', which nodegate does not have");
     assert!(says(with("lblc").install("--set ipvs.scheduler=lc").unwrap(), "lc becomes least-connections"));
     assert!(!says(with("lblc").install("--set ipvs.scheduler=").unwrap(), "becomes"));
-    with("rr").assert_refuses("-- --scheduler=source-hash", "--scheduler is ignored because ipvs.scheduler is 'rr'");
+    with("rr").assert_refuses(
+        "-- --scheduler=source-hash",
+        "--scheduler is ignored because ipvs.scheduler is 'rr'",
+    );
 }

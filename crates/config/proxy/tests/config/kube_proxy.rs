@@ -10,7 +10,8 @@ use crate::{HEADER, load};
 
 /// Lines of `verdict | flags | file body`.
 const CASES: &str = include_str!("kube_proxy.cases");
-const OWN_FLAGS: [&str; 5] = ["api-server", "no-api-discovery", "reload-config", "scheduler", "state-dir"];
+const OWN_FLAGS: [&str; 6] =
+    ["api-server", "endpoint-health", "no-api-discovery", "reload-config", "scheduler", "state-dir"];
 
 /// Even to write its configuration kube-proxy probes iptables, so it gets namespaces of its own.
 fn kube_proxy(arguments: &[&str]) -> Output {

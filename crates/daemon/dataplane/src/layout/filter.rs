@@ -13,7 +13,7 @@ use netfilter::{Family, Protocol};
 
 use super::build::{base_chain, chain, goto, loopback, of_family};
 use super::masquerade::is_hairpin;
-use super::{Claim, Layout, Sharing, priority};
+use super::{Claim, Layout, Sharing, handshake, priority};
 use crate::sets::{ADDRESS, CLUSTER_IPS, INVALID_SEGMENTS, NODE_PORT};
 
 /// Drops traffic to addresses in a ServiceCIDR that no Service has.
@@ -52,27 +52,37 @@ impl Layout {
     pub(super) fn filtering(&self, family: Family) -> Vec<Chain> {
         // These run before the host's firewall, which might drop the packet and so turn a rejection into a timeout.
         let filter = |name, point, for_new| {
-            let rules = vec![
+            let mut rules = vec![
+                // Most packets leave here.
+                [Ct(CtState::Assured), Return].into(),
                 [Ct(CtState::New), goto(for_new)].into(),
                 [Ct(CtState::Invalid), goto(INVALID_CHAIN)].into(),
             ];
+            rules.extend(self.watches_replies.then(handshake::check_reply));
             base_chain(name, ChainKind::Filter, point, priority::BEFORE_FILTER, rules)
         };
         // Mark hairpin connections here, because the rule in KUBE-FORWARD accepts by the masquerade mark.
         let hairpin = matches!(self.sharing, Sharing::Iptables { .. })
             .then(|| Rule(is_hairpin(family).chain([MetaMarkSet(self.masquerade_mark)]).collect()));
-        let claimed =
-            self.keeps_claims().then(|| [Ct(CtState::Dnat), Claim::Confirmed.test(), Return].into());
+        let claimed = self.keeps_claims().then(|| {
+            [handshake::check_retransmission(), [Ct(CtState::Dnat), Claim::Confirmed.test(), Return].into()]
+        });
         let mut chains = vec![
             filter("check-input", HookPoint::Input, REFUSE_HERE_CHAIN),
             filter("check-forward", HookPoint::Forward, FORWARDED_CHAIN),
             filter("check-output", HookPoint::Output, REFUSE_CHAIN),
             chain(
                 FORWARDED_CHAIN,
-                hairpin.into_iter().chain(claimed).chain([[goto(REFUSE_CHAIN)].into()]).collect(),
+                hairpin
+                    .into_iter()
+                    .chain(claimed.into_iter().flatten())
+                    .chain([[goto(REFUSE_CHAIN)].into()])
+                    .collect(),
             ),
             self.invalid(family),
+            handshake::retransmitted(),
         ];
+        chains.extend(self.watches_replies.then(handshake::first_reply));
         chains.extend(self.refusals(family));
         chains.extend((self.guards_loopback && family == Family::Ipv4).then(loopback_guard));
         chains
@@ -91,11 +101,11 @@ impl Layout {
         first.push([Lookup(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());
 
         let node_port = [Lookup(NODE_PORT.frontend(), &NODE_PORT.refused), goto(REFUSAL_CHAIN)];
-        let mut here = first.clone();
+        let mut here = [vec![handshake::check_arriving_retransmission()], first.clone()].concat();
         here.extend(self.on_node_ports(family, &node_port));
         here.extend(self.on_localhost(family, &node_port));
 
-        let mut elsewhere = first;
+        let mut elsewhere = [vec![handshake::check_retransmission()], first].concat();
         elsewhere
             .extend(exempt_addresses.map(|address| [AddrIn(Destination, (*address).into()), Return].into()));
         if self.refuses_other_ports {

@@ -5,6 +5,7 @@
 mod build;
 mod claim;
 mod filter;
+mod handshake;
 mod masquerade;
 pub mod priority;
 mod settings;

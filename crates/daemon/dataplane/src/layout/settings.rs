@@ -67,6 +67,8 @@ pub struct Layout {
     pub has_ipvs_leftovers: bool,
     /// Whether the kernel has the `reject` statement. If not, `drop` is used instead.
     pub can_reject: bool,
+    /// Whether to note the resets and ICMP errors that answer a connection's first packet, for endpoint health.
+    pub watches_replies: bool,
 }
 
 impl Default for Layout {
@@ -86,6 +88,7 @@ impl Default for Layout {
             unreachable_servers: Vec::new(),
             has_ipvs_leftovers: false,
             can_reject: true,
+            watches_replies: false,
         }
     }
 }
@@ -94,6 +97,11 @@ impl Layout {
     /// Whether NodePorts answer other hosts on this address of the node.
     pub fn has_node_ports_on(&self, address: IpAddr) -> bool {
         !address.is_loopback() && self.node_port_networks.iter().any(|network| network.contains(&address))
+    }
+
+    /// Whether they answer anyone there, including the node itself.
+    pub fn answers_node_ports_on(&self, address: IpAddr) -> bool {
+        self.has_node_ports_on(address) || self.localhost_node_ports && address.is_loopback()
     }
 
     /// For each network on which NodePorts answer, a rule that matches it and continues with `rest`.

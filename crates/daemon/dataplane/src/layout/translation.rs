@@ -155,14 +155,14 @@ impl Layout {
             marking.push([Lookup(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
-        let from_elsewhere = [[FibTypeLocal(Source), mark, Return].into(), [goto(sets.local.pick_chain)].into()];
+        let from_elsewhere =
+            [[FibTypeLocal(Source), mark, Return].into(), [goto(sets.local.pick_chain)].into()];
         let own = [
             chain(sets.name, vec![[jump(&policy)].into(), [goto(sets.any.pick_chain)].into()]),
             chain(&policy, marking),
             chain(&local, from_pods.into_iter().chain(from_elsewhere).collect()),
         ];
-        [own.into(), pick::chains(sets, &sets.any), pick::chains(sets, &sets.local)]
-            .concat()
+        [own.into(), pick::chains(sets, &sets.any), pick::chains(sets, &sets.local)].concat()
     }
 }
 

@@ -2,11 +2,11 @@
 //! over the earlier tables in place, or comes with a new format version.
 
 use dataplane::{Layout, PodTraffic, Sharing};
-use routing::Router;
+use routing::{Ejection, Router, Scheduler, ServiceName};
 use serde_json::json;
 
 use crate::kernel::RealKernel;
-use crate::objects::{Put, load, pods, service, web};
+use crate::objects::{Put, load, pod, pods, service, web};
 
 #[test]
 fn format_1() {
@@ -30,7 +30,15 @@ fn format_1() {
             .put_service(&web("web", "198.19.0.1"))
             .put_slice(&pods("web", 1..=2))
             .put_service(&web("idle", "198.19.0.3"));
+        for (name, address) in [("round-robin", "198.19.0.4"), ("source-hash", "198.19.0.5")] {
+            let mut scheduled = web(name, address);
+            scheduled.metadata.annotations.insert(Scheduler::ANNOTATION.to_owned(), name.to_owned());
+            router.put_service(&scheduled).put_slice(&pods(name, 1..=2));
+        }
+        let ejection = Ejection { client: Some(pod(9)), endpoint: (pod(1), 8080).into() };
+        router.set_ejections([(ServiceName::new("test", "web"), vec![ejection])].into());
         let layout = Layout {
+            watches_replies: true,
             pods: PodTraffic::Networks(vec!["198.18.0.0/16".parse().unwrap()]),
             service_networks: vec!["198.19.0.0/16".parse().unwrap()],
             sharing: Sharing::Iptables { keeps_claims: false, is_written: true },
@@ -48,7 +56,8 @@ fn format_1() {
             text.lines().filter(|line| line.contains(" ip nodegate") && !line.starts_with("flush")).collect();
         let shape = |line: &str| line.replace(|character: char| character.is_ascii_digit(), "");
         lines.dedup_by(|one, other| {
-            (one.contains("add rule") || one.contains("same-byte")) && shape(one) == shape(other)
+            (one.contains("add rule") || one.contains("same-byte") || one.contains("add map"))
+                && shape(one) == shape(other)
         });
         insta::assert_snapshot!(lines.join("\n").replace(" ip nodegate", ""));
     });

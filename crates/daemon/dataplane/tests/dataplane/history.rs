@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use dataplane::{Layout, PodTraffic, Sharing};
 use netfilter::nft::Interface;
-use proptest::collection::{btree_map, hash_map, vec};
+use proptest::collection::{btree_map, btree_set, hash_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
-use routing::{Connections, Load, NodeContext, Protocol, Router, Scheduler, Service, ServiceName, Slice};
+use routing::{
+    Connections, Ejection, Load, NodeContext, Protocol, Router, Scheduler, Service, ServiceName, Slice,
+};
 use serde_json::json;
 
 use crate::objects::{self, Put, THIS_NODE};
@@ -33,6 +35,7 @@ pub enum Event {
     NodeContext(NodeContext),
     Layout(Layout),
     Loads(HashMap<ServiceName, Load>),
+    Ejections(HashMap<ServiceName, Vec<Ejection>>),
 }
 
 /// Bursts of events. The rules are brought up to date after each.
@@ -45,6 +48,7 @@ pub fn histories() -> impl Strategy<Value = Vec<Vec<Event>>> {
         1 => (select(SERVICES), select(SLICES)).prop_map(|(service, slice)| Event::Relist(service, slice)),
         1 => node_context().prop_map(Event::NodeContext),
         2 => loads().prop_map(Event::Loads),
+        2 => ejections().prop_map(Event::Ejections),
         1 => layout().prop_map(Event::Layout),
     ];
     vec(vec(event, 1..6), 4..14)
@@ -118,8 +122,21 @@ fn slice() -> impl Strategy<Value = api::EndpointSlice> {
 fn loads() -> impl Strategy<Value = HashMap<ServiceName, Load>> {
     let endpoint = (select(&Protocol::ALL[..]), 1..16u16, 8080..8082u16)
         .prop_map(|(protocol, number, port)| (protocol, (objects::pod(number), port).into()));
-    let load = btree_map(endpoint, (1..9u32, 0..3u32).prop_map(|(open, recent)| Connections { open, recent }), 20..60);
+    let load = btree_map(
+        endpoint,
+        (1..9u32, 0..3u32).prop_map(|(open, recent)| Connections { open, recent }),
+        20..60,
+    );
     hash_map(select(SERVICES).prop_map(|name| ServiceName::new("test", name)), load, 0..4)
+}
+
+fn ejections() -> impl Strategy<Value = HashMap<ServiceName, Vec<Ejection>>> {
+    let ejection =
+        (proptest::option::of(20..22u16), 1..16u16, 8080..8082u16).prop_map(|(client, number, port)| {
+            Ejection { client: client.map(objects::pod), endpoint: (objects::pod(number), port).into() }
+        });
+    let distinct = btree_set(ejection, 1..12).prop_map(Vec::from_iter);
+    hash_map(select(SERVICES).prop_map(|name| ServiceName::new("test", name)), distinct, 0..4)
 }
 
 fn node_context() -> impl Strategy<Value = NodeContext> {
@@ -155,7 +172,7 @@ fn layout() -> impl Strategy<Value = Layout> {
         any::<[bool; 2]>()
             .prop_map(|[keeps_claims, is_written]| Sharing::Iptables { keeps_claims, is_written }),
     ];
-    (0..32u32, pods, networks(), networks(), sharing, any::<[bool; 6]>()).prop_map(
+    (0..32u32, pods, networks(), networks(), sharing, any::<[bool; 7]>()).prop_map(
         |(bit, pods, node_port_networks, service_networks, sharing, flags)| {
             let [
                 masquerades_all,
@@ -164,6 +181,7 @@ fn layout() -> impl Strategy<Value = Layout> {
                 can_reject,
                 refuses_other_ports,
                 drops_unallocated,
+                watches_replies,
             ] = flags;
             Layout {
                 masquerade_mark: 1 << bit,
@@ -180,6 +198,7 @@ fn layout() -> impl Strategy<Value = Layout> {
                 service_networks,
                 has_ipvs_leftovers,
                 can_reject,
+                watches_replies,
             }
         },
     )
@@ -192,6 +211,7 @@ pub struct Cluster {
     slices: BTreeMap<String, api::EndpointSlice>,
     node_context: NodeContext,
     loads: HashMap<ServiceName, Load>,
+    ejections: HashMap<ServiceName, Vec<Ejection>>,
     pub layout: Layout,
     pub router: Router,
 }
@@ -233,6 +253,10 @@ impl Cluster {
                     self.router.set_loads(loads.clone());
                     self.loads = loads;
                 }
+                Event::Ejections(ejections) => {
+                    self.router.set_ejections(ejections.clone());
+                    self.ejections = ejections;
+                }
                 Event::Layout(layout) => self.layout = layout,
             }
         }
@@ -243,6 +267,7 @@ impl Cluster {
         let mut router = Router::default();
         router.set_node_context(self.node_context.clone());
         router.set_loads(self.loads.clone());
+        router.set_ejections(self.ejections.clone());
         self.slices.values().rev().fold(&mut router, Put::put_slice);
         self.services.values().rev().fold(&mut router, Put::put_service);
         router

@@ -50,7 +50,11 @@ fn with_a_scheduler_a_change_to_a_large_service_touches_few_elements_too() {
         for numbers in [9..1000, 9..999, 10..1000] {
             dataplane.apply(&mut kernel, router.put_slice(&pods("big", numbers)).updates()).unwrap();
         }
-        assert!(kernel.commits.len() == 3 && kernel.commits.iter().all(|it| *it < 40), "{scheduler}: {:?}", kernel.commits);
+        assert!(
+            kernel.commits.len() == 3 && kernel.commits.iter().all(|it| *it < 40),
+            "{scheduler}: {:?}",
+            kernel.commits
+        );
     }
 }
 

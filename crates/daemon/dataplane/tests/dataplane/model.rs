@@ -66,10 +66,12 @@ impl Model {
             Operation::AddSet(set) => self.sets.insert((family, set.name)),
             Operation::DeleteSet(name) => {
                 let is_it = |it: &(Family, &str)| *it == (family, name.trim_end());
-                self.sets.extract_if(.., is_it).count() == 1 && !self.elements.keys().any(|it| is_it(&(it.0, it.1)))
+                self.sets.extract_if(.., is_it).count() == 1
+                    && !self.elements.keys().any(|it| is_it(&(it.0, it.1)))
             }
             Operation::AddElement(set, element) => {
-                self.sets.contains(&(family, set.name)) && self.elements.insert((family, set.name, element.key), element.clone()).is_none()
+                self.sets.contains(&(family, set.name))
+                    && self.elements.insert((family, set.name, element.key), element.clone()).is_none()
             }
             Operation::DeleteElement(set, key) => self.elements.remove(&(family, set.name, *key)).is_some(),
             Operation::WriteChain(chain) => {

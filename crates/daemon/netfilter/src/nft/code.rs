@@ -74,6 +74,7 @@ pub mod element {
     pub const TIMEOUT: u16 = 4;
     pub const EXPIRATION: u16 = 5;
     pub const USER_DATA: u16 = 6;
+    pub const EXPRESSION: u16 = 7;
 }
 pub mod generation {
     pub const NEW: u16 = super::message(15);

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::code::{self, data};
-use super::expression::{fingerprint, write_value, write_verdict};
+use super::expression::{DYNSET_EXPRESSION, fingerprint, write_value, write_verdict};
 use super::field::{ending_in, masks};
 use super::{CtState, Field, Rule, Set, Side, Statement};
 use crate::Family;
@@ -33,7 +33,9 @@ const META_OUTPUT_NAME: u32 = 7;
 const META_INPUT_TYPE: u32 = 8;
 const META_OUTPUT_TYPE: u32 = 9;
 const META_PROTOCOL: u32 = 16;
+const CONNECTION_STATUS: u32 = 2;
 const CONNECTION_MARK: u32 = 3;
+const CONNECTION_PROTOCOL: u32 = 10;
 const LOOPBACK_HARDWARE: u16 = 772;
 
 /// The number of the register at a byte offset. A register on a 16-byte boundary has two numbers; this returns the
@@ -114,11 +116,14 @@ impl Program<'_> {
                 self.compare(EQUAL, &[0; 4]);
             }
             Statement::Ct(condition) => {
-                let (state, status) = (0, 2);
+                let (state, status) = (0, CONNECTION_STATUS);
                 let (key, bits) = match condition {
                     CtState::Invalid => (state, 0x1),
                     CtState::EstablishedOrRelated => (state, 0x6),
                     CtState::New => (state, 0x8),
+                    CtState::Related => (state, 0x4),
+                    CtState::Assured => (status, 0x4),
+                    CtState::Confirmed => (status, 0x8),
                     CtState::Dnat => (status, 0x20),
                 };
                 self.plain("ct", &[(1, FIRST_REGISTER), (2, key)]);
@@ -132,7 +137,8 @@ impl Program<'_> {
                 self.field(*field, FIRST_REGISTER);
                 // `cmp` orders bytes, so the most significant must come first.
                 let to_network_order = 1;
-                let in_place = [(1, FIRST_REGISTER), (2, FIRST_REGISTER), (3, to_network_order), (4, 4), (5, 4)];
+                let in_place =
+                    [(1, FIRST_REGISTER), (2, FIRST_REGISTER), (3, to_network_order), (4, 4), (5, 4)];
                 self.plain("byteorder", &in_place);
                 self.compare(LESS, &limit.to_be_bytes());
             }
@@ -144,12 +150,17 @@ impl Program<'_> {
             Statement::MetaMarkClear(bits) => self.change_mark(*bits, 0),
             Statement::Lookup(key, set) => self.lookup(key, set, None),
             Statement::Vmap(key, map) => self.lookup(key, map, Some(VERDICT_REGISTER)),
-            Statement::UpdateSet(key, set, timeout) => {
+            Statement::UpdateSet(key, set, timeout) | Statement::CountIn(key, set, timeout) => {
                 self.key(key);
                 let (update, milliseconds) = (1, timeout.as_secs() * 1000);
                 self.expression("dynset", |it| {
                     it.text(1, &set.kernel_name()).number(3, update).number(4, FIRST_REGISTER);
                     it.raw(6, &milliseconds.to_be_bytes());
+                    if matches!(statement, Statement::CountIn(..)) {
+                        it.nested(DYNSET_EXPRESSION, |it| {
+                            _ = it.text(code::rule::EXPRESSION_NAME, "counter")
+                        });
+                    }
                 });
             }
             Statement::DnatMap(key, map) => {
@@ -175,10 +186,11 @@ impl Program<'_> {
                 self.bitwise(FIRST_REGISTER, &[*mask], &[0]);
                 self.compare(EQUAL, &[*value]);
             }
-            Statement::CtMark { value, mask } => {
-                self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
-                self.bitwise(FIRST_REGISTER, &mask.to_ne_bytes(), &[0; 4]);
-                self.compare(EQUAL, &value.to_ne_bytes());
+            Statement::CtMark { value, mask } => self.ct_bits(CONNECTION_MARK, *value, *mask),
+            Statement::CtStatus { value, mask } => self.ct_bits(CONNECTION_STATUS, *value, *mask),
+            Statement::CtProtocol(protocol) => {
+                self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_PROTOCOL)]);
+                self.compare(EQUAL, &[*protocol as u8]);
             }
             Statement::CtMarkSet { value, mask } => {
                 self.plain("ct", &[(1, FIRST_REGISTER), (2, CONNECTION_MARK)]);
@@ -225,14 +237,22 @@ impl Program<'_> {
             Field::L4proto => self.meta(META_PROTOCOL, into),
             Field::Dport => self.payload(TRANSPORT_HEADER, 2, 2, into),
             Field::Sport => self.payload(TRANSPORT_HEADER, 0, 2, into),
+            Field::OriginalDaddr => self.ct_original(family.choose(20, 22), into),
+            Field::OriginalDport => self.ct_original(12, into),
             Field::Numgen(modulus) => self.plain("numgen", &[(1, into), (2, modulus), (3, random)]),
+            Field::Random { modulus, offset } => {
+                self.plain("numgen", &[(1, into), (2, modulus), (3, random), (4, offset)])
+            }
             Field::Counter { modulus, offset } => {
                 self.plain("numgen", &[(1, into), (2, modulus), (3, incremental), (4, offset)])
             }
             Field::SourceHash { modulus, seed, offset } => {
                 self.field(Field::Address(Side::Source), LAST_REGISTER);
                 let len = family.address_len() as u32;
-                self.plain("hash", &[(1, LAST_REGISTER), (2, into), (3, len), (4, modulus), (5, seed.get()), (6, offset)]);
+                self.plain(
+                    "hash",
+                    &[(1, LAST_REGISTER), (2, into), (3, len), (4, modulus), (5, seed.get()), (6, offset)],
+                );
             }
             Field::Constant(value) => self.plain("numgen", &[(1, into), (2, 1), (3, random), (4, value)]),
             Field::HeaderByte(offset) => self.payload(NETWORK_HEADER, offset, 1, into),
@@ -259,6 +279,17 @@ impl Program<'_> {
         self.meta(META_MARK, FIRST_REGISTER);
         self.bitwise(FIRST_REGISTER, &(!clear).to_ne_bytes(), &set.to_ne_bytes());
         self.plain("meta", &[(2, META_MARK), (3, FIRST_REGISTER)]);
+    }
+
+    fn ct_bits(&mut self, key: u32, value: u32, mask: u32) {
+        self.plain("ct", &[(1, FIRST_REGISTER), (2, key)]);
+        self.bitwise(FIRST_REGISTER, &mask.to_ne_bytes(), &[0; 4]);
+        self.compare(EQUAL, &value.to_ne_bytes());
+    }
+
+    /// `key` is an `NFT_CT_*` that names a part of the connection's original tuple.
+    fn ct_original(&mut self, key: u32, into: u32) {
+        self.expression("ct", |it| _ = it.number(1, into).number(2, key).raw(3, &[0]));
     }
 
     fn any_bit(&mut self, bits: u32) {

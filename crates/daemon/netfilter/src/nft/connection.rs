@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::batch::Batch;
 use super::code::{self, chain, element, generation, rule, set, table};
-use super::element::{decode_list, encode_key};
+use super::element::{decode_counters, decode_list, encode_key};
 use super::expression::matched_network;
 use super::set::SetSpec;
 use super::snapshot::ListedTable;
@@ -155,6 +155,17 @@ impl Connection {
     /// Visits each element of a set, without keeping any.
     pub fn elements(&mut self, table: &Table, set: &Set, visit: impl FnMut(Element)) -> Result<(), Error> {
         self.elements_of(table, &set.kernel_name(), visit)
+    }
+
+    /// Visits the key and the number of packets of each element that [`Statement::CountIn`](super::Statement::CountIn) added.
+    pub fn counters(
+        &mut self,
+        table: &Table,
+        set: &Set,
+        mut visit: impl FnMut((Key, u64)),
+    ) -> Result<(), Error> {
+        let read = |listed: Attributes<'_>| decode_counters(listed).for_each(&mut visit);
+        self.get(table, (element::GET, DUMP), Some((set::NAME, &set.kernel_name())), read)
     }
 
     /// The element of a set that has this key. Unlike a listing, this takes no longer in a large set.

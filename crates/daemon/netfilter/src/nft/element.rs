@@ -93,7 +93,7 @@ impl Key {
         let mut reader = self.read();
         let mut text = |field: &Field| match field {
             Field::L4proto => reader.protocol().map(|it| it.to_string()),
-            Field::Dport | Field::Sport => reader.port().map(|it| it.to_string()),
+            Field::Dport | Field::Sport | Field::OriginalDport => reader.port().map(|it| it.to_string()),
             Field::Numgen(_) | Field::Constant(_) => reader.number().map(|it| it.to_string()),
             Field::HeaderByte(_) => reader.word().map(|[byte, ..]| byte.to_string()),
             _ => reader.address(family).map(|it| it.to_string()),
@@ -171,7 +171,6 @@ pub struct Element {
     /// The value, in a map.
     pub value: Value,
     comment: Option<ArcStr>,
-    /// The seconds until the element expires, as of when it was listed. 0 if it does not expire.
     seconds_left: u32,
 }
 
@@ -193,6 +192,16 @@ impl Element {
         self
     }
 
+    /// Makes it expire, in a [dynamic](super::SetKind::Dynamic) set.
+    pub fn with_timeout(self, seconds: u32) -> Self {
+        Self { seconds_left: seconds, ..self }
+    }
+
+    /// The seconds until it expires, rounded up, as of when it was listed. 0 if it does not expire.
+    pub fn seconds_left(&self) -> u32 {
+        self.seconds_left
+    }
+
     /// Its comment.
     pub fn comment(&self) -> Option<&str> {
         self.comment.as_deref()
@@ -205,7 +214,9 @@ impl Element {
             Value::AddrPort(target) => format!(" : {} . {}", target.ip(), target.port()),
             Value::Jump(chain) => format!(" : jump {chain}"),
         };
-        format!("{}{comment}{value}", self.key.text(family, set))
+        let timeout =
+            if self.seconds_left > 0 { format!(" timeout {}s", self.seconds_left) } else { String::new() };
+        format!("{}{timeout}{comment}{value}", self.key.text(family, set))
     }
 
     /// An upper bound on the number of bytes that `encode` writes.
@@ -265,6 +276,16 @@ pub(crate) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Eleme
         let milliseconds = member.array(element::EXPIRATION).map(u64::from_be_bytes);
         let seconds_left = milliseconds.map_or(0, |it| u32::try_from(it / 1000 + 1).unwrap_or(u32::MAX));
         Some(Element { key, value, comment, seconds_left })
+    })
+}
+
+/// The key and the number of packets of each element that has a counter.
+pub(super) fn decode_counters(message: Attributes<'_>) -> impl Iterator<Item = (Key, u64)> {
+    let packets = 2;
+    message.nested(element::LIST).members().filter_map(move |member| {
+        let key = Key::from_bytes(member.nested(element::KEY).raw(data::VALUE)?)?;
+        let counter = member.nested(element::EXPRESSION).nested(code::rule::EXPRESSION_DATA);
+        Some((key, u64::from_be_bytes(counter.array(packets)?)))
     })
 }
 

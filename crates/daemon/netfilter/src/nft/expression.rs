@@ -9,6 +9,9 @@ use super::code::{data, rule};
 use crate::Family;
 use crate::verdict::Verdict;
 
+/// The argument of `dynset` that holds the counter for each new element.
+pub const DYNSET_EXPRESSION: u16 = 7;
+
 /// One kernel expression, such as `payload`, `cmp` or `immediate`.
 pub struct Expression<'a> {
     pub name: &'a str,
@@ -58,6 +61,8 @@ pub fn fingerprint(expressions: Attributes<'_>) -> u64 {
         name.hash(&mut hasher);
         if name != "counter" {
             let mut arguments: Vec<_> = arguments.iter().filter(|(_, value)| *value != [0; 4]).collect();
+            let counters = arguments.iter_mut().filter(|it| (name, it.0) == ("dynset", DYNSET_EXPRESSION));
+            counters.for_each(|(_, value)| *value = &[]);
             arguments.sort_unstable();
             arguments.hash(&mut hasher);
         }

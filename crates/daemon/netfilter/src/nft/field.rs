@@ -47,8 +47,15 @@ pub enum Field {
     Dport,
     /// `th sport`.
     Sport,
+    /// `ct original ip daddr`: where the connection's first packet was addressed.
+    OriginalDaddr,
+    /// `ct original proto-dst`. It must follow a `meta l4proto`.
+    OriginalDport,
     /// `numgen random mod N`.
     Numgen(u32),
+    /// `numgen random mod MODULUS offset OFFSET`.
+    #[allow(missing_docs)]
+    Random { modulus: u32, offset: u32 },
     /// `numgen inc mod MODULUS offset OFFSET`. Each rule counts by itself, atomically, and starts again when it is written.
     #[allow(missing_docs)]
     Counter { modulus: u32, offset: u32 },
@@ -65,9 +72,10 @@ impl Field {
     /// The field's size in a key, where each field is padded to a multiple of four bytes.
     pub(super) fn padded_len(self, family: Family) -> usize {
         match self {
-            Self::Address(_) | Self::SourceNetworkStart(_) | Self::SourceNetworkEnd(_) => {
-                family.address_len()
-            }
+            Self::Address(_)
+            | Self::OriginalDaddr
+            | Self::SourceNetworkStart(_)
+            | Self::SourceNetworkEnd(_) => family.address_len(),
             _ => 4,
         }
     }
@@ -92,7 +100,10 @@ pub(super) fn key_text(family: Family, key: &[Field]) -> String {
         Field::L4proto => "meta l4proto".to_owned(),
         Field::Dport => "th dport".to_owned(),
         Field::Sport => "th sport".to_owned(),
+        Field::OriginalDaddr => format!("ct original {family} daddr"),
+        Field::OriginalDport => "ct original proto-dst".to_owned(),
         Field::Numgen(modulus) => format!("numgen random mod {modulus}"),
+        Field::Random { modulus, offset } => format!("numgen random mod {modulus} offset {offset}"),
         Field::Counter { modulus, offset } => format!("numgen inc mod {modulus} offset {offset}"),
         Field::SourceHash { modulus, seed, offset } => {
             format!("jhash {family} saddr mod {modulus} seed {seed:#x} offset {offset}")

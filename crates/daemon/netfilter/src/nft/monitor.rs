@@ -26,7 +26,6 @@ const SUSPENSION: Duration = Duration::from_millis(250);
 
 /// What a [`Monitor`] reports.
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "only one exists at a time")]
 pub enum Change {
     /// Someone committed a transaction.
     Committed {

@@ -55,6 +55,12 @@ pub enum CtState {
     Invalid,
     /// `ct status dnat`: the connection's destination was translated.
     Dnat,
+    /// `ct status confirmed`: an earlier packet has made the connection's entry.
+    Confirmed,
+    /// `ct status assured`: the connection's handshake is complete.
+    Assured,
+    /// `ct state related`: the packet is an error about a connection.
+    Related,
 }
 
 /// A match, which ends the rule if it fails, or an action. Each variant's comment gives its syntax in nft(8).
@@ -98,6 +104,11 @@ pub enum Statement {
     FibOifMissing,
     /// `ct state` or `ct status`.
     Ct(CtState),
+    /// `ct status & MASK == VALUE`.
+    #[allow(missing_docs)]
+    CtStatus { value: u32, mask: u32 },
+    /// `ct protocol PROTOCOL`. For an ICMP error, that is the protocol of the connection.
+    CtProtocol(Protocol),
     /// `numgen random mod N == 0`: matches one packet in N.
     NumgenOneIn(u32),
     /// `FIELD < LIMIT`, for a field that is a number.
@@ -120,6 +131,8 @@ pub enum Statement {
     MetaMarkClear(u32),
     /// `update @SET { KEY timeout DURATION }`. It ends the rule if the set is full.
     UpdateSet(Vec<Field>, &'static Set, Duration),
+    /// The same, with a `counter` in each element.
+    CountIn(Vec<Field>, &'static Set, Duration),
     /// `KEY vmap @MAP`. It ends the rule if the key is not in the map.
     Vmap(Vec<Field>, &'static Set),
     /// `dnat to KEY map @MAP`. It ends the rule if the key is not in the map.
@@ -174,6 +187,11 @@ impl Statement {
             Self::Ct(CtState::EstablishedOrRelated) => "ct state established,related".to_owned(),
             Self::Ct(CtState::Invalid) => "ct state invalid".to_owned(),
             Self::Ct(CtState::Dnat) => "ct status dnat".to_owned(),
+            Self::Ct(CtState::Confirmed) => "ct status confirmed".to_owned(),
+            Self::Ct(CtState::Assured) => "ct status assured".to_owned(),
+            Self::Ct(CtState::Related) => "ct state related".to_owned(),
+            Self::CtStatus { value, mask } => format!("ct status & {mask:#x} == {value:#x}"),
+            Self::CtProtocol(protocol) => format!("ct protocol {protocol}"),
             Self::NumgenOneIn(count) => format!("numgen random mod {count} == 0"),
             Self::Below(field, limit) => format!("{} < {limit}", key(std::slice::from_ref(field))),
             Self::MetaMarkAny(bits) => format!("meta mark & {bits:#x} != 0"),
@@ -182,6 +200,9 @@ impl Statement {
             Self::MetaMarkClear(bits) => format!("meta mark set meta mark & {:#x}", !bits),
             Self::UpdateSet(fields, set, timeout) => {
                 format!("update @{} {{ {} timeout {}s }}", set.name, key(fields), timeout.as_secs())
+            }
+            Self::CountIn(fields, set, timeout) => {
+                format!("update @{} {{ {} timeout {}s counter }}", set.name, key(fields), timeout.as_secs())
             }
             Self::Vmap(fields, map) => format!("{} vmap @{}", key(fields), map.name),
             Self::DnatMap(fields, map) => format!("dnat {family} to {} map @{}", key(fields), map.name),

@@ -153,12 +153,18 @@ impl Set {
 /// The number and name of `nft`'s type for a field.
 fn datatype(family: Family, field: Field) -> (u32, Option<&'static str>) {
     match field {
-        Field::Address(_) | Field::SourceNetworkStart(_) | Field::SourceNetworkEnd(_) => {
-            family.choose((7, Some("ipv4_addr")), (8, Some("ipv6_addr")))
-        }
+        Field::Address(_)
+        | Field::OriginalDaddr
+        | Field::SourceNetworkStart(_)
+        | Field::SourceNetworkEnd(_) => family.choose((7, Some("ipv4_addr")), (8, Some("ipv6_addr"))),
         Field::L4proto => (12, Some("inet_proto")),
-        Field::Dport | Field::Sport => (13, Some("inet_service")),
-        Field::Numgen(_) | Field::Counter { .. } | Field::SourceHash { .. } | Field::Constant(_) | Field::HeaderByte(_) => (MARK_TYPE, None),
+        Field::Dport | Field::Sport | Field::OriginalDport => (13, Some("inet_service")),
+        Field::Numgen(_)
+        | Field::Random { .. }
+        | Field::Counter { .. }
+        | Field::SourceHash { .. }
+        | Field::Constant(_)
+        | Field::HeaderByte(_) => (MARK_TYPE, None),
     }
 }
 
@@ -190,16 +196,20 @@ fn typeof_udata(family: Family, fields: &[Field]) -> Vec<u8> {
         |parts: Vec<Vec<u8>>| (0..).zip(parts).flat_map(|(index, part)| udata(index, &part)).collect();
     let part = |field: &Field| {
         let (kind, arguments): (u32, Vec<u32>) = match *field {
-            Field::Address(Side::Destination) => (payload, family.choose([12, 12], [13, 9]).into()),
+            Field::Address(Side::Destination) | Field::OriginalDaddr => {
+                (payload, family.choose([12, 12], [13, 9]).into())
+            }
             Field::Address(Side::Source) | Field::SourceNetworkStart(_) | Field::SourceNetworkEnd(_) => {
                 (payload, family.choose([12, 11], [13, 8]).into())
             }
             Field::L4proto => (meta, vec![16]),
-            Field::Dport => (payload, vec![11, 2]),
+            Field::Dport | Field::OriginalDport => (payload, vec![11, 2]),
             Field::Sport => (payload, vec![11, 1]),
             Field::Numgen(modulus) => (numgen, vec![1, modulus, 0]),
             // Only the type matters, and these are all numbers.
-            Field::Counter { .. } | Field::SourceHash { .. } => (numgen, vec![1, 1, 0]),
+            Field::Random { .. } | Field::Counter { .. } | Field::SourceHash { .. } => {
+                (numgen, vec![1, 1, 0])
+            }
             Field::Constant(value) => (numgen, vec![1, 1, value]),
             Field::HeaderByte(offset) => (payload, vec![0, 0, 2, u32::from(offset) * 8, 8]),
         };

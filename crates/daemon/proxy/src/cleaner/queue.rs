@@ -149,6 +149,7 @@ mod tests {
             endpoints: Selection { targets: serving.clone(), basis: Basis::Ready },
             exposure: Exposure::Internal,
             affinity: Some(Affinity { port_name: "dns".into(), timeout_seconds: 60 }),
+            ejections: [].into(),
             schedule: routing::Schedule::Random,
         }));
         let route =

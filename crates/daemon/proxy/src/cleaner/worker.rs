@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use netfilter::Family;
 use netfilter::conntrack::{self, Flow, Scope};
 use netfilter::nft::{Connection, Operation, Set, Transaction};
-use routing::{Frontend, FrontendAddress, Protocol};
+use routing::Frontend;
 
 use super::queue::{Backlog, Cleaner, Outcome};
 use crate::metrics::Metrics;
@@ -71,17 +71,15 @@ impl Worker {
         let start = Instant::now();
         let own: HashSet<IpAddr> = client::local_addresses().into_iter().collect();
         let has_node_ports = |address: IpAddr| {
-            work.layout.as_ref().is_some_and(|layout| {
-                layout.localhost_node_ports && address.is_loopback()
-                    || layout.has_node_ports_on(address) && own.contains(&address)
-            })
+            (address.is_loopback() || own.contains(&address))
+                && work.layout.as_ref().is_some_and(|layout| layout.answers_node_ports_on(address))
         };
         let is_stale = |flow: &Flow| {
-            let at = |address| Frontend::Port(address, Protocol::Udp, flow.destination.port());
-            let node_port = has_node_ports(flow.destination.ip())
-                .then(|| at(FrontendAddress::NodePort { is_ipv6: family == Family::Ipv6 }));
+            let Some([address, node_port]) = sets::candidates(flow.protocol, flow.destination) else {
+                return false;
+            };
             let candidates =
-                [Some(at(FrontendAddress::Address(flow.destination.ip()))), node_port].into_iter().flatten();
+                [address].into_iter().chain(has_node_ports(flow.destination.ip()).then_some(node_port));
             if !candidates.clone().any(|frontend| work.frontends.contains(&frontend)) {
                 return false;
             }

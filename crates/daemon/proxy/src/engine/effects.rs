@@ -40,7 +40,12 @@ pub struct Effects {
 }
 
 impl Effects {
-    pub fn new(cleaner: Arc<Cleaner>, loads: Arc<LoadCounter>, health_ports: HealthPorts, events: Recorder) -> Self {
+    pub fn new(
+        cleaner: Arc<Cleaner>,
+        loads: Arc<LoadCounter>,
+        health_ports: HealthPorts,
+        events: Recorder,
+    ) -> Self {
         Self {
             cleaner,
             loads,

@@ -88,6 +88,17 @@ impl Pacer {
         }
         self.sockets.values().any(is_waiting_for)
     }
+
+    /// Whether a commit that is in no hurry should wait. Such commits may come just over a second apart for ever, so
+    /// they never count as churn, and would starve a reader that needs longer.
+    pub fn must_defer(&mut self, now: Instant, peers: impl FnOnce() -> Vec<Peer>) -> bool {
+        let peers = peers();
+        if self.last_commit.is_some_and(|last| now < last + COOLDOWN) {
+            return peers.iter().any(|peer| peer.is_listing || !self.sockets.contains_key(&peer.inode));
+        }
+        self.sockets = Self::new(now, &peers).sockets;
+        false
+    }
 }
 
 /// The other processes' netfilter sockets. If `/proc` cannot be read, assume that there are none.
@@ -150,5 +161,15 @@ mod tests {
         let (mut pacer, start) = (Pacer::default(), Instant::now());
         pacer.note_commit(start);
         assert!(!pacer.must_wait(start + QUIET, || unreachable!()));
+    }
+
+    #[test]
+    fn weights_wait_for_a_reader_but_not_for_ever() {
+        let (mut pacer, start) = (Pacer::default(), Instant::now());
+        pacer.note_commit(start);
+        let mut defers =
+            |seconds, peer| pacer.must_defer(start + Duration::from_secs(seconds), || vec![peer]);
+        assert_eq!([defers(2, IDLE), defers(9, IDLE), defers(10, IDLE)], [true, true, false]);
+        assert_eq!([defers(2, IDLE), defers(2, LISTING)], [false, true], "it has turned out to be a daemon");
     }
 }

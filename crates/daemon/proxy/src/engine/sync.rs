@@ -52,10 +52,11 @@ impl Engine {
     pub(super) fn sync(&mut self) {
         let (start, is_first) = (Instant::now(), self.state.is_starting());
         let is_full = self.schedule.is_full_due(&self.state, start);
-        if !is_full && self.repair.is_none() && self.pacer.must_wait(start, pacing::peers) {
+        if !is_full && self.repair.is_none() && self.must_give_way(start) {
             self.schedule.partial = start + pacing::RECHECK;
             return;
         }
+        self.has_new_ejections = false;
         let generation = is_full.then(|| self.parts.connection.foreign_generation().ok());
         let outcome = if is_full { self.full_sync() } else { self.partial_sync() };
         let (config, elapsed) = (Arc::clone(&self.parts.view.config), start.elapsed());
@@ -69,6 +70,7 @@ impl Engine {
         }
         match outcome {
             Ok(written) => {
+                self.renew_ejections();
                 self.finish_sync(&written, is_full, elapsed);
                 if is_first {
                     tracing::info!(steps = written.steps, ?elapsed, "The rules are in place");
@@ -94,6 +96,13 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// Whether a partial sync should wait for other programs that read nftables.
+    fn must_give_way(&mut self, now: Instant) -> bool {
+        let has_only_weights = !self.has_changes_for_rival && !self.has_new_ejections;
+        self.pacer.must_wait(now, pacing::peers)
+            || has_only_weights && self.pacer.must_defer(now, pacing::peers)
     }
 
     /// Whether a sync failed because someone deleted a table since the ruleset had this generation.
@@ -144,7 +153,8 @@ impl Engine {
         // Note the effects of the updates after a failure too, since a deleted Service is not reported again.
         updates.for_each(drop);
         // A rival is expected to follow every change, even one that the kernel refused and that a repair will write.
-        if std::mem::take(&mut self.has_changes_for_rival) && !outcome.as_ref().is_ok_and(|it| it.steps == 0) {
+        if std::mem::take(&mut self.has_changes_for_rival) && !outcome.as_ref().is_ok_and(|it| it.steps == 0)
+        {
             takeover.note_change();
         }
         outcome
@@ -231,7 +241,7 @@ impl Engine {
 
     /// Does everything that had to wait until the kernel had the rules.
     fn finish_sync(&mut self, written: &Written, is_full: bool, duration: Duration) {
-        let Parts { view, effects, takeover, health, metrics, node_settings, .. } = &mut self.parts;
+        let Parts { view, effects, takeover, sweeper, health, metrics, node_settings, .. } = &mut self.parts;
         let Some(dataplane) = self.state.dataplane() else { return };
         let is_new_layout = std::mem::take(&mut view.is_layout_pending);
         if is_new_layout {
@@ -241,6 +251,9 @@ impl Engine {
             }
             let node_addresses = view.node_addresses();
             node_settings.send_replace(NodeSettings { node_addresses, layout: view.layout.clone() });
+        }
+        if dataplane.take_has_new_frontends() {
+            sweeper.request();
         }
         let (released, known_endpoints) =
             (dataplane.take_released(), is_full.then(|| dataplane.affinity_endpoints()));

@@ -39,6 +39,7 @@ pub struct View {
     pub is_connected: bool,
     pub host_state: HostState,
     can_hash: bool,
+    can_count: bool,
     /// The kinds of object whose first list has not arrived yet.
     pub awaited: Vec<&'static str>,
     /// The system Services that the first list has not had so far. If it ends without them, they are gone.
@@ -69,6 +70,7 @@ impl View {
             is_connected: true,
             host_state,
             can_hash: features.can_hash,
+            can_count: features.can_count,
             awaited: REQUIRED.into(),
             unlisted_services: HashSet::new(),
             unlisted_slices: HashSet::new(),
@@ -210,6 +212,7 @@ impl View {
             can_reject: self.layout.can_reject,
             ..from_config::layout(&self.config, &self.node)
         };
+        layout.watches_replies &= self.can_count;
         match &mut layout.sharing {
             Sharing::Iptables { is_written, .. } => *is_written = shared_mode.is_some(),
             // In nftables mode nothing is served until the shared rules confirm it, so do not switch to that mode

@@ -15,8 +15,9 @@ use super::schedule::Schedule;
 use super::state::{Event, State};
 use super::{Effects, Reader, View};
 use crate::health::Health;
-use crate::input::{Input, Listing, NodeSettings};
+use crate::input::{Input, Listing, NodeSettings, Routes};
 use crate::metrics::Metrics;
+use crate::sweeper::Sweeper;
 use crate::takeover::Takeover;
 use crate::thread;
 
@@ -29,6 +30,7 @@ pub struct Parts {
     pub families: Vec<Family>,
     pub effects: Effects,
     pub takeover: Takeover,
+    pub sweeper: Sweeper,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
     pub node_settings: tokio::sync::watch::Sender<NodeSettings>,
@@ -46,8 +48,11 @@ pub(super) struct Engine {
     pub last_full_sync: Instant,
     /// Whether the last full sync may have missed elements, and no listing has cleared them up since.
     pub may_have_strays: bool,
-    /// Whether more is pending than new weights, which another proxy on the node would not write.
+    /// Whether more is pending than new weights and ejections, which another proxy on the node would not write.
     pub has_changes_for_rival: bool,
+    pub has_new_ejections: bool,
+    /// When the sweeper last said that the ejections still stand.
+    pub ejections_heard: Instant,
 }
 
 /// What the next partial sync must check.
@@ -78,6 +83,8 @@ pub fn start(mut parts: Parts, inputs: mpsc::Receiver<Input>) -> std::io::Result
             last_full_sync: now,
             may_have_strays: false,
             has_changes_for_rival: false,
+            has_new_ejections: false,
+            ejections_heard: now,
         }
         .run(&inputs);
     })
@@ -131,6 +138,18 @@ impl Engine {
             Input::SlicePart(part) => metrics.endpoints.note(view.add_slices(part)),
             Input::SystemServices(services, slices) => view.add_system_services(services, slices),
             Input::Loads(loads) => return view.router.set_loads(loads),
+            Input::Ejections(ejections) => {
+                self.has_new_ejections |= view.router.set_ejections(ejections);
+                self.ejections_heard = Instant::now();
+                return self.renew_ejections();
+            }
+            Input::Question(question) => {
+                let (router, layout) = (&view.router, &view.layout);
+                return self
+                    .state
+                    .dataplane()
+                    .map_or((), |dataplane| question(Routes { router, dataplane, layout }));
+            }
             Input::Node(node) => view.update_node(node),
             Input::ServiceCidrs(event) => view.update_service_cidrs(event),
             Input::ApiServers(addresses) => view.api_servers = addresses,
@@ -153,6 +172,19 @@ impl Engine {
             }
         }
         self.has_changes_for_rival |= self.parts.view.has_changes();
+    }
+
+    /// Does nothing once the sweeper has fallen silent, since nobody would end the ejections then.
+    pub(super) fn renew_ejections(&mut self) {
+        if self.ejections_heard.elapsed() > Duration::from_secs(2) {
+            return;
+        }
+        // It fails only if someone has changed the tables, and the repair ends with another try.
+        if let Some(Err(error)) =
+            self.state.dataplane().map(|it| it.renew_ejections(&mut self.parts.connection))
+        {
+            tracing::debug!("The ejections were not renewed: {error}");
+        }
     }
 
     fn compare(&mut self, Listing { cause, started, tables }: Listing) {

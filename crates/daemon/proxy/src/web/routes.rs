@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use proxy_config::Config;
+use routing::{Suspect, Suspects};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -22,6 +23,7 @@ const BIND_RETRY: Duration = Duration::from_millis(500);
 pub struct Routes {
     pub config: watch::Receiver<Arc<Config>>,
     pub node_settings: watch::Receiver<NodeSettings>,
+    pub suspects: watch::Receiver<Vec<Suspect>>,
     pub client: client::Client,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -76,6 +78,7 @@ impl Routes {
             "pending": self.health.waiting_for(),
             "dataAgeSeconds": statistics.data_age.as_secs_f64(),
             "servicesSetAside": self.metrics.set_aside.get(),
+            "suspectEndpoints": self.suspects.borrow().len(),
             "rivalProxy": self.metrics.rival.get() != 0,
             "version": env!("CARGO_PKG_VERSION"),
             "apiServer": statistics.server,
@@ -99,6 +102,10 @@ impl Routes {
             (Port::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
             (Port::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "nftables"),
             (Port::Metrics, "/metrics") => runtime::metrics::scrape(&self.metrics.registry, &self.client),
+            (Port::Metrics, "/suspects") => {
+                let report = serde_json::json!(Suspects::new(self.suspects.borrow().clone()));
+                respond(StatusCode::OK, "application/json", report.to_string())
+            }
             (Port::Metrics, "/config") => {
                 respond(StatusCode::OK, "application/json", self.config.borrow().to_json())
             }

@@ -138,13 +138,9 @@ impl UdpService {
     }
 
     fn flows(self, node: &Host) -> usize {
-        let (family, protocol) = (netfilter::Family::Ipv4, netfilter::Protocol::Udp);
-        let (scope, mut count) = (Scope { family, protocol, port: Some(self.frontend().port()) }, 0);
-        let count_and_keep = |flow: &Flow| {
-            count += usize::from(flow.destination == self.frontend());
-            false
-        };
-        node.run(|| conntrack::delete_flows(scope, count_and_keep)).expect("list the node's flows");
+        let (scope, mut count) = (Scope::Udp(netfilter::Family::Ipv4, Some(self.frontend().port())), 0);
+        let note = |flow: Flow| count += usize::from(flow.destination == self.frontend());
+        node.run(|| conntrack::list_flows(scope, note)).expect("list the node's flows");
         count
     }
 }

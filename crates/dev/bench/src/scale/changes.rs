@@ -19,8 +19,7 @@ const STRIDE: usize = 7919;
 impl Turn<'_> {
     pub fn time_changes(&mut self) -> Result<(), CutOff> {
         // kube-proxy syncs at most once a second. With a shorter pause, the figure would include that wait.
-        let pause =
-            Duration::from_millis(if self.proxy_node.contender.is_nodegate() { 20 } else { 1100 });
+        let pause = Duration::from_millis(if self.proxy_node.contender.is_nodegate() { 20 } else { 1100 });
         let usual = self.workload.shape.slice_len();
         let (mut writes, mut moves, start) = (Vec::new(), Vec::new(), Instant::now());
         for number in 0..self.limits.timed_changes as usize {

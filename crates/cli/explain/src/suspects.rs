@@ -1,0 +1,78 @@
+//! Asks the proxies which of a Service's endpoints fail their clients.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use model::Source;
+use routing::{EjectedFor, Suspect, Suspects};
+use service_model::{Service, Slice};
+use terminal::{counted, short_list};
+
+use crate::kernel::{self, Exec};
+use crate::nodes::Node;
+use crate::report::{Problem, Report, Severity};
+use crate::scope::Scope;
+
+/// The most endpoints of one Service that are named.
+const MAX_NAMED: usize = 10;
+
+/// Adds a problem for each endpoint that any of the nodes called `asked` suspects.
+pub fn check(
+    source: &Source,
+    exec: &Exec<'_>,
+    scope: &Scope,
+    asked: &[String],
+    nodes: &[Node],
+    report: &mut Report,
+) {
+    let nodes = Vec::from_iter(nodes.iter().filter(|node| asked.contains(&node.name)));
+    let answers = model::parallel(&nodes, |node| fetch(source, exec, node));
+    let silent =
+        short_list(nodes.iter().zip(&answers).filter(|(_, it)| it.is_err()).map(|(node, _)| &node.name));
+    if !silent.is_empty() {
+        report.not_checked.push(format!("Whether endpoints fail on {silent}: the proxy did not say"));
+    }
+    for service in scope.asked() {
+        let (name, mut by_endpoint) = (service.name.to_string(), BTreeMap::<_, Vec<_>>::new());
+        for (node, answer) in nodes.iter().zip(&answers) {
+            for suspect in answer.iter().flatten().filter(|it| it.service == name) {
+                by_endpoint
+                    .entry((suspect.endpoint, suspect.fault))
+                    .or_default()
+                    .push((node.name.as_str(), suspect));
+            }
+        }
+        by_endpoint.values().take(MAX_NAMED).for_each(|sightings| report.add(problem(service, sightings)));
+    }
+}
+
+fn fetch(source: &Source, exec: &Exec<'_>, node: &Node) -> Result<Vec<Suspect>> {
+    let (pod, container) = kernel::proxy_pod(source, node)?;
+    let address = node.proxy.config.local_metrics_address().to_string();
+    let execution = exec(&pod, &container, &[model::BINARY, "on-node", "suspects", &address])?;
+    serde_json::from_slice(&execution.output).ok().and_then(Suspects::if_current).context("it gave no list")
+}
+
+/// `sightings` are the nodes that see one endpoint fail in one way, each with its report. There is at least one.
+fn problem(service: &Service, sightings: &[(&str, &Suspect)]) -> Problem {
+    let Suspect { endpoint, fault, .. } = sightings[0].1;
+    let pod = service.slices.iter().find_map(|slice| slice.pods.get(&endpoint.ip()));
+    let listing = service.endpoints().find(|it| Slice::address(it) == Some(endpoint.ip()));
+    let node = listing.map(|it| &it.node_name).filter(|name| !name.is_empty());
+    let owner = [pod.map(|it| format!(" of pod {it}")), node.map(|it| format!(" on {it}"))];
+    let failed =
+        sightings.iter().map(|(_, it)| it.failed_connections as usize).fold(0, usize::saturating_add);
+    let mut message = format!(
+        "Endpoint {endpoint}{} {fault}. Through {}, that has hit {}.",
+        String::from_iter(owner.into_iter().flatten()),
+        short_list(sightings.iter().map(|(node, _)| node)),
+        counted(failed, "connection")
+    );
+    for scope in [EjectedFor::AllClients, EjectedFor::SomeClients] {
+        let nodes =
+            short_list(sightings.iter().filter(|(_, it)| it.ejected_for == scope).map(|(node, _)| node));
+        message.extend((!nodes.is_empty()).then(|| format!(" On {nodes} it is {scope}.")));
+    }
+    Problem::of(service, "endpoint-suspect", Severity::Warning, message)
+        .fix(format_args!("Check {}.", fault.what_to_check()))
+}
