@@ -77,7 +77,7 @@ pub fn rules(
             Schedule::RoundRobin { .. } => {
                 Statement::Below(Field::Counter { modulus: remaining, offset: 0 }, 1)
             }
-            Schedule::SourceHash => source_hash::chance(target, remaining),
+            Schedule::SourceHash if remaining > 1 => source_hash::chance(target, remaining),
             _ if weight == 1 => Statement::NumgenOneIn(remaining),
             _ => Statement::Below(Field::Numgen(remaining), weight),
         };

@@ -185,7 +185,6 @@ mod tests {
             let moved = Vec::from_iter(moved);
             let (mean, worst) = (moved.iter().sum::<f64>() / 25.0, moved.iter().copied().fold(0.0, f64::max));
             assert!(mean < 0.03 && worst < 0.25, "{count} endpoints: {mean} on average, {worst} at worst");
-            println!("{count} endpoints: {mean} on average, {worst} at worst");
         }
     }
 
@@ -198,6 +197,6 @@ mod tests {
             Vec::from_iter(probes()),
             seed(draw(identity(targets[0]), 0))
         );
-        assert_eq!(stable_hash(all), 0);
+        assert_eq!(stable_hash(all), 7_069_996_284_749_597_172);
     }
 }

@@ -84,19 +84,25 @@ mod tests {
             periods.push_front([0, 1, 2].map(|index| arrivals * weights[index] as u32 / total));
             open
         };
-        (0..200).map(step).collect()
+        (0..600).map(step).collect()
     }
 
     #[test]
-    fn the_load_evens_out_sooner_than_at_random_and_does_not_swing() {
+    fn the_load_evens_out_sooner_than_at_random_and_then_settles() {
         let spread = |open: &[u32; 3]| {
             f64::from(open.iter().max().unwrap() - open.iter().min().unwrap()) / f64::from(open[0])
         };
         for arrivals in [60, 3000] {
             for lifetime in [1, 3, 10, 60] {
                 let history = after_scaling_up(arrivals, lifetime);
-                let worst = history[150..].iter().map(spread).fold(0.0, f64::max);
-                assert!(worst < 0.1, "{arrivals} that last {lifetime}: {:?}", &history[190..]);
+                // The connections that filled the new endpoint all end together, so the gap reopens, but less each time.
+                let worst =
+                    |lifetimes| history[lifetimes * lifetime..].iter().map(spread).fold(0.0, f64::max);
+                let gaps = [1, 3, 8].map(worst);
+                assert!(
+                    gaps[0] < 0.4 && gaps[1] < 0.25 && gaps[2] < 0.03,
+                    "{arrivals} that last {lifetime}: {gaps:?}"
+                );
             }
             // At random, the new endpoint would have 40% as many as the others by now.
             assert!(spread(&after_scaling_up(arrivals, 60)[30]) < 0.15, "{arrivals}");

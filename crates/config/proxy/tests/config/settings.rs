@@ -120,13 +120,13 @@ fn settings_without_effect_are_listed_only_where_kube_proxy_would_have_used_them
          featureGates: {{TopologyAwareHints: false, IPv6DualStack: true}}\nnftables: {{masqueradeAll: true}}"
     );
     let expected = [
-        ":4: ipvs.scheduler is 'dh', which nodegate cannot honour",
         ":4: ipvs.strictARP is true",
         ":5: enableProfiling is true",
         ":6: clientConnection.burst is 99",
         ":6: clientConnection.contentType is 'text/x'",
         ":7: featureGates has TopologyAwareHints=false",
         ":8: nftables.masqueradeAll is true, which has no effect in ipvs mode; set iptables.masqueradeAll",
+        ":4: ipvs.scheduler is 'dh', which nodegate cannot honour",
     ];
     assert_warnings(&load(&body, "").unwrap(), &expected.map(|text| (Unhonoured, text)));
 }

@@ -133,9 +133,8 @@ fn nft_prints_the_rules_truthfully_and_reads_our_text_and_its_own() {
     testbed::sealed(|| {
         for (cluster, kernel) in sample(4).map(follow) {
             let (from_our_text, mut from_its_listing) = (RealKernel::new(), RealKernel::new());
-            for transaction in &kernel.transcript {
-                from_our_text.nft(&["-f", "-"], transaction);
-            }
+            // All at once, since nft 1.0.6 refuses a `dnat` through a map whose type it has read from the kernel.
+            from_our_text.nft(&["-f", "-"], &kernel.transcript.concat());
             kernel.assert_same(&from_our_text);
             from_its_listing.nft(&["-f", "-"], &kernel.nft(&["list", "ruleset"], ""));
             kernel.assert_same(&from_its_listing);
