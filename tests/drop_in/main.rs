@@ -6,6 +6,7 @@ mod claims;
 mod command_line;
 mod fixture;
 mod flows;
+mod ipvs;
 mod modes;
 mod reload;
 mod repair;

@@ -174,26 +174,6 @@ fn from_iptables_legacy_and_back() {
 }
 
 #[test]
-fn the_addresses_that_ipvs_mode_leaves_on_an_interface_do_no_harm() {
-    with_fixture(|fixture| {
-        fixture.node.namespace().add_bridge("kube-ipvs0").unwrap();
-        fixture
-            .node
-            .namespace()
-            .add_address("kube-ipvs0", fixture.web.cluster_ip(Family::V4).into())
-            .unwrap();
-        let mut proxy = fixture.nodegate();
-        proxy.set("mode", "ipvs").set("clusterCIDR", "").start().wait_until_synced();
-        proxy.daemon().wait_for_log("IPVS state (the interface kube-ipvs0)");
-        fixture.await_answer(&fixture.web, "first");
-        assert_eq!(
-            fixture.node.probe(fixture.web.cluster_targets()[0]).unwrap().source,
-            fixture.node.router_ips().v4
-        );
-    });
-}
-
-#[test]
 fn a_rival_is_reported_and_its_rules_go_when_it_does() {
     with_fixture(|fixture| {
         let mut rival = kube_proxy(fixture, BackEnd::Nftables);

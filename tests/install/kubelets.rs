@@ -26,7 +26,9 @@ pub struct Machine {
     pub failing_helper: Option<&'static str>,
     /// For how many more rounds a deleted pod lingers, so that its successor starts beside it.
     pub lingering_rounds: u32,
-    pub has_ipvs: bool,
+    /// An address for which IPVS answers ARP.
+    pub ipvs_arp: Option<&'static str>,
+    pub lacks_hash: bool,
     /// iptables-legacy holds kube-proxy's rules, and its `FORWARD` chain has the policy DROP.
     pub has_legacy_firewall: bool,
     pub lacks: Option<&'static str>,
@@ -117,8 +119,7 @@ impl Machine {
         }
         if spec["restartPolicy"] == "Never" {
             self.history.push(name.to_owned());
-            self.has_rules &= !["hand-back", "cleanup"].contains(&name) || image.contains("kube-proxy");
-            self.has_ipvs &= !(name == "cleanup" && image.contains("kube-proxy"));
+            self.has_rules &= !["hand-back", "cleanup"].contains(&name);
             let ending = json!({"exitCode": u8::from(self.failing_helper == Some(name)), "message": self.node_report().to_string()});
             return status("Succeeded", false, json!({"state": {"terminated": ending}}));
         }
@@ -139,7 +140,7 @@ impl Machine {
         let forward = json!({"chain": "FORWARD", "policyDrops": true, "hasKubeForward": true, "withoutKubeProxy": "dropped"});
         let family = json!({
             "inUse": true,
-            "support": {"lacks": self.lacks, "canReject": true},
+            "support": {"lacks": self.lacks, "canReject": true, "lacksHash": self.lacks_hash},
             "forwarding": true,
             "bridgeNetfilter": true,
             "tables": {"kubeProxyNftables": false, "kubeProxyIptables": false, "nodegateProxy": self.has_rules, "nodegateIam": false},
@@ -153,7 +154,8 @@ impl Machine {
             "kernel": "6.1",
             "conntrack": {"count": 0, "max": 1},
             "podBridge": null,
-            "ipvs": self.has_ipvs,
+            "ipvs": self.ipvs_arp.is_some(),
+            "ipvsArp": self.ipvs_arp.as_slice(),
             "ipv4": family,
             "ipv6": family,
         })

@@ -170,7 +170,10 @@ fn settings_are_carried_over() {
 
         let mut install = world.command(&["install", "--image", V1, "--canary-wait=1ms", "--no-check"]);
         let ending = world.finish(&mut install, "Y\n");
-        ending.expect(0, &["IPVS mode", "Drain each node", &format!("API servers: {balancer}.")]);
+        ending.expect(
+            0,
+            &["IPVS mode", "Calico, if you run it, restarts", &format!("API servers: {balancer}.")],
+        );
         assert!(ending.raw.lines().all(|line| line.len() <= 80 || line.contains("[y/N]")), "{}", ending.raw);
         assert!(world.config().contains("# As agreed.\nmode: ipvs"));
         assert_eq!(

@@ -63,6 +63,26 @@ fn a_failure_on_any_node_rolls_all_of_them_back() {
 }
 
 #[test]
+fn what_only_ipvs_could_do_on_a_node_stops_the_install() {
+    with_world(2, |world| {
+        let shop =
+            testbed::Service::new("shop").tcp("http", 80).external_ips(["203.0.113.250".parse().unwrap()]);
+        world.cluster.api().create(shop);
+        world.machine("n1", |machine| machine.ipvs_arp = Some("203.0.113.250"));
+        world.machine("n2", |machine| machine.lacks_hash = true);
+        let stock = world.snapshot();
+        let arp = "n1: kube-proxy's IPVS mode answers ARP for 203.0.113.250 (Service default/shop)";
+        let ending = world.install(V1, &["--set=mode=ipvs", "--set=ipvs.scheduler=sh"]);
+        ending.expect(1, &[arp, "n2: the kernel lacks CONFIG_NFT_HASH", "Nothing was changed."]);
+        world.assert_unchanged(&stock);
+        world.machine("n1", |machine| machine.ipvs_arp = None);
+        world
+            .install(V1, &["--set=mode=ipvs", "--set=ipvs.scheduler=rr"])
+            .expect(0, &["becomes round-robin"]);
+    });
+}
+
+#[test]
 fn stages_follow_a_label_and_odd_nodes_are_handled() {
     with_world(3, |world| {
         let wave = |node: &str, wave: Value| {
@@ -71,11 +91,8 @@ fn stages_follow_a_label_and_odd_nodes_are_handled() {
         world.keep_kube_proxy_off("serverless");
         world.install(V1, &["--node-selector=wave=1"]).expect(1, &["no node has the labels"]);
         wave("n2", "1".into());
-        world.machine("n2", |machine| machine.has_ipvs = true);
-        world
-            .install(V1, &["--node-selector=wave=1"])
-            .expect(0, &["This is a stage", "leftovers are cleared"]);
-        assert_eq!(world.take_histories(), [&[][..], &["check", V1, "cleanup", "check"], &[]]);
+        world.install(V1, &["--node-selector=wave=1"]).expect(0, &["This is a stage"]);
+        assert_eq!(world.take_histories(), [&[][..], &["check", V1], &[]]);
         world.install(V1, &[]).expect(0, &["Nothing to do."]);
 
         // A new node keeps the old daemon, and an upgrade keeps to the stage.

@@ -43,6 +43,11 @@ impl Socket {
         Self::open(netlink_sys::protocols::NETLINK_ROUTE)
     }
 
+    /// Opens a `NETLINK_GENERIC` socket.
+    pub fn generic() -> Result<Self, Errno> {
+        Self::open(netlink_sys::protocols::NETLINK_GENERIC)
+    }
+
     fn open(protocol: isize) -> Result<Self, Errno> {
         let mut inner = netlink_sys::Socket::new(protocol).map_err(errno)?;
         let registration = Registration::new(&inner)?;

@@ -130,7 +130,7 @@ impl<'a> Message<'a> {
         self.body.first().copied().unwrap_or(0)
     }
 
-    /// The attributes of a netfilter message.
+    /// The attributes of a netfilter or generic netlink message.
     pub fn attributes(&self) -> Attributes<'a> {
         Attributes(self.body.get(NETFILTER_HEADER_LEN..).unwrap_or_default())
     }

@@ -56,9 +56,8 @@ impl Features {
             Self { families: Family::ALL.into(), can_reject: true, can_hash: true, can_count: true };
         // Each dry run waits for an RCU grace period, so begin with one that covers everything.
         let mut everything = combined_dry_run(&Family::ALL);
-        let hash = Statement::Below(Field::SourceHash { modulus: 2, seed: NonZeroU32::MIN, offset: 0 }, 1);
-        let optional = [("try-hash", hash), ("try-count", Statement::Counter)];
-        optional.iter().for_each(|it| everything.append(optional_dry_run(Family::Ipv4, it)));
+        let optional = [hash_dry_run, count_dry_run];
+        optional.iter().for_each(|dry_run| everything.append(dry_run(Family::Ipv4)));
         match check(&everything) {
             Ok(()) => return Ok(features),
             Err(error) if error.errno == Errno::PERM => return Err(error.into()),
@@ -80,8 +79,8 @@ impl Features {
             (Some(option), None) => tracing::warn!("Going on with one IP family only. {option}"),
             (None, _) => {}
         }
-        [features.can_hash, features.can_count] = optional
-            .map(|it| features.families.iter().all(|family| check(&optional_dry_run(*family, &it)).is_ok()));
+        [features.can_hash, features.can_count] =
+            optional.map(|dry_run| features.families.iter().all(|family| check(&dry_run(*family)).is_ok()));
         if !features.can_count {
             tracing::warn!(
                 "Endpoints that refuse connections go unnoticed: the kernel lacks CONFIG_NFT_COUNTER (module nft_counter)"
@@ -122,8 +121,17 @@ fn combined_dry_run(families: &[Family]) -> Transaction {
     combined
 }
 
-fn optional_dry_run(family: Family, (name, statement): &(&str, Statement)) -> Transaction {
-    let chain = Chain { name: (*name).to_owned(), hook: None, rules: vec![[statement.clone()].into()] };
+pub(crate) fn hash_dry_run(family: Family) -> Transaction {
+    let hash = Field::SourceHash { modulus: 2, seed: NonZeroU32::MIN, offset: 0 };
+    optional_dry_run(family, "try-hash", Statement::Below(hash, 1))
+}
+
+fn count_dry_run(family: Family) -> Transaction {
+    optional_dry_run(family, "try-count", Statement::Counter)
+}
+
+fn optional_dry_run(family: Family, name: &str, statement: Statement) -> Transaction {
+    let chain = Chain { name: name.to_owned(), hook: None, rules: vec![[statement].into()] };
     Transaction::on(
         &Table::new(family, PROBE_TABLE),
         [Operation::AddTable(sets::FORMAT), Operation::WriteChain(chain)],

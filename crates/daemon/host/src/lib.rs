@@ -4,6 +4,7 @@
 //! blocks; nothing here is async.
 
 pub mod features;
+pub mod ipvs;
 pub mod report;
 pub mod shared;
 pub mod sysctls;

@@ -86,6 +86,11 @@ pub fn forwarding_switched_off(family: netfilter::Family) -> Option<String> {
     (read(name) == Some(0)).then(|| format!("net.{}", name.replace('/', ".")))
 }
 
+/// Whether the node answers ARP on one link for the addresses of another. kube-proxy's `strictARP` switches that off.
+pub(crate) fn answers_arp_for_any_link() -> bool {
+    !matches!(read("ipv4/conf/all/arp_ignore"), Some(1 | 2 | 8))
+}
+
 /// Whether `route_localnet` is on.
 pub fn routes_localnet() -> bool {
     read(ROUTE_LOCALNET) == Some(1)

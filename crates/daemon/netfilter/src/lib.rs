@@ -1,4 +1,4 @@
-//! nftables, iptables, conntrack and routing, through the kernel's own interfaces. This crate runs no other program
+//! nftables, iptables, conntrack, IPVS and routing, through the kernel's own interfaces. This crate runs no other program
 //! and knows nothing of Kubernetes.
 //!
 //! Every call blocks, and acts on the network namespace in which its connection was opened.
@@ -9,7 +9,9 @@ mod family;
 pub mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod ipset;
 pub mod iptables;
+pub mod ipvs;
 pub mod nft;
 pub mod redirect;
 pub mod route;

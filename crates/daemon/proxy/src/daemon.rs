@@ -95,6 +95,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         events: events.clone(),
         health: Arc::clone(&health),
         metrics: Arc::clone(&metrics),
+        node_settings: node_settings.subscribe(),
     })?;
     let mute = monitor::start(monitor, inputs.clone(), takeover.clone())?;
 

@@ -2,15 +2,14 @@
 
 use netfilter::Family;
 use netfilter::nft::{Connection, Operation, Transaction};
+use netfilter::route::Routing;
 use proxy_config::Config;
 
 use crate::Error;
-use crate::takeover::ipvs;
 use crate::web::Port;
 use dataplane::{layout, sets};
 use host::features::Features;
-use host::shared;
-use host::sysctls;
+use host::{ipvs, shared, sysctls};
 
 /// `--init-only`: sets the sysctls, which needs a privileged container, so that the proxy itself needs only
 /// `CAP_NET_ADMIN`.
@@ -36,9 +35,6 @@ pub fn cleanup(config: &Config) -> Result<(), Error> {
             "A proxy seems to be running, since its port is taken, so only nodegate's rules are removed"
         );
     }
-    if !has_successor && ipvs::has_leftovers(&mut netfilter::route::Routing::open()?) {
-        tracing::warn!("{}", ipvs::ADVICE);
-    }
     remove_our_rules(&mut Connection::open()?, !has_successor)
 }
 
@@ -58,5 +54,15 @@ pub(crate) fn remove_our_rules(connection: &mut Connection, including_kube_proxy
         }
         Ok(shared::remove(connection, family, including_kube_proxy)?)
     };
-    Family::ALL.map(&mut remove).into_iter().collect()
+    let [ipv4, ipv6] = Family::ALL.map(&mut remove);
+    ipv4.and(ipv6).and(remove_ipvs_state(including_kube_proxy))
+}
+
+fn remove_ipvs_state(including_kube_proxy: bool) -> Result<(), Error> {
+    let mut routing = Routing::open()?;
+    if including_kube_proxy && ipvs::has_link(&mut routing)? {
+        ipvs::remove_at_once(&mut routing)?;
+        tracing::info!("Removed what kube-proxy's IPVS mode had left");
+    }
+    Ok(ipvs::remove_routes(&mut routing)?)
 }

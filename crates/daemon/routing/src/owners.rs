@@ -29,6 +29,11 @@ impl Owners {
         self.sole.get(&frontend).into_iter().chain(ranked.map(|claim| &claim.service))
     }
 
+    /// Every claimed frontend.
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.sole.keys().chain(self.ranked.keys()).copied()
+    }
+
     /// Replaces one Service's claim to a frontend. `created` gives the creation time of any other claimant. Returns
     /// the old and the new winner, if they differ.
     pub fn set(

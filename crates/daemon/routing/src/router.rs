@@ -1,7 +1,7 @@
 //! Stores the cluster's Services and EndpointSlices, and recomputes the routes of only those that changed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::api_servers::ApiServers;
 use crate::desired::{self, DesiredRoutes};
@@ -9,8 +9,9 @@ use crate::interner::Interner;
 use crate::owners::{Claim, Owners};
 use crate::select::Candidates;
 use crate::{
-    Action, Basis, Ejection, Forward, Frontend, HealthCheck, Load, NodeContext, Notice, Protocol, Reasons,
-    Route, Scheduler, Service, ServiceName, Slice, SliceName, claim, ejection, service, slice,
+    Action, Basis, Ejection, Forward, Frontend, FrontendAddress, HealthCheck, Load, NodeContext, Notice,
+    Protocol, Reasons, Route, Scheduler, Service, ServiceName, Slice, SliceName, claim, ejection, service,
+    slice,
 };
 
 /// The Services that other pods need in order to start. They are routed first.
@@ -232,6 +233,15 @@ impl Router {
     /// The Service with this name, if the proxy handles it.
     pub fn service(&self, name: &ServiceName) -> Option<&Service> {
         self.entries.get(name)?.service.as_ref()
+    }
+
+    /// Those of `addresses` at which some Service has a port. It looks at every frontend.
+    pub fn claimed(&self, addresses: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
+        let claimed = |frontend| match frontend {
+            Frontend::Port(FrontendAddress::Address(address), ..) => addresses.get(&address).copied(),
+            _ => None,
+        };
+        self.owners.frontends().filter_map(claimed).collect()
     }
 
     /// Whether a slice of this name is known.

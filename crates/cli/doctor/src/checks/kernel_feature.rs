@@ -50,7 +50,7 @@ mod tests {
     fn a_missing_module_is_critical() {
         let lacks = Some("CONFIG_NFT_NAT (modules nft_nat and nft_chain_nat)".into());
         let outcome = check_host(ID, |host| {
-            host.report.ipv6.support = Fact::Known(Support { lacks, can_reject: true })
+            host.report.ipv6.support = Fact::Known(Support { lacks, can_reject: true, lacks_hash: false })
         });
         let fix = &outcome.assert_finds(Critical, "For IPv6").fix;
         assert_eq!(fix.commands[0].to_string(), "modprobe -a nft_nat nft_chain_nat");

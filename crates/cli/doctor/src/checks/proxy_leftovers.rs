@@ -41,9 +41,9 @@ pub fn check(host: &Host, out: &mut Findings) {
 fn remove_rules(host: &Host, has_ipvs: bool, has_nodegate: bool) -> Fix {
     let cleanup = [host.commands.nodegate("proxy --cleanup")];
     match (host.is_proxy_listening, has_nodegate) {
-        _ if has_ipvs => Fix::new(
-            "Reboot; or stop kube-proxy, run this from its own image, and start the proxy that you want.",
-            [Command::new("kube-proxy --cleanup")],
+        (true, true) if has_ipvs => Fix::advice(
+            "nodegate removes them once kube-proxy has stopped and IPVS's last connection has ended. Its log says \
+             what it waits for.",
         ),
         // No command is offered, since it would remove the rules of a nodegate that may be running.
         (true, true) => Fix::advice(

@@ -116,6 +116,7 @@ impl Plan {
         }
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
         plan.notes.extend(scheduler::check(snapshot, &objects)?);
+        plan.needs_hash = scheduler::is_source_hash(snapshot, &objects);
         plan.describe_changed_settings(snapshot, &objects);
         let image = objects.daemon_set.daemon.image().to_owned();
         if is_handover {

@@ -20,3 +20,9 @@ pub fn check(snapshot: &Snapshot, wanted: &Objects) -> Result<Option<String>> {
         ))),
     }
 }
+
+/// Whether the Services that name no scheduler will get `source-hash`, which not every kernel can run.
+pub fn is_source_hash(snapshot: &Snapshot, wanted: &Objects) -> bool {
+    let resolved = snapshot.resolve(&wanted.daemon_set.daemon, &wanted.supporting);
+    resolved.config().is_some_and(|config| config.scheduler() == Scheduler::SourceHash)
+}

@@ -181,9 +181,10 @@ impl Plan {
             carried => carried?,
         };
         if !is_upgrade && !daemon.program.is_nodegate() && resolved.mode() == Some(Mode::Ipvs) {
-            self.warnings.push(
-                "kube-proxy is in IPVS mode, and clearing its state can break established connections, and new ones \
-                 for a moment. Drain each node first, and move the drained ones with --node-selector"
+            self.notes.push(
+                "kube-proxy is in IPVS mode. Its open connections go on, and when a node's last one has ended, nodegate \
+                 removes the IPVS state there. Calico, if you run it, restarts its agent on that node when the interface \
+                 kube-ipvs0 goes."
                     .into(),
             );
         }

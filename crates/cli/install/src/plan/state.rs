@@ -96,6 +96,8 @@ pub struct Plan {
     pub nodes: Vec<Node>,
     pub changes: Vec<Change>,
     pub forward_check: ForwardCheck,
+    /// Whether the proxy's default scheduler is `source-hash`.
+    pub needs_hash: bool,
     /// The servers of `--api-server` that are not in use yet, which each node must be able to reach.
     pub new_servers: Vec<String>,
     /// Whether the goal is the fallback of an unfinished run, which is then not checked like a new version.
@@ -126,6 +128,7 @@ impl Plan {
             nodes: snapshot.nodes.clone(),
             changes: Vec::new(),
             forward_check: ForwardCheck::Nowhere,
+            needs_hash: false,
             new_servers: Vec::new(),
             is_abandoning: false,
             leftovers: None,

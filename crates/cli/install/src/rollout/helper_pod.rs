@@ -17,14 +17,11 @@ const LABEL: &str = "nodegate/errand";
 /// The kubelet copies this file into the pod's status, which can be read even where logs cannot.
 pub const REPORT_PATH: &str = "/dev/termination-log";
 
-/// A command to run in a daemon's image, with that daemon's variables, privileges and host mounts.
+/// A command to run in nodegate's image, with the daemon's variables, privileges and host mounts.
 pub struct HelperPod<'a> {
     /// One word, for the pod's name and for messages.
-    pub purpose: &'a str,
-    pub namespace: &'a str,
-    pub daemon_pod: &'a PodSpec,
-    pub daemon_container: Container,
-    pub command: Vec<String>,
+    purpose: &'a str,
+    command: Vec<String>,
 }
 
 impl Rollout<'_> {
@@ -34,17 +31,9 @@ impl Rollout<'_> {
     }
 
     /// A helper pod that runs nodegate with these arguments.
-    pub(super) fn nodegate_helper<'a>(&'a self, purpose: &'a str, arguments: &[&str]) -> HelperPod<'a> {
-        let (record, daemon_container) = (&self.plan.record, self.nodegate_container());
-        let program = daemon_container.command.iter().flatten().take(1).cloned();
-        let command = program.chain(arguments.iter().map(ToString::to_string)).collect();
-        HelperPod {
-            purpose,
-            namespace: &record.namespace,
-            daemon_pod: &record.pod,
-            daemon_container,
-            command,
-        }
+    pub(super) fn nodegate_helper<'a>(&self, purpose: &'a str, arguments: &[&str]) -> HelperPod<'a> {
+        let program = self.nodegate_container().command.into_iter().flatten().take(1);
+        HelperPod { purpose, command: program.chain(arguments.iter().map(ToString::to_string)).collect() }
     }
 
     /// Runs the pod to its end, and returns its termination message. `check` may end the wait with an error.
@@ -80,8 +69,8 @@ impl Rollout<'_> {
     }
 
     /// The pod has no priority class, so that it never displaces another.
-    fn helper_pod(&self, helper: HelperPod<'_>, node: &str) -> Pod {
-        let HelperPod { purpose, namespace, daemon_pod, daemon_container: daemon, command } = helper;
+    fn helper_pod(&self, HelperPod { purpose, command }: HelperPod<'_>, node: &str) -> Pod {
+        let (daemon_pod, daemon) = (&self.plan.record.pod, self.nodegate_container());
         // The state folder is left out, because mounting it would create it, and a check must leave no trace.
         let mut volumes = daemon_pod.volumes.clone().unwrap_or_default();
         volumes.retain(|volume| volume.host_path.is_some() && volume.name != "nodegate-state");
@@ -106,7 +95,7 @@ impl Rollout<'_> {
         let component = self.plan.component.name();
         let metadata = ObjectMeta {
             name: Some(format!("nodegate-{component}-{purpose}-{:012x}", fastrand::u64(..1 << 48))),
-            namespace: Some(namespace.to_owned()),
+            namespace: Some(self.plan.record.namespace.clone()),
             labels: Some([(LABEL.to_owned(), component.to_owned())].into()),
             ..ObjectMeta::default()
         };

@@ -3,15 +3,12 @@
 
 use std::time::{Duration, Instant};
 
-use host::report::NodeReport;
 use k8s_openapi::api::core::v1::{self as core, Event};
 use model::daemon::{PerNodeFlags, Resolved};
 use model::{Component, ObjectRef, Query, Workload, placement};
 use node_pods::{Failure, failure as pod_failure, poll_delay};
 
-use super::helper_pod::HelperPod;
 use super::state::Rollout;
-use crate::console;
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::handover::{NodeState, Side};
@@ -33,7 +30,7 @@ impl Rollout<'_> {
         let (state, predecessor) = (node.state(&plan.record), plan.predecessor().map(DaemonSet::workload));
         let is_handover = state != NodeState::On(Side::Nodegate) || node.has_predecessor_pod;
         if is_handover {
-            let is_unchecked = !self.is_rolling_back && !self.reports.lock().contains_key(name);
+            let is_unchecked = !self.is_rolling_back && !self.checked.lock().contains(name);
             if is_unchecked && let Some(problem) = self.check_node(node)? {
                 return Err(Error::stopped(format_args!("{name}: {problem}")));
             }
@@ -56,12 +53,10 @@ impl Rollout<'_> {
         if let Some(pod) = pod.filter(|_| is_canary) {
             self.watch_canary(&nodegate, &pod)?;
         }
-        let mut summary = "nodegate is ready".to_owned();
         if is_handover {
-            summary += self.clear_ipvs(name)?;
             self.set_state(name, NodeState::On(Side::Nodegate))?;
         }
-        Ok(summary)
+        Ok("nodegate is ready".to_owned())
     }
 
     fn hand_back(&self, node: &Node, is_canary: bool) -> Result<String> {
@@ -208,52 +203,6 @@ impl Rollout<'_> {
         // The label makes a rollback visit this node and remove the redirect.
         self.set_state(node, NodeState::MovingTo(Side::Predecessor))?;
         self.run_helper(self.nodegate_helper("redirect", &words), node, || Ok(())).map(drop)
-    }
-
-    /// Runs `kube-proxy --cleanup` on a node where kube-proxy was in IPVS mode, and returns words for the summary.
-    ///
-    /// A failure is only a warning, since IPVS no longer gets new connections. The command also removes nodegate's rules
-    /// in iptables until the proxy repairs them, so it is not run for other modes.
-    fn clear_ipvs(&self, node: &str) -> Result<&'static str> {
-        let has_ipvs = |report: &NodeReport| report.ipvs.get() == Ok(&true);
-        let had_ipvs = self.reports.lock().get(node).map(has_ipvs);
-        // The proxy itself warns of IPVS leftovers, so a full node is not worth stopping for.
-        let has_ipvs_now = || match self.node_report(node) {
-            Err(Error::NoRoom { .. }) => Ok(had_ipvs == Some(true)),
-            report => report.map(|report| has_ipvs(&report)),
-        };
-        if self.plan.component != Component::Proxy || !had_ipvs.map_or_else(has_ipvs_now, Ok)? {
-            return Ok("");
-        }
-        let kube_proxy = self.plan.predecessor().map(|it| &it.daemon).filter(|it| !it.program.is_nodegate());
-        let outcome = kube_proxy.map(|daemon| {
-            let program =
-                daemon.container.command.iter().flatten().next().filter(|it| it.ends_with("/kube-proxy"));
-            let helper = HelperPod {
-                purpose: "cleanup",
-                namespace: daemon.workload.namespace(),
-                daemon_pod: &daemon.workload.pod_spec,
-                daemon_container: daemon.container.clone(),
-                command: vec![
-                    program.map_or("kube-proxy", String::as_str).to_owned(),
-                    "--cleanup".to_owned(),
-                ],
-            };
-            self.run_helper(helper, node, || Ok(()))
-        });
-        // The command also fails when the kernel modules of another mode are missing, so only a new report can tell.
-        let cause = match outcome {
-            Some(Err(error @ (Error::Failed(_) | Error::NoRoom { .. }))) => error.to_string(),
-            Some(outcome) => outcome.map(|_| "`kube-proxy --cleanup` did not remove them".to_owned())?,
-            None => "there is no kube-proxy image to remove them with".to_owned(),
-        };
-        if !has_ipvs_now()? {
-            return Ok(", and kube-proxy's IPVS leftovers are cleared");
-        }
-        console::warn(format_args!(
-            "{node} keeps IPVS leftovers until it reboots, though they get no new connections: {cause}"
-        ));
-        Ok("")
     }
 
     fn set_state(&self, node: &str, state: NodeState) -> Result<()> {

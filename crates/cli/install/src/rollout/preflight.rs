@@ -90,8 +90,16 @@ impl Rollout<'_> {
         let is_takeover = plan.component == Component::Proxy && is_new_there;
         let problem = problem(&report, plan.forward_check != ForwardCheck::Nowhere)
             .filter(|_| is_takeover || plan.forward_check == ForwardCheck::Everywhere);
-        self.reports.lock().insert(node.name().to_owned(), report);
-        Ok(problem)
+        self.checked.lock().insert(node.name().to_owned());
+        let lacks_hash =
+            report.families().iter().any(|(_, it)| it.support.get().is_ok_and(|it| it.lacks_hash));
+        let no_hash = (plan.needs_hash && lacks_hash).then(|| {
+            "the kernel lacks CONFIG_NFT_HASH (module nft_hash), which the scheduler source-hash needs; use one that \
+             has it, or another scheduler"
+                .to_owned()
+        });
+        let needs_arp = is_takeover && !report.ipvs_arp.is_empty();
+        Ok(problem.or(no_hash).or_else(|| needs_arp.then(|| self.describe_arp(&report.ipvs_arp))))
     }
 
     /// A running daemon remembers the servers that work, so its becoming ready says nothing about a new `--api-server`.

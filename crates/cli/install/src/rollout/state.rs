@@ -1,9 +1,10 @@
 //! What the steps of one component's rollout share.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use host::report::NodeReport;
 use model::{Api, Source, Workload};
 use parking_lot::Mutex;
 
@@ -17,8 +18,10 @@ pub struct Rollout<'a> {
     pub api: &'a Api,
     pub options: &'a RolloutOptions,
     pub plan: Plan,
-    /// Each node's report from before it was updated.
-    pub reports: Mutex<BTreeMap<String, NodeReport>>,
+    /// The nodes that this run has checked.
+    pub checked: Mutex<BTreeSet<String>>,
+    /// The Service of each externalIP and load balancer's address, read when a message first needs it.
+    pub external_addresses: OnceLock<BTreeMap<IpAddr, String>>,
     /// During a rollback, a failure on one node does not stop the others.
     pub is_rolling_back: bool,
     /// When the run began, or the one that it resumes, in Unix milliseconds.
@@ -36,7 +39,8 @@ impl<'a> Rollout<'a> {
             options,
             is_rolling_back: plan.is_abandoning,
             plan,
-            reports: Mutex::default(),
+            checked: Mutex::default(),
+            external_addresses: OnceLock::new(),
             started_at,
             uncleaned: Mutex::default(),
             is_cancelled: false.into(),

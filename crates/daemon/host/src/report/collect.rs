@@ -4,12 +4,13 @@ use std::io::ErrorKind;
 
 use netfilter::iptables::BackEnd;
 use netfilter::nft::{Connection, Table};
+use netfilter::route::Routing;
 use netfilter::{Errno, Error, Family};
 
-use super::facts::{Conntrack, FamilyReport, NodeReport, Support, Tables, VERSION, shortened};
+use super::facts::{Conntrack, FamilyReport, MAX_ADDRESSES, NodeReport, Support, Tables, VERSION, shortened};
 use super::firewall;
-use crate::features;
 use crate::shared::{KUBE_PROXY_TABLE, RuleLocation};
+use crate::{features, ipvs};
 
 /// The bridge names of the CNI bridge plugin and flannel, kubenet, kube-router and Weave.
 const POD_BRIDGES: [&str; 4] = ["cni0", "cbr0", "kube-bridge", "weave"];
@@ -35,12 +36,14 @@ impl NodeReport {
     pub fn take() -> Self {
         // This goes first, since probing the expressions loads the module that has conntrack's sysctls.
         let [ipv4, ipv6] = Family::ALL.map(family);
+        let answered = Routing::open().and_then(|mut routing| ipvs::answered_in_arp(&mut routing));
         Self {
             version: VERSION,
             kernel: shortened(&rustix::system::uname().release().to_string_lossy()),
             conntrack: conntrack().into(),
             pod_bridge: first_interface(&POD_BRIDGES).into(),
             ipvs: first_interface(&["kube-ipvs0"]).map(|found| found.is_some()).into(),
+            ipvs_arp: answered.unwrap_or_default().into_iter().take(MAX_ADDRESSES).collect(),
             proxy_listens: Some(["tcp", "tcp6"].into_iter().any(has_proxy_listener)),
             ipv4,
             ipv6,
@@ -93,7 +96,8 @@ fn support(family: Family) -> Result<Support, Error> {
         Err(error) => return Err(error),
     };
     let lacks = missing.filter(|option| *option != features::REJECT).map(str::to_owned);
-    Ok(Support { lacks, can_reject: missing.is_none() })
+    let lacks_hash = lacks.is_none() && Connection::open()?.check(&features::hash_dry_run(family)).is_err();
+    Ok(Support { lacks, can_reject: missing.is_none(), lacks_hash })
 }
 
 fn tables(family: Family) -> Result<Tables, Error> {

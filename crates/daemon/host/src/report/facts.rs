@@ -1,11 +1,15 @@
 //! The node report's types and its JSON format. One release reads the reports of another.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 
 /// The format of a serialised [`NodeReport`].
 pub(super) const VERSION: u32 = 1;
 /// The limit on each text in a report, which keeps the report within the 4 KB of a pod's termination message.
 const MAX_TEXT_LEN: usize = 100;
+/// The limit on a list of addresses, for the same reason.
+pub(super) const MAX_ADDRESSES: usize = 8;
 
 /// A value that may have been unreadable. In JSON it is the value itself, or `{"unknown": "why"}`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +54,9 @@ pub struct NodeReport {
     pub pod_bridge: Fact<Option<String>>,
     /// Whether `kube-ipvs0`, the interface of kube-proxy's IPVS mode, exists.
     pub ipvs: Fact<bool>,
+    /// The first few addresses on the LAN for which the node answers ARP only because of IPVS mode.
+    #[serde(default)]
+    pub ipvs_arp: Vec<IpAddr>,
     /// Whether a program listens on kube-proxy's health or metrics port. The first releases do not say.
     #[serde(default)]
     pub proxy_listens: Option<bool>,
@@ -99,6 +106,9 @@ pub struct Support {
     pub lacks: Option<String>,
     /// Whether the kernel has the `reject` statement. If not, the proxy drops instead.
     pub can_reject: bool,
+    /// Whether it lacks the `jhash` expression, which the scheduler `source-hash` needs.
+    #[serde(default)]
+    pub lacks_hash: bool,
 }
 
 /// Whose rules nftables holds in one family.
@@ -220,6 +230,7 @@ mod tests {
             conntrack: unknown(),
             pod_bridge: unknown(),
             ipvs: unknown(),
+            ipvs_arp: vec![[255; 4].into(); MAX_ADDRESSES],
             proxy_listens: Some(false),
             ipv4: family.clone(),
             ipv6: family,

@@ -2,6 +2,7 @@
 
 use netfilter::iptables::{BackEnd, Chains, TableId, TableName};
 use netfilter::nft::Connection;
+use netfilter::route::Routing;
 use netfilter::{Error, Family};
 use proxy_config::Mode;
 
@@ -73,6 +74,7 @@ pub fn take_over(
     settings: &Settings,
 ) -> Result<bool, Error> {
     let is_nftables = settings.mode == Mode::Nftables;
+    let ipvs_filter = crate::ipvs::has_link(&mut Routing::open()?)?.then_some(names::IPVS_FILTER);
     let mut has_changed = is_nftables && kube_proxy_table::ensure(connection, family)?;
     for table in all_tables(family) {
         let wanted = rules::wanted(table, back_ends, settings);
@@ -80,7 +82,8 @@ pub fn take_over(
             edits::ensure(table, chains, &wanted);
             let is_firewall = is_nftables && table.name == TableName::Filter;
             let accepts = if is_firewall { edits::needed_accepts(chains) } else { Vec::new() };
-            let kept: Vec<_> = wanted.iter().map(|chain| chain.name).chain(accepts.iter().copied()).collect();
+            let others = accepts.iter().copied().chain(ipvs_filter);
+            let kept = Vec::from_iter(wanted.iter().map(|chain| chain.name).chain(others));
             (edits::remove_proxy_chains(chains, &kept), accepts)
         };
         let ((removed, accepts), is_edited) = table.edit(connection, replace)?;
@@ -95,6 +98,13 @@ pub fn take_over(
         }
     }
     Ok(!is_nftables && delete_kube_proxy_table(connection, family)? || has_changed)
+}
+
+/// Removes the chain of IPVS mode that [`take_over`] keeps while `kube-ipvs0` exists.
+pub fn remove_ipvs_filter(connection: &mut Connection, family: Family) -> Result<(), Error> {
+    all_tables(family).filter(|table| table.name == TableName::Filter).try_for_each(|table| {
+        table.edit(connection, |chains| edits::remove_chain(chains, names::IPVS_FILTER)).map(drop)
+    })
 }
 
 /// Removes nodegate's shared rules of one family and, with `including_kube_proxy`, kube-proxy's too.

@@ -45,7 +45,8 @@ fn needs_override(chains: &Chains, built_in: &str) -> bool {
         .is_some_and(|chain| chain.drops_by_default && !chain.rules.iter().any(jumps_to_calico))
 }
 
-fn remove_chain(chains: &mut Chains, name: &str) {
+/// Removes a chain and the jumps to it.
+pub fn remove_chain(chains: &mut Chains, name: &str) {
     if chains.remove(name).is_some() {
         chains.values_mut().for_each(|chain| chain.rules.retain(|rule| !jumps_to(rule, name)));
     }

@@ -12,7 +12,7 @@ mod kube_proxy_table;
 pub(crate) mod names;
 mod rules;
 
-pub use actions::{Repair, remove, repair, take_over, yield_to_kube_proxy};
+pub use actions::{Repair, remove, remove_ipvs_filter, repair, take_over, yield_to_kube_proxy};
 pub use back_ends::BackEnds;
 pub use detect::{
     RuleLocation, find_kube_proxy_rules, kube_proxy_legacy_fingerprint, looks_like_kube_proxy,

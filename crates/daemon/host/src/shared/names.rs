@@ -8,6 +8,8 @@ pub const MARK_MASQUERADE: &str = "KUBE-MARK-MASQ";
 pub const FORWARD: &str = "KUBE-FORWARD";
 pub const NODE_PORTS: &str = "KUBE-NODEPORTS";
 pub const PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
+/// Keeps the node's own ports from being reached at the Services' addresses, which IPVS mode makes local.
+pub const IPVS_FILTER: &str = "KUBE-IPVS-FILTER";
 /// nodegate's own chains, which kube-proxy does not know and so leaves in place.
 pub const OUR_CLAIMS: &str = "NODEGATE-CLAIMS";
 pub const OUR_FORWARD: &str = "NODEGATE-FORWARD";
@@ -29,7 +31,7 @@ const ENTRY_CHAINS: [&str; 9] = [
     PROXY_FIREWALL,
     "KUBE-EXTERNAL-SERVICES",
     "KUBE-NODE-PORT",
-    "KUBE-IPVS-FILTER",
+    IPVS_FILTER,
     "KUBE-IPVS-OUT-FILTER",
 ];
 const INNER: [&str; 4] =

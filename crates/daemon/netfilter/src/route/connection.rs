@@ -8,7 +8,7 @@ use crate::{Error, Family};
 use netlink::wire::{Header, Message, Writer, address_bytes};
 use netlink::{Socket, errno};
 
-const GET_ROUTE: u16 = 26;
+pub(super) const GET_ROUTE: u16 = 26;
 /// `RTM_F_FIB_MATCH`: return the matching route as it was added, with its own prefix length.
 const MATCHED_ROUTE: u32 = 0x2000;
 const UNICAST: u8 = 1;

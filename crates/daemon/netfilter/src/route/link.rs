@@ -8,9 +8,11 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Routing;
 use crate::{Error, Family};
-use netlink::wire::{DUMP, Header, Message, Writer, read_address};
+use netlink::wire::{DUMP, Header, Message, Writer, address_bytes, read_address};
 
+const DELETE_LINK: u16 = 17;
 const GET_LINK: u16 = 18;
+const DELETE_ADDRESS: u16 = 21;
 pub(super) const GET_ADDRESS: u16 = 22;
 const LINK_NAME: u16 = 3;
 const ETHERNET: u16 = 1;
@@ -99,14 +101,22 @@ impl Routing {
         Ok(self.list_links(Some(index), None)?.pop())
     }
 
-    /// Whether this namespace has a link of this name. Asking by `ioctl` would make the kernel run `modprobe` for a
+    /// The index of the link of this name, if it exists. Asking by `ioctl` would make the kernel run `modprobe` for a
     /// name that it does not know.
-    pub fn has_link(&mut self, name: &str) -> Result<bool, Error> {
-        let select = |request: &mut Writer| _ = request.text(LINK_NAME, name);
-        match self.socket.request(Header::new(GET_LINK, 0, &[0; 16]), select, |_| {}) {
-            Ok(()) => Ok(true),
-            Err(Errno::NODEV) => Ok(false),
+    pub fn link_index(&mut self, name: &str) -> Result<Option<u32>, Error> {
+        let (select, mut link) = (|request: &mut Writer| _ = request.text(LINK_NAME, name), None);
+        match self.socket.request(Header::new(GET_LINK, 0, &[0; 16]), select, |it| link = Link::decode(it)) {
+            Ok(()) | Err(Errno::NODEV) => Ok(link.map(|it| it.index)),
             Err(errno) => Err(Error { action: format!("look for the interface {name}"), errno }),
+        }
+    }
+
+    /// Deletes the link of this name, if it exists.
+    pub fn delete_link(&mut self, name: &str) -> Result<(), Error> {
+        let select = |request: &mut Writer| _ = request.text(LINK_NAME, name);
+        match self.socket.request(Header::new(DELETE_LINK, 0, &[0; 16]), select, |_| {}) {
+            Ok(()) | Err(Errno::NODEV) => Ok(()),
+            Err(errno) => Err(Error { action: format!("delete the interface {name}"), errno }),
         }
     }
 
@@ -130,6 +140,24 @@ impl Routing {
             Ok(()) | Err(Errno::NODEV) => Ok(links),
             Err(Errno::INVAL) if namespace.is_some() => Ok(links),
             Err(errno) => Err(Error { action: "list network interfaces".to_owned(), errno }),
+        }
+    }
+
+    /// The addresses in this namespace.
+    pub fn own_addresses(&mut self) -> Result<Vec<Address>, Error> {
+        let mut addresses = Vec::new();
+        let read = |it: &Message<'_>| addresses.extend(Address::decode(it));
+        let outcome = self.socket.request(Header::new(GET_ADDRESS, DUMP, &[0; 8]), |_| {}, read);
+        outcome.map(|()| addresses).map_err(Error::during("list this machine's addresses"))
+    }
+
+    /// Deletes an address of this namespace, if it exists.
+    pub fn delete_address(&mut self, Address { link, ip, prefix_len, .. }: &Address) -> Result<(), Error> {
+        let (local, fixed) = (2, [[Family::of(*ip).number(), *prefix_len, 0, 0], link.to_ne_bytes()]);
+        let select = |request: &mut Writer| _ = request.raw(local, &address_bytes(*ip));
+        match self.socket.request(Header::new(DELETE_ADDRESS, 0, fixed.as_flattened()), select, |_| {}) {
+            Ok(()) | Err(Errno::ADDRNOTAVAIL | Errno::NODEV) => Ok(()),
+            Err(errno) => Err(Error { action: format!("delete the address {ip}"), errno }),
         }
     }
 

@@ -4,7 +4,7 @@
 //! so they are left alone. Once it stops they go stale, and nodegate replaces them, but never before its own tables
 //! are complete. `state` lists the states and transitions.
 
-pub mod ipvs;
+mod ipvs;
 mod rival;
 mod signals;
 mod state;

@@ -6,20 +6,22 @@ use std::time::{Duration, Instant};
 
 use dataplane::layout::priority;
 use dataplane::sets;
+use host::ipvs;
 use host::shared::{self, BackEnds, Repair, Settings};
 use netfilter::iptables::{BackEnd, legacy};
 use netfilter::nft::{ChainKind, Connection, Hook, HookPoint};
 use netfilter::route::Routing;
 use netfilter::{Error, Family};
 use proxy_config::Mode;
+use tokio::sync::watch;
 
-use super::ipvs;
+use super::ipvs::Remover;
 use super::rival::Rival;
 use super::signals::{Edit, Signal, Takeover};
 use super::state::{Event, State};
 use crate::events::Recorder;
 use crate::health::Health;
-use crate::input::{HostState, Input, Inputs};
+use crate::input::{HostState, Input, Inputs, NodeSettings};
 use crate::metrics::Metrics;
 use crate::thread;
 use crate::web::Port;
@@ -53,6 +55,7 @@ pub struct Parts {
     pub events: Recorder,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
+    pub node_settings: watch::Receiver<NodeSettings>,
 }
 
 struct Worker {
@@ -67,6 +70,9 @@ struct Worker {
     /// What the engine was last told.
     host_state: HostState,
     comparison: Comparison,
+    ipvs: Remover,
+    /// Whether an earlier process left routes for IPVS, which `ipvs` has yet to hear of. They may outlast the link.
+    has_ipvs_routes: bool,
 }
 
 /// The schedule for comparing the shared rules with what they should be.
@@ -86,8 +92,10 @@ struct Comparison {
 pub fn start(mut parts: Parts) -> std::io::Result<(Takeover, HostState)> {
     let ((signals, inbox), now) = (mpsc::channel(), Instant::now());
     let takeover = Takeover { signals, has_rival: Arc::default() };
-    let has_ipvs_leftovers = ipvs::has_leftovers(&mut parts.routing);
+    let has_ipvs_leftovers = ipvs::has_link(&mut parts.routing).unwrap_or(false);
     let mut worker = Worker {
+        ipvs: Remover::new(parts.engine.clone(), parts.events.clone(), parts.node_settings.clone()),
+        has_ipvs_routes: ipvs::has_routes(&mut parts.routing).unwrap_or(false),
         parts,
         state: State::WaitingForTables,
         rival: Rival::default(),
@@ -117,9 +125,6 @@ impl Worker {
         };
         // A failure is retried, and reported, once nodegate's tables are complete.
         self.host_state.shared_mode = outcome.is_ok().then_some(self.parts.settings.mode);
-        if self.host_state.has_ipvs_leftovers {
-            self.warn_of_ipvs();
-        }
         self.host_state
     }
 
@@ -154,6 +159,7 @@ impl Worker {
     fn step(&mut self, event: Event) {
         let now = Instant::now();
         self.state = self.state.step(event, now);
+        self.ipvs.allow(self.state == State::Maintaining);
         let has_rival = self.has_rival();
         match (self.has_rival.swap(has_rival, Ordering::Relaxed), has_rival) {
             (false, true) => {
@@ -206,11 +212,9 @@ impl Worker {
     }
 
     fn poll(&mut self) {
-        let has_ipvs_leftovers = ipvs::has_leftovers(&mut self.parts.routing);
-        match (self.host_state.has_ipvs_leftovers, has_ipvs_leftovers) {
-            (false, true) => self.warn_of_ipvs(),
-            (true, false) => tracing::info!("kube-proxy's leftovers are gone"),
-            _ => {}
+        let has_ipvs_leftovers = ipvs::has_link(&mut self.parts.routing).unwrap_or(false);
+        if (has_ipvs_leftovers || self.has_ipvs_routes) && self.ipvs.start() {
+            self.has_ipvs_routes = false;
         }
         self.tell_engine(HostState { has_ipvs_leftovers, ..self.host_state });
 
@@ -391,11 +395,6 @@ impl Worker {
             legacy::LOCK_FILE
         );
         self.parts.events.warn_of_node("SharedRulesFailed", &note);
-    }
-
-    fn warn_of_ipvs(&self) {
-        let note = format!("{}. Until then it gets no new connections", ipvs::ADVICE);
-        self.parts.events.warn_of_node("LeftoverRules", &note);
     }
 
     fn tell_engine(&mut self, host_state: HostState) {
