@@ -1,6 +1,7 @@
 //! Leaving kube-proxy's IPVS mode. The ignored tests run the real one, and need a kernel with IPVS: see
 //! `scripts/test-kernels`. In the others a bridge stands in for `kube-ipvs0`.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -51,8 +52,10 @@ fn reach_after_new_arp(neighbour: &Host, target: Target) {
     await_backend(neighbour, target, "first");
 }
 
+/// What `install` learns of the addresses that rely on IPVS mode.
 fn survey(fixture: &Fixture) -> serde_json::Value {
-    serde_json::from_str(&fixture.node.exec(BINARY, &["on-node", "survey"])).unwrap()
+    let report = fixture.node.exec(BINARY, &["on-node", "survey"]);
+    serde_json::from_str::<serde_json::Value>(&report).unwrap()["ipvsReliance"].take()
 }
 
 #[test]
@@ -93,15 +96,36 @@ fn the_node_goes_on_answering_arp_for_a_service_on_the_lan_and_warns() {
         let ((_, target), unused) = (on_the_lan(fixture), ranges::LAN.nth(251).v4);
         let address = ranges::LAN.nth(250).v4;
         add_stand_in(fixture, [address, unused, fixture.node.ip(Family::V4), ranges::EXTERNAL.nth(1).v4]);
-        assert_eq!(survey(fixture)["ipvsArp"], serde_json::json!([address, unused]));
+        assert_eq!(survey(fixture)["arp"], serde_json::json!([address, unused]));
         let mut proxy = nodegate(fixture);
-        let note = fixture.await_event("AddressNeedsArp")["note"].to_string();
+        let note = fixture.await_event("AddressReliesOnIpvs")["note"].to_string();
         assert!(note.contains(&format!("answers ARP for {address} only")), "{note}");
         assert_eq!(routes(fixture), [address]);
         reach_after_new_arp(&fixture.cluster.add_host("neighbour"), target);
 
         fixture.node.run(|| std::fs::write("/proc/sys/net/ipv4/conf/all/arp_ignore", "1")).unwrap();
-        assert_eq!(survey(fixture)["ipvsArp"], serde_json::json!([]));
+        assert_eq!(survey(fixture)["arp"], serde_json::json!([]));
+        proxy.daemon().wait_for_log(DONE);
+    });
+}
+
+#[test]
+fn a_node_without_a_default_route_keeps_its_way_to_the_services_and_warns() {
+    with_fixture(|fixture| {
+        let (address, target) = (fixture.web.cluster_ip(Family::V4), fixture.web.cluster_targets()[0]);
+        add_stand_in(fixture, [address]);
+        assert!(survey(fixture)["unrouted"].is_null());
+        let default = fixture.node.exec("ip", &["route", "show", "default"]);
+        fixture.node.exec("ip", &["route", "delete", "default"]);
+        assert_eq!(survey(fixture)["unrouted"], address.to_string());
+        let mut proxy = nodegate(fixture);
+        let note = fixture.await_event("AddressReliesOnIpvs")["note"].to_string();
+        assert!(note.contains(&format!("has a route to {address} only")), "{note}");
+        assert_eq!(fixture.node.probe(target).unwrap().backend, "first");
+
+        fixture
+            .node
+            .exec("ip", &Vec::from_iter(["route", "add"].into_iter().chain(default.split_whitespace())));
         proxy.daemon().wait_for_log(DONE);
     });
 }
@@ -136,7 +160,8 @@ fn real_ipvs(fixture: &Fixture, back_end: Iptables) -> Proxy {
 
 fn virtual_servers(fixture: &Fixture) -> Vec<String> {
     let saved = fixture.node.exec("ipvsadm", &["--save", "--numeric"]);
-    saved.lines().filter_map(|it| it.strip_prefix("-A ")?.split(' ').nth(1)).map(str::to_owned).collect()
+    let servers = saved.lines().filter_map(|it| it.strip_prefix("-A ")?.split(' ').nth(1));
+    BTreeSet::from_iter(servers).into_iter().map(str::to_owned).collect()
 }
 
 /// Whatever is left, apart from the virtual servers.
@@ -156,6 +181,8 @@ fn swap(fixture @ Fixture { cluster, node, client, .. }: &Fixture, back_end: Ipt
     let _nodes_own_server = node.serve(TARGET_PORT);
     let mut old = real_ipvs(fixture, back_end);
     reach_after_new_arp(&neighbour, on_lan);
+    // This stays open to the end, and must not keep the server of a deleted Service.
+    let _flow = neighbour.open(on_lan).unwrap();
 
     let external = [both.targets(balancer), both.node_port_targets(node.ips())].concat();
     let paths: [(&Host, Vec<Target>); 4] = [
@@ -179,14 +206,19 @@ fn swap(fixture @ Fixture { cluster, node, client, .. }: &Fixture, back_end: Ipt
     let traffic = paths.map(|(client, targets)| Traffic::start(client, targets));
     traffic.iter().for_each(|it| it.let_run(8));
     old.stop();
-    // These stand for kube-vip's load balancer and kube-router's policies.
-    let foreign = format!("{}:6443", node.ip(Family::V4));
-    node.exec("ipvsadm", &["--add-service", "--tcp-service", &foreign]);
+    // These stand for kube-vip's load balancer, a standby keepalived, an excluded server and kube-router's policies.
+    let node_port = both.node_port_targets([ranges::EXTERNAL.nth(9).v4])[0].address.to_string();
+    let excluded = format!("{}:80", fixture.web.cluster_ip(Family::V4));
+    let mut foreign = [format!("{}:6443", node.ip(Family::V4)), node_port, excluded];
+    foreign[..2].iter().for_each(|it| _ = node.exec("ipvsadm", &["--add-service", "--tcp-service", it]));
+    foreign.sort();
     node.exec("ipset", &["create", "KUBE-SRC-OTHER", "hash:ip"]);
 
     let mut new = fixture.nodegate();
-    new.set("mode", mode).start();
-    eventually("the idle virtual servers are gone", || {
+    new.set("mode", mode)
+        .set("ipvs.excludeCIDRs", [format!("{}/32", fixture.web.cluster_ip(Family::V4))])
+        .start();
+    eventually_within(TIME_WAIT, "the idle virtual servers are gone", || {
         assert_flows_go_on();
         new.daemon().lines_with("IPVS still has connections").pop().ok_or("no word")
     });
@@ -196,6 +228,12 @@ fn swap(fixture @ Fixture { cluster, node, client, .. }: &Fixture, back_end: Ipt
     assert_eq!(outsider.probe(Target::tcp(balancer.v4, TARGET_PORT)), Err(Failure::Refused));
     reach_after_new_arp(&neighbour, on_lan);
     cluster.api().delete(&lan);
+    // A floating address arrives, at which the node has a server of its own.
+    node.namespace().add_address("lo", balancer.v4.into()).unwrap();
+    eventually("the node's port is open there", || {
+        assert_flows_go_on();
+        outsider.probe(Target::tcp(balancer.v4, TARGET_PORT))
+    });
     eventually_within(TIME_WAIT, "an idle address is released", || {
         assert_flows_go_on();
         Some(routes(fixture)).filter(|it| !it.contains(&idle)).ok_or("still local")
@@ -203,7 +241,7 @@ fn swap(fixture @ Fixture { cluster, node, client, .. }: &Fixture, back_end: Ipt
 
     drop(flows);
     eventually_within(TIME_WAIT, "all is removed", || new.daemon().lines_with(DONE).pop().ok_or("no word"));
-    assert_eq!(virtual_servers(fixture), [foreign]);
+    assert_eq!(virtual_servers(fixture), foreign);
     assert_eq!(other_leftovers(fixture, back_end), (false, Vec::new(), "KUBE-SRC-OTHER\n".to_owned(), false));
     for traffic in traffic {
         traffic.let_run(8);
@@ -232,7 +270,10 @@ fn real_return_to_kube_proxy_and_clean_up() {
         let traffic = Traffic::start(&fixture.client, fixture.web.cluster_targets());
         old.stop();
         let mut new = fixture.nodegate();
-        new.set("mode", "ipvs").start().daemon().wait_for_log("IPVS still has connections");
+        new.set("mode", "ipvs").start();
+        eventually_within(TIME_WAIT, "the removal begins", || {
+            new.daemon().lines_with("IPVS still has").pop().ok_or("no word")
+        });
         new.stop();
         old.start().wait_until_synced();
         assert!(new.flag("--cleanup").start().daemon().wait_for_exit().success());

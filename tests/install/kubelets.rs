@@ -155,7 +155,7 @@ impl Machine {
             "conntrack": {"count": 0, "max": 1},
             "podBridge": null,
             "ipvs": self.ipvs_arp.is_some(),
-            "ipvsArp": self.ipvs_arp.as_slice(),
+            "ipvsReliance": self.ipvs_arp.map(|it| json!({"arp": [it], "arpCount": 3, "unrouted": null})),
             "ipv4": family,
             "ipv6": family,
         })

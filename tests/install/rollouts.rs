@@ -71,7 +71,8 @@ fn what_only_ipvs_could_do_on_a_node_stops_the_install() {
         world.machine("n1", |machine| machine.ipvs_arp = Some("203.0.113.250"));
         world.machine("n2", |machine| machine.lacks_hash = true);
         let stock = world.snapshot();
-        let arp = "n1: kube-proxy's IPVS mode answers ARP for 203.0.113.250 (Service default/shop)";
+        let arp =
+            "n1: kube-proxy's IPVS mode answers ARP for 203.0.113.250 (Service default/shop) and 2 more";
         let ending = world.install(V1, &["--set=mode=ipvs", "--set=ipvs.scheduler=sh"]);
         ending.expect(1, &[arp, "n2: the kernel lacks CONFIG_NFT_HASH", "Nothing was changed."]);
         world.assert_unchanged(&stock);

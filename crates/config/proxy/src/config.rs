@@ -174,6 +174,11 @@ impl Config {
         address
     }
 
+    /// `ipvs.excludeCIDRs`, in any mode: the addresses whose virtual servers are never removed.
+    pub fn ipvs_excluded(&self) -> Vec<IpNet> {
+        self.fields.ipvs_exclude_cidrs.iter().flatten().filter_map(|it| crate::address::cidr(it)).collect()
+    }
+
     /// `ipvs.scheduler`, if it is set and the mode is ipvs.
     pub fn ipvs_scheduler(&self) -> Option<&str> {
         self.fields.ipvs_scheduler_in_use()

@@ -11,7 +11,6 @@ use crate::{WarningKind, address, media_type};
 pub(crate) fn reason(field: Field) -> Option<&'static str> {
     use Field::*;
     Some(match field {
-        IpvsExcludeCidrs => "it removes no virtual server but kube-proxy's own, wherever that is",
         IpvsStrictArp => "it binds no Service address to an interface, and leaves the ARP sysctls alone",
         IpvsTcpTimeout | IpvsTcpFinTimeout | IpvsUdpTimeout => "the timeouts of the conntrack section apply",
         EnableProfiling => "there is no /debug/pprof",

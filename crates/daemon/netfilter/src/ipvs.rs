@@ -21,7 +21,7 @@ const ADDRESS: u16 = 3;
 const PORT: u16 = 4;
 
 /// A virtual server on an address and port. Those that match a firewall mark are never listed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct VirtualServer {
     pub protocol: Protocol,

@@ -96,6 +96,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         health: Arc::clone(&health),
         metrics: Arc::clone(&metrics),
         node_settings: node_settings.subscribe(),
+        config: configs.subscribe(),
     })?;
     let mute = monitor::start(monitor, inputs.clone(), takeover.clone())?;
 

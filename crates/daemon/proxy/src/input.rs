@@ -1,14 +1,15 @@
 //! The messages to and from the engine.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
 use client::{Event, ListPart};
-use dataplane::{Dataplane, Layout, Suspects, TableSnapshot};
+use dataplane::{Dataplane, Layout, Suspects, TableSnapshot, sets};
 use ipnet::IpNet;
+use netfilter::Protocol;
 use proxy_config::{Config, Mode};
-use routing::{Ejection, Load, Node, Router, Service, ServiceName, Slice};
+use routing::{Ejection, Frontend, Load, Node, Router, Service, ServiceName, Slice};
 
 use crate::health::Health;
 
@@ -44,6 +45,24 @@ pub struct Routes<'a> {
     pub router: &'a Router,
     pub dataplane: &'a Dataplane,
     pub layout: &'a Layout,
+}
+
+impl Routes<'_> {
+    /// The frontend that takes new connections to `destination`, on a node that has `own_addresses`.
+    pub fn frontend_at(
+        &self,
+        protocol: Protocol,
+        destination: SocketAddr,
+        own_addresses: &HashSet<IpAddr>,
+    ) -> Option<Frontend> {
+        let ([address, node_port], ip) = (sets::candidates(protocol, destination)?, destination.ip());
+        let has_node_ports =
+            (ip.is_loopback() || own_addresses.contains(&ip)) && self.layout.answers_node_ports_on(ip);
+        [address]
+            .into_iter()
+            .chain(has_node_ports.then_some(node_port))
+            .find(|it| self.dataplane.has_route(*it))
+    }
 }
 
 /// A message to the engine.

@@ -35,7 +35,13 @@ pub fn cleanup(config: &Config) -> Result<(), Error> {
             "A proxy seems to be running, since its port is taken, so only nodegate's rules are removed"
         );
     }
-    remove_our_rules(&mut Connection::open()?, !has_successor)
+    remove_our_rules(&mut Connection::open()?, !has_successor)?;
+    let mut routing = Routing::open()?;
+    if !has_successor && ipvs::has_link(&mut routing)? {
+        ipvs::remove_at_once(&mut routing, config.ipvs_excluded())?;
+        tracing::info!("Removed what kube-proxy's IPVS mode had left");
+    }
+    Ok(())
 }
 
 /// Removes nodegate's rules in both families, even if one fails. Returns the first error.
@@ -55,14 +61,5 @@ pub(crate) fn remove_our_rules(connection: &mut Connection, including_kube_proxy
         Ok(shared::remove(connection, family, including_kube_proxy)?)
     };
     let [ipv4, ipv6] = Family::ALL.map(&mut remove);
-    ipv4.and(ipv6).and(remove_ipvs_state(including_kube_proxy))
-}
-
-fn remove_ipvs_state(including_kube_proxy: bool) -> Result<(), Error> {
-    let mut routing = Routing::open()?;
-    if including_kube_proxy && ipvs::has_link(&mut routing)? {
-        ipvs::remove_at_once(&mut routing)?;
-        tracing::info!("Removed what kube-proxy's IPVS mode had left");
-    }
-    Ok(ipvs::remove_routes(&mut routing)?)
+    ipv4.and(ipv6).and(ipvs::remove_routes(&mut Routing::open()?).map_err(Error::from))
 }

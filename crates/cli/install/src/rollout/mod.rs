@@ -4,10 +4,10 @@
 //! nodes are updated, and `node` updates one node, while `verify` compares its traffic before and after. `history` keeps
 //! what a later rollback needs, and `sweep` removes the rules of a nodegate that is gone.
 
-mod arp;
 mod cluster;
 mod helper_pod;
 mod history;
+mod ipvs;
 mod node;
 mod preflight;
 mod run;

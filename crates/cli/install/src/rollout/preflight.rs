@@ -98,8 +98,8 @@ impl Rollout<'_> {
              has it, or another scheduler"
                 .to_owned()
         });
-        let needs_arp = is_takeover && !report.ipvs_arp.is_empty();
-        Ok(problem.or(no_hash).or_else(|| needs_arp.then(|| self.describe_arp(&report.ipvs_arp))))
+        let reliance = report.ipvs_reliance.as_ref().filter(|_| is_takeover);
+        Ok(problem.or(no_hash).or_else(|| self.ipvs_problem(reliance?)))
     }
 
     /// A running daemon remembers the servers that work, so its becoming ready says nothing about a new `--api-server`.

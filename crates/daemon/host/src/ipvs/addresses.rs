@@ -6,11 +6,8 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use ipnet::IpNet;
 use netfilter::route::{Address, LocalRoutes, Routing};
 use netfilter::{Error, Family};
-
-use crate::sysctls;
 
 pub const LINK: &str = "kube-ipvs0";
 /// No routing daemon is known to use this number. The routes outlive the process, so it must not change.
@@ -32,7 +29,7 @@ pub fn remove_routes(routing: &mut Routing) -> Result<(), Error> {
 }
 
 /// The node's addresses on the link, and its global ones elsewhere.
-fn list(routing: &mut Routing) -> Result<(Vec<Address>, Vec<Address>), Error> {
+pub fn list(routing: &mut Routing) -> Result<(Vec<Address>, Vec<Address>), Error> {
     let link = routing.link_index(LINK)?;
     Ok(routing.own_addresses()?.into_iter().filter(|it| it.is_global).partition(|it| Some(it.link) == link))
 }
@@ -52,21 +49,4 @@ pub fn replace_with_routes(routing: &mut Routing, node_addresses: &[IpAddr]) -> 
         routing.delete_address(address)?;
     }
     Ok(!bound.is_empty())
-}
-
-/// The addresses in the node's own IPv4 networks for which it answers ARP only because of IPVS mode.
-pub fn answered_in_arp(routing: &mut Routing) -> Result<Vec<IpAddr>, Error> {
-    if !sysctls::answers_arp_for_any_link() {
-        return Ok(Vec::new());
-    }
-    let (bound, others) = list(routing)?;
-    let networks = HashSet::<_>::from_iter(others.iter().flat_map(|it| IpNet::new(it.ip, it.prefix_len)));
-    let mut addresses = ROUTES.list(routing)?;
-    addresses.extend(bound.iter().map(|it| it.ip));
-    addresses.retain(|ip| {
-        ip.is_ipv4() && networks.iter().any(|it| it.contains(ip)) && others.iter().all(|it| it.ip != *ip)
-    });
-    addresses.sort_unstable();
-    addresses.dedup();
-    Ok(addresses)
 }

@@ -6,7 +6,9 @@
 mod addresses;
 mod drain;
 mod ipsets;
+mod reliance;
 mod sockets;
 
-pub use addresses::{answered_in_arp, has_link, has_routes, remove_routes};
-pub use drain::{Drain, Remainder, remove_at_once};
+pub use addresses::{has_link, has_routes, remove_routes};
+pub use drain::{Drain, Remainder, Services, remove_at_once};
+pub use reliance::Reliance;

@@ -4,10 +4,11 @@ use std::io::ErrorKind;
 
 use netfilter::iptables::BackEnd;
 use netfilter::nft::{Connection, Table};
-use netfilter::route::Routing;
 use netfilter::{Errno, Error, Family};
 
-use super::facts::{Conntrack, FamilyReport, MAX_ADDRESSES, NodeReport, Support, Tables, VERSION, shortened};
+use super::facts::{
+    Conntrack, FamilyReport, IpvsReliance, MAX_ADDRESSES, NodeReport, Support, Tables, VERSION, shortened,
+};
 use super::firewall;
 use crate::shared::{KUBE_PROXY_TABLE, RuleLocation};
 use crate::{features, ipvs};
@@ -36,19 +37,28 @@ impl NodeReport {
     pub fn take() -> Self {
         // This goes first, since probing the expressions loads the module that has conntrack's sysctls.
         let [ipv4, ipv6] = Family::ALL.map(family);
-        let answered = Routing::open().and_then(|mut routing| ipvs::answered_in_arp(&mut routing));
+        let has_ipvs = first_interface(&["kube-ipvs0"]).map(|found| found.is_some());
         Self {
             version: VERSION,
             kernel: shortened(&rustix::system::uname().release().to_string_lossy()),
             conntrack: conntrack().into(),
             pod_bridge: first_interface(&POD_BRIDGES).into(),
-            ipvs: first_interface(&["kube-ipvs0"]).map(|found| found.is_some()).into(),
-            ipvs_arp: answered.unwrap_or_default().into_iter().take(MAX_ADDRESSES).collect(),
+            ipvs_reliance: matches!(has_ipvs, Ok(true)).then(|| ipvs_reliance().into()),
+            ipvs: has_ipvs.into(),
             proxy_listens: Some(["tcp", "tcp6"].into_iter().any(has_proxy_listener)),
             ipv4,
             ipv6,
         }
     }
+}
+
+fn ipvs_reliance() -> Result<IpvsReliance, Error> {
+    let ipvs::Reliance { on_arp, on_route } = ipvs::Reliance::read()?;
+    Ok(IpvsReliance {
+        arp_count: on_arp.len(),
+        arp: on_arp.into_iter().take(MAX_ADDRESSES).collect(),
+        unrouted: on_route.first().copied(),
+    })
 }
 
 /// The first of `names` that is a network interface here.

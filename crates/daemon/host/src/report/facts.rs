@@ -54,9 +54,9 @@ pub struct NodeReport {
     pub pod_bridge: Fact<Option<String>>,
     /// Whether `kube-ipvs0`, the interface of kube-proxy's IPVS mode, exists.
     pub ipvs: Fact<bool>,
-    /// The first few addresses on the LAN for which the node answers ARP only because of IPVS mode.
+    /// What works only because of IPVS mode. Absent without `kube-ipvs0`.
     #[serde(default)]
-    pub ipvs_arp: Vec<IpAddr>,
+    pub ipvs_reliance: Option<Fact<IpvsReliance>>,
     /// Whether a program listens on kube-proxy's health or metrics port. The first releases do not say.
     #[serde(default)]
     pub proxy_listens: Option<bool>,
@@ -64,6 +64,18 @@ pub struct NodeReport {
     pub ipv4: FamilyReport,
     /// The facts about IPv6.
     pub ipv6: FamilyReport,
+}
+
+/// A summary of [`crate::ipvs::Reliance`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct IpvsReliance {
+    /// The first few addresses on the LAN for which the node answers ARP.
+    pub arp: Vec<IpAddr>,
+    /// How many there are.
+    pub arp_count: usize,
+    /// One address to which the node has no other route.
+    pub unrouted: Option<IpAddr>,
 }
 
 /// The conntrack table's current and maximum number of entries.
@@ -230,7 +242,11 @@ mod tests {
             conntrack: unknown(),
             pod_bridge: unknown(),
             ipvs: unknown(),
-            ipvs_arp: vec![[255; 4].into(); MAX_ADDRESSES],
+            ipvs_reliance: Some(Fact::Known(IpvsReliance {
+                arp: vec![[255u8; 4].into(); MAX_ADDRESSES],
+                arp_count: 99_999,
+                unrouted: Some([255u8; 16].into()),
+            })),
             proxy_listens: Some(false),
             ipv4: family.clone(),
             ipv6: family,

@@ -7,4 +7,6 @@ mod collect;
 mod facts;
 mod firewall;
 
-pub use facts::{Conntrack, Fact, FamilyReport, Forward, NodeReport, Outcome, ParseError, Support, Tables};
+pub use facts::{
+    Conntrack, Fact, FamilyReport, Forward, IpvsReliance, NodeReport, Outcome, ParseError, Support, Tables,
+};

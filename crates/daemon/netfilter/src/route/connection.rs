@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use rustix::io::Errno;
 
 use crate::{Error, Family};
-use netlink::wire::{Header, Message, Writer, address_bytes};
+use netlink::wire::{DUMP, Header, Message, Writer, address_bytes, read_address};
 use netlink::{Socket, errno};
 
 pub(super) const GET_ROUTE: u16 = 26;
@@ -39,6 +40,19 @@ impl Routing {
             Ok(Self { socket })
         };
         open().map_err(Error::during("open a routing socket"))
+    }
+
+    /// The destinations of all routes that lead out of a link, in any table.
+    pub fn destinations(&mut self) -> Result<Vec<IpNet>, Error> {
+        let (destination, mut networks) = (1, Vec::new());
+        let decode = |reply: &Message<'_>| {
+            let (fixed, attributes) = reply.split::<12>().filter(|(fixed, _)| fixed[7] == UNICAST)?;
+            let any = Family::from_number(fixed[0])?.choose([0u8; 4].into(), [0u8; 16].into());
+            IpNet::new(attributes.raw(destination).and_then(read_address).unwrap_or(any), fixed[1]).ok()
+        };
+        let read = |reply: &Message<'_>| networks.extend(decode(reply));
+        let outcome = self.socket.request(Header::new(GET_ROUTE, DUMP, &[0; 12]), |_| {}, read);
+        outcome.map(|()| networks).map_err(Error::during("list the routes"))
     }
 
     /// The route to `address`, if one leads out of a link.

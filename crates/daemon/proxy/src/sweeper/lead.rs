@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
-use dataplane::sets;
 use netfilter::Protocol;
 use routing::ServiceName;
 
@@ -34,16 +33,11 @@ pub fn look_up(engine: &Inputs, paths: HashSet<Path>) -> HashMap<Path, Lead> {
     let leads = engine.ask(move |routes| {
         let mut known = HashMap::new();
         let lead = |path: Path| {
-            let [address, node_port] = sets::candidates(path.protocol, path.destination)?;
-            let ip = path.destination.ip();
-            let has_node_ports =
-                (ip.is_loopback() || own_addresses.contains(&ip)) && routes.layout.answers_node_ports_on(ip);
-            [address].into_iter().chain(has_node_ports.then_some(node_port)).find_map(|frontend| {
-                let (service, endpoints) =
-                    known.entry(frontend).or_insert_with(|| routes.dataplane.endpoints(frontend)).as_ref()?;
-                let is_current = endpoints.binary_search(&path.server).is_ok();
-                Some((path, if is_current { Lead::Endpoint(service.clone()) } else { Lead::Stale }))
-            })
+            let frontend = routes.frontend_at(path.protocol, path.destination, &own_addresses)?;
+            let (service, endpoints) =
+                known.entry(frontend).or_insert_with(|| routes.dataplane.endpoints(frontend)).as_ref()?;
+            let is_current = endpoints.binary_search(&path.server).is_ok();
+            Some((path, if is_current { Lead::Endpoint(service.clone()) } else { Lead::Stale }))
         };
         paths.into_iter().filter_map(lead).collect()
     });

@@ -5,9 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use host::ipvs::{Drain, Remainder};
+use host::ipvs::{Drain, Reliance, Remainder, Services};
+use ipnet::IpNet;
+use netfilter::ipvs::VirtualServer;
+use proxy_config::Config;
 use tokio::sync::watch;
 
+use super::Parts;
 use crate::events::Recorder;
 use crate::input::{Inputs, NodeSettings};
 use crate::thread;
@@ -22,13 +26,21 @@ pub struct Remover {
     engine: Inputs,
     events: Recorder,
     node_settings: watch::Receiver<NodeSettings>,
+    config: watch::Receiver<Arc<Config>>,
     is_allowed: Arc<AtomicBool>,
     is_running: Arc<AtomicBool>,
 }
 
 impl Remover {
-    pub fn new(engine: Inputs, events: Recorder, node_settings: watch::Receiver<NodeSettings>) -> Self {
-        Self { engine, events, node_settings, is_allowed: Arc::default(), is_running: Arc::default() }
+    pub fn new(Parts { engine, events, node_settings, config, .. }: &Parts) -> Self {
+        Self {
+            engine: engine.clone(),
+            events: events.clone(),
+            node_settings: node_settings.clone(),
+            config: config.clone(),
+            is_allowed: Arc::default(),
+            is_running: Arc::default(),
+        }
     }
 
     /// Says whether nodegate takes all new connections. If not, the thread ends before its next step.
@@ -54,8 +66,7 @@ impl Remover {
         let (mut drain, start) = (Drain::default(), Instant::now());
         let (mut reported, mut has_warned) = (Remainder::default(), false);
         while self.is_allowed.load(Ordering::Relaxed) {
-            let node_addresses = self.node_settings.borrow().node_addresses.clone();
-            match drain.step(&node_addresses, |addresses| self.in_use(addresses)) {
+            match drain.step(self) {
                 Ok(None) => return tracing::info!("Nothing is left of kube-proxy's IPVS mode"),
                 Ok(Some(remainder)) => self.report(&std::mem::replace(&mut reported, remainder), &reported),
                 Err(error) if !std::mem::replace(&mut has_warned, true) => {
@@ -71,14 +82,6 @@ impl Remover {
         }
     }
 
-    fn in_use(&self, addresses: Vec<IpAddr>) -> Vec<IpAddr> {
-        if addresses.is_empty() {
-            return addresses;
-        }
-        let asked = addresses.iter().copied().collect();
-        self.engine.ask(move |routes| routes.router.claimed(&asked)).map_or(addresses, Vec::from_iter)
-    }
-
     fn report(&self, before: &Remainder, now: &Remainder) {
         if now.servers != before.servers && !now.servers.is_empty() {
             tracing::info!("IPVS still has connections to {}", some_of(&now.servers));
@@ -86,15 +89,53 @@ impl Remover {
         if now.used_by_sockets != before.used_by_sockets && !now.used_by_sockets.is_empty() {
             tracing::info!("Sockets of this node still use IPVS's {}", some_of(&now.used_by_sockets));
         }
-        if now.announced.iter().any(|it| !before.announced.contains(it)) {
+        let has_more =
+            |before: &[IpAddr], now: &[IpAddr]| now.iter().any(|it| before.binary_search(it).is_err());
+        let Reliance { on_arp, on_route } = &now.reliance;
+        if has_more(&before.reliance.on_arp, on_arp) {
             let note = format!(
                 "This node answers ARP for {} only because kube-proxy ran in IPVS mode, and will not after a reboot. \
                  Announce each address another way, as with MetalLB or kube-vip, and then set the sysctl \
                  net.ipv4.conf.all.arp_ignore to 1",
-                some_of(&now.announced)
+                some_of(on_arp)
             );
-            self.events.warn_of_node("AddressNeedsArp", &note);
+            self.events.warn_of_node("AddressReliesOnIpvs", &note);
         }
+        if has_more(&before.reliance.on_route, on_route) {
+            let note = format!(
+                "This node has a route to {} only because kube-proxy ran in IPVS mode. Its own programs cannot reach new \
+                 Services, nor any after a reboot. Give it a default route, or one for the Services' addresses",
+                some_of(on_route)
+            );
+            self.events.warn_of_node("AddressReliesOnIpvs", &note);
+        }
+    }
+}
+
+impl Services for Remover {
+    fn node_addresses(&self) -> Vec<IpAddr> {
+        self.node_settings.borrow().node_addresses.clone()
+    }
+
+    fn excluded(&self) -> Vec<IpNet> {
+        self.config.borrow().ipvs_excluded()
+    }
+
+    fn claimed(&self, addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+        if addresses.is_empty() {
+            return addresses;
+        }
+        let asked = addresses.iter().copied().collect();
+        self.engine.ask(move |routes| routes.router.claimed(&asked)).map_or(addresses, Vec::from_iter)
+    }
+
+    fn served(&self, servers: Vec<VirtualServer>) -> Vec<VirtualServer> {
+        let (mut asked, own_addresses) = (servers.clone(), client::local_addresses().into_iter().collect());
+        let answer = self.engine.ask(move |routes| {
+            asked.retain(|it| routes.frontend_at(it.protocol, it.address, &own_addresses).is_some());
+            asked
+        });
+        answer.unwrap_or(servers)
     }
 }
 

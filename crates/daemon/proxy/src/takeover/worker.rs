@@ -12,7 +12,7 @@ use netfilter::iptables::{BackEnd, legacy};
 use netfilter::nft::{ChainKind, Connection, Hook, HookPoint};
 use netfilter::route::Routing;
 use netfilter::{Error, Family};
-use proxy_config::Mode;
+use proxy_config::{Config, Mode};
 use tokio::sync::watch;
 
 use super::ipvs::Remover;
@@ -56,6 +56,7 @@ pub struct Parts {
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
     pub node_settings: watch::Receiver<NodeSettings>,
+    pub config: watch::Receiver<Arc<Config>>,
 }
 
 struct Worker {
@@ -94,7 +95,7 @@ pub fn start(mut parts: Parts) -> std::io::Result<(Takeover, HostState)> {
     let takeover = Takeover { signals, has_rival: Arc::default() };
     let has_ipvs_leftovers = ipvs::has_link(&mut parts.routing).unwrap_or(false);
     let mut worker = Worker {
-        ipvs: Remover::new(parts.engine.clone(), parts.events.clone(), parts.node_settings.clone()),
+        ipvs: Remover::new(&parts),
         has_ipvs_routes: ipvs::has_routes(&mut parts.routing).unwrap_or(false),
         parts,
         state: State::WaitingForTables,
@@ -146,6 +147,8 @@ impl Worker {
             let times = [Some(next_poll), self.state.takeover_time(), self.rival.deadline, comparison];
             let Some(signals) = thread::receive_all(inbox, times.into_iter().flatten().min()) else { return };
             signals.for_each(|signal| self.handle(signal));
+            // A kube-proxy in IPVS mode follows changes without touching iptables, so it may be taken for stopped.
+            self.ipvs.allow(self.state == State::Maintaining && self.taken_ports.is_empty());
             if next_poll <= Instant::now() {
                 self.poll();
                 let has_legacy_rules = self.back_ends.contains(BackEnd::Legacy);
@@ -159,7 +162,6 @@ impl Worker {
     fn step(&mut self, event: Event) {
         let now = Instant::now();
         self.state = self.state.step(event, now);
-        self.ipvs.allow(self.state == State::Maintaining);
         let has_rival = self.has_rival();
         match (self.has_rival.swap(has_rival, Ordering::Relaxed), has_rival) {
             (false, true) => {
