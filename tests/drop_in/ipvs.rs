@@ -178,7 +178,7 @@ fn swap(fixture @ Fixture { cluster, node, client, .. }: &Fixture, back_end: Ipt
     let (lan, on_lan) = on_the_lan(fixture);
     let (outsider, neighbour) =
         (cluster.add_external_client("outsider", node), cluster.add_host("neighbour"));
-    let _nodes_own_server = node.serve(TARGET_PORT);
+    let _nodes_own_server = node.serve_at([Target::tcp(IpAddr::from([0; 4]), TARGET_PORT)]);
     let mut old = real_ipvs(fixture, back_end);
     reach_after_new_arp(&neighbour, on_lan);
     // This stays open to the end, and must not keep the server of a deleted Service.

@@ -78,7 +78,7 @@ fn measure(options: &Options, contenders: &[Contender]) -> Vec<Vec<Attempt>> {
     thread::sleep(Duration::from_millis(fastrand::u64(..1000)));
     homes[0].exec(
         "nft",
-        &["table inet dead { chain all { type filter hook prerouting priority raw; policy drop; }; }"],
+        &["table inet dead { chain hole { type filter hook prerouting priority raw; policy drop; }; }"],
     );
     let death = Instant::now();
     thread::scope(|scope| {

@@ -25,6 +25,7 @@ mod proxy_node;
 mod reading;
 mod readme;
 mod report;
+mod rollout;
 mod scale;
 mod schedulers;
 mod shape;
@@ -72,6 +73,7 @@ fn measure(options: &Options) -> Result<Report> {
                 add(schedulers::connections(options))?;
             }
             Part::DeadNode => add(dead_node::run(options))?,
+            Part::Rollout => add(rollout::run(options))?,
             Part::Doctor => add(doctor::run(options))?,
             Part::Iam => add(iam::run(options))?,
             Part::Neighbours => {

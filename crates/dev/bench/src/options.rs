@@ -64,6 +64,8 @@ pub enum Part {
     Schedulers,
     /// Connections to a Service while one of its nodes is dead
     DeadNode,
+    /// Requests during a rolling update of pods without a readiness probe
+    Rollout,
     /// How long nft and iptables take while the proxy applies changes
     Neighbours,
     /// Serving AWS credentials to 250 pods
@@ -188,7 +190,7 @@ impl Options {
 
     pub fn cut_off(&self, part: Part) -> Duration {
         self.cut_off.unwrap_or(Duration::from_secs(match part {
-            Part::Failover | Part::Connect | Part::DeadNode | Part::Iam | Part::Doctor => 30,
+            Part::Failover | Part::Connect | Part::DeadNode | Part::Rollout | Part::Iam | Part::Doctor => 30,
             Part::Neighbours => 15,
             Part::Scale => 300,
             Part::Growth | Part::Schedulers => 120,
