@@ -28,6 +28,9 @@ fn of_selector(selector: &str) -> Answer {
 cases! {
     a_selector_that_matches_a_template_is_fine:
         of_selector("tier: front").is(0, &["has no ClusterIP until it is applied"]).lacks("Problems");
+    a_misspelt_scheduler_is_found_before_the_service_is_applied:
+        explain("kind: Service\nmetadata: {name: web, annotations: {nodegate/scheduler: rr}}\nspec: {ports: [{port: 80}]}", "shop/web")
+            .is(1, &["nodegate/scheduler is 'rr'"]);
     a_similar_value_is_the_nearest_miss: of_selector("tier: frontend")
         .is(1, &["tier=frontend of shop/web matches no pod", "Deployment web, which has tier=front."]);
     a_similar_key_is_the_nearest_miss: of_selector("app: web").is(1, &["which has app.kubernetes.io/name=web."]);

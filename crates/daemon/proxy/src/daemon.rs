@@ -42,7 +42,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         master: invocation.master.clone().filter(|master| !master.is_empty()),
         api_servers: invocation.api_servers.clone(),
     })?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), node = node_name, mode = %config.mode(), "Starting the nodegate proxy");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), node = node_name, mode = %config.mode(), scheduler = %config.scheduler(), "Starting the nodegate proxy");
     tracing::info!("Using {}", identity.description());
 
     let mut connection = Connection::open()?;

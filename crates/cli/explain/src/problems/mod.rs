@@ -70,6 +70,7 @@ fn not_proxied(service: &Service, exemption: Exemption) -> Problem {
 fn check_addresses(service: &Service, report: &mut Report) {
     let (name, api::Service { metadata, spec, status }) = (&service.name, &service.object);
     if !service.is_proxied() {
+        notices::check_unapplied(service, report);
         return report.not_checked.push(format!(
             "Where connections go: {name} has no ClusterIP until it is applied. `nodegate demo FILE` tries it out"
         ));

@@ -41,6 +41,15 @@ pub fn check_routes(scope: &Scope, node: &Node, routes: &Routes, report: &mut Re
     }
 }
 
+/// A Service without a ClusterIP has no routes, so the router says nothing about it.
+pub fn check_unapplied(service: &Service, report: &mut Report) {
+    let scheduler = service.object.metadata.annotations.get(Scheduler::ANNOTATION);
+    if let Some(name) = scheduler.filter(|name| Scheduler::named(name).is_none()) {
+        let message = format!("{}: {}.", service.name, Notice::UnknownScheduler(format!("{name:.40}")));
+        report.add(Problem::of(service, "invalid-scheduler", Warning, message));
+    }
+}
+
 pub fn check_kube_proxy(scope: &Scope, node: &Node, report: &mut Report) {
     let mut note =
         |message: &str| report.add(Problem::new("kube-proxy-differs", Note, node.proxy.title(), message));

@@ -417,9 +417,9 @@ fn an_ipvs_scheduler_is_carried_over_or_stops_the_install() {
     };
     let says = |plan: Plan, text: &str| plan.notes.iter().any(|note| note.contains(text));
     assert!(says(with("mh").install("").unwrap(), "mh becomes source-hash"));
-    with("lblc").assert_refuses("", "ipvs.scheduler is 'lblc', which nodegate does not have");
+    with("lblc").assert_refuses("", "ipvs.scheduler is 'lblc', which is none of the IPVS schedulers");
     assert!(says(with("lblc").install("--set ipvs.scheduler=lc").unwrap(), "lc becomes least-connections"));
-    assert!(!says(with("lblc").install("--set ipvs.scheduler=").unwrap(), "becomes"));
+    assert!(says(with("lblc").install("--set ipvs.scheduler=").unwrap(), "will be chosen at random"));
     with("rr").assert_refuses(
         "-- --scheduler=source-hash",
         "--scheduler is ignored because ipvs.scheduler is 'rr'",
