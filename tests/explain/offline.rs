@@ -29,7 +29,7 @@ fn json_keeps_its_shape() {
     let path = json!({
         "from": "pod", "verdict": "forward", "field": "spec.internalTrafficPolicy",
         "reason": "the ready endpoints on the node, as internalTrafficPolicy is Local",
-        "onlyFrom": null, "affinitySeconds": null,
+        "onlyFrom": null, "affinitySeconds": null, "scheduler": "random",
         "source": {"kept": true, "reason": "the client is in clusterCIDR"},
         "endpoints": [{"address": "198.18.1.5:8080", "pod": "web-a", "node": "worker-1", "sourceKept": true}],
         "leftOut": [left_out(2, "web-b", "other-node", "not on the node"), left_out(3, "web-c", "not-ready", "not ready")],

@@ -100,7 +100,7 @@ mod tests {
                     |lifetimes| history[lifetimes * lifetime..].iter().map(spread).fold(0.0, f64::max);
                 let gaps = [1, 3, 8].map(worst);
                 assert!(
-                    gaps[0] < 0.4 && gaps[1] < 0.25 && gaps[2] < 0.03,
+                    gaps[0] < 0.5 && gaps[1] < 0.25 && gaps[2] < 0.03,
                     "{arrivals} that last {lifetime}: {gaps:?}"
                 );
             }

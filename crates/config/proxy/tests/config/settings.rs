@@ -121,12 +121,12 @@ fn settings_without_effect_are_listed_only_where_kube_proxy_would_have_used_them
     );
     let expected = [
         ":4: ipvs.strictARP is true",
+        ":4: ipvs.scheduler is 'dh', which nodegate cannot honour",
         ":5: enableProfiling is true",
         ":6: clientConnection.burst is 99",
         ":6: clientConnection.contentType is 'text/x'",
         ":7: featureGates has TopologyAwareHints=false",
         ":8: nftables.masqueradeAll is true, which has no effect in ipvs mode; set iptables.masqueradeAll",
-        ":4: ipvs.scheduler is 'dh', which nodegate cannot honour",
     ];
     assert_warnings(&load(&body, "").unwrap(), &expected.map(|text| (Unhonoured, text)));
 }
@@ -193,4 +193,10 @@ fn a_scheduler_that_is_not_used_is_named() {
     assert_warnings(&loaded, &[(Unhonoured, "'dh', which nodegate cannot honour: it uses source-hash")]);
     let error = proxy_config::Invocation::parse(["--scheduler=rr"]).unwrap_err().to_string();
     assert!(error.contains("'rr', but must be random, round-robin, source-hash or least"), "{error}");
+}
+
+#[test]
+fn a_wrong_mode_of_endpoint_health_is_refused_with_the_choices() {
+    let error = proxy_config::Invocation::parse(["--endpoint-health=on"]).unwrap_err().to_string();
+    assert!(error.contains("'on'") && error.contains("off, report or eject"), "{error}");
 }

@@ -11,7 +11,6 @@ use netfilter::ipvs::VirtualServer;
 use proxy_config::Config;
 use tokio::sync::watch;
 
-use super::Parts;
 use crate::events::Recorder;
 use crate::input::{Inputs, NodeSettings};
 use crate::thread;
@@ -32,15 +31,13 @@ pub struct Remover {
 }
 
 impl Remover {
-    pub fn new(Parts { engine, events, node_settings, config, .. }: &Parts) -> Self {
-        Self {
-            engine: engine.clone(),
-            events: events.clone(),
-            node_settings: node_settings.clone(),
-            config: config.clone(),
-            is_allowed: Arc::default(),
-            is_running: Arc::default(),
-        }
+    pub fn new(
+        engine: Inputs,
+        events: Recorder,
+        node_settings: watch::Receiver<NodeSettings>,
+        config: watch::Receiver<Arc<Config>>,
+    ) -> Self {
+        Self { engine, events, node_settings, config, is_allowed: Arc::default(), is_running: Arc::default() }
     }
 
     /// Says whether nodegate takes all new connections. If not, the thread ends before its next step.

@@ -95,7 +95,12 @@ pub fn start(mut parts: Parts) -> std::io::Result<(Takeover, HostState)> {
     let takeover = Takeover { signals, has_rival: Arc::default() };
     let has_ipvs_leftovers = ipvs::has_link(&mut parts.routing).unwrap_or(false);
     let mut worker = Worker {
-        ipvs: Remover::new(&parts),
+        ipvs: Remover::new(
+            parts.engine.clone(),
+            parts.events.clone(),
+            parts.node_settings.clone(),
+            parts.config.clone(),
+        ),
         has_ipvs_routes: ipvs::has_routes(&mut parts.routing).unwrap_or(false),
         parts,
         state: State::WaitingForTables,
