@@ -98,10 +98,12 @@ mod tests {
                 // The connections that filled the new endpoint all end together, so the gap reopens, but less each time.
                 let worst =
                     |lifetimes| history[lifetimes * lifetime..].iter().map(spread).fold(0.0, f64::max);
-                let gaps = [1, 3, 8].map(worst);
+                let gaps = [3, 8].map(worst);
+                assert!(gaps[0] < 0.25 && gaps[1] < 0.03, "{arrivals} that last {lifetime}: {gaps:?}");
+                let (before, peak) = (history[0][0], *history.as_flattened().iter().max().unwrap());
                 assert!(
-                    gaps[0] < 0.5 && gaps[1] < 0.25 && gaps[2] < 0.03,
-                    "{arrivals} that last {lifetime}: {gaps:?}"
+                    peak <= before + before / 10,
+                    "{arrivals} that last {lifetime}: {before}, then {peak}"
                 );
             }
             // At random, the new endpoint would have 40% as many as the others by now.
