@@ -37,6 +37,10 @@ enum Command {
     Doctor(Box<commands::doctor::Arguments>),
     /// Show where a connection to a Service goes, and why
     Explain(Box<commands::explain::Arguments>),
+    /// Show the Services' connections and failures a second, live
+    Top(Box<commands::top::Arguments>),
+    /// Follow a Service's new connections as they happen
+    Trace(Box<commands::trace::Arguments>),
     /// Work with a proxy's configuration file
     #[command(subcommand)]
     Config(commands::config::Command),
@@ -76,6 +80,8 @@ fn main() -> ExitCode {
         Command::Manifests(arguments) => commands::manifests::run(*arguments),
         Command::Doctor(arguments) => commands::doctor::run(name, &arguments),
         Command::Explain(arguments) => commands::explain::run(&arguments),
+        Command::Top(arguments) => commands::top::run(&arguments),
+        Command::Trace(arguments) => commands::trace::run(&arguments),
         Command::Config(command) => commands::config::run(&command),
         Command::Demo(arguments) => commands::demo::run(&arguments),
         Command::Completions { shell } => commands::completions::run(shell, &Command::command()),

@@ -82,6 +82,8 @@ fn assert_built_in_steps(text: &str) {
         &[
             "refused; this port has no ready endpoint",
             "round-robin: each endpoint gets a connection in turn",
+            "default/web: 900 forwarded",
+            ": 1 no endpoints",
             "told: delete element ip nodegate address-endpoints-1 { 198.19.0.1 . tcp . 80 . 2 } delete element \
              ip nodegate nodeport-endpoints { tcp . 30000 . 2 } default/web",
             "198.19.0.1 . tcp . 80 . 0 : 198.18.0.1 . 8080",

@@ -71,3 +71,8 @@ alerts:
   labels: {}
   # The URL of your copy of this repository. Each alert links to docs/guides/alerts.md below it.
   runbookBaseURL: ""
+# For the proxy: a ConfigMap with a Grafana dashboard of the Services' connections and failures.
+dashboard:
+  enabled: false
+  # Labels for the ConfigMap. This one is what Grafana's sidecar usually looks for.
+  labels: {grafana_dashboard: "1"}

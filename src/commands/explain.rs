@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use explain::{Exec, Origin, Outcome, Question, Target};
+use explain::{Exec, Origin, Outcome, OverviewQuestion, Question, Target};
 use model::Source;
 use terminal::Page;
 
@@ -16,8 +16,11 @@ use super::{Format, finish_report, print_json};
 )]
 pub struct Arguments {
     /// NAMESPACE/SERVICE, SERVICE, svc/SERVICE, a DNS name or an IP address, with an optional :PORT; or IP:PORT/PROTOCOL
-    #[arg(required_unless_present = "files")]
+    #[arg(required_unless_present_any = ["files", "all"])]
     target: Option<Target>,
+    /// Check every Service, or those of -n, and list the broken ones
+    #[arg(long, conflicts_with_all = ["target", "node", "from"])]
+    all: bool,
     /// The node that handles the connection [default: all, grouped]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node: Option<String>,
@@ -44,7 +47,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {
-    finish_report(answer(arguments).map(|outcome| match outcome {
+    let outcome = if arguments.all { check_all(arguments) } else { answer(arguments) };
+    finish_report(outcome.map(|outcome| match outcome {
         Outcome::Fine => 0,
         Outcome::Trouble => 1,
         Outcome::Unknown => 2,
@@ -58,7 +62,9 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
         (None, [files @ .., last]) if !files.is_empty() && !last.exists() => {
             (last.to_string_lossy().parse()?, files)
         }
-        (None, _) => anyhow::bail!("name a Service or an address, as in `explain shop/web -f FILE`"),
+        (None, _) => {
+            anyhow::bail!("name a Service or an address, as in `explain shop/web -f FILE`; or pass --all")
+        }
     };
     let question = Question {
         target,
@@ -68,18 +74,34 @@ fn answer(arguments: &Arguments) -> anyhow::Result<Outcome> {
         asks_all_nodes: arguments.all_nodes,
         details_all_groups: arguments.output == Format::Json,
     };
-    let source = match files {
-        [] => Source::Cluster(arguments.access.connect()?),
-        paths => explain::source_from_files(files::read(paths)?, question.namespace_for_files())?,
-    };
-    let api = source.api().filter(|_| !arguments.skip_kernel);
-    let exec =
-        api.map(|api| -> Box<Exec<'_>> { Box::new(|pod, name, command| api.exec(pod, name, command)) });
-    let report = explain::explain(&source, &question, exec.as_deref())?;
-    if arguments.output == Format::Json {
-        print_json(&report)?;
-    } else {
-        Page::of(|page| report.write(page)).print()?;
-    }
+    let source = open(arguments, files, question.namespace_for_files())?;
+    let report = explain::explain(&source, &question, exec(arguments, &source).as_deref())?;
+    show(arguments.output, &report, |page| report.write(page))?;
     Ok(report.outcome())
+}
+
+fn check_all(arguments: &Arguments) -> anyhow::Result<Outcome> {
+    let question =
+        OverviewQuestion { namespace: arguments.namespace.clone(), asks_all_nodes: arguments.all_nodes };
+    let source = open(arguments, &arguments.files, question.namespace.as_deref().unwrap_or("default"))?;
+    let overview = explain::explain_all(&source, &question, exec(arguments, &source).as_deref())?;
+    show(arguments.output, &overview, |page| overview.write(page))?;
+    Ok(overview.outcome())
+}
+
+/// `namespace` is for the objects in `files` that name none.
+fn open(arguments: &Arguments, files: &[PathBuf], namespace: &str) -> anyhow::Result<Source> {
+    match files {
+        [] => Ok(Source::Cluster(arguments.access.connect()?)),
+        paths => explain::source_from_files(files::read(paths)?, namespace),
+    }
+}
+
+fn exec<'a>(arguments: &Arguments, source: &'a Source) -> Option<Box<Exec<'a>>> {
+    let api = source.api().filter(|_| !arguments.skip_kernel)?;
+    Some(Box::new(|pod, name, command| api.exec(pod, name, command)))
+}
+
+fn show(format: Format, report: &impl serde::Serialize, write: impl FnOnce(&mut Page)) -> anyhow::Result<()> {
+    if format == Format::Json { print_json(report) } else { Ok(Page::of(write).print()?) }
 }

@@ -13,8 +13,11 @@ pub mod on_node;
 pub mod proxy;
 pub mod relay;
 pub mod status;
+pub mod top;
+pub mod trace;
 
 use std::io::{ErrorKind, Write};
+use std::ops::ControlFlow;
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -25,12 +28,20 @@ enum Format {
 
 /// Writes to standard output. A reader that has had enough, such as `head`, is no error.
 fn print(text: &str) -> anyhow::Result<()> {
+    print_more(text).map(drop)
+}
+
+/// The same for a command that goes on. It breaks once the reader has stopped.
+fn print_more(text: &str) -> anyhow::Result<ControlFlow<()>> {
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            anyhow::bail!("cannot write the output: {error}")
-        }
-        _ => Ok(()),
+        Ok(()) => Ok(ControlFlow::Continue(())),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(ControlFlow::Break(())),
+        Err(error) => anyhow::bail!("cannot write the output: {error}"),
     }
+}
+
+fn print_json_line(item: &impl serde::Serialize) -> anyhow::Result<ControlFlow<()>> {
+    print_more(&terminal::printable_json(&serde_json::to_string(item)?))
 }
 
 fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {

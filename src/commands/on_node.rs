@@ -43,6 +43,10 @@ pub enum Command {
         /// Where it serves its metrics
         address: SocketAddr,
     },
+    /// Print the running proxy's counts of connections, as one line of JSON
+    Traffic(traffic::on_node::TrafficArguments),
+    /// Print a line of JSON for each new connection to a Service, while lines arrive on standard input
+    Trace(traffic::on_node::TraceArguments),
     /// Keep running, and answer each connection and datagram with this name if one is given
     Serve { name: Option<String> },
     /// Try to reach the targets of a request in JSON, and print what came of each
@@ -72,6 +76,10 @@ fn carry_out(command: &Command) -> anyhow::Result<()> {
         Command::Routes { frontends } => print(&explain::on_node::routes(frontends)?),
         Command::Config { address } => print(&runtime::fetch(*address, "/config")?),
         Command::Suspects { address } => print(&runtime::fetch(*address, "/suspects")?),
+        Command::Traffic(arguments) => {
+            traffic::on_node::traffic(arguments, |it| runtime::fetch(it, "/traffic"))
+        }
+        Command::Trace(arguments) => traffic::on_node::trace(arguments),
         Command::Serve { name } => match check::on_node::serve(name.as_deref())? {},
         Command::Probe { request } => print(&check::on_node::probe(request)?),
         Command::Credentials { address } => print(&check::on_node::fetch_credentials(*address)?),

@@ -223,5 +223,13 @@ fn an_endpoint_that_refuses_on_a_node_is_named_with_its_pod() {
         testbed::eventually("explain names the pod", || {
             Some(problems()).filter(|it| it.contains(&message)).ok_or_else(problems)
         });
+        testbed::eventually_eq(
+            "explain has the counts",
+            json!([["a"], {"forwarded": 1, "endpoint_refused": 1}]),
+            || {
+                let group = report(&source, |arguments| run_on(&node, arguments))["groups"][0].take();
+                json!([group["countedOn"], group["frontends"][0]["connections"]["total"]])
+            },
+        );
     });
 }

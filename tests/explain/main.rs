@@ -13,6 +13,7 @@ macro_rules! cases {
     )+};
 }
 
+mod all;
 mod dumps;
 mod grouping;
 mod kernel;

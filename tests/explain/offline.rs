@@ -36,13 +36,13 @@ fn json_keeps_its_shape() {
     });
     let frontend = json!({
         "kind": "ClusterIP", "address": "198.19.0.10", "family": "IPv4", "port": 80, "protocol": "TCP",
-        "service": "shop/web", "portName": null, "answersOn": null, "paths": [path],
+        "service": "shop/web", "portName": null, "answersOn": null, "paths": [path], "connections": null,
     });
     let proxy =
         json!({"program": "nodegate", "mode": "nftables", "object": "DaemonSet kube-system/nodegate-proxy"});
     let expected = json!({
         "version": 1, "target": "198.19.0.10:80", "problems": null, "kernels": [], "assumed": [], "notChecked": [],
-        "groups": [{"nodes": ["worker-1"], "shownFor": null, "proxy": proxy, "frontends": [frontend]}],
+        "groups": [{"nodes": ["worker-1"], "shownFor": null, "proxy": proxy, "countedOn": [], "frontends": [frontend]}],
     });
     assert_eq!(report, expected);
 }

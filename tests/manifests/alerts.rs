@@ -15,7 +15,7 @@ const REFERENCE: &str = include_str!("../../docs/reference/monitoring.md");
 const PROXY_METRICS: &str = include_str!("../../crates/daemon/proxy/src/metrics.rs");
 const IAM_METRICS: &str = include_str!("../../crates/daemon/iam/src/metrics.rs");
 
-fn helm(mut values: Value) -> Outcome {
+pub fn helm(mut values: Value) -> Outcome {
     values["image"] = IMAGE.into();
     values["apiServers"] = json!([SERVER]);
     let mut command = Command::new("helm");
@@ -89,7 +89,8 @@ impl Case {
         series.extend(self.series.iter().map(|(name, values)| (name.replace("POD", labels), values.clone())));
         let input =
             Vec::from_iter(series.iter().map(|(name, values)| json!({"series": name, "values": values})));
-        let node = if self.alert.ends_with("Absent") { "" } else { r#", node="a""# };
+        let is_of_no_node = self.alert.ends_with("Absent") || self.alert.starts_with("NodegateService");
+        let node = if is_of_no_node { "" } else { r#", node="a""# };
         let sample = json!({"labels": format!(r#"{{alertname="{}"{node}}}"#, self.alert), "value": 1});
         // promtool prints the expression of a test that fails, so a comment in it names the case.
         let fired = r#"count by (alertname, node) (max_over_time(ALERTS{alertstate="firing"}[2h]))"#;
@@ -282,8 +283,8 @@ fn the_monitor_refuses_a_port_that_it_cannot_know() {
 }
 
 #[test]
-fn a_static_pod_gets_neither_object() {
-    for name in ["podMonitor", "alerts"] {
+fn a_static_pod_gets_no_object_for_monitoring() {
+    for name in ["podMonitor", "alerts", "dashboard"] {
         let mut values = json!({"style": "static-pod"});
         values[name] = json!({"enabled": true});
         helm(values).assert_refused(&format!("turn {name}.enabled off"));
@@ -308,7 +309,10 @@ fn each_object_takes_its_own_labels_and_the_monitor_its_interval() {
 /// Null removes a default, which leaves the values as `helm upgrade --reuse-values` finds them in an older release.
 #[test]
 fn the_values_may_be_missing() {
-    assert_eq!(helm(json!({"podMonitor": null, "alerts": null})).objects(), helm(json!({})).objects());
+    assert_eq!(
+        helm(json!({"podMonitor": null, "alerts": null, "dashboard": null})).objects(),
+        helm(json!({})).objects()
+    );
 }
 
 #[test]

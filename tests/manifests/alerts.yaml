@@ -65,6 +65,32 @@ NodegateProxyRestartPending:
   quiet:
     a rollout arrives: {"nodegate_config_pending_restart{POD}": 1x45 0x45}
 
+NodegateServiceWithoutEndpoints:
+  fires:
+    it has never had an endpoint:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="no_endpoints"}: 0+60x90
+    some nodes have none:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+600x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="no_local_endpoints"}: 0+60x90
+  quiet:
+    a restart of its only pod:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+60x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="no_endpoints"}: 0x10 0+60x2 120x78
+    strangers are kept out:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+60x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="source_not_allowed"}: 0+600x90
+NodegateServiceEndpointsFail:
+  fires:
+    one pod of three refuses:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+90x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="endpoint_refused"}: 0+30x90
+    a node is silent:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+90x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="endpoint_unanswered"}: 0+9x90
+  quiet:
+    one in a hundred:
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="forwarded"}: 0+100x90
+      nodegate_service_connections_total{POD, service_namespace="shop", service_name="web", outcome="endpoint_refused"}: 0+1x90
 NodegateIAMAbsent:
   fires:
     the target is gone: {"up{POD}": 1x10 stale}

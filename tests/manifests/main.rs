@@ -6,6 +6,7 @@ mod chart;
 mod cluster;
 mod config;
 mod objects;
+mod prometheus;
 mod refusals;
 mod unprivileged;
 

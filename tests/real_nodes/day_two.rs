@@ -26,6 +26,7 @@ fn a_bad_change_is_refused_or_rolled_back_and_a_good_one_can_be_undone() {
         expect(&cluster, &format!("{install} --set=conntrack.tcpEstablishedTimeout=1001s"), 0, &[works]);
         expect(&cluster, "status", 0, &["2 nodes (control-plane-1 and worker-1): ready", "data current"]);
         crate::suspects::a_refusing_endpoint_is_named(&cluster);
+        crate::traffic::one_refusing_pod_of_three_is_named(&cluster, &workload);
         let good = config(&cluster);
 
         let broken = [

@@ -11,6 +11,7 @@ mod iam_agent;
 mod image_swap;
 mod styles;
 mod suspects;
+mod traffic;
 
 use testbed::real::{RealCluster, RealNode};
 

@@ -45,8 +45,12 @@ fn trials() -> Vec<Trial> {
         let is_nodegate = |_: &&_| program != Program::KubeProxy;
         let own = scenarios::NODEGATE_ONLY.iter().copied().flatten().filter(is_nodegate);
         let usual = own.chain(scenarios::ALL.iter().copied().flatten()).map(|it| (it, false));
-        let sctp =
-            scenarios::NODEGATE_ONLY_NEEDING_SCTP.iter().filter(is_nodegate).chain(scenarios::NEEDING_SCTP);
+        let sctp = scenarios::NODEGATE_ONLY_NEEDING_SCTP
+            .iter()
+            .copied()
+            .flatten()
+            .filter(is_nodegate)
+            .chain(scenarios::NEEDING_SCTP);
         for (&(name, scenario), is_ignored) in usual.chain(sctp.map(|it| (it, true))) {
             let name = name.rsplit_once("scenarios::").map_or(name, |(_, name)| name);
             let program = program.clone();

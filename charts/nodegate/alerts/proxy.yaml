@@ -72,3 +72,36 @@
   labels: {severity: info}
   annotations:
     summary: The proxy on {{ $labels.node }} needs a restart to use its new configuration.
+
+# `source_not_allowed` is left out of both, since it is what the Service asks for.
+- alert: NodegateServiceWithoutEndpoints
+  expr: |-
+    sum by (service_namespace, service_name) (
+      rate(nodegate_service_connections_total{RELEASE, outcome=~"no_.*"}[5m])
+    )
+    / sum by (service_namespace, service_name) (
+      rate(nodegate_service_connections_total{RELEASE, outcome=~"forwarded|no_.*"}[5m])
+    )
+    > 0.05
+  for: 10m
+  labels: {severity: warning}
+  annotations:
+    summary: >-
+      {{ $value | humanizePercentage }} of the connections to
+      {{ $labels.service_namespace }}/{{ $labels.service_name }} find no endpoint.
+
+- alert: NodegateServiceEndpointsFail
+  expr: |-
+    sum by (service_namespace, service_name) (
+      rate(nodegate_service_connections_total{RELEASE, outcome=~"endpoint_.*"}[5m])
+    )
+    / sum by (service_namespace, service_name) (
+      rate(nodegate_service_connections_total{RELEASE, outcome=~"forwarded|no_.*"}[5m])
+    )
+    > 0.05
+  for: 10m
+  labels: {severity: warning}
+  annotations:
+    summary: >-
+      {{ $value | humanizePercentage }} of the connections to
+      {{ $labels.service_namespace }}/{{ $labels.service_name }} are refused or unanswered by their endpoint.

@@ -1,4 +1,4 @@
-{{/* Helpers for the PodMonitor and the PrometheusRule. */}}
+{{/* Helpers for the PodMonitor, the PrometheusRule and the dashboard. */}}
 
 {{/* Takes a list of the root context and the name of a value, whose labels are added to the usual metadata. */}}
 {{- define "nodegate.monitoringMetadata" -}}
@@ -37,7 +37,7 @@
     {{- $address = trimSuffix (print ":" $port) $address | trimAll "[]" | default "0.0.0.0" }}
   {{- end }}
   {{- if regexMatch `(?i)^((::ffff:)?127\..*|[0:]*:0*1|localhost|)$` $address }}
-    {{- fail (printf "podMonitor: the proxy serves its metrics on loopback only, where Prometheus cannot scrape them; %s. Anyone who can reach a node can then read /metrics and /configz" $fix) }}
+    {{- fail (printf "podMonitor: the proxy serves its metrics on loopback only, where Prometheus cannot scrape them; %s. Anyone who can reach a node can then read /metrics, /configz and the names of the Services that it uses" $fix) }}
   {{- end }}
 {{- end }}
 {{- if or (lt (atoi $port) 1024) (gt (atoi $port) 65535) }}

@@ -14,6 +14,7 @@ macro_rules! scenarios {
 
 mod affinity;
 mod cluster_ip;
+mod counts;
 mod endpoint_health;
 mod endpoints;
 mod explain;
@@ -29,6 +30,7 @@ mod retries;
 mod schedulers;
 mod sctp;
 mod tcp;
+mod trace;
 mod udp;
 mod unserved;
 
@@ -55,5 +57,6 @@ pub const ALL: &[&[Scenario]] = &[
 pub const NEEDING_SCTP: &[Scenario] = sctp::ALL;
 
 /// The scenarios for what kube-proxy does not have.
-pub const NODEGATE_ONLY: &[&[Scenario]] = &[endpoint_health::ALL, schedulers::ALL, retries::ALL];
-pub const NODEGATE_ONLY_NEEDING_SCTP: &[Scenario] = retries::NEEDING_SCTP;
+pub const NODEGATE_ONLY: &[&[Scenario]] =
+    &[counts::ALL, trace::ALL, endpoint_health::ALL, schedulers::ALL, retries::ALL];
+pub const NODEGATE_ONLY_NEEDING_SCTP: &[&[Scenario]] = &[retries::NEEDING_SCTP, counts::NEEDING_SCTP];

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use dataplane::{Dataplane, Kernel, Layout, OnRefusal, PodTraffic};
+use dataplane::{Dataplane, Kernel, Layout, OnRefusal, PodTraffic, counters};
 use host::features::Features;
 use netfilter::Family;
 use netfilter::nft::{Connection, Interface, Transaction};
+use routing::traffic::Counts;
 use routing::{Frontend, NodeContext, Notice, Route, Router, Service, ServiceName, Slice, Update};
 
 use crate::network::{Network, POD_LINK_PREFIX};
@@ -45,7 +46,11 @@ impl Node {
         let mut connection = network.node.run(Connection::open)??;
         let mut features = Features::probe(|trial| connection.check(trial))?;
         features.families.retain(|family| network.families.contains(family));
-        let mut layout = Layout { can_reject: features.can_reject, ..Layout::default() };
+        let mut layout = Layout {
+            can_reject: features.can_reject,
+            counts_connections: features.can_count,
+            ..Layout::default()
+        };
         layout.pods = Interface::new(POD_LINK_PREFIX, true).map_or(layout.pods, PodTraffic::Interface);
 
         let found =
@@ -65,6 +70,18 @@ impl Node {
         });
         let (routes, notices) = Default::default();
         Ok((Self { router, dataplane, kernel, features, routes, notices }, fixed))
+    }
+
+    /// The connections that the kernel has counted for each Service.
+    pub fn counts(&mut self) -> Result<BTreeMap<ServiceName, Counts>> {
+        let mut sums = BTreeMap::<_, Counts>::new();
+        for (frontend, counts) in counters::list(&mut self.kernel.connection, &self.features.families)?.counts
+        {
+            if let Some(service) = self.dataplane.service(frontend) {
+                *sums.entry(service.clone()).or_default() += counts;
+            }
+        }
+        Ok(sums)
     }
 
     /// Installs the routes of the plan's Services, and returns the changes that were committed.

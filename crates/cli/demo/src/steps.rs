@@ -1,4 +1,4 @@
-//! The demo's three steps: the spread of connections, the removal of an endpoint, and the rules.
+//! The demo's four steps: the spread of connections, the removal of an endpoint, the counts, and the rules.
 
 use std::cmp::Reverse;
 use std::net::SocketAddr;
@@ -42,8 +42,22 @@ pub fn run(plan: Plan, is_users_file: bool, shows_all_rules: bool) -> Result<()>
         None => print(|page| page.line(2, "No endpoint answered, so none can leave."))?,
     }
 
+    let counts = demo.node.counts()?;
     print(|page| {
-        page.heading("3. The nftables rules, as they were in step 1");
+        page.heading("3. What the kernel has counted, as metrics and `nodegate top` show it");
+        counts
+            .iter()
+            .for_each(|(service, counts)| page.line(2, format_args!("{service}: {}", counts.words())));
+        if counts.is_empty() {
+            page.line(
+                2,
+                if demo.node.features.can_count { "No connections." } else { "This kernel cannot count." },
+            );
+        }
+    })?;
+
+    print(|page| {
+        page.heading("4. The nftables rules, as they were in step 1");
         if shows_all_rules {
             [fixed_rules, service_rules].iter().for_each(|it| rules::show_all(it, 0, page));
         } else {

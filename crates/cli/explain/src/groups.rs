@@ -152,6 +152,7 @@ fn describe(nodes: &[&Node], frontends: Vec<report::Frontend>) -> Group {
             mode: proxy.config.mode().name(),
             object: proxy.object.as_ref().map(ToString::to_string),
         },
+        counted_on: Vec::new(),
         frontends,
     }
 }

@@ -70,7 +70,7 @@ fn compare_node(
 ) -> Result<(KernelState, Vec<String>)> {
     let (pod, container) = proxy_pod(source, node)?;
     let differences_from = |intended: &IntendedRoutes| -> Result<_> {
-        let arguments: Vec<_> = intended.iter().map(|(frontend, _)| on_node::argument(*frontend)).collect();
+        let arguments: Vec<_> = intended.iter().map(|(frontend, _)| frontend.notation()).collect();
         let command = [BINARY, "on-node", "routes"].into_iter().chain(arguments.iter().map(String::as_str));
         let reading = parse_reading(&exec(&pod, &container, &Vec::from_iter(command))?, arguments.len());
         Ok(differences(intended, reading.map_err(|cause| anyhow!("pod {} {cause}", pod.name()))?))

@@ -11,13 +11,13 @@ use k8s_openapi::api::core::v1 as core;
 use model::{Query, Source, placement};
 use proxy_config::LocalDetector;
 use routing::NodeContext;
+use service_model::Service;
 use terminal::short_list;
 
 use crate::assignment::{assign_proxies, report_unserved};
 use crate::proxies::Proxy;
 use crate::question::Origin;
 use crate::report::Report;
-use crate::scope::Scope;
 
 /// Stands for the nodes without an endpoint when Nodes cannot be read. No Node can have this name.
 pub const ANY_OTHER_NODE: &str = "any other node";
@@ -58,7 +58,7 @@ pub fn read(
     source: &Source,
     proxies: &[Arc<Proxy>],
     only: Option<&str>,
-    scope: &Scope,
+    services: &[Service],
     report: &mut Report,
 ) -> Result<Vec<Node>> {
     let both_views =
@@ -73,7 +73,7 @@ pub fn read(
     let Some(listed) = listed.filter(|listed| !listed.is_empty()) else {
         let assumption = "With no Nodes to read, their names and zones come from the endpoints, and their addresses are unknown.";
         report.assumed.push(assumption.into());
-        return Ok(inferred(only, scope, &proxies[0]));
+        return Ok(inferred(only, services, &proxies[0]));
     };
     let (linux, others): (Vec<_>, Vec<_>) = listed.iter().partition(|(_, node)| node.is_linux());
     if !others.is_empty() {
@@ -95,10 +95,9 @@ pub fn read(
 }
 
 /// The nodes that the endpoints name, and one that stands for the rest.
-fn inferred(only: Option<&str>, scope: &Scope, proxy: &Arc<Proxy>) -> Vec<Node> {
-    let zones: BTreeMap<_, _> =
-        scope.services.iter().flat_map(|it| &it.slices).flat_map(|it| &it.zones).collect();
-    let hosts = scope.services.iter().flat_map(|it| it.endpoints()).map(|it| it.node_name.as_str());
+fn inferred(only: Option<&str>, services: &[Service], proxy: &Arc<Proxy>) -> Vec<Node> {
+    let zones: BTreeMap<_, _> = services.iter().flat_map(|it| &it.slices).flat_map(|it| &it.zones).collect();
+    let hosts = services.iter().flat_map(|it| it.endpoints()).map(|it| it.node_name.as_str());
     let hosts: BTreeSet<_> = hosts.filter(|name| !name.is_empty()).collect();
     let names = only.map_or_else(|| hosts.into_iter().chain([ANY_OTHER_NODE]).collect(), |name| vec![name]);
     let node = |name: &str| {

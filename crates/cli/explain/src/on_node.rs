@@ -2,14 +2,12 @@
 //!
 //! The two halves may be of different releases, so the arguments and the JSON must stay compatible.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-
 use dataplane::installed::{self, InstalledRoute};
 use dataplane::sets;
-use routing::{Frontend, FrontendAddress, Protocol};
+use routing::Frontend;
 use serde::{Deserialize, Serialize};
 
-use crate::routes::{MAX_FRONTENDS, candidates};
+use crate::routes::MAX_FRONTENDS;
 
 pub(crate) const VERSION: u32 = 1;
 
@@ -47,8 +45,9 @@ pub fn routes(arguments: &[String]) -> Result<String, Error> {
     if arguments.len() > MAX_FRONTENDS {
         return Err(Error::TooManyFrontends);
     }
-    let asked =
-        arguments.iter().map(|it| parse_argument(it).ok_or_else(|| Error::InvalidFrontend(it.clone())));
+    let asked = arguments
+        .iter()
+        .map(|it| Frontend::from_notation(it).ok_or_else(|| Error::InvalidFrontend(it.clone())));
     let asked = asked.collect::<Result<Vec<_>, _>>()?;
     let (frontends, mut faults) = installed::read(&asked)?;
     let families = netfilter::Family::ALL
@@ -59,41 +58,4 @@ pub fn routes(arguments: &[String]) -> Result<String, Error> {
         switched_off.map(|sysctl| format!("{sysctl} is off, so no packet is forwarded to or from a pod")),
     );
     Ok(serde_json::json!(Reading { version: VERSION, frontends, faults }).to_string())
-}
-
-pub(crate) fn argument(frontend: Frontend) -> String {
-    let Frontend::Port(FrontendAddress::NodePort { is_ipv6 }, protocol, port) = frontend else {
-        return frontend.to_string();
-    };
-    let ip: IpAddr = if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    format!("{}/{protocol}", SocketAddr::new(ip, port))
-}
-
-fn parse_argument(text: &str) -> Option<Frontend> {
-    let Some((address, protocol)) = text.split_once('/') else {
-        return text.parse().ok().map(Frontend::OtherPorts);
-    };
-    let address: SocketAddr = address.parse().ok()?;
-    let [exact, node_port] =
-        candidates(address, Protocol::ALL.into_iter().find(|it| it.to_string() == protocol)?);
-    Some(if address.ip().is_unspecified() { node_port } else { exact })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// [`argument`] relies on `Frontend`'s `Display`, so this also guards that against a change of wording.
-    #[test]
-    fn the_arguments_keep_their_format() {
-        for text in [
-            "198.19.0.1",
-            "198.19.0.1:80/TCP",
-            "[2001:db8::1]:53/UDP",
-            "0.0.0.0:30000/SCTP",
-            "[::]:30000/TCP",
-        ] {
-            assert_eq!(argument(parse_argument(text).unwrap()), text);
-        }
-    }
 }

@@ -16,6 +16,9 @@ use crate::scope::Scope;
 /// The pods of each Service that has a selector. A Service is absent if its pods could not be read.
 pub type SelectedPods = HashMap<ServiceName, Vec<Pod>>;
 
+/// Answers as [`list`] does, for a namespace and labels.
+pub type ListPods<'a> = dyn Fn(&str, &StringMap) -> Result<Vec<Pod>> + 'a;
+
 /// The few fields of a pod that are needed, since a namespace may have 50,000 pods.
 #[derive(Clone)]
 pub struct Pod {
@@ -84,7 +87,7 @@ fn unready_cause(pod: &Workload) -> String {
 }
 
 /// Makes one query for each namespace.
-pub fn selected(source: &Source, scope: &Scope, report: &mut Report) -> SelectedPods {
+pub fn selected(source: &Source, list: &ListPods<'_>, scope: &Scope, report: &mut Report) -> SelectedPods {
     // With files, the endpoints of any Service may have to be derived from its pods.
     let services = if source.files().is_some() { &scope.services } else { scope.asked() };
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
@@ -97,7 +100,7 @@ pub fn selected(source: &Source, scope: &Scope, report: &mut Report) -> Selected
     for (namespace, services) in by_namespace {
         let selector = if let [only] = services[..] { &only.selector } else { &StringMap::new() };
         let what = format!("The pods of {}", short_list(services.iter().map(|it| &it.name)));
-        let Some(pods) = report.check(&what, list(source, namespace, selector)) else { continue };
+        let Some(pods) = report.check(&what, list(namespace, selector)) else { continue };
         for service in services {
             let own = pods.iter().filter(|pod| service.selects(&pod.labels));
             selected.insert(service.name.clone(), own.cloned().collect());

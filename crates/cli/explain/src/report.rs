@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 
+use routing::traffic::Counts;
 use serde::Serialize;
 use service_model::Service;
 use terminal::Command;
@@ -47,6 +48,8 @@ pub struct Group {
     /// The node whose endpoints are shown, if each node of the group has its own.
     pub shown_for: Option<String>,
     pub proxy: Proxy,
+    /// The nodes whose connections the frontends' counts sum.
+    pub counted_on: Vec<String>,
     pub frontends: Vec<Frontend>,
 }
 
@@ -71,6 +74,16 @@ pub struct Frontend {
     /// Which of the node's addresses a NodePort answers on.
     pub answers_on: Option<String>,
     pub paths: Vec<Path>,
+    /// Absent unless some node of the group gave its counts.
+    pub connections: Option<Connections>,
+}
+
+/// The connections to a frontend, from all clients.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Connections {
+    pub total: Counts,
+    /// In about the last 10 s.
+    pub recent: Counts,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]

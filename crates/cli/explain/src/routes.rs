@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use routing::{Frontend, FrontendAddress, Notice, Protocol, Route, Router, ServiceName};
-use service_model::Service;
+use service_model::{Service, Slice};
 
 use crate::nodes::Node;
 use crate::question::Target;
@@ -27,13 +27,8 @@ pub struct Routes {
 impl Routes {
     /// `services` are the scope's own, or a copy of them with fewer endpoints.
     pub fn new(scope: &Scope, services: &[Service], node: &Node) -> Self {
-        let mut this = Self::default();
-        let slices = services.iter().flat_map(|service| &service.slices).chain(&scope.api_server_slices);
-        this.router.set_node_context(node.context.clone());
-        this.router
-            .replace_services(services.iter().filter_map(|it| routing::Service::new(&it.object)).collect());
-        this.router
-            .replace_slices(slices.filter_map(|it| routing::Slice::new(&it.object, &node.name)).collect());
+        let mut this =
+            Self { router: router_of(services, &scope.api_server_slices, node), ..Self::default() };
         for update in this.router.updates() {
             if scope.asked().iter().any(|service| service.name == update.service) {
                 let claimed = BTreeSet::from_iter(
@@ -70,6 +65,16 @@ impl Routes {
     pub fn get(&self, frontend: Frontend) -> Option<&Route> {
         self.routes.get(&frontend)
     }
+}
+
+/// The router of `node`, before its first updates.
+pub fn router_of(services: &[Service], api_server_slices: &[Slice], node: &Node) -> Router {
+    let (mut router, slices) =
+        (Router::default(), services.iter().flat_map(|it| &it.slices).chain(api_server_slices));
+    router.set_node_context(node.context.clone());
+    router.replace_services(services.iter().filter_map(|it| routing::Service::new(&it.object)).collect());
+    router.replace_slices(slices.filter_map(|it| routing::Slice::new(&it.object, &node.name)).collect());
+    router
 }
 
 /// The frontends that a connection to `address` can meet: that very address, and the NodePort of that number.

@@ -13,7 +13,7 @@ use routing::{Frontend, FrontendAddress};
 use service_model::{Service, Slice, read_services, read_slices};
 use terminal::short_list;
 
-use crate::question::{KIND_NAMES, Question, Target};
+use crate::question::{KIND_NAMES, Target};
 use crate::report::Report;
 
 pub struct Scope {
@@ -31,16 +31,16 @@ pub struct Scope {
     pub has_all_node_ports: bool,
 }
 
-/// The question's target with its namespace filled in. `svc/web` means the Service `web`, as it does to kubectl,
+/// The target with its namespace filled in. `svc/web` means the Service `web`, as it does to kubectl,
 /// unless a namespace called `svc` has such a Service.
-pub fn resolve_namespace(source: &Source, question: &Question) -> Target {
-    let mut target = question.target.clone();
+pub fn resolve_namespace(source: &Source, target: &Target, default: Option<&str>) -> Target {
+    let mut target = target.clone();
     if let Target::Service { namespace, name, .. } = &mut target {
         let exists =
             |within: &str| matches!(source.first(&Query::<core::Service>::named(within, name)), Ok(Some(_)));
         let of_source =
             source.api().map(model::Api::namespace).or_else(|| source.files()?.default_namespace());
-        let default = question.namespace.as_deref().or(of_source).unwrap_or("default");
+        let default = default.or(of_source).unwrap_or("default");
         let written = namespace.take().filter(|it| !KIND_NAMES.contains(&it.as_str()) || exists(it));
         *namespace = written.or(Some(default.to_owned()));
     }
@@ -48,15 +48,20 @@ pub fn resolve_namespace(source: &Source, question: &Question) -> Target {
 }
 
 impl Scope {
-    pub fn read(source: &Source, target: Target, report: &mut Report) -> Result<Self> {
-        let mut scope = Self {
-            target: target.clone(),
-            services: Vec::new(),
+    /// A scope of Services that have their slices already.
+    pub fn new(target: Target, services: Vec<Service>) -> Self {
+        Self {
+            target,
+            services,
             has_all_endpoints: true,
             api_server_slices: Vec::new(),
             service_cidrs: Vec::new(),
             has_all_node_ports: false,
-        };
+        }
+    }
+
+    pub fn read(source: &Source, target: Target, report: &mut Report) -> Result<Self> {
+        let mut scope = Self::new(target.clone(), Vec::new());
         match target {
             Target::Service { namespace, name, port } => {
                 scope.services =
@@ -68,10 +73,7 @@ impl Scope {
         let is_in_service_cidr = scope.target_ip().and_then(|ip| scope.service_cidr_of(ip)).is_some();
         if is_in_service_cidr || scope.services.iter().flat_map(Service::external_addresses).next().is_some()
         {
-            let slices =
-                read_slices(source, &Query::within("default").labelled([(api::SERVICE_LABEL, "kubernetes")]));
-            scope.api_server_slices =
-                report.check("Whether an address is an API server's", slices).unwrap_or_default();
+            scope.api_server_slices = api_server_slices(source, report);
         }
         Ok(scope)
     }
@@ -175,6 +177,13 @@ impl Scope {
             }
         }
     }
+}
+
+/// The slices of `default/kubernetes`.
+pub fn api_server_slices(source: &Source, report: &mut Report) -> Vec<Slice> {
+    let slices =
+        read_slices(source, &Query::within("default").labelled([(api::SERVICE_LABEL, "kubernetes")]));
+    report.check("Whether an address is an API server's", slices).unwrap_or_default()
 }
 
 /// The named Service, and then the Services that claim one of its external addresses.

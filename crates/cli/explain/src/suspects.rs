@@ -1,6 +1,6 @@
 //! Asks the proxies which of a Service's endpoints fail their clients.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use model::Source;
@@ -11,20 +11,21 @@ use terminal::{counted, short_list};
 use crate::kernel::{self, Exec};
 use crate::nodes::Node;
 use crate::report::{Problem, Report, Severity};
-use crate::scope::Scope;
 
 /// The most endpoints of one Service that are named.
 const MAX_NAMED: usize = 10;
 
-/// Adds a problem for each endpoint that any of the nodes called `asked` suspects.
-pub fn check(
+/// The suspects of each Service, each with the node that reports it.
+pub type Sightings<'a> = HashMap<String, Vec<(&'a str, Suspect)>>;
+
+/// Asks the nodes that are called `asked`.
+pub fn fetch_all<'a>(
     source: &Source,
     exec: &Exec<'_>,
-    scope: &Scope,
     asked: &[String],
-    nodes: &[Node],
+    nodes: &'a [Node],
     report: &mut Report,
-) {
+) -> Sightings<'a> {
     let nodes = Vec::from_iter(nodes.iter().filter(|node| asked.contains(&node.name)));
     let answers = model::parallel(&nodes, |node| fetch(source, exec, node));
     let silent =
@@ -32,18 +33,22 @@ pub fn check(
     if !silent.is_empty() {
         report.not_checked.push(format!("Whether endpoints fail on {silent}: the proxy did not say"));
     }
-    for service in scope.asked() {
-        let (name, mut by_endpoint) = (service.name.to_string(), BTreeMap::<_, Vec<_>>::new());
-        for (node, answer) in nodes.iter().zip(&answers) {
-            for suspect in answer.iter().flatten().filter(|it| it.service == name) {
-                by_endpoint
-                    .entry((suspect.endpoint, suspect.fault))
-                    .or_default()
-                    .push((node.name.as_str(), suspect));
-            }
+    let mut sightings = Sightings::new();
+    for (node, answer) in nodes.into_iter().zip(answers) {
+        for suspect in answer.into_iter().flatten() {
+            sightings.entry(suspect.service.clone()).or_default().push((&node.name, suspect));
         }
-        by_endpoint.values().take(MAX_NAMED).for_each(|sightings| report.add(problem(service, sightings)));
     }
+    sightings
+}
+
+/// Adds a problem for each of the Service's endpoints that a node suspects.
+pub fn check(service: &Service, sightings: &Sightings<'_>, report: &mut Report) {
+    let mut by_endpoint = BTreeMap::<_, Vec<_>>::new();
+    for (node, suspect) in sightings.get(service.name.text().as_str()).into_iter().flatten() {
+        by_endpoint.entry((suspect.endpoint, suspect.fault)).or_default().push((*node, suspect));
+    }
+    by_endpoint.values().take(MAX_NAMED).for_each(|sightings| report.add(problem(service, sightings)));
 }
 
 fn fetch(source: &Source, exec: &Exec<'_>, node: &Node) -> Result<Vec<Suspect>> {

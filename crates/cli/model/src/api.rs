@@ -3,6 +3,7 @@
 //! `kube` builds the requests. They are sent through the daemons' own transport, because that follows kubectl's
 //! rules for certificates, proxies and credential plugins, and `kube::Client` does not.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -235,11 +236,21 @@ impl Api {
 
     /// Runs `command` in a container, through `pods/exec`.
     pub fn exec(&self, pod: &ObjectRef, container: &str, command: &[&str]) -> Result<Execution, Error> {
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs([("container", container), ("stdout", "true"), ("stderr", "true")]);
-        query.extend_pairs(command.iter().map(|word| ("command", word)));
-        let path = format!("{}/{}/exec?{}", pod.collection().url_path, pod.name(), query.finish());
+        let path = exec_path(pod, container, command, &["stdout", "stderr"]);
         self.runtime.block_on(self.session.execute(&path, self.request_timeout)).map_err(|it| self.error(it))
+    }
+
+    /// The same for a command that goes on. See [`Session::follow`].
+    pub fn follow(
+        &self,
+        pod: &ObjectRef,
+        container: &str,
+        command: &[&str],
+        timeout: Duration,
+        take_line: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> Result<Execution, Error> {
+        let path = exec_path(pod, container, command, &["stdin", "stdout", "stderr"]);
+        self.runtime.block_on(self.session.follow(&path, timeout, take_line)).map_err(|it| self.error(it))
     }
 
     fn post_params(&self) -> PostParams {
@@ -295,6 +306,13 @@ impl Api {
     fn unexpected(&self, path: &str) -> Error {
         Error::UnexpectedAnswer { server: self.server(), path: path.to_owned() }
     }
+}
+
+fn exec_path(pod: &ObjectRef, container: &str, command: &[&str], streams: &[&str]) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    query.append_pair("container", container).extend_pairs(streams.iter().map(|stream| (stream, "true")));
+    query.extend_pairs(command.iter().map(|word| ("command", word)));
+    format!("{}/{}/exec?{}", pod.collection().url_path, pod.name(), query.finish())
 }
 
 fn raw_get(path: &str) -> Request {

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::ops::ControlFlow;
 
 use anstyle::AnsiColor;
 use textwrap::core::display_width;
@@ -57,6 +58,11 @@ impl Page {
     /// Adds one line that is never wrapped, such as a command to paste or a line of a diff.
     pub fn verbatim(&mut self, indent: usize, line: impl Display) {
         self.0 += &format!("{:indent$}{}\n", "", printable(&line.to_string()));
+    }
+
+    /// Adds a row of a table, which is never wrapped.
+    pub fn row(&mut self, style: Style, row: &str) {
+        self.0 += &format!("{}\n", style.apply(&printable(row)));
     }
 
     /// Adds `text` after `indent` spaces. Lines after the first are indented by two more.
@@ -135,9 +141,15 @@ impl Page {
 
     /// Writes to standard output. It is no error if the reader, such as `head`, has stopped reading.
     pub fn print(&self) -> io::Result<()> {
+        self.print_more().map(drop)
+    }
+
+    /// The same for a command that goes on. It breaks once the reader has stopped.
+    pub fn print_more(&self) -> io::Result<ControlFlow<()>> {
         match anstream::stdout().lock().write_all(self.0.as_bytes()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            outcome => outcome.map_err(|error| io::Error::other(format!("cannot write the output: {error}"))),
+            Ok(()) => Ok(ControlFlow::Continue(())),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(ControlFlow::Break(())),
+            Err(error) => Err(io::Error::other(format!("cannot write the output: {error}"))),
         }
     }
 

@@ -119,6 +119,8 @@ impl Writer {
 pub struct Message<'a> {
     /// The message type.
     pub kind: u16,
+    /// Its `NLM_F_*` flags.
+    pub flags: u16,
     /// The sequence number of the request that it answers.
     pub sequence: u32,
     body: &'a [u8],
@@ -159,6 +161,7 @@ pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
         let len = u32::from_ne_bytes(*header.first_chunk()?) as usize;
         let message = Message {
             kind: u16::from_ne_bytes([header[4], header[5]]),
+            flags: u16::from_ne_bytes([header[6], header[7]]),
             sequence: u32::from_ne_bytes(*header[8..].first_chunk()?),
             body: datagram.get(HEADER_LEN..len)?,
         };

@@ -161,6 +161,16 @@ impl Config {
         self.own_flags.endpoint_health
     }
 
+    /// Whether `--no-connection-counts` is off.
+    pub fn counts_connections(&self) -> bool {
+        !self.own_flags.no_connection_counts
+    }
+
+    /// `--max-connection-series`.
+    pub fn max_connection_series(&self) -> usize {
+        self.own_flags.max_connection_series.unwrap_or(2000).into()
+    }
+
     /// Where a program on the node reaches the metrics port.
     pub fn local_metrics_address(&self) -> SocketAddr {
         let mut address = self.metrics_address();

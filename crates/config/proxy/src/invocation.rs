@@ -182,6 +182,9 @@ fn unmet_expectation(flag: &Flag, value: &str) -> Option<&'static str> {
         Effect::Controls(Control::EndpointHealth) => {
             EndpointHealth::named(value).is_none().then_some(EndpointHealth::CHOICES)
         }
+        Effect::Controls(Control::MaxConnectionSeries) => {
+            value.parse::<u16>().is_err().then_some("a number from 0 to 65535")
+        }
         // Distributions relabel kube-proxy with --version=v1.2.3-suffix, which does not make it exit.
         Effect::Controls(Control::Version) if value == "raw" || value.starts_with('v') => None,
         _ => (flag.placeholder().is_empty() && bool::from_flag(value).is_none()).then_some(bool::EXPECTATION),

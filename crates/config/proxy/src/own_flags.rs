@@ -6,6 +6,8 @@ use routing::Scheduler;
 pub(crate) struct OwnFlags {
     pub scheduler: Option<Scheduler>,
     pub endpoint_health: EndpointHealth,
+    pub no_connection_counts: bool,
+    pub max_connection_series: Option<u16>,
 }
 
 /// What the proxy does about endpoints that fail their clients.

@@ -29,6 +29,12 @@ impl Draft {
                 Effect::Controls(Control::EndpointHealth) => {
                     self.own_flags.endpoint_health = EndpointHealth::named(value).unwrap_or_default();
                 }
+                Effect::Controls(Control::NoConnectionCounts) => {
+                    self.own_flags.no_connection_counts = bool::from_flag(value) == Some(true);
+                }
+                Effect::Controls(Control::MaxConnectionSeries) => {
+                    self.own_flags.max_connection_series = value.parse().ok();
+                }
                 Effect::Controls(_) | Effect::Unused => {}
                 Effect::Retired { .. } => {
                     let predicate = "was retired from kube-proxy and is ignored; remove it";

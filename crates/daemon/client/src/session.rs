@@ -1,14 +1,15 @@
 //! An operator's requests, to the one server that their kubeconfig names.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{SinkExt, StreamExt};
 use http::header::CONTENT_TYPE;
 use kubeconfig::ServerUrl;
 use tokio::sync::Mutex;
-use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::{self, Message};
 
 use crate::failure::within;
 use crate::identity::Credentials;
@@ -17,6 +18,7 @@ use crate::{Connection, Failure, Identity, wire};
 
 /// The largest response that is read. Lists come in pages that are far smaller.
 const MAX_RESPONSE_LEN: usize = 256 << 20;
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// The result of a command in a container.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +29,27 @@ pub struct Execution {
     pub errors: Vec<u8>,
     /// Why the command failed or could not start, in the container runtime's words.
     pub failure: Option<String>,
+}
+
+impl Execution {
+    /// Adds a message from the WebSocket, and returns whether the command has ended.
+    fn take(&mut self, message: Option<Result<Message, tungstenite::Error>>) -> Result<bool, Failure> {
+        let message =
+            message.ok_or_else(|| Failure::transport("the connection ended before the command did"))?;
+        let Message::Binary(data) = message.map_err(Failure::transport)? else { return Ok(false) };
+        // The first byte is the channel: standard output, standard error, or the final Status.
+        match &data[..] {
+            [1, bytes @ ..] => self.output.extend(bytes),
+            [2, bytes @ ..] => self.errors.extend(bytes),
+            [3, status @ ..] if !status.is_empty() => {
+                let ExecStatus { status, message } = serde_json::from_slice(status).unwrap_or_default();
+                self.failure = (status != "Success").then(|| message.unwrap_or("it failed".into()));
+                return Ok(true);
+            }
+            _ => {}
+        }
+        check_len(&self.output).and(check_len(&self.errors)).map(|()| false)
+    }
 }
 
 /// The fields of the Status that ends a command.
@@ -99,26 +122,49 @@ impl Session {
         within(timeout, async {
             let mut socket = websocket::open(&self.identity, &self.target, &credentials, path).await?;
             let mut execution = Execution::default();
-            while let Some(message) = socket.next().await {
-                let Message::Binary(data) = message.map_err(Failure::transport)? else { continue };
-                // The first byte is the channel: standard output, standard error, or the final Status.
-                match &data[..] {
-                    [1, bytes @ ..] => execution.output.extend(bytes),
-                    [2, bytes @ ..] => execution.errors.extend(bytes),
-                    [3, status @ ..] if !status.is_empty() => {
-                        let ExecStatus { status, message } =
-                            serde_json::from_slice(status).unwrap_or_default();
-                        execution.failure =
-                            (status != "Success").then(|| message.unwrap_or("it failed".into()));
-                        return Ok(execution);
-                    }
-                    _ => {}
-                }
-                check_len(&execution.output).and(check_len(&execution.errors))?;
-            }
-            Err(Failure::transport("the connection ended before the command did"))
+            while !execution.take(socket.next().await)? {}
+            Ok(execution)
         })
         .await
+    }
+
+    /// Runs a command that goes on, and passes each line of its output to `take_line` until that breaks.
+    ///
+    /// The runtime does not end a command whose client has gone. So this sends a line to its standard input every
+    /// [`HEARTBEAT`], and the command must end when they stop. It must print something at least every `timeout`.
+    pub async fn follow(
+        &self,
+        path: &str,
+        timeout: Duration,
+        mut take_line: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> Result<Execution, Failure> {
+        let credentials = self.identity.credentials.get().await?;
+        let socket =
+            within(timeout, websocket::open(&self.identity, &self.target, &credentials, path)).await?;
+        let (mut input, mut output) = socket.split();
+        let heartbeats = async {
+            // If one cannot be sent, the output tells why.
+            while input.send(Message::Binary(Bytes::from_static(b"\0\n"))).await.is_ok() {
+                tokio::time::sleep(HEARTBEAT).await;
+            }
+            std::future::pending().await
+        };
+        let lines = async {
+            let mut execution = Execution::default();
+            while !execution.take(within(timeout, async { Ok(output.next().await) }).await?)? {
+                let whole =
+                    execution.output.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+                let lines = Vec::from_iter(execution.output.drain(..whole));
+                if lines.split_inclusive(|byte| *byte == b'\n').try_for_each(&mut take_line).is_break() {
+                    break;
+                }
+            }
+            Ok(execution)
+        };
+        tokio::select! {
+            ended = lines => ended,
+            never = heartbeats => never,
+        }
     }
 
     async fn connection(&self, credentials: &Credentials) -> Result<Arc<Connection>, Failure> {

@@ -68,6 +68,9 @@ impl Entries {
         let (key, sets) = (sets::key(frontend), sets::for_address(address));
         let (pool, targets) = (if is_local { &sets.local } else { &sets.any }, forward.targets(is_local));
         self.add_endpoints(pool.endpoints(address), key, (0..).zip(targets.iter().copied()));
+        if targets.is_empty() && (!is_local || matches!(forward.exposure, Exposure::ExternalLocal(_))) {
+            self.add(&pool.empty, key, Value::None);
+        }
         let name =
             Kind::needed(forward, targets.len()).map(|it| it.chain_name(address, protocol, port, is_local));
         if let Some(name) = &name {
@@ -131,6 +134,11 @@ impl Entries {
             .iter()
             .filter(|chain| snapshot.chains.remove(&chain.name).is_some_and(|it| is_right(it, chain)));
         self.chains.extend(right.cloned());
+    }
+
+    /// The Service that owns the frontend.
+    pub fn service(&self) -> Option<&str> {
+        self.elements.iter().find_map(|(_, element)| element.comment())
     }
 
     pub fn into_chains(self) -> impl Iterator<Item = Chain> {

@@ -68,6 +68,7 @@ pub fn layout(config: &Config, node: &Node) -> Layout {
         refuses_other_ports: config.mode() != Mode::Iptables,
         drops_unallocated: config.mode() == Mode::Nftables,
         watches_replies: config.endpoint_health() != EndpointHealth::Off,
+        counts_connections: config.counts_connections(),
         ..Layout::default()
     }
 }

@@ -11,6 +11,7 @@ mod affinity;
 mod all_sets;
 mod batcher;
 mod chain_steps;
+pub mod counters;
 mod ejection;
 mod entries;
 pub mod from_config;
@@ -29,12 +30,14 @@ mod slots;
 mod source_hash;
 mod support;
 mod tables;
+pub mod trace;
+mod traffic_sets;
 mod unblock;
 mod versions;
 
 pub use affinity::EndpointId;
 pub use batcher::{Kernel, Written};
-pub use hash::stable_hash;
+pub use hash::{draw, stable_hash};
 pub use layout::{Layout, PodTraffic, Sharing};
 pub use read::{
     Coverage, TableSnapshot, adopt_copies, are_blank, has_services, may_hold_more, read_service_networks,

@@ -9,6 +9,7 @@
 //! frontend starts in the lowest that covers its endpoints.
 
 use netfilter::nft::{Chain, Field, Rule, Set, Statement};
+use routing::traffic::Outcome;
 
 use super::sets::{FrontendSets, Pool};
 
@@ -81,7 +82,7 @@ fn tier_chains(name: &str, sets: &'static FrontendSets, endpoints: &'static Set)
         if tier == 0 {
             // Try slot 0 twice: before Linux 6.17, a look-up can miss an element at the instant that it is
             // replaced.
-            rules.extend([draw(1), [Statement::Drop].into()]);
+            rules.extend([draw(1), [Statement::Goto(sets.failure_chain(Outcome::NoLocalEndpoints))].into()]);
         }
         Chain { name: name_of(tier), hook: None, rules }
     };

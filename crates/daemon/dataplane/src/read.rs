@@ -48,7 +48,7 @@ fn read_table(
     let (table, mut others) = (sets::table(family), sets::required());
     others.retain(|set| set.kind != SetKind::AddrPortMap);
     let Some(mut snapshot) = connection.snapshot(&table, &others)? else { return Ok(None) };
-    for set in Support::found_in(&snapshot).optional_sets().filter(|set| set.kind != SetKind::Dynamic) {
+    for set in Support::found_in(&snapshot).optional_sets().filter(|set| !set.kind.is_dynamic()) {
         *snapshot.elements(set) = connection.stored_elements(&table, set)?;
     }
     for sets in [&ADDRESS, &NODE_PORT] {

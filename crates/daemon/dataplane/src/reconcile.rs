@@ -3,7 +3,7 @@
 
 use netfilter::nft::{Chain, Element, Key, Operation, Snapshot, Transaction, Value};
 use netfilter::{Error, Family};
-use routing::Frontend;
+use routing::{Frontend, ServiceName};
 
 use super::all_sets;
 use super::batcher::{Batcher, Kernel};
@@ -113,12 +113,14 @@ impl Reconciler {
         Ok(Self { family, snapshot, postponed })
     }
 
-    /// Deletes everything that is left in the snapshot, and adds the UDP frontends among it to `removed`.
+    /// Deletes everything that is left in the snapshot, and adds its frontends to `retired`. The UDP ones also go to
+    /// `removed`.
     pub fn finish(
         self,
         batcher: &mut Batcher<'_, impl Kernel>,
         support: Support,
         removed: &mut Vec<Frontend>,
+        retired: &mut Vec<(Frontend, ServiceName)>,
     ) -> Result<(), Error> {
         batcher.commit(self.family, self.postponed.map(Operation::WriteChain))?;
         let Some(mut snapshot) = self.snapshot else { return Ok(()) };
@@ -126,6 +128,10 @@ impl Reconciler {
         for set in &sets {
             for element in snapshot.elements(set).remaining() {
                 removed.extend(sets::udp_frontend(self.family, set, &element.key));
+                let service = element.comment().and_then(ServiceName::parse);
+                retired.extend(
+                    service.and_then(|it| Some((sets::frontend_of(self.family, set, &element.key)?, it))),
+                );
                 batcher.push(None, Transaction::on(&table, [Operation::DeleteElement(set, element.key)]))?;
             }
         }

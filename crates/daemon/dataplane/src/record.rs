@@ -94,6 +94,14 @@ impl Record {
         }
     }
 
+    /// The Service of a [`Frontend::Port`].
+    pub fn service(&self, frontend: Frontend) -> Option<&ServiceName> {
+        Some(match self.ports.get(&frontend)? {
+            StoredRoute::Internal(service, ..) | StoredRoute::External(service, ..) => service,
+            StoredRoute::Other(route) => &route.service,
+        })
+    }
+
     /// The route of a [`Frontend::Port`].
     pub fn route(&self, frontend: Frontend) -> Option<Route> {
         let (service, targets, exposure, schedule) = match self.ports.get(&frontend)? {

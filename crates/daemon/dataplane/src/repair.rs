@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use netfilter::nft::{Chain, Connection, Key, Operation, Set, SetKind, Snapshot, Touched, Transaction};
+use netfilter::nft::{Chain, Connection, Key, Operation, Set, Snapshot, Touched, Transaction};
 use netfilter::{Error, Family};
 use routing::Frontend;
 
@@ -122,7 +122,7 @@ impl Dataplane {
             for (set, keys) in
                 touched.elements.iter().filter_map(|(name, keys)| Some((all_sets::named(name)?, keys)))
             {
-                if set.kind != SetKind::Dynamic {
+                if !set.kind.is_dynamic() {
                     self.plan_elements(connection, family, set, keys.iter().copied(), &mut plan)?;
                 }
             }

@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use netfilter::Family;
 use netfilter::nft::{Field, Key, Set, SetKind, Side, Table};
+use routing::traffic::Outcome;
 use routing::{Frontend, FrontendAddress, Protocol};
+
+use crate::traffic_sets::{self, TrafficSets};
 
 /// The comment on each table. A table with a different comment is rebuilt.
 pub const FORMAT: &str = "nodegate format 1";
@@ -37,6 +40,8 @@ pub struct FrontendSets {
     pub any: Pool,
     /// The endpoints on this node, for connections from outside the cluster to an `external_local` frontend.
     pub local: Pool,
+    /// The sets that count and trace connections.
+    pub(crate) traffic: &'static TrafficSets,
 }
 
 /// The maps from which an endpoint is chosen.
@@ -49,6 +54,8 @@ pub struct Pool {
     pub shards: &'static [Set],
     /// A verdict map from frontend to its own chain, for session affinity or `round-robin`.
     pub chains: Set,
+    /// The frontends whose policy leaves them no endpoint here. No verdict depends on it, only the counts do.
+    pub(crate) empty: Set,
     /// The frontends that use `source-hash`. Like the next field, it exists only while that is in use.
     pub(crate) hashed: Set,
     /// Maps from frontend and position to endpoint, for `source-hash`. They are sharded in the same way.
@@ -81,7 +88,7 @@ fn shard(shards: &'static [Set], address: FrontendAddress) -> &'static Set {
 }
 
 macro_rules! frontend_sets {
-    ($name:literal, [$($shard:literal),*], $($field:expr),*) => {{
+    ($name:literal, $traffic:expr, [$($shard:literal),*], $($field:expr),*) => {{
         const KEY: &[Field] = &[$($field),*];
         const SLOT_KEY: &[Field] = &[$($field,)* SLOT];
         const fn plain(name: &'static str) -> Set {
@@ -99,6 +106,7 @@ macro_rules! frontend_sets {
         const LOCAL_POSITIONS: &[Set] = &[slots(concat!($name, "-local-source-hash-positions"))];
         FrontendSets {
             name: $name,
+            traffic: $traffic,
             served: plain(concat!($name, "-served")),
             refused: plain(concat!($name, "-refused")),
             external: plain(concat!($name, "-external")),
@@ -113,6 +121,7 @@ macro_rules! frontend_sets {
             any: Pool {
                 shards: ANY,
                 chains: verdicts(concat!($name, "-affinity")),
+                empty: plain(concat!($name, "-empty")),
                 hashed: plain(concat!($name, "-source-hash")),
                 position_shards: ANY_POSITIONS,
                 ejections: verdicts(concat!($name, "-ejections")),
@@ -121,6 +130,7 @@ macro_rules! frontend_sets {
             local: Pool {
                 shards: LOCAL,
                 chains: verdicts(concat!($name, "-local-affinity")),
+                empty: plain(concat!($name, "-local-empty")),
                 hashed: plain(concat!($name, "-local-source-hash")),
                 position_shards: LOCAL_POSITIONS,
                 ejections: verdicts(concat!($name, "-local-ejections")),
@@ -133,13 +143,15 @@ macro_rules! frontend_sets {
 /// The sets for frontends with an IP address: ClusterIPs, externalIPs and load balancer addresses.
 pub static ADDRESS: FrontendSets = frontend_sets!(
     "address",
+    &traffic_sets::ADDRESS,
     ["-0", "-1", "-2", "-3", "-4", "-5", "-6", "-7"],
     DESTINATION,
     Field::L4proto,
     Field::Dport
 );
 /// The sets for NodePorts.
-pub(crate) static NODE_PORT: FrontendSets = frontend_sets!("nodeport", [""], Field::L4proto, Field::Dport);
+pub(crate) static NODE_PORT: FrontendSets =
+    frontend_sets!("nodeport", &traffic_sets::NODE_PORT, [""], Field::L4proto, Field::Dport);
 
 /// The addresses whose undefined ports are refused.
 pub static CLUSTER_IPS: Set = Set { name: "cluster-ips", key: &[DESTINATION], kind: SetKind::Plain };
@@ -211,13 +223,19 @@ impl FrontendSets {
     /// Those of these sets that every table has. `shards` selects which shards of each pool to include.
     pub(crate) fn all(&'static self, shards: impl Fn(&Pool) -> &'static [Set]) -> Vec<&'static Set> {
         let flags = [&self.served, &self.refused, &self.external, &self.external_local];
-        let pools = [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.chains]));
+        let pools =
+            [&self.any, &self.local].map(|pool| shards(pool).iter().chain([&pool.chains, &pool.empty]));
         flags.into_iter().chain(&self.larger_than).chain(pools.into_iter().flatten()).collect()
     }
 
     /// The fields by which a packet's frontend is looked up.
     pub fn frontend(&self) -> Vec<Field> {
         self.served.key.to_vec()
+    }
+
+    /// The chain that counts, traces and then ends the connections with this outcome.
+    pub(crate) fn failure_chain(&self, outcome: Outcome) -> String {
+        format!("{}-{}", self.name, outcome.label().replace('_', "-"))
     }
 }
 
@@ -231,6 +249,7 @@ pub(crate) fn required() -> Vec<&'static Set> {
         &[&RESTRICTED, &ALLOWED_SOURCES, &SAME_BYTE, &INVALID_SEGMENTS],
         &CLIENTS.each_ref(),
         &[&RETRANSMISSIONS, &REFUSALS],
+        &Vec::from_iter(traffic_sets::all()),
     ]
     .concat()
 }

@@ -56,6 +56,10 @@ pub struct Dataplane {
     released: HashSet<EndpointId>,
     /// The UDP frontends that were found in the kernel and no longer exist.
     pub(crate) removed_udp: Vec<Frontend>,
+    /// The frontends that have left a Service since [`Self::take_retired`], each with that Service.
+    retired: Vec<(Frontend, ServiceName)>,
+    /// The families whose table the reconciliation had to create.
+    new_tables: Vec<Family>,
     /// Whether a frontend was added since [`Self::take_has_new_frontends`].
     has_new_frontends: bool,
     /// The duration of the longest transaction in [`Self::set_layout`]. The next [`Self::apply`] reports it.
@@ -99,12 +103,19 @@ impl Dataplane {
             set_aside: HashSet::new(),
             released: HashSet::new(),
             removed_udp: Vec::new(),
+            retired: Vec::new(),
+            new_tables: reconcilers.iter().filter(|it| it.snapshot.is_none()).map(|it| it.family).collect(),
             has_new_frontends: false,
             layout_time: Duration::ZERO,
         };
         dataplane.update_all(&mut batcher, updates, &mut reconcilers, may_stage)?;
         for reconciler in reconcilers {
-            reconciler.finish(&mut batcher, dataplane.support, &mut dataplane.removed_udp)?;
+            reconciler.finish(
+                &mut batcher,
+                dataplane.support,
+                &mut dataplane.removed_udp,
+                &mut dataplane.retired,
+            )?;
         }
         // A Service that is set aside keeps its old rules, which may need more than its route does.
         if on_refusal == OnRefusal::Fail {
@@ -257,6 +268,9 @@ impl Dataplane {
                 None if installed.is_some() => Entries::of(frontend, installed.as_ref()),
                 None => self.entries(frontend),
             };
+            let former =
+                old.service().filter(|name| route.as_ref().is_none_or(|it| it.service.text() != name));
+            self.retired.extend(former.and_then(ServiceName::parse).map(|service| (frontend, service)));
             if let Some(route) = &mut route {
                 old.keep_slots(frontend, route);
             }
@@ -309,6 +323,21 @@ impl Dataplane {
     /// Whether any frontend was added since the last call. After a reconciliation, all count as added.
     pub fn take_has_new_frontends(&mut self) -> bool {
         std::mem::take(&mut self.has_new_frontends)
+    }
+
+    /// Takes the frontends that have been removed or given to another Service, each with the Service that had it.
+    pub fn take_retired(&mut self) -> Vec<(Frontend, ServiceName)> {
+        std::mem::take(&mut self.retired)
+    }
+
+    /// The families whose table the reconciliation had to create, so that its counters started at zero.
+    pub fn new_tables(&self) -> &[Family] {
+        &self.new_tables
+    }
+
+    /// The Service that has the frontend.
+    pub fn service(&self, frontend: Frontend) -> Option<&ServiceName> {
+        self.installed.service(frontend)
     }
 
     /// Whether the frontend has a route.

@@ -27,14 +27,12 @@ impl Versions {
     }
 
     pub(crate) fn key(self) -> Key {
-        let append = |key: Key, version: u64| key.number((version >> 32) as u32).number(version as u32);
-        append(append(Key::default(), self.services), self.slices)
+        Key::default().long_number(self.services).long_number(self.slices)
     }
 
     fn from_key(key: &Key) -> Option<Self> {
         let mut fields = key.read();
-        let mut next = || Some(u64::from(fields.number()?) << 32 | u64::from(fields.number()?));
-        Some(Self { services: next()?, slices: next()? })
+        Some(Self { services: fields.long_number()?, slices: fields.long_number()? })
     }
 }
 

@@ -45,7 +45,7 @@ pub struct Features {
     pub can_reject: bool,
     /// Whether the kernel has the `jhash` expression, which only the scheduler `source-hash` needs.
     pub can_hash: bool,
-    /// Whether it has `counter`, with which refused connections are counted. Before Linux 5.17 that is optional.
+    /// Whether it has `counter`, with which connections are counted. Before Linux 5.17 that is optional.
     pub can_count: bool,
 }
 
@@ -83,7 +83,8 @@ impl Features {
             optional.map(|dry_run| features.families.iter().all(|family| check(&dry_run(*family)).is_ok()));
         if !features.can_count {
             tracing::warn!(
-                "Endpoints that refuse connections go unnoticed: the kernel lacks CONFIG_NFT_COUNTER (module nft_counter)"
+                "Connections are not counted, and endpoints that refuse them go unnoticed: the kernel lacks \
+                 CONFIG_NFT_COUNTER (module nft_counter)"
             );
         }
         if !features.can_reject {

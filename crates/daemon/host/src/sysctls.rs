@@ -39,6 +39,11 @@ fn set(name: &str, value: i64) {
     }
 }
 
+/// The name of the sysctl that keeps conntrack from sending events, if it is set so.
+pub fn conntrack_events_switched_off() -> Option<&'static str> {
+    (read("netfilter/nf_conntrack_events") == Some(0)).then_some("net.netfilter.nf_conntrack_events")
+}
+
 /// Applies the `conntrack` section of the configuration.
 pub fn apply_conntrack(config: &Config) {
     let conntrack = config.conntrack();

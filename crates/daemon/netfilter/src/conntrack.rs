@@ -9,9 +9,9 @@ use netlink::Socket;
 use netlink::wire::{self, Attributes, Header, NESTED, Writer};
 
 const GET: u16 = 1 << 8 | 1;
-const DELETE: u16 = 1 << 8 | 2;
+pub(crate) const DELETE: u16 = 1 << 8 | 2;
 
-const ORIGINAL: u16 = 1;
+pub(crate) const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_STATE: u16 = 4;
@@ -26,11 +26,11 @@ const FILTER_BY_DESTINATION_PORT: u32 = 1 << 5;
 const SEEN_REPLY: u32 = 0x2;
 const DESTINATION_NAT: u32 = 0x20;
 
-const TUPLE_ADDRESSES: u16 = 1;
-const TUPLE_TRANSPORT: u16 = 2;
+pub(crate) const TUPLE_ADDRESSES: u16 = 1;
+pub(crate) const TUPLE_TRANSPORT: u16 = 2;
 const PROTOCOL_NUMBER: u16 = 1;
 const SOURCE_PORT: u16 = 2;
-const DESTINATION_PORT: u16 = 3;
+pub(crate) const DESTINATION_PORT: u16 = 3;
 
 /// Deletions are sent in groups this small, so that an error for each still fits the default receive buffer.
 const DELETIONS_PER_SEND: usize = 128;
@@ -42,6 +42,8 @@ pub struct Flow {
     pub protocol: Protocol,
     /// The client's address, before any SNAT.
     pub client: IpAddr,
+    /// The client's port, before any SNAT.
+    pub client_port: u16,
     /// Where the client sent its first packet.
     pub destination: SocketAddr,
     /// Where that packet went after DNAT. It equals `destination` if there was no DNAT.
@@ -67,12 +69,14 @@ impl Flow {
         let (tcp, sctp, current, states) = (1, 3, 1, entry.nested(PROTOCOL_STATE));
         let is_past =
             |kind, established| states.nested(kind).array(current).is_some_and(|[it]| it > established);
+        let client = end(ORIGINAL, source_address, SOURCE_PORT)?;
         Some(Self {
             id: entry.number(ID).unwrap_or(0),
             is_answered: entry.number(STATUS).is_some_and(|status| status & SEEN_REPLY != 0),
             is_closed: is_past(tcp, 3) || is_past(sctp, 4),
             protocol: Protocol::from_number(protocol)?,
-            client: end(ORIGINAL, source_address, SOURCE_PORT)?.ip(),
+            client: client.ip(),
+            client_port: client.port(),
             destination: end(ORIGINAL, destination_address, DESTINATION_PORT)?,
             server: end(REPLY, source_address, SOURCE_PORT)?,
         })

@@ -3,7 +3,9 @@
 //!
 //! Every call blocks, and acts on the network namespace in which its connection was opened.
 
+mod bpf;
 pub mod conntrack;
+pub mod conntrack_events;
 mod error;
 mod family;
 pub mod forward;

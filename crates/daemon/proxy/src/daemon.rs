@@ -12,6 +12,7 @@ use netfilter::route::Routing;
 use proxy_config::{Config, Invocation};
 use tokio::sync::watch;
 
+use crate::counter::{self, Counter, Pages};
 use crate::engine::{self, Effects, Reader, View};
 use crate::events::Recorder;
 use crate::health::Health;
@@ -71,9 +72,20 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(NodeSettings::default()));
 
     let (for_cleaner, for_takeover) = (connection.open_sibling()?, connection.open_sibling()?);
-    let monitor = monitor::open(&[connection.author(), for_cleaner.author(), for_takeover.author()])?;
+    let for_counter = connection.open_sibling()?;
+    let monitor =
+        monitor::open(&[&connection, &for_cleaner, &for_takeover, &for_counter].map(Connection::author))?;
     let families = || features.families.clone();
     let cleaner = cleaner::start(for_cleaner, families(), Arc::clone(&metrics))?;
+    let counts = watch::Sender::new(Pages::default());
+    let counter = Counter::start(counter::Parts {
+        connection: for_counter,
+        families: families(),
+        is_on: config.counts_connections() && features.can_count,
+        max_series: config.max_connection_series(),
+        engine: inputs.clone(),
+        pages: counts.clone(),
+    })?;
     let suspects = watch::Sender::new(Vec::new());
     let sweeper = Sweeper::start(sweeper::Parts {
         connection: connection.open_sibling()?,
@@ -83,6 +95,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         events: events.clone(),
         metrics: Arc::clone(&metrics),
         suspects: suspects.clone(),
+        counter: counter.clone(),
     })?;
     let loads = LoadCounter::start(inputs.clone())?;
     let reader = Reader::start(connection.open_sibling()?, families(), inputs.clone())?;
@@ -104,6 +117,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         config: configs.subscribe(),
         node_settings: node_settings.subscribe(),
         suspects: suspects.subscribe(),
+        counts: counts.subscribe(),
         client: client.clone(),
         health: Arc::clone(&health),
         metrics: Arc::clone(&metrics),
@@ -136,6 +150,7 @@ async fn start(invocation: Invocation, config: Arc<Config>) -> Result<(), Error>
         effects,
         takeover,
         sweeper,
+        counter,
         health,
         metrics,
         node_settings,

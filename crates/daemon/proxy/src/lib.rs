@@ -7,11 +7,13 @@
 //! - `reload` reads the configuration file.
 //! - `cleaner` deletes stale conntrack and session affinity entries.
 //! - `sweeper` deletes the entries of connections that can never be answered, and judges the health of endpoints.
+//! - `counter` reads how many connections each Service has had.
 //! - `loads` counts open connections, for `least-connections`.
 //! - `monitor` reports other processes' changes to nftables.
 //! - `takeover` maintains the rules in shared tables, and replaces kube-proxy's.
 
 mod cleaner;
+mod counter;
 mod daemon;
 mod engine;
 mod error;

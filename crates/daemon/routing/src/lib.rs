@@ -12,6 +12,7 @@ mod exemption;
 mod interner;
 mod load;
 mod node;
+mod notation;
 mod owners;
 mod protocol;
 mod reasons;
@@ -22,6 +23,7 @@ mod select;
 mod service;
 mod slice;
 mod suspect;
+pub mod traffic;
 
 pub use address_list::AddressList;
 pub use ejection::{MAX_EJECTING_CLIENTS, Remainder};

@@ -23,6 +23,11 @@ impl ServiceName {
         Self([namespace, name].join("/").into())
     }
 
+    /// Reads `namespace/name`.
+    pub fn parse(text: &str) -> Option<Self> {
+        text.contains('/').then(|| Self(text.into()))
+    }
+
     /// The namespace and the name.
     pub fn parts(&self) -> (&str, &str) {
         self.0.split_once('/').unwrap_or(("", &self.0))

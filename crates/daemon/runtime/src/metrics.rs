@@ -22,9 +22,18 @@ pub fn register_info(registry: &Registry, name: &str, help: &str, labels: &[(&st
 
 /// The response to `/metrics`: the daemon's own metrics, then those of its API client and of the process.
 pub fn scrape(own: &Registry, client: &Client) -> Response {
+    scrape_with(own, client, &[])
+}
+
+/// The same, followed by metrics that are text already.
+pub fn scrape_with(own: &Registry, client: &Client, rendered: &[u8]) -> Response {
     let families = [own.gather(), client_metrics(&client.statistics()).gather(), process_metrics().gather()];
     let text = TextEncoder::new().encode_to_string(&families.concat()).unwrap_or_default();
-    respond(http::StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+    respond(
+        http::StatusCode::OK,
+        "text/plain; version=0.0.4; charset=utf-8",
+        [text.as_bytes(), rendered].concat(),
+    )
 }
 
 fn process_metrics() -> Registry {

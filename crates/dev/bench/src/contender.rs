@@ -18,6 +18,9 @@ pub enum Contender {
     /// nodegate with `--endpoint-health=eject`.
     #[value(skip)]
     Ejecting,
+    /// nodegate with `--no-connection-counts`.
+    #[value(skip)]
+    NotCounting,
     /// nftables mode (failover, scale, growth and neighbours)
     Nftables,
     /// iptables mode on the legacy back end (scale and growth)
@@ -46,6 +49,7 @@ impl Contender {
             Self::Previous => "nodegate, earlier",
             Self::Scheduler(name) => name,
             Self::Ejecting => "nodegate with `eject`",
+            Self::NotCounting => "nodegate without counts",
             Self::Nftables => "kube-proxy nftables",
             Self::IptablesLegacy => "kube-proxy iptables-legacy",
             Self::IptablesNft => "kube-proxy iptables-nft",
@@ -55,7 +59,10 @@ impl Contender {
     }
 
     pub fn is_nodegate(self) -> bool {
-        matches!(self, Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting)
+        matches!(
+            self,
+            Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting | Self::NotCounting
+        )
     }
 
     /// Configures the proxy with kubeadm's settings, changing only kube-proxy's mode or one flag of nodegate's.
@@ -65,6 +72,7 @@ impl Contender {
             match self {
                 Self::Scheduler(name) => _ = proxy.flag(format!("--scheduler={name}")),
                 Self::Ejecting => _ = proxy.flag("--endpoint-health=eject"),
+                Self::NotCounting => _ = proxy.flag("--no-connection-counts"),
                 _ => {}
             }
             return proxy;
@@ -99,7 +107,7 @@ impl Contender {
     /// The `nft` command that breaks a TCP frontend by deleting one set element. `None` if the proxy uses no sets.
     pub fn element_deletion(self, frontend: SocketAddr) -> Option<String> {
         let set = match self {
-            Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting => {
+            Self::Nodegate | Self::Previous | Self::Scheduler(_) | Self::Ejecting | Self::NotCounting => {
                 "nodegate address-served"
             }
             Self::Nftables | Self::Haproxy => "kube-proxy service-ips",

@@ -10,6 +10,7 @@ mod chart;
 mod comparison;
 mod connect;
 mod contender;
+mod counting;
 mod dead_node;
 mod doctor;
 mod failover;
@@ -68,6 +69,7 @@ fn measure(options: &Options) -> Result<Report> {
         match part {
             Part::Failover => add(failover::run(options))?,
             Part::Connect => add(connect::run(options))?,
+            Part::Counting => add(counting::run(options))?,
             Part::Schedulers => {
                 add(schedulers::at_scale(options))?;
                 add(schedulers::connections(options))?;

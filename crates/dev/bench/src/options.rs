@@ -60,6 +60,8 @@ pub enum Part {
     Growth,
     /// The CPU time of opening a connection through Services of several sizes
     Connect,
+    /// What the counts of connections cost
+    Counting,
     /// What each scheduler costs
     Schedulers,
     /// Connections to a Service while one of its nodes is dead
@@ -190,7 +192,13 @@ impl Options {
 
     pub fn cut_off(&self, part: Part) -> Duration {
         self.cut_off.unwrap_or(Duration::from_secs(match part {
-            Part::Failover | Part::Connect | Part::DeadNode | Part::Rollout | Part::Iam | Part::Doctor => 30,
+            Part::Failover
+            | Part::Connect
+            | Part::Counting
+            | Part::DeadNode
+            | Part::Rollout
+            | Part::Iam
+            | Part::Doctor => 30,
             Part::Neighbours => 15,
             Part::Scale => 300,
             Part::Growth | Part::Schedulers => 120,

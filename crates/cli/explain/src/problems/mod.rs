@@ -10,14 +10,20 @@ use routing::Exemption;
 use service_model::Service;
 use terminal::Command;
 
-pub use notices::{check_kube_proxy, check_routes};
+pub use notices::{check_kube_proxy, check_routes, of_notice};
 
-use crate::pods::{self, SelectedPods};
+use crate::pods::{ListPods, SelectedPods};
 use crate::report::Severity::{Critical, Note, Warning};
 use crate::report::{Problem, Report};
 use crate::scope::Scope;
 
-pub fn check(source: &Source, scope: &Scope, pods: &SelectedPods, report: &mut Report) {
+pub fn check(
+    source: &Source,
+    list_pods: &ListPods<'_>,
+    scope: &Scope,
+    pods: &SelectedPods,
+    report: &mut Report,
+) {
     // Only a live cluster shows that a slice or an endpoint is really absent.
     let has_all_slices = source.api().is_some() && scope.has_all_endpoints;
     for service in scope.asked() {
@@ -32,7 +38,7 @@ pub fn check(source: &Source, scope: &Scope, pods: &SelectedPods, report: &mut R
         }
         match pods.get(&service.name).map(Vec::as_slice) {
             None => {}
-            Some([]) => check_empty_selection(source, service, report),
+            Some([]) => check_empty_selection(source, list_pods, service, report),
             Some(pods) => {
                 let unlisted = readiness::unlisted(service, pods).filter(|_| has_all_slices);
                 let found = ports::check(service, pods).chain(readiness::unready(service, pods));
@@ -101,10 +107,10 @@ fn no_endpoints(service: &Service) -> Problem {
 }
 
 /// A selector that matches nothing is a mistake, unless the files simply leave the Service's pods out.
-fn check_empty_selection(source: &Source, service: &Service, report: &mut Report) {
+fn check_empty_selection(source: &Source, list_pods: &ListPods<'_>, service: &Service, report: &mut Report) {
     // These look-ups only add hints to the message, so it does not matter if they are denied.
-    let nearby = pods::list(source, service.namespace(), &StringMap::new()).unwrap_or_default();
-    let elsewhere = pods::list(source, "", &service.selector).unwrap_or_default();
+    let nearby = list_pods(service.namespace(), &StringMap::new()).unwrap_or_default();
+    let elsewhere = list_pods("", &service.selector).unwrap_or_default();
     let has_endpoints = service.endpoints().next().is_some();
     let lacks_pods = nearby.iter().all(|pod| has_endpoints && pod.is_template);
     if source.files().is_some() && lacks_pods && elsewhere.is_empty() {

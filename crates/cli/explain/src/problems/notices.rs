@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use proxy_config::Mode;
-use routing::{Notice, Scheduler};
+use routing::{Notice, Scheduler, ServiceName};
 use service_model::{Service, Slice};
 use terminal::short_list;
 
@@ -15,19 +15,7 @@ use crate::scope::Scope;
 
 pub fn check_routes(scope: &Scope, node: &Node, routes: &Routes, report: &mut Report) {
     for (service, notice) in &routes.notices {
-        let (id, in_kube_proxy) = match notice {
-            Notice::Taken(..) => ("address-conflict", Some("may choose either Service")),
-            Notice::CapturesApiServer(_) | Notice::NotAllApiServers(_) => {
-                ("address-refused", Some("does take the address"))
-            }
-            Notice::ExternalIpsDisabled => ("external-ips-disabled", None),
-            Notice::UnknownScheduler(_) => ("invalid-scheduler", Some("ignores the annotation")),
-            _ => ("over-limit", Some("has no such limit")),
-        };
-        let mut message = format!("{service}: {notice}.");
-        let difference = in_kube_proxy.filter(|_| node.proxy.is_kube_proxy());
-        message.extend(difference.map(|it| format!(" That is what nodegate does; kube-proxy {it}.")));
-        report.add(Problem::new(id, Warning, format!("Service {service}"), message));
+        report.add(of_notice(service, notice, node));
     }
     for url in node.proxy.api_servers.iter().filter(|url| url.address().is_none()) {
         let may_conflict =
@@ -39,6 +27,22 @@ pub fn check_routes(scope: &Scope, node: &Node, routes: &Routes, report: &mut Re
             report.assumed.push(assumption);
         }
     }
+}
+
+pub fn of_notice(service: &ServiceName, notice: &Notice, node: &Node) -> Problem {
+    let (id, in_kube_proxy) = match notice {
+        Notice::Taken(..) => ("address-conflict", Some("may choose either Service")),
+        Notice::CapturesApiServer(_) | Notice::NotAllApiServers(_) => {
+            ("address-refused", Some("does take the address"))
+        }
+        Notice::ExternalIpsDisabled => ("external-ips-disabled", None),
+        Notice::UnknownScheduler(_) => ("invalid-scheduler", Some("ignores the annotation")),
+        _ => ("over-limit", Some("has no such limit")),
+    };
+    let mut message = format!("{service}: {notice}.");
+    let difference = in_kube_proxy.filter(|_| node.proxy.is_kube_proxy());
+    message.extend(difference.map(|it| format!(" That is what nodegate does; kube-proxy {it}.")));
+    Problem::new(id, Warning, format!("Service {service}"), message)
 }
 
 /// A Service without a ClusterIP has no routes, so the router says nothing about it.

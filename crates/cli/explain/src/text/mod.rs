@@ -5,7 +5,7 @@ mod tree;
 
 use terminal::{Page, Style, counted, short_list};
 
-use crate::report::{Group, Kernel, KernelState, Report, Severity};
+use crate::report::{Group, Kernel, KernelState, Problem, Report, Severity};
 
 /// The most groups, and differences of one kernel, that are written out. JSON has all.
 pub const MAX_SHOWN: usize = 10;
@@ -29,21 +29,23 @@ impl Report {
             let count = counted(rest.len(), "more group");
             page.line(0, format_args!("Not shown: {count} of {names}. Use --node or -o json."));
         }
-        section(page, "Problems", &self.problems, |page, problem| {
-            let (style, label) = match problem.severity {
-                Severity::Critical => (Style::Bad, "critical"),
-                Severity::Warning => (Style::Warning, "warning "),
-                Severity::Note => (Style::Plain, "note    "),
-            };
-            page.labelled(2, style, label, &problem.message);
-            problem.fix.iter().for_each(|fix| page.paragraph(11, fix));
-            problem.command.iter().for_each(|command| page.verbatim(13, command));
-        });
+        section(page, "Problems", &self.problems, write_problem);
         let alike = self.kernels.chunk_by(|one, next| one.state == next.state && one.details == next.details);
         section(page, "In the kernel", &Vec::from_iter(alike), |page, kernels| write_kernels(page, kernels));
         section(page, "Assumed", &self.assumed, |page, assumption| page.line(2, assumption));
         section(page, "Not checked", &self.not_checked, |page, gap| page.line(2, gap));
     }
+}
+
+pub fn write_problem(page: &mut Page, problem: &Problem) {
+    let (style, label) = match problem.severity {
+        Severity::Critical => (Style::Bad, "critical"),
+        Severity::Warning => (Style::Warning, "warning "),
+        Severity::Note => (Style::Plain, "note    "),
+    };
+    page.labelled(2, style, label, &problem.message);
+    problem.fix.iter().for_each(|fix| page.paragraph(11, fix));
+    problem.command.iter().for_each(|command| page.verbatim(13, command));
 }
 
 fn heading(group: &Group) -> String {
@@ -54,7 +56,7 @@ fn heading(group: &Group) -> String {
     }
 }
 
-fn section<T>(page: &mut Page, title: &str, entries: &[T], write: impl Fn(&mut Page, &T)) {
+pub fn section<T>(page: &mut Page, title: &str, entries: &[T], write: impl Fn(&mut Page, &T)) {
     if !entries.is_empty() {
         page.blank();
         page.styled(0, Style::Strong, title);

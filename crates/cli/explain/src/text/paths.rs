@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use routing::traffic::{Counts, Outcome};
 use terminal::{Style, short_list};
 
 use super::tree::Branch;
@@ -41,9 +42,23 @@ pub fn of_group(group: &Group, target: &str) -> Vec<Branch> {
             let previous = last_by_reason.insert(&paths[0].reason, paths[0]);
             children.push(of_paths(&paths, previous.is_some_and(|it| have_same_lists(it, paths[0]))));
         }
+        children.extend(counts(group, &frontends));
         branches.push(Branch { style: Style::Strong, text: titles, children });
     }
     branches
+}
+
+/// The connections to frontends that have the same paths.
+fn counts(group: &Group, frontends: &[&Frontend]) -> Option<Branch> {
+    let counted = Vec::from_iter(frontends.iter().filter_map(|it| it.connections));
+    let [total, recent]: [Counts; 2] =
+        [counted.iter().map(|it| it.total).sum(), counted.iter().map(|it| it.recent).sum()];
+    let words = |counts: Counts| if counts.is_empty() { "none".to_owned() } else { counts.words() };
+    let lately =
+        if total.is_empty() { String::new() } else { format!("; in the last 10 s: {}", words(recent)) };
+    let is_failing = recent.iter().any(|(outcome, _)| outcome != Outcome::Forwarded);
+    let text = format!("connections on {}: {}{lately}", short_list(&group.counted_on), words(total));
+    (!counted.is_empty()).then(|| Branch::leaf(if is_failing { Style::Warning } else { Style::Plain }, text))
 }
 
 fn have_same_lists(one: &Path, other: &Path) -> bool {

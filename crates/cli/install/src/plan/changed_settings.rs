@@ -24,8 +24,14 @@ use crate::snapshot::Snapshot;
 /// The flags that `install` adds by itself, and that are no choice of the operator's.
 const OWN_DEFAULTS: [&str; 4] = ["hostname-override", "node", "host-ip", "iptables"];
 const OWN_VARIABLES: [&str; 5] = ["NODE_NAME", "HOST_IP", "HOST_IPS", HOST_VARIABLE, PORT_VARIABLE];
-const UNKNOWN_TO_KUBE_PROXY: [&str; 4] =
-    ["reload-config", "no-api-discovery", "scheduler", "endpoint-health"];
+const UNKNOWN_TO_KUBE_PROXY: [&str; 6] = [
+    "reload-config",
+    "no-api-discovery",
+    "scheduler",
+    "endpoint-health",
+    "no-connection-counts",
+    "max-connection-series",
+];
 /// kube2iam's flags that mean the same to both agents.
 const KNOWN_TO_KUBE2IAM: &str = "app-port auto-discover-base-arn auto-discover-default-role backoff-max-elapsed-time \
     base-role-arn debug default-role iam-external-id iam-role-key iam-role-session-ttl log-format log-level \

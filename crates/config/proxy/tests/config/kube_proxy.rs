@@ -10,8 +10,16 @@ use crate::{HEADER, load};
 
 /// Lines of `verdict | flags | file body`.
 const CASES: &str = include_str!("kube_proxy.cases");
-const OWN_FLAGS: [&str; 6] =
-    ["api-server", "endpoint-health", "no-api-discovery", "reload-config", "scheduler", "state-dir"];
+const OWN_FLAGS: [&str; 8] = [
+    "api-server",
+    "endpoint-health",
+    "max-connection-series",
+    "no-api-discovery",
+    "no-connection-counts",
+    "reload-config",
+    "scheduler",
+    "state-dir",
+];
 
 /// Even to write its configuration kube-proxy probes iptables, so it gets namespaces of its own.
 fn kube_proxy(arguments: &[&str]) -> Output {

@@ -200,3 +200,12 @@ fn a_wrong_mode_of_endpoint_health_is_refused_with_the_choices() {
     let error = proxy_config::Invocation::parse(["--endpoint-health=on"]).unwrap_err().to_string();
     assert!(error.contains("'on'") && error.contains("off, report or eject"), "{error}");
 }
+
+#[test]
+fn a_wrong_limit_of_series_is_refused_with_the_range() {
+    for value in ["-1", "65536", "many", ""] {
+        let error =
+            proxy_config::Invocation::parse([&*format!("--max-connection-series={value}")]).unwrap_err();
+        assert!(error.to_string().contains("a number from 0 to 65535"), "{error}");
+    }
+}

@@ -10,11 +10,12 @@ use netfilter::nft::Statement::{
 };
 use netfilter::nft::{Chain, ChainKind, CtState, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
+use routing::traffic::Outcome;
 
 use super::build::{base_chain, chain, goto, loopback, of_family};
 use super::masquerade::is_hairpin;
 use super::{Claim, Layout, Sharing, handshake, priority};
-use crate::sets::{ADDRESS, CLUSTER_IPS, INVALID_SEGMENTS, NODE_PORT};
+use crate::sets::{ADDRESS, CLUSTER_IPS, FrontendSets, INVALID_SEGMENTS, NODE_PORT};
 
 /// Drops traffic to addresses in a ServiceCIDR that no Service has.
 pub const UNALLOCATED_CHAIN: &str = "unallocated";
@@ -84,6 +85,7 @@ impl Layout {
         ];
         chains.extend(self.watches_replies.then(handshake::first_reply));
         chains.extend(self.refusals(family));
+        chains.extend(self.counting(&goto(REFUSAL_CHAIN)));
         chains.extend((self.guards_loopback && family == Family::Ipv4).then(loopback_guard));
         chains
     }
@@ -97,10 +99,11 @@ impl Layout {
             first.extend([[Claim::IS_UNCONFIRMED, Return].into(), Rule::clone(&confirmed)]);
             translated.extend([confirmed, unconfirmed]);
         }
+        let no_endpoints = |sets: &FrontendSets| goto(&sets.failure_chain(Outcome::NoEndpoints));
         let exempt_addresses = self.exempt_addresses.iter().filter(|address| Family::of(**address) == family);
-        first.push([Lookup(ADDRESS.frontend(), &ADDRESS.refused), goto(REFUSAL_CHAIN)].into());
+        first.push([Lookup(ADDRESS.frontend(), &ADDRESS.refused), no_endpoints(&ADDRESS)].into());
 
-        let node_port = [Lookup(NODE_PORT.frontend(), &NODE_PORT.refused), goto(REFUSAL_CHAIN)];
+        let node_port = [Lookup(NODE_PORT.frontend(), &NODE_PORT.refused), no_endpoints(&NODE_PORT)];
         let mut here = [vec![handshake::check_arriving_retransmission()], first.clone()].concat();
         here.extend(self.on_node_ports(family, &node_port));
         here.extend(self.on_localhost(family, &node_port));

@@ -4,6 +4,7 @@
 
 mod build;
 mod claim;
+mod counting;
 mod filter;
 mod handshake;
 mod masquerade;

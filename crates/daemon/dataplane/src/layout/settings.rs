@@ -69,6 +69,8 @@ pub struct Layout {
     pub can_reject: bool,
     /// Whether to note the resets and ICMP errors that answer a connection's first packet, for endpoint health.
     pub watches_replies: bool,
+    /// Whether to count the connections to each frontend.
+    pub counts_connections: bool,
 }
 
 impl Default for Layout {
@@ -89,6 +91,7 @@ impl Default for Layout {
             has_ipvs_leftovers: false,
             can_reject: true,
             watches_replies: false,
+            counts_connections: false,
         }
     }
 }

@@ -5,16 +5,17 @@ use std::net::SocketAddr;
 use netfilter::iptables::BackEnd;
 use netfilter::nft::Side::{Destination, Source};
 use netfilter::nft::Statement::{
-    self, Accept, AddrIn, Dport, Drop, FibTypeLocal, Lookup, MetaMarkSet, NumgenOneIn, Return,
+    self, Accept, AddrIn, Dport, FibTypeLocal, Lookup, MetaMarkSet, NumgenOneIn, Return,
 };
 use netfilter::nft::{Chain, ChainKind, Field, HookPoint, Rule};
 use netfilter::{Family, Protocol};
+use routing::traffic::Outcome;
 
 use super::build::{base_chain, chain, goto, jump, of_family};
 use super::filter::{REFUSE_CHAIN, REFUSE_HERE_CHAIN};
 use super::{Claim, Layout, PodTraffic, Sharing, priority};
 use crate::pick;
-use crate::sets::{ADDRESS, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, NODE_PORT, RESTRICTED};
+use crate::sets::{ADDRESS, ALLOWED_SOURCES, CLUSTER_IPS, FrontendSets, NODE_PORT, Pool, RESTRICTED};
 
 /// The chain that dispatches on the destination. Every table that has ever carried Services has it.
 pub const SERVICES_CHAIN: &str = "services";
@@ -155,12 +156,12 @@ impl Layout {
             marking.push([Lookup(vec![Field::Address(Source)], &CLUSTER_IPS), mark.clone()].into());
         }
 
-        let from_elsewhere =
-            [[FibTypeLocal(Source), mark, Return].into(), [goto(sets.local.pick_chain)].into()];
+        let to = |pool: &Pool| self.count_forwarded(pool).into_iter().chain([[goto(pool.pick_chain)].into()]);
+        let from_node = [FibTypeLocal(Source), mark, Return].into();
         let own = [
-            chain(sets.name, vec![[jump(&policy)].into(), [goto(sets.any.pick_chain)].into()]),
+            chain(sets.name, [[jump(&policy)].into()].into_iter().chain(to(&sets.any)).collect()),
             chain(&policy, marking),
-            chain(&local, from_pods.into_iter().chain(from_elsewhere).collect()),
+            chain(&local, from_pods.into_iter().chain([from_node]).chain(to(&sets.local)).collect()),
         ];
         [own.into(), pick::chains(sets, &sets.any), pick::chains(sets, &sets.local)].concat()
     }
@@ -176,5 +177,6 @@ fn source_ranges(family: Family) -> Chain {
             [ADDRESS.frontend(), vec![Field::SourceNetworkStart(len), Field::SourceNetworkEnd(len)]].concat();
         Rule::from([Lookup(key, &ALLOWED_SOURCES), Return])
     };
-    chain("source-ranges", prefix_lens.into_iter().map(allow).chain([[Drop].into()]).collect())
+    let otherwise = [goto(&ADDRESS.failure_chain(Outcome::SourceNotAllowed))].into();
+    chain("source-ranges", prefix_lens.into_iter().map(allow).chain([otherwise]).collect())
 }

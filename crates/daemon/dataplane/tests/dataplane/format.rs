@@ -39,6 +39,7 @@ fn format_1() {
         router.set_ejections([(ServiceName::new("test", "web"), vec![ejection])].into());
         let layout = Layout {
             watches_replies: true,
+            counts_connections: true,
             pods: PodTraffic::Networks(vec!["198.18.0.0/16".parse().unwrap()]),
             service_networks: vec!["198.19.0.0/16".parse().unwrap()],
             sharing: Sharing::Iptables { keeps_claims: false, is_written: true },

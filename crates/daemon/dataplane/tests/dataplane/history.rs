@@ -199,6 +199,7 @@ fn layout() -> impl Strategy<Value = Layout> {
                 has_ipvs_leftovers,
                 can_reject,
                 watches_replies,
+                counts_connections: watches_replies != masquerades_all,
             }
         },
     )

@@ -20,6 +20,7 @@ pub mod table {
     pub const DELETE: u16 = super::message(2);
     pub const FLAGS: u16 = 2;
     pub const FLAG_DORMANT: u32 = 1;
+    pub const HANDLE: u16 = 4;
     pub const USER_DATA: u16 = 6;
 }
 pub mod chain {

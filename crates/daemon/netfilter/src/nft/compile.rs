@@ -4,6 +4,7 @@
 //! is read back has the same [`fingerprint`].
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -150,19 +151,9 @@ impl Program<'_> {
             Statement::MetaMarkClear(bits) => self.change_mark(*bits, 0),
             Statement::Lookup(key, set) => self.lookup(key, set, None),
             Statement::Vmap(key, map) => self.lookup(key, map, Some(VERDICT_REGISTER)),
-            Statement::UpdateSet(key, set, timeout) | Statement::CountIn(key, set, timeout) => {
-                self.key(key);
-                let (update, milliseconds) = (1, timeout.as_secs() * 1000);
-                self.expression("dynset", |it| {
-                    it.text(1, &set.kernel_name()).number(3, update).number(4, FIRST_REGISTER);
-                    it.raw(6, &milliseconds.to_be_bytes());
-                    if matches!(statement, Statement::CountIn(..)) {
-                        it.nested(DYNSET_EXPRESSION, |it| {
-                            _ = it.text(code::rule::EXPRESSION_NAME, "counter")
-                        });
-                    }
-                });
-            }
+            Statement::UpdateSet(key, set, timeout) => self.dynset(key, set, Some(*timeout), false),
+            Statement::CountIn(key, set, timeout) => self.dynset(key, set, Some(*timeout), true),
+            Statement::Count(key, set) => self.dynset(key, set, None, true),
             Statement::DnatMap(key, map) => {
                 self.lookup(key, map, Some(FIRST_REGISTER));
                 self.dnat(register(family.address_len()));
@@ -328,6 +319,20 @@ impl Program<'_> {
             it.text(1, &set.kernel_name()).number(2, FIRST_REGISTER);
             if let Some(into) = into {
                 it.number(3, into);
+            }
+        });
+    }
+
+    fn dynset(&mut self, key: &[Field], set: &Set, timeout: Option<Duration>, has_counter: bool) {
+        self.key(key);
+        let (add, update) = (0, 1);
+        self.expression("dynset", |it| {
+            it.text(1, &set.kernel_name())
+                .number(3, timeout.map_or(add, |_| update))
+                .number(4, FIRST_REGISTER);
+            it.raw(6, &(timeout.unwrap_or_default().as_secs() * 1000).to_be_bytes());
+            if has_counter {
+                it.nested(DYNSET_EXPRESSION, |it| _ = it.text(code::rule::EXPRESSION_NAME, "counter"));
             }
         });
     }

@@ -14,7 +14,7 @@ use super::expression::matched_network;
 use super::set::SetSpec;
 use super::snapshot::ListedTable;
 use super::{
-    Element, HookPoint, Key, ListedChain, ListedRule, Listing, Operation, Set, SetKind, Snapshot,
+    Counter, Element, HookPoint, Key, ListedChain, ListedRule, Listing, Operation, Set, Snapshot,
     StoredElements, Table, Transaction,
 };
 use crate::{Error, Family};
@@ -108,6 +108,13 @@ impl Connection {
         Ok(self.table(table)?.is_some())
     }
 
+    /// The number that tells the table from any earlier or later one of its name.
+    pub fn table_handle(&mut self, table: &Table) -> Result<Option<u64>, Error> {
+        let mut handle = None;
+        self.get(table, (table::GET, 0), None, |listed| handle = listed.array(table::HANDLE))?;
+        Ok(handle.map(u64::from_be_bytes))
+    }
+
     /// Whether the table has a chain of this name.
     pub fn has_chain(&mut self, table: &Table, name: &str) -> Result<bool, Error> {
         Ok(self.chain(table, name)?.is_some())
@@ -157,15 +164,22 @@ impl Connection {
         self.elements_of(table, &set.kernel_name(), visit)
     }
 
-    /// Visits the key and the number of packets of each element that [`Statement::CountIn`](super::Statement::CountIn) added.
+    /// Visits the counters in a set. A listing may miss or repeat some while packets add others.
     pub fn counters(
         &mut self,
         table: &Table,
         set: &Set,
-        mut visit: impl FnMut((Key, u64)),
+        mut visit: impl FnMut(Counter),
     ) -> Result<(), Error> {
         let read = |listed: Attributes<'_>| decode_counters(listed).for_each(&mut visit);
         self.get(table, (element::GET, DUMP), Some((set::NAME, &set.kernel_name())), read)
+    }
+
+    /// The counter of the element that has this key.
+    pub fn counter(&mut self, table: &Table, set: &Set, key: &Key) -> Result<Option<Counter>, Error> {
+        let mut found = None;
+        self.get_by_keys(table, set, [*key], |listed| found = decode_counters(listed).next())?;
+        Ok(found)
     }
 
     /// The element of a set that has this key. Unlike a listing, this takes no longer in a large set.
@@ -181,16 +195,28 @@ impl Connection {
         set: &Set,
         keys: impl IntoIterator<Item = Key>,
     ) -> Result<Vec<Element>, Error> {
-        let (fixed, mut found) = ([table.family_number(), 0, 0, 0], Vec::new());
+        let mut found = Vec::new();
+        self.get_by_keys(table, set, keys, |listed| found.extend(decode_list(listed)))?;
+        Ok(found)
+    }
+
+    fn get_by_keys(
+        &mut self,
+        table: &Table,
+        set: &Set,
+        keys: impl IntoIterator<Item = Key>,
+        mut visit: impl FnMut(Attributes<'_>),
+    ) -> Result<(), Error> {
+        let fixed = [table.family_number(), 0, 0, 0];
         let write = |request: &mut Writer| {
             request.text(code::TABLE, &table.name).text(set::NAME, &set.kernel_name());
             request.nested(element::LIST, |list| {
                 keys.into_iter().for_each(|key| encode_key(&key, list, |_| {}))
             });
         };
-        let read = |reply: &Message<'_>| found.extend(decode_list(reply.attributes()));
+        let read = |reply: &Message<'_>| visit(reply.attributes());
         match self.socket.request(Header::new(element::GET, 0, &fixed), write, read) {
-            Ok(()) | Err(Errno::NOENT) => Ok(found),
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
             Err(errno) => Err(Error { action: format!("read an element of {table} {}", set.name), errno }),
         }
     }
@@ -254,7 +280,7 @@ impl Connection {
                 .set_specs
                 .extend(listed.text(set::NAME).map(|it| (it.to_owned(), SetSpec::decode(listed))));
         })?;
-        for set in sets.iter().filter(|set| set.kind != SetKind::Dynamic) {
+        for set in sets.iter().filter(|set| !set.kind.is_dynamic()) {
             *snapshot.elements(set) = self.stored_elements(table, set)?;
         }
         Ok(Some(snapshot))

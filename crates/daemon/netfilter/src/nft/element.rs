@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Debug, Formatter};
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use arcstr::ArcStr;
 
@@ -56,6 +57,11 @@ impl Key {
     /// Appends the value of a [`Field::Numgen`] or [`Field::Constant`].
     pub fn number(self, number: u32) -> Self {
         self.append(&number.to_ne_bytes())
+    }
+
+    /// Appends two numbers: the high half, and the low one.
+    pub fn long_number(self, number: u64) -> Self {
+        self.number((number >> 32) as u32).number(number as u32)
     }
 
     /// Appends the value of a [`Field::HeaderByte`].
@@ -134,6 +140,11 @@ impl KeyReader<'_> {
     /// A number.
     pub fn number(&mut self) -> Option<u32> {
         self.word().map(u32::from_ne_bytes)
+    }
+
+    /// What [`Key::long_number`] appended.
+    pub fn long_number(&mut self) -> Option<u64> {
+        Some(u64::from(self.number()?) << 32 | u64::from(self.number()?))
     }
 
     fn word(&mut self) -> Option<[u8; 4]> {
@@ -279,13 +290,27 @@ pub(crate) fn decode_list(message: Attributes<'_>) -> impl Iterator<Item = Eleme
     })
 }
 
-/// The key and the number of packets of each element that has a counter.
-pub(super) fn decode_counters(message: Attributes<'_>) -> impl Iterator<Item = (Key, u64)> {
+/// An element's counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counter {
+    /// The element's key.
+    pub key: Key,
+    /// How many packets have met the element.
+    pub packets: u64,
+    /// The time until the element expires. Zero if it never does.
+    pub time_left: Duration,
+}
+
+/// The counters of those elements that have one.
+pub(super) fn decode_counters(message: Attributes<'_>) -> impl Iterator<Item = Counter> {
     let packets = 2;
     message.nested(element::LIST).members().filter_map(move |member| {
-        let key = Key::from_bytes(member.nested(element::KEY).raw(data::VALUE)?)?;
         let counter = member.nested(element::EXPRESSION).nested(code::rule::EXPRESSION_DATA);
-        Some((key, u64::from_be_bytes(counter.array(packets)?)))
+        Some(Counter {
+            key: Key::from_bytes(member.nested(element::KEY).raw(data::VALUE)?)?,
+            packets: u64::from_be_bytes(counter.array(packets)?),
+            time_left: Duration::from_millis(member.array(element::EXPIRATION).map_or(0, u64::from_be_bytes)),
+        })
     })
 }
 

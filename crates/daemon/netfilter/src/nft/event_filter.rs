@@ -4,6 +4,7 @@ use socket2::SockFilter;
 
 use super::PortId;
 use super::code::element;
+use crate::bpf::*;
 
 /// Offsets in a message: of its length, of its type, of its author's port id, and of the name of its table.
 const MESSAGE_LEN: u32 = 0;
@@ -13,34 +14,11 @@ const TABLE_NAME: u32 = 24;
 /// The most element events in one datagram, with pages of 4 KiB. A longer datagram is kept.
 const MAX_MESSAGES: u32 = 68;
 
-/// Opcodes, from `linux/filter.h`. `A` and `X` are the two registers.
-const LOAD_NUMBER: u16 = 0x00;
-const LOAD_WORD: u16 = 0x20;
-const LOAD_WORD_AFTER_X: u16 = 0x40;
-const LOAD_HALF_AFTER_X: u16 = 0x48;
-const LOAD_BYTE_AFTER_X: u16 = 0x50;
-const LOAD_CELL: u16 = 0x60;
-const LOAD_CELL_TO_X: u16 = 0x61;
-const STORE_CELL: u16 = 0x02;
-const ADD_X: u16 = 0x0c;
-const XOR_X: u16 = 0xac;
-const SHIFT_LEFT: u16 = 0x64;
-const IF_EQUAL: u16 = 0x15;
-const IF_EQUAL_X: u16 = 0x1d;
-const RETURN: u16 = 0x06;
-
 /// The cells of scratch memory. `LENS` and `SIGNATURES` take two each.
 const OFFSET: u32 = 0;
 const TEMPORARY: u32 = 1;
 const LENS: u32 = 2;
 const SIGNATURES: u32 = 4;
-
-const KEEP: SockFilter = SockFilter::new(RETURN, 0, 0, u32::MAX);
-const DISCARD: SockFilter = SockFilter::new(RETURN, 0, 0, 0);
-
-fn op(code: u16, operand: u32) -> SockFilter {
-    SockFilter::new(code, 0, 0, operand)
-}
 
 /// Discards the events of `authors`.
 pub fn by_author(authors: &[PortId]) -> Vec<SockFilter> {

@@ -25,7 +25,7 @@ mod touched;
 mod transaction;
 
 pub use connection::{Connection, PortId};
-pub use element::{Element, Key, KeyReader, Value};
+pub use element::{Counter, Element, Key, KeyReader, Value};
 pub use field::{Field, Side};
 pub use monitor::{Change, Monitor, Mute};
 pub use rule::{CtState, Interface, Rule, Statement};

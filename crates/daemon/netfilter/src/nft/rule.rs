@@ -133,6 +133,8 @@ pub enum Statement {
     UpdateSet(Vec<Field>, &'static Set, Duration),
     /// The same, with a `counter` in each element.
     CountIn(Vec<Field>, &'static Set, Duration),
+    /// `add @SET { KEY counter }`, whose elements never expire. It ends the rule if the set is full.
+    Count(Vec<Field>, &'static Set),
     /// `KEY vmap @MAP`. It ends the rule if the key is not in the map.
     Vmap(Vec<Field>, &'static Set),
     /// `dnat to KEY map @MAP`. It ends the rule if the key is not in the map.
@@ -204,6 +206,7 @@ impl Statement {
             Self::CountIn(fields, set, timeout) => {
                 format!("update @{} {{ {} timeout {}s counter }}", set.name, key(fields), timeout.as_secs())
             }
+            Self::Count(fields, set) => format!("add @{} {{ {} counter }}", set.name, key(fields)),
             Self::Vmap(fields, map) => format!("{} vmap @{}", key(fields), map.name),
             Self::DnatMap(fields, map) => format!("dnat {family} to {} map @{}", key(fields), map.name),
             Self::Dnat(target) => format!("dnat to {target}"),

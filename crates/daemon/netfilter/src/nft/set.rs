@@ -20,6 +20,7 @@ const MARK_TYPE: u32 = 19;
 /// The size limit that the kernel gives a dynamic set that declares none. It is left undeclared, because declaring
 /// it would allocate the whole 2 MiB hash table, which the kernel would then scan for expired keys every second.
 const DYNAMIC_SIZE: u32 = 65_535;
+const SMALL_SIZE: u32 = 512;
 const ADDR_PORT: &[Field] = &[Field::Address(Side::Destination), Field::Dport];
 
 /// A named set or map. One definition serves both families.
@@ -44,6 +45,24 @@ pub enum SetKind {
     VerdictMap,
     /// A set with `flags dynamic,timeout`, which rules fill with `update`. It holds up to 65,535 keys.
     Dynamic,
+    /// The same, for up to 512 keys. It is quick to list, whatever packets do.
+    SmallDynamic,
+}
+
+impl SetKind {
+    /// How many keys rules can add. `None` for a set that they never add to.
+    pub fn dynamic_size(self) -> Option<usize> {
+        match self {
+            Self::Dynamic => Some(DYNAMIC_SIZE as usize),
+            Self::SmallDynamic => Some(SMALL_SIZE as usize),
+            Self::Plain | Self::AddrPortMap | Self::VerdictMap => None,
+        }
+    }
+
+    /// Whether packets decide what is in the set.
+    pub fn is_dynamic(self) -> bool {
+        self.dynamic_size().is_some()
+    }
 }
 
 /// The properties of a set that the kernel enforces. Two definitions are the same if these are equal.
@@ -93,6 +112,7 @@ impl Set {
             SetKind::AddrPortMap => (MAP, type_number(family, ADDR_PORT), 0),
             SetKind::VerdictMap => (MAP, VERDICT_TYPE, 0),
             SetKind::Dynamic => (TIMEOUT | DYNAMIC, 0, DYNAMIC_SIZE),
+            SetKind::SmallDynamic => (TIMEOUT | DYNAMIC, 0, SMALL_SIZE),
         };
         SetSpec {
             flags,
@@ -109,6 +129,9 @@ impl Set {
         writer.number(code::KEY_TYPE, spec.key_type).number(code::KEY_LEN, spec.key_len);
         match self.kind {
             SetKind::Plain | SetKind::Dynamic => &mut *writer,
+            SetKind::SmallDynamic => {
+                writer.nested(code::DESCRIPTION, |it| _ = it.number(code::DESCRIPTION_SIZE, spec.size))
+            }
             SetKind::AddrPortMap => {
                 writer.number(code::DATA_TYPE, spec.data_type).number(code::DATA_LEN, len(family, ADDR_PORT))
             }
@@ -145,6 +168,7 @@ impl Set {
             SetKind::AddrPortMap => format!(" : {}", describe(ADDR_PORT)),
             SetKind::VerdictMap => " : verdict".to_owned(),
             SetKind::Dynamic => "; flags dynamic,timeout".to_owned(),
+            SetKind::SmallDynamic => format!("; size {SMALL_SIZE}; flags dynamic,timeout"),
         };
         format!("{} {}{rest};", if self.needs_typeof() { "typeof" } else { "type" }, describe(self.key))
     }

@@ -241,7 +241,8 @@ impl Engine {
 
     /// Does everything that had to wait until the kernel had the rules.
     fn finish_sync(&mut self, written: &Written, is_full: bool, duration: Duration) {
-        let Parts { view, effects, takeover, sweeper, health, metrics, node_settings, .. } = &mut self.parts;
+        let Parts { view, effects, takeover, sweeper, counter, health, metrics, node_settings, .. } =
+            &mut self.parts;
         let Some(dataplane) = self.state.dataplane() else { return };
         let is_new_layout = std::mem::take(&mut view.is_layout_pending);
         if is_new_layout {
@@ -252,6 +253,7 @@ impl Engine {
             let node_addresses = view.node_addresses();
             node_settings.send_replace(NodeSettings { node_addresses, layout: view.layout.clone() });
         }
+        counter.note_sync(dataplane, is_full);
         if dataplane.take_has_new_frontends() {
             sweeper.request();
         }

@@ -213,6 +213,7 @@ impl View {
             ..from_config::layout(&self.config, &self.node)
         };
         layout.watches_replies &= self.can_count;
+        layout.counts_connections &= self.can_count;
         match &mut layout.sharing {
             Sharing::Iptables { is_written, .. } => *is_written = shared_mode.is_some(),
             // In nftables mode nothing is served until the shared rules confirm it, so do not switch to that mode

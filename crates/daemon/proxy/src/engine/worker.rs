@@ -14,6 +14,7 @@ use super::reader::ReadAhead;
 use super::schedule::Schedule;
 use super::state::{Event, State};
 use super::{Effects, Reader, View};
+use crate::counter::Counter;
 use crate::health::Health;
 use crate::input::{Input, Listing, NodeSettings, Routes};
 use crate::metrics::Metrics;
@@ -31,6 +32,7 @@ pub struct Parts {
     pub effects: Effects,
     pub takeover: Takeover,
     pub sweeper: Sweeper,
+    pub counter: Counter,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
     pub node_settings: tokio::sync::watch::Sender<NodeSettings>,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use netfilter::{Errno, Protocol};
+use routing::traffic::{Counts, Outcome};
 use routing::{EjectedFor, Ejection, Fault, ServiceName, Suspect};
 use tokio::sync::watch;
 
@@ -14,6 +15,7 @@ use super::lead::{self, Lead, Path};
 use super::probe::{Probes, Reply};
 use super::search::Waiting;
 use super::suspects::{Endpoint, Failure, Suspects};
+use crate::counter::{Counter, EndpointFailure};
 use crate::events::Recorder;
 use crate::input::{Input, Inputs};
 use crate::metrics::Metrics;
@@ -26,6 +28,7 @@ pub struct EndpointHealth {
     engine: Inputs,
     events: Recorder,
     metrics: Arc<Metrics>,
+    counter: Counter,
     report: watch::Sender<Vec<Suspect>>,
     suspects: Suspects,
     /// What the engine was last told.
@@ -40,6 +43,7 @@ impl EndpointHealth {
         engine: Inputs,
         events: Recorder,
         metrics: Arc<Metrics>,
+        counter: Counter,
         report: watch::Sender<Vec<Suspect>>,
     ) -> Self {
         Self {
@@ -47,6 +51,7 @@ impl EndpointHealth {
             engine,
             events,
             metrics,
+            counter,
             report,
             suspects: Suspects::default(),
             ejections: HashMap::new(),
@@ -86,16 +91,26 @@ impl EndpointHealth {
 
     fn note_failures(&mut self, waiting: &[Waiting], refusals: &HashMap<Path, u64>) {
         let now = Instant::now();
-        for Waiting { service, flow, .. } in
+        let count_failure = |service: &ServiceName, frontend, endpoint, counts| {
+            self.counter.note_failure(EndpointFailure {
+                service: service.clone(),
+                frontend,
+                endpoint,
+                counts,
+            });
+        };
+        for Waiting { service, frontend, flow, .. } in
             waiting.iter().filter(|it| it.is_new && it.flow.protocol == Protocol::Tcp)
         {
             self.metrics.endpoint_health.unanswered.inc();
+            count_failure(service, *frontend, flow.server, Counts::of(Outcome::EndpointUnanswered, 1));
             self.suspects.note_failure((service.clone(), flow.server), Failure::Unanswered(flow.client), now);
         }
         let leads = lead::look_up(&self.engine, refusals.keys().copied().collect());
         for (path, count) in refusals {
-            if let Some(Lead::Endpoint(service)) = leads.get(path) {
+            if let Some(Lead::Endpoint(service, frontend)) = leads.get(path) {
                 self.metrics.endpoint_health.refused.inc_by(*count);
+                count_failure(service, *frontend, path.server, Counts::of(Outcome::EndpointRefused, *count));
                 self.suspects.note_failure((service.clone(), path.server), Failure::Refused(*count), now);
             }
         }

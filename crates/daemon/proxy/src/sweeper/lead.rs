@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use netfilter::Protocol;
-use routing::ServiceName;
+use routing::{Frontend, ServiceName};
 
 use crate::input::Inputs;
 
@@ -18,8 +18,8 @@ pub struct Path {
 
 /// Where a connection to a frontend leads.
 pub enum Lead {
-    /// To a current endpoint of this Service.
-    Endpoint(ServiceName),
+    /// To a current endpoint of this Service, through this frontend.
+    Endpoint(ServiceName, Frontend),
     /// To one that has gone, or to the frontend itself.
     Stale,
 }
@@ -37,7 +37,7 @@ pub fn look_up(engine: &Inputs, paths: HashSet<Path>) -> HashMap<Path, Lead> {
             let (service, endpoints) =
                 known.entry(frontend).or_insert_with(|| routes.dataplane.endpoints(frontend)).as_ref()?;
             let is_current = endpoints.binary_search(&path.server).is_ok();
-            Some((path, if is_current { Lead::Endpoint(service.clone()) } else { Lead::Stale }))
+            Some((path, if is_current { Lead::Endpoint(service.clone(), frontend) } else { Lead::Stale }))
         };
         paths.into_iter().filter_map(lead).collect()
     });

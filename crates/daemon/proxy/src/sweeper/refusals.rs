@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use dataplane::sets::{self, REFUSALS};
-use netfilter::nft::{Connection, Key};
+use netfilter::nft::{Connection, Counter, Key};
 use netfilter::{Family, Protocol};
 
 use super::lead::Path;
@@ -17,8 +17,8 @@ const PAUSE_FACTOR: u32 = 20;
 
 #[derive(Default)]
 pub struct Refusals {
-    /// The counts at the last reading.
-    counts: HashMap<Path, u64>,
+    /// The counters at the last reading.
+    counts: HashMap<Path, Counter>,
     next_reading: Option<Instant>,
 }
 
@@ -32,23 +32,46 @@ impl Refusals {
         let mut counts = HashMap::new();
         for &family in families {
             // If the set cannot be read, the engine is about to write it again.
-            let _ = connection.counters(&sets::table(family), &REFUSALS, |(key, count)| {
-                counts.extend(path(family, &key).map(|path| (path, count)));
+            let _ = connection.counters(&sets::table(family), &REFUSALS, |counter| {
+                counts.extend(path(family, &counter.key).map(|path| (path, counter)));
             });
         }
-        // A lower count is that of a new element, after the old one expired.
-        let rise = |path, count: u64| {
-            count - self.counts.get(path).copied().filter(|before| *before <= count).unwrap_or(0)
-        };
-        let rises = counts.iter().map(|(path, count)| (*path, rise(path, *count)));
+        let rises = counts.iter().map(|(path, counter)| (*path, rise(self.counts.get(path), counter)));
         new.extend(rises.filter(|(_, rise)| *rise > 0).take(MAX_PATHS));
         (self.counts, self.next_reading) = (counts, Some(Instant::now() + start.elapsed() * PAUSE_FACTOR));
         new
     }
 }
 
+/// The element may have expired and come back. It has then fewer packets, or more time left with no further packet.
+fn rise(before: Option<&Counter>, now: &Counter) -> u64 {
+    let is_same = |it: &&Counter| {
+        it.packets < now.packets || it.packets == now.packets && it.time_left >= now.time_left
+    };
+    now.packets - before.filter(is_same).map_or(0, |it| it.packets)
+}
+
 fn path(family: Family, key: &Key) -> Option<Path> {
     let mut fields = key.read();
     let mut next = || Some(SocketAddr::new(fields.address(family)?, fields.port()?));
     Some(Path { protocol: Protocol::Tcp, destination: next()?, server: next()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_just_after_the_last_one_has_expired_is_counted() {
+        let counter = |packets, seconds| Counter {
+            key: Key::default(),
+            packets,
+            time_left: Duration::from_secs(seconds),
+        };
+        let rises = [counter(2, 0), counter(2, 9), counter(1, 9), counter(3, 9)]
+            .map(|now| rise(Some(&counter(2, 1)), &now));
+        assert_eq!(rises, [0, 2, 1, 1]);
+    }
 }

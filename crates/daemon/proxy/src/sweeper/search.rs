@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use netfilter::Error;
 use netfilter::conntrack::{self, Flow, Scope};
-use routing::ServiceName;
+use routing::{Frontend, ServiceName};
 
 use super::lead::{self, Lead, Path};
 use crate::input::Inputs;
@@ -18,6 +18,7 @@ const SAMPLE_SIZE: usize = 2000;
 /// A connection that waits for a current endpoint.
 pub struct Waiting {
     pub service: ServiceName,
+    pub frontend: Frontend,
     pub flow: Flow,
     /// Whether no earlier search has returned it.
     pub is_new: bool,
@@ -43,8 +44,13 @@ impl Search {
         if !by_id.is_empty() {
             std::thread::sleep(GRACE);
             self.delete(|flow| match by_id.get(&flow.id) {
-                Some(Lead::Endpoint(service)) => {
-                    waiting.push(Waiting { service: service.clone(), flow: *flow, is_new: false });
+                Some(Lead::Endpoint(service, frontend)) => {
+                    waiting.push(Waiting {
+                        service: service.clone(),
+                        frontend: *frontend,
+                        flow: *flow,
+                        is_new: false,
+                    });
                     false
                 }
                 lead => lead.is_some(),

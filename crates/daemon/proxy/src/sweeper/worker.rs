@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use super::endpoint_health::EndpointHealth;
 use super::refusals::Refusals;
 use super::search::{Search, Waiting};
+use crate::counter::Counter;
 use crate::events::Recorder;
 use crate::input::Inputs;
 use crate::metrics::Metrics;
@@ -36,6 +37,7 @@ pub struct Parts {
     pub events: Recorder,
     pub metrics: Arc<Metrics>,
     pub suspects: watch::Sender<Vec<Suspect>>,
+    pub counter: Counter,
 }
 
 /// The engine's handle on the thread.
@@ -44,11 +46,12 @@ pub struct Sweeper(Arc<AtomicBool>);
 
 impl Sweeper {
     pub fn start(
-        Parts { connection, families, mode, engine, events, metrics, suspects }: Parts,
+        Parts { connection, families, mode, engine, events, metrics, suspects, counter }: Parts,
     ) -> std::io::Result<Self> {
         let (sweeper, ejects) = (Self::default(), mode == proxy_config::EndpointHealth::Eject);
-        let health = (mode != proxy_config::EndpointHealth::Off)
-            .then(|| EndpointHealth::new(ejects, engine.clone(), events, Arc::clone(&metrics), suspects));
+        let health = (mode != proxy_config::EndpointHealth::Off).then(|| {
+            EndpointHealth::new(ejects, engine.clone(), events, Arc::clone(&metrics), counter, suspects)
+        });
         let mut worker = Worker {
             sweeper: sweeper.clone(),
             connection,

@@ -10,6 +10,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::port::{ListenError, Port};
+use crate::counter::Pages;
 use crate::health::{Answer, Health};
 use crate::input::NodeSettings;
 use crate::metrics::Metrics;
@@ -24,6 +25,7 @@ pub struct Routes {
     pub config: watch::Receiver<Arc<Config>>,
     pub node_settings: watch::Receiver<NodeSettings>,
     pub suspects: watch::Receiver<Vec<Suspect>>,
+    pub counts: watch::Receiver<Pages>,
     pub client: client::Client,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -88,6 +90,20 @@ impl Routes {
         })
     }
 
+    fn traffic(&self) -> Response {
+        let cause = match self.counts.borrow().traffic.clone() {
+            body if !body.is_empty() => return respond(StatusCode::OK, server::JSON, body),
+            _ if !self.config.borrow().counts_connections() => "the proxy runs with --no-connection-counts",
+            _ if self.health.waiting_for().is_empty()
+                && !self.node_settings.borrow().layout.counts_connections =>
+            {
+                "the kernel cannot count; load the module nft_counter, and restart the proxy"
+            }
+            _ => "the proxy is still starting",
+        };
+        server::plain_error(StatusCode::SERVICE_UNAVAILABLE, cause)
+    }
+
     fn answer(&self, port: Port, path: &str) -> Response {
         let json = |(is_good, body): Answer| server::health_response(is_good, body.to_string());
         let counted = |counter: &prometheus::IntCounterVec, response: Response| {
@@ -101,7 +117,12 @@ impl Routes {
             (Port::Health, "/state") => respond(StatusCode::OK, "application/json", self.state().to_string()),
             (Port::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
             (Port::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "nftables"),
-            (Port::Metrics, "/metrics") => runtime::metrics::scrape(&self.metrics.registry, &self.client),
+            (Port::Metrics, "/metrics") => runtime::metrics::scrape_with(
+                &self.metrics.registry,
+                &self.client,
+                &self.counts.borrow().metrics,
+            ),
+            (Port::Metrics, "/traffic") => self.traffic(),
             (Port::Metrics, "/suspects") => {
                 let report = serde_json::json!(Suspects::new(self.suspects.borrow().clone()));
                 respond(StatusCode::OK, "application/json", report.to_string())
