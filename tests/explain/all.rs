@@ -66,6 +66,7 @@ fn a_selector_is_matched_within_its_own_namespace() {
     };
     let objects = json!([pod.in_namespace("shop"), web("shop"), web("bank")]).to_string();
     assert_eq!(broken(&explain(&objects, "--all -o json")), ["bank/web selector-matches-nothing"]);
+    explain(&objects, "--all -n bank").is(1, &["in the namespace shop"]);
     explain(&objects, "--all -n shop").is(0, &["Checked 1 Service: 0 broken"]);
 }
 

@@ -27,7 +27,13 @@ pub fn one_refusing_pod_of_three_is_named(cluster: &RealCluster, workload: &Work
     let table = eventually("top sees the refusals from both nodes", || {
         let (_, table) = report(cluster, &["top", "default/cart", "--once"]);
         let is_failing = |row: &Value| row["failuresPerSecond"].as_f64() > Some(0.0);
-        if is_failing(&table["nodes"][0]) && is_failing(&table["nodes"][1]) { Ok(table) } else { Err(table) }
+        // The Service had no endpoints for a moment when it was new.
+        let is_settled = table["services"][0]["outcomes"]["no_endpoints"].is_null();
+        if is_settled && is_failing(&table["nodes"][0]) && is_failing(&table["nodes"][1]) {
+            Ok(table)
+        } else {
+            Err(table)
+        }
     });
     let endpoints = table["endpoints"].as_array().expect("a list");
     assert_eq!([&endpoints[0]["pod"], &endpoints[0]["node"]], ["cart-deaf", "worker-1"]);

@@ -87,6 +87,8 @@ fn each_forwarded_connection_is_shown_with_its_answer(fixture @ &Fixture { a, b,
     let other = fixture.deploy(dual_stack("other").tcp("high", node_port), [a.one.endpoint()]);
     fixture.wait_for_sync();
     let mut tracer = Tracer::start(a, &web, 100);
+    // In nftables mode, NodePorts do not answer on loopback.
+    assert_eq!(a.node.probe(Target::tcp([127, 0, 0, 1].into(), node_port)), Err(Failure::Refused));
     for target in [web.cluster_targets(), a.node_ports(&web)].concat() {
         other.cluster_targets().iter().for_each(|it| drop(a.client.probe(*it).expect("it is answered")));
         a.client.probe(target).expect("it is answered");

@@ -20,12 +20,21 @@ const OVER_CAPACITY: &str = "endpoints.kubernetes.io/over-capacity";
 const TOPOLOGY_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"];
 
+/// What was read from the files for one Service, and holds for the next.
+#[derive(Default)]
+pub struct Facts {
+    zones: Option<HashMap<String, Option<String>>>,
+    /// By namespace.
+    has_running_pods: HashMap<String, bool>,
+}
+
 /// Gives each Service without slices those that its v1 Endpoints, or else its pods, imply. If the files hold neither,
 /// the endpoints are marked as unknown. It does nothing for a live cluster, where a missing slice does not exist.
 pub fn missing_slices(
     source: &Source,
     scope: &mut Scope,
     pods: &SelectedPods,
+    facts: &mut Facts,
     report: &mut Report,
 ) -> Result<()> {
     let Some(files) = source.files().filter(|_| scope.has_all_endpoints) else { return Ok(()) };
@@ -33,10 +42,14 @@ pub fn missing_slices(
         let name = ServiceName::new("default", "kubernetes");
         scope.api_server_slices = Slice::build(&name, from_endpoints(source, &name)?.into_iter().flatten());
     }
-    let mut zones = None;
     for service in scope.services.iter_mut().filter(|it| it.slices.is_empty() && it.is_proxied()) {
         let (name, namespace) = (&service.name, service.namespace());
-        let running = pods.get(name).filter(|_| has_running_pods(files, namespace));
+        let running = pods.get(name).filter(|_| {
+            *facts
+                .has_running_pods
+                .entry(namespace.to_owned())
+                .or_insert_with(|| has_running_pods(files, namespace))
+        });
         let (mut backends, origin) = if let Some(backends) = from_endpoints(source, name)? {
             (backends, "its v1 Endpoints")
         } else if let Some(backends) = running.and_then(|pods| from_pods(service, pods)) {
@@ -59,9 +72,9 @@ pub fn missing_slices(
         report.assumed.push(format!(
             "The files hold no EndpointSlice of {name}, so its endpoints were worked out from {origin}."
         ));
-        let zones = match &zones {
+        let zones = match &facts.zones {
             Some(zones) => zones,
-            None => zones.insert(node_zones(source)?),
+            None => facts.zones.insert(node_zones(source)?),
         };
         if !add_hints(service, &mut backends, zones) {
             report.assumed.push(format!(

@@ -78,7 +78,7 @@ pub fn explain(source: &Source, question: &Question, exec: Option<&Exec<'_>>) ->
     let mut scope = scope::Scope::read(source, target, &mut report)?;
     let list_pods = |namespace: &str, labels: &_| pods::list(source, namespace, labels);
     let pods = pods::selected(source, &list_pods, &scope, &mut report);
-    derive::missing_slices(source, &mut scope, &pods, &mut report)?;
+    derive::missing_slices(source, &mut scope, &pods, &mut derive::Facts::default(), &mut report)?;
     problems::check(source, &list_pods, &scope, &pods, &mut report);
     report.is_incomplete |= !scope.has_all_endpoints;
     if scope.has_paths() {

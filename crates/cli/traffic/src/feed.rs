@@ -81,6 +81,10 @@ fn cause_of_end(Execution { errors, failure, .. }: &Execution) -> String {
         Some(cause) if cause.contains("unrecognized subcommand") => {
             "its nodegate is too old; upgrade it".to_owned()
         }
+        // SIGKILL, which every process in a container gets when its first one ends.
+        Some(cause) if cause.ends_with("exit code 137") => {
+            "the proxy's container has stopped; will try again".to_owned()
+        }
         Some(cause) => format!("{:.300}", cause.trim_start_matches("error: ")),
         None => "the command there has ended".to_owned(),
     }

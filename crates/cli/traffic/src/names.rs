@@ -9,8 +9,11 @@ use model::{Api, Query, Source, WorkloadKind};
 use routing::ServiceName;
 use service_model::{Slice, read_slices};
 
-/// For how long a list is used. An address may pass to another pod.
-const MAX_AGE: Duration = Duration::from_secs(5);
+/// For how long a list is used, since an address may pass to another pod. It is shorter for an address that it lacks.
+const MAX_AGE: Duration = Duration::from_secs(30);
+const MAX_AGE_IF_UNKNOWN: Duration = Duration::from_secs(5);
+/// Lists hold up the output. They may take this long, and after that a fifth of the time.
+const FIRST_BUDGET: Duration = Duration::from_secs(3);
 
 /// What an EndpointSlice says of an address.
 #[derive(Clone, Default)]
@@ -20,16 +23,29 @@ pub struct Backend {
 }
 
 /// Lists of one kind, by what they are of.
-struct Cache<T>(HashMap<String, (Instant, HashMap<IpAddr, T>)>);
+struct Cache<T> {
+    lists: HashMap<String, (Instant, HashMap<IpAddr, T>)>,
+    /// The lists have used up their share of the time until then.
+    paid_until: Instant,
+}
 
-impl<T> Cache<T> {
-    fn get(&mut self, key: &str, list: impl FnOnce() -> HashMap<IpAddr, T>) -> &HashMap<IpAddr, T> {
-        self.0.retain(|_, (listed, _)| listed.elapsed() < MAX_AGE);
-        let list = || {
-            let listed = list();
-            (Instant::now(), listed)
+impl<T: Clone> Cache<T> {
+    fn new() -> Self {
+        Self { lists: HashMap::new(), paid_until: Instant::now() }
+    }
+
+    fn get(&mut self, key: &str, ip: IpAddr, list: impl FnOnce() -> HashMap<IpAddr, T>) -> Option<T> {
+        let start = Instant::now();
+        self.lists.retain(|_, (listed, _)| listed.elapsed() < MAX_AGE);
+        let is_fresh = |(listed, all): &(Instant, HashMap<_, _>)| {
+            all.contains_key(&ip) || listed.elapsed() < MAX_AGE_IF_UNKNOWN
         };
-        &self.0.entry(key.to_owned()).or_insert_with(list).1
+        if !self.lists.get(key).is_some_and(is_fresh) && self.paid_until < start + FIRST_BUDGET * 5 {
+            let all = list();
+            self.lists.insert(key.to_owned(), (Instant::now(), all));
+            self.paid_until = self.paid_until.max(start) + start.elapsed() * 5;
+        }
+        self.lists.get(key)?.1.get(&ip).cloned()
     }
 }
 
@@ -41,11 +57,7 @@ pub struct Names {
 
 impl Names {
     pub fn new(api: &Api) -> Self {
-        Self {
-            source: Source::Cluster(api.clone()),
-            clients: Cache(HashMap::new()),
-            backends: Cache(HashMap::new()),
-        }
+        Self { source: Source::Cluster(api.clone()), clients: Cache::new(), backends: Cache::new() }
     }
 
     /// The pod of `node` that has this address, as `NAMESPACE/NAME`. Host-network pods cannot be told apart.
@@ -59,18 +71,18 @@ impl Names {
             });
             pods
         };
-        self.clients.get(node, list).get(&ip).cloned()
+        self.clients.get(node, ip, list)
     }
 
-    /// The endpoints of a Service, which is written `NAMESPACE/NAME`.
-    pub fn backends(&mut self, service: &str) -> &HashMap<IpAddr, Backend> {
+    /// An endpoint of a Service, which is written `NAMESPACE/NAME`.
+    pub fn backend(&mut self, service: &str, ip: IpAddr) -> Option<Backend> {
         let list = || {
             let Some(service) = ServiceName::parse(service) else { return HashMap::new() };
             let (namespace, name) = service.parts();
             let query = Query::<EndpointSlice>::within(namespace).labelled([(api::SERVICE_LABEL, name)]);
             read_slices(&self.source, &query).unwrap_or_default().iter().flat_map(backends).collect()
         };
-        self.backends.get(service, list)
+        self.backends.get(service, ip, list)
     }
 }
 

@@ -141,8 +141,7 @@ impl Trace {
         Connection {
             time: format!("{:.3}", Timestamp::from_millisecond(unix_milliseconds).unwrap_or_default()),
             client_pod: self.names.client(&node, client.ip()),
-            endpoint_pod: endpoint
-                .and_then(|it| self.names.backends(&self.service).get(&it.ip())?.pod.clone()),
+            endpoint_pod: endpoint.and_then(|it| self.names.backend(&self.service, it.ip())?.pod),
             node,
             client,
             frontend,
@@ -166,8 +165,12 @@ impl Event {
                 (Style::Strong, format!("Tracing {service} on {tracing} of {nodes}{sample}. Times are UTC."))
             }
             Self::Skipped { node, skipped: Skipped { good, failed, may_be_more } } => {
-                let over_rate = (good + failed > 0)
-                    .then(|| format!("{good} good and {failed} failed connections over --rate"));
+                let over_rate = (good.saturating_add(*failed) > 0).then(|| {
+                    format!(
+                        "{} over --rate, of which {failed} failed",
+                        counted(good.saturating_add(*failed) as usize, "connection")
+                    )
+                });
                 let lost = may_be_more
                     .then(|| "an unknown number that came too fast for the kernel to note".to_owned());
                 (

@@ -20,8 +20,8 @@ pub struct NodeTraffic {
     pub spread: Option<Spread>,
 }
 
-/// How many connections went to each endpoint.
-#[derive(Default, Serialize, Deserialize)]
+/// How many connections went to each endpoint. One may be listed twice.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Spread {
     pub seconds: f64,
     pub endpoints: Vec<(SocketAddr, u64)>,

@@ -59,16 +59,6 @@ pub fn read(connection: &mut Connection, frontend: Frontend) -> Result<Counts, E
     Ok(counts)
 }
 
-/// Deletes the counters from which these counts were read.
-pub fn delete(connection: &mut Connection, read: &HashMap<Frontend, Counts>) -> Result<(), Error> {
-    let steps = read.iter().flat_map(|(&frontend, counts)| {
-        let present = sets_of(frontend).iter().filter(|(outcome, _)| counts[*outcome] > 0);
-        present
-            .map(move |(_, set)| (sets::family(frontend), Operation::DeleteElement(set, sets::key(frontend))))
-    });
-    commit(connection, steps)
-}
-
 fn commit(
     connection: &mut Connection,
     steps: impl Iterator<Item = (Family, Operation)>,
@@ -83,7 +73,7 @@ fn commit(
     connection.commit(&transaction)
 }
 
-/// The counts that [`store_earlier`] has left in the table of `family`.
+/// The counts that [`store`] has left in the table of `family`.
 pub fn read_earlier(
     connection: &mut Connection,
     family: Family,
@@ -97,19 +87,26 @@ pub fn read_earlier(
     Ok(earlier)
 }
 
-/// Makes the table of `family` hold these counts and no others. Only [`Outcome::VERDICTS`] are kept.
-pub fn store_earlier(
+/// Deletes the counters from which `retired` was read, and makes the table of `family` hold `earlier` and no other such
+/// counts. Unless they are very many, that is one transaction, so a crash loses nothing.
+pub fn store(
     connection: &mut Connection,
+    retired: &HashMap<Frontend, Counts>,
     family: Family,
     earlier: &HashMap<ServiceName, Counts>,
 ) -> Result<(), Error> {
+    let counters = retired.iter().flat_map(|(&frontend, counts)| {
+        let present = sets_of(frontend).iter().filter(|(outcome, _)| counts[*outcome] > 0);
+        present
+            .map(move |(_, set)| (sets::family(frontend), Operation::DeleteElement(set, sets::key(frontend))))
+    });
     let mut stale = HashSet::new();
     connection.elements(&sets::table(family), &EARLIER_COUNTS, |element| _ = stale.insert(element.key))?;
     let wanted = earlier.iter().flat_map(|(service, counts)| encode(service, *counts));
     let missing = Vec::from_iter(wanted.filter(|element| !stale.remove(&element.key)));
     let deletions = stale.into_iter().map(|key| Operation::DeleteElement(&EARLIER_COUNTS, key));
     let additions = missing.into_iter().map(|element| Operation::AddElement(&EARLIER_COUNTS, element));
-    commit(connection, deletions.chain(additions).map(|step| (family, step)))
+    commit(connection, counters.chain(deletions.chain(additions).map(|step| (family, step))))
 }
 
 fn encode(service: &ServiceName, counts: Counts) -> impl Iterator<Item = Element> {

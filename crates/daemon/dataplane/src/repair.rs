@@ -23,8 +23,9 @@ const MAX_SUSPECTS: usize = 50_000;
 pub struct Suspects(BTreeMap<Family, Touched>);
 
 impl Suspects {
-    /// The parts that were touched in one family's table.
-    pub fn of(family: Family, touched: Touched) -> Self {
+    /// The parts that were touched in one family's table. No element of a dynamic set is wrong, and a trace writes some.
+    pub fn of(family: Family, mut touched: Touched) -> Self {
+        touched.elements.retain(|name, _| all_sets::named(name).is_none_or(|set| !set.kind.is_dynamic()));
         Self([(family, touched)].into())
     }
 
@@ -122,9 +123,7 @@ impl Dataplane {
             for (set, keys) in
                 touched.elements.iter().filter_map(|(name, keys)| Some((all_sets::named(name)?, keys)))
             {
-                if !set.kind.is_dynamic() {
-                    self.plan_elements(connection, family, set, keys.iter().copied(), &mut plan)?;
-                }
+                self.plan_elements(connection, family, set, keys.iter().copied(), &mut plan)?;
             }
             for name in touched.sets.iter().cloned() {
                 let exists = connection.has_named_set(&sets::table(family), &name)?;
@@ -256,4 +255,19 @@ fn note_step(touched: &mut Touched, step: Operation) {
         _ => return,
     };
     touched.elements.entry(set.kernel_name().into_owned()).or_default().insert(key);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lease_of_a_trace_is_no_suspect() {
+        let is_suspect = |set: &str| {
+            let mut touched = Touched::default();
+            touched.elements.entry(set.to_owned()).or_default().insert(Key::default());
+            !Suspects::of(Family::Ipv4, touched).is_empty()
+        };
+        assert_eq!(["address-traced", "address-served"].map(is_suspect), [false, true]);
+    }
 }

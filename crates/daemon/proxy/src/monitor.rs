@@ -37,8 +37,12 @@ fn relay_kernel_events(mut monitor: Monitor, engine: &Inputs, takeover: &Takeove
                         touches_our_tables: ours.is_some(),
                     }));
                 }
-                match (ours.map(|table| format!("{process} changed the table {table}")), details) {
-                    (Some(cause), Some(details)) => engine.send(Input::Edited(cause, suspects(details))),
+                match (
+                    ours.map(|table| format!("{process} changed the table {table}")),
+                    details.map(suspects),
+                ) {
+                    (_, Some(suspects)) if suspects.is_empty() => {}
+                    (Some(cause), Some(suspects)) => engine.send(Input::Edited(cause, suspects)),
                     (Some(cause), None) => engine.send(Input::EventsLost(cause)),
                     (None, _) => {}
                 }

@@ -65,6 +65,8 @@ pub fn explain_all(
             .iter()
             .zip(&mut reports)
             .for_each(|(service, report)| suspects::check(service, &sightings, report));
+    } else if source.api().is_some() {
+        cluster.not_checked.push("Whether endpoints fail their clients: --skip-kernel was given".to_owned());
     }
     Ok(Overview::new(cluster, services.iter().map(|it| it.name.to_string()).zip(reports)))
 }
@@ -82,10 +84,12 @@ fn check_objects(
     for slice in read_slices(source, &Query::within(namespace))? {
         slices.entry(slice.service()).or_default().push(slice);
     }
-    let all_pods = cluster.check("The pods", pods::list(source, namespace, &Default::default()));
+    // A selector may have been meant for pods in another namespace, which only files show at no cost.
+    let within = if source.files().is_some() { "" } else { namespace };
+    let all_pods = cluster.check("The pods", pods::list(source, within, &Default::default()));
     let index = PodIndex::new(all_pods.as_deref().unwrap_or_default());
     let list_pods: &ListPods<'_> = &|namespace, labels| Ok(index.list(namespace, labels));
-    let (mut checked, mut reports) = (Vec::new(), Vec::new());
+    let (mut checked, mut reports, mut facts) = (Vec::new(), Vec::new(), derive::Facts::default());
     for mut service in services {
         service.slices = slices.remove(&Some(service.name.clone())).unwrap_or_default();
         let (namespace, name) = service.name.parts();
@@ -98,7 +102,7 @@ fn check_objects(
             SelectedPods::new()
         };
         if scope.services[0].slices.is_empty() {
-            derive::missing_slices(source, &mut scope, &pods, &mut report)?;
+            derive::missing_slices(source, &mut scope, &pods, &mut facts, &mut report)?;
         }
         problems::check(source, list_pods, &scope, &pods, &mut report);
         report.is_incomplete = !scope.has_all_endpoints;

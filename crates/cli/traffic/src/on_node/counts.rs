@@ -17,10 +17,8 @@ use crate::wire::{NodeTraffic, Spread};
 
 /// How often the proxy reads its counters.
 const PERIOD: Duration = Duration::from_secs(5);
-/// For how long the endpoints are counted before the first line, which someone is waiting for.
-const FIRST_SPREAD: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
-/// The most events that are counted for one line.
+/// The most events that are counted in one period.
 const MAX_EVENTS: usize = 20_000;
 /// The most frontends in a line, and the most endpoints.
 const MAX_ENTRIES: usize = 2000;
@@ -54,10 +52,17 @@ pub fn traffic(
     }
     let watched = arguments.services.first().filter(|_| !arguments.frontends.is_empty());
     let mut connection = watched.map(|_| Connection::open()).transpose()?;
-    let mut due = Instant::now() + if watched.is_some() { FIRST_SPREAD } else { Duration::ZERO };
+    let mut due = Instant::now() + if watched.is_some() { PERIOD } else { Duration::ZERO };
+    let mut previous = None;
     loop {
-        let spread = watched.zip(connection.as_mut()).and_then(|(service, connection)| {
+        let latest = watched.zip(connection.as_mut()).and_then(|(service, connection)| {
             spread(&Frontends::read(connection, service, &arguments.frontends).ok()?, due).ok()
+        });
+        // Like the proxy's recent counts, it covers two periods.
+        let earlier = std::mem::replace(&mut previous, latest.clone()).unwrap_or_default();
+        let spread = latest.map(|it| Spread {
+            seconds: it.seconds + earlier.seconds,
+            endpoints: [it.endpoints, earlier.endpoints].concat(),
         });
         std::thread::sleep(due.saturating_duration_since(Instant::now()));
         let address = arguments.address;
@@ -69,7 +74,7 @@ pub fn traffic(
         if !arguments.follow {
             return Ok(());
         }
-        due = Instant::now() + PERIOD;
+        due = Instant::now().max(due + PERIOD);
     }
 }
 
@@ -101,13 +106,13 @@ fn spread(frontends: &Frontends, deadline: Instant) -> Result<Spread> {
         std::thread::sleep(POLL);
         let queue = events.take(MAX_EVENTS, |_, flow| {
             seen += 1;
-            if frontends.contains(flow.protocol, flow.destination) {
+            if frontends.has_flow(&flow) {
                 *counts.entry(flow.server).or_default() += 1;
             }
         })?;
         anyhow::ensure!(queue != Queue::Overflowed, "events were lost");
     }
-    Ok(Spread { seconds: start.elapsed().as_secs_f64(), endpoints: counts.into_iter().collect() })
+    Ok(Spread { seconds: start.elapsed().max(POLL).as_secs_f64(), endpoints: counts.into_iter().collect() })
 }
 
 #[cfg(test)]

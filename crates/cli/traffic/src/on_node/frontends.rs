@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, bail, ensure};
 use dataplane::sets;
 use netfilter::Protocol;
+use netfilter::conntrack::Flow;
 use netfilter::conntrack_events::{Change, Events};
 use netfilter::nft::Connection;
 use netfilter::route::LocalAddresses;
@@ -32,6 +33,14 @@ impl Frontends {
             own.extend((owner.as_deref() == Some(service)).then_some(frontend));
         }
         Ok(Self { own, node_addresses: LocalAddresses::open()?.current()? })
+    }
+
+    /// An untranslated flow to a node's address is none, since NodePorts do not answer on all of those.
+    pub fn has_flow(&self, flow: &Flow) -> bool {
+        let is_untranslated = flow.server == flow.destination;
+        let is_own_address =
+            sets::candidates(flow.protocol, flow.destination).is_some_and(|[it, _]| self.own.contains(&it));
+        is_own_address || !is_untranslated && self.contains(flow.protocol, flow.destination)
     }
 
     pub fn contains(&self, protocol: Protocol, destination: SocketAddr) -> bool {

@@ -57,7 +57,7 @@ pub fn trace(arguments: &TraceArguments) -> Result<()> {
             std::thread::sleep(TICK);
             let mut decided = Vec::new();
             let queue = events.take(EVENTS_PER_TICK, |change, flow| {
-                if frontends.contains(flow.protocol, flow.destination) {
+                if frontends.has_flow(&flow) {
                     decided.extend(pending.note(change, flow));
                 }
             })?;

@@ -21,6 +21,8 @@ pub use table::Table;
 
 /// How often the nodes have new counts.
 const PERIOD: Duration = Duration::from_secs(5);
+/// Later tables come this long after the nodes' lines are due, so that none repeats the last.
+const SLACK: Duration = Duration::from_millis(700);
 
 /// What to show.
 #[derive(clap::Args)]
@@ -30,6 +32,9 @@ pub struct Options {
     /// Only this namespace; or that of a Service that is named without one [default: all; for a Service, the context's]
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
     namespace: Option<String>,
+    /// All namespaces, which is the default
+    #[arg(short = 'A', long = "all-namespaces", conflicts_with_all = ["namespace", "service"])]
+    _all_namespaces: bool,
     /// Only the connections that this node handles: those of its pods, and those that arrive there from outside
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node: Option<String>,
@@ -106,7 +111,8 @@ impl Top {
                 bail!("no node gave its counts; on {node}, {cause}");
             }
         }
-        self.next_table = Some(Instant::now() + PERIOD);
+        let now = Instant::now();
+        self.next_table = Some(self.next_table.map_or(now + PERIOD + SLACK, |due| now.max(due + PERIOD)));
         let mut table = Table::new(self.scope.clone(), self.sample.running, &self.latest);
         table.name_endpoints(&mut self.names);
         Ok(table)

@@ -27,6 +27,7 @@ pub struct Scope {
 #[serde(rename_all = "camelCase")]
 pub struct Table {
     version: u32,
+    time: String,
     pub(super) scope: Scope,
     pub(super) nodes_running: usize,
     pub(super) nodes_asked: usize,
@@ -59,7 +60,7 @@ pub struct EndpointRow {
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rates {
-    /// `None` for an endpoint whose connections are not counted.
+    /// `None` for an endpoint, unless the table is of one Service.
     pub connections_per_second: Option<f64>,
     pub failures_per_second: f64,
     pub outcomes: BTreeMap<Outcome, f64>,
@@ -102,7 +103,6 @@ impl Table {
     ) -> Self {
         let (mut services, mut nodes) = (BTreeMap::<_, Rates>::new(), BTreeMap::<_, Rates>::new());
         let (mut endpoints, mut gaps) = (BTreeMap::<_, Rates>::new(), BTreeMap::<&str, Vec<_>>::new());
-        services.extend(scope.service.as_deref().map(|service| (service, Rates::default())));
         for (node, answer) in answers {
             let mut note_gap = |cause| gaps.entry(cause).or_default().push(node);
             let NodeTraffic { traffic, omitted, spread } = match answer {
@@ -116,6 +116,7 @@ impl Table {
                     continue;
                 }
             };
+            scope.service.iter().for_each(|service| _ = services.entry(service.as_str()).or_default());
             let of_node = nodes.entry(node.as_str()).or_default();
             for frontend in &traffic.frontends {
                 of_node.add(frontend.recent, traffic.seconds);
@@ -149,11 +150,17 @@ impl Table {
             node: None,
             rates,
         };
+        // The two figures are not from quite the same seconds, but each failure was a connection.
+        for rates in endpoints.values_mut().filter(|_| scope.service.is_some()) {
+            rates.connections_per_second =
+                Some(rates.connections_per_second.unwrap_or(0.0).max(rates.failures_per_second));
+        }
         let is_narrowed = scope != Scope::default();
         let mut endpoints = Vec::from_iter(endpoints.into_iter().filter(|_| is_narrowed).map(endpoint_row));
         endpoints.sort_by(|one, other| one.rates.order(&other.rates));
         Self {
             version: 1,
+            time: format!("{:.0}", jiff::Timestamp::now()),
             nodes_running,
             nodes_asked: answers.len(),
             nodes_answered: nodes.len(),
@@ -176,8 +183,7 @@ impl Table {
                 named.insert(row.service.clone());
             }
             if named.contains(&row.service) {
-                let backend =
-                    names.backends(&row.service).get(&row.address.ip()).cloned().unwrap_or_default();
+                let backend = names.backend(&row.service, row.address.ip()).unwrap_or_default();
                 (row.pod, row.node) = (backend.pod, backend.node);
             }
         }
@@ -222,6 +228,14 @@ mod tests {
         let outcomes = json!({"forwarded": 3.0, "no_local_endpoints": 1.0, "endpoint_refused": 1.0});
         let web = json!({"name": "shop/web", "connectionsPerSecond": 4.0, "failuresPerSecond": 2.0, "outcomes": outcomes});
         assert_eq!(json!(three_of_many().services[0]), web);
+    }
+
+    #[test]
+    fn without_any_answer_it_does_not_say_that_there_are_no_connections() {
+        let scope = Scope { service: Some("shop/web".to_owned()), ..Scope::default() };
+        let table = Table::new(scope, 1, &[("a".to_owned(), Err("no answer".to_owned()))].into());
+        let text = Page::of(|page| table.write(None, page)).to_plain();
+        assert!(text.contains("No node gives its counts.") && !text.contains("CONN/S"), "{text}");
     }
 
     #[test]

@@ -35,7 +35,10 @@ impl Table {
         sections.retain(|section| !section.rows.is_empty());
         if self.services.is_empty() {
             page.blank();
-            page.line(0, "No new connections.");
+            page.line(
+                0,
+                if self.nodes_answered == 0 { "No node gives its counts." } else { "No new connections." },
+            );
         }
         let mut room =
             height.unwrap_or(usize::MAX).saturating_sub(5 + 3 * sections.len() + 2 * self.not_checked.len());
@@ -73,23 +76,29 @@ fn of_rows<'a>(heading: &'static str, rows: &'a [Row]) -> Section<'a> {
 
 impl Section<'_> {
     fn write(&self, shown: usize, page: &mut Page) {
-        let heading =
-            self.headings.iter().chain(&["CONN/S", "FAIL/S", "WHY"]).map(ToString::to_string).collect();
+        let has_connections = self.rows.iter().any(|(_, rates)| rates.connections_per_second.is_some());
+        let figures = &["CONN/S", "FAIL/S", "WHY"][usize::from(!has_connections)..];
+        let heading = self.headings.iter().chain(figures).map(ToString::to_string).collect();
         let rows = self.rows.iter().take(shown).map(|(names, rates)| {
             let style = if rates.failures_per_second > 0.0 { Style::Bad } else { Style::Plain };
-            let connections = rates.connections_per_second.map_or("-".to_owned(), rate);
-            let figures = [connections, rate(rates.failures_per_second), causes(rates)];
-            (style, Vec::from_iter(names.iter().map(|name| printable(name)).chain(figures)))
+            let numbers =
+                rates.connections_per_second.into_iter().chain([rates.failures_per_second]).map(rate);
+            (
+                style,
+                Vec::from_iter(
+                    names.iter().map(|name| printable(name)).chain(numbers).chain([causes(rates)]),
+                ),
+            )
         });
         let lines = Vec::from_iter([(Style::Strong, heading)].into_iter().chain(rows));
         let width =
             |column: usize| lines.iter().map(|(_, cells)| cells[column].chars().count()).max().unwrap_or(0);
-        let (names, widths) = (self.headings.len(), Vec::from_iter((0..self.headings.len() + 3).map(width)));
+        let widths = Vec::from_iter((0..self.headings.len() + figures.len()).map(width));
+        let numbers = self.headings.len()..widths.len() - 1;
         page.blank();
         for (style, cells) in &lines {
-            let pad = |(column, (cell, &width)): (usize, (&String, &usize))| match column.checked_sub(names) {
-                Some(0 | 1) => format!("{cell:>width$}"),
-                _ => format!("{cell:<width$}"),
+            let pad = |(column, (cell, &width)): (usize, (&String, &usize))| {
+                if numbers.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
             };
             page.row(
                 *style,

@@ -57,7 +57,22 @@ impl Ledger {
         self.accounts.get(&frontend).map(|account| &account.service)
     }
 
+    /// Whether the frontend's counters hold connections of another Service than this one.
+    pub fn has_readings_of_another(&self, frontend: Frontend, service: &ServiceName) -> bool {
+        self.accounts.get(&frontend).is_some_and(|it| it.service != *service && !it.reading.is_empty())
+    }
+
+    fn close_account(&mut self, frontend: Frontend) {
+        if let Some(account) = self.accounts.remove(&frontend).filter(|it| !it.total.is_empty()) {
+            *self.closed.entry(account.service).or_default() += account.total;
+        }
+    }
+
     fn account(&mut self, frontend: Frontend, service: &ServiceName) -> &mut Account {
+        // A late failure may have opened one for the Service that had the frontend before.
+        if self.service(frontend).is_some_and(|known| known != service) {
+            self.close_account(frontend);
+        }
         let new =
             || Account { service: service.clone(), reading: Counts::default(), total: Counts::default() };
         self.accounts.entry(frontend).or_insert_with(new)
@@ -79,9 +94,10 @@ impl Ledger {
     }
 
     pub fn note_failure(&mut self, EndpointFailure { service, frontend, endpoint, counts }: EndpointFailure) {
-        match self.account(frontend, &service) {
-            account if account.service == service => account.total += counts,
-            _ => *self.closed.entry(service.clone()).or_default() += counts,
+        if self.service(frontend).is_none_or(|known| *known == service) {
+            self.account(frontend, &service).total += counts;
+        } else {
+            *self.closed.entry(service.clone()).or_default() += counts;
         }
         *self.current.frontends.entry((service.clone(), frontend)).or_default() += counts;
         *self.current.endpoints.entry((service, endpoint)).or_default() += counts;
@@ -90,9 +106,7 @@ impl Ledger {
     /// Credits a frontend's last reading to the Service that has lost it. The caller deletes the counters.
     pub fn close(&mut self, frontend: Frontend, service: &ServiceName, reading: Counts) {
         self.note_reading(frontend, service, reading);
-        if let Some(account) = self.accounts.remove(&frontend).filter(|it| !it.total.is_empty()) {
-            *self.closed.entry(account.service).or_default() += account.total;
-        }
+        self.close_account(frontend);
     }
 
     /// The counters of these frontends have started again at zero.
@@ -226,6 +240,16 @@ mod tests {
         };
         let readings = [read(100, None), read(101, PERIOD), read(103, PERIOD), read(107, PERIOD)];
         assert_eq!(readings, [(0, 0.0), (1, 5.0), (3, 10.0), (6, 10.0)]);
+    }
+
+    #[test]
+    fn a_late_failure_takes_nothing_from_the_next_service() {
+        let ((mut ledger, frontend, web), next) = (setting(), ServiceName::new("shop", "next"));
+        let (endpoint, counts) = (([198, 18, 0, 1], 80).into(), Counts::of(Outcome::EndpointRefused, 2));
+        ledger.note_failure(EndpointFailure { service: web.clone(), frontend, endpoint, counts });
+        assert!(!ledger.has_readings_of_another(frontend, &next));
+        ledger.note_reading(frontend, &next, forwarded(3));
+        assert_eq!(ledger.totals(), [(web, counts), (next, forwarded(3))].into());
     }
 
     #[test]

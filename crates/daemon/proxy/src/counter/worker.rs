@@ -137,9 +137,9 @@ impl Worker {
     fn clear(&mut self) {
         let Parts { connection, families, .. } = &mut self.parts;
         if self.inbox.iter().any(|note| matches!(note, Note::FullSync(_))) {
-            let deleted =
-                counters::list(connection, families).and_then(|it| counters::delete(connection, &it.counts));
-            if let Err(error) = deleted.and(counters::store_earlier(connection, self.family, &HashMap::new()))
+            let listed = counters::list(connection, families);
+            if let Err(error) =
+                listed.and_then(|it| counters::store(connection, &it.counts, self.family, &HashMap::new()))
             {
                 tracing::debug!("The counts of an earlier process stay in the tables: {error}");
             }
@@ -192,8 +192,7 @@ impl Worker {
         }
         self.disturbed.deleted.extend(read.keys());
         self.is_page_stale = true;
-        counters::delete(&mut self.parts.connection, &read)?;
-        self.store()
+        self.store(&read)
     }
 
     fn read(&mut self) -> Result<(), Error> {
@@ -206,13 +205,20 @@ impl Worker {
         full_set.inspect(|set| self.warn_of_full(set));
         // The listing may have missed a counter that is still there.
         for (frontend, _, last) in self.ledger.accounts() {
-            if counts.get(&frontend).is_none_or(|listed| !last.above(*listed).is_empty()) {
-                counts.insert(frontend, counters::read(&mut self.parts.connection, frontend)?);
+            let listed = counts.entry(frontend).or_default();
+            if !last.above(*listed).is_empty() {
+                *listed = counters::read(&mut self.parts.connection, frontend)?;
             }
         }
         let frontends = Vec::from_iter(counts.keys().copied());
-        let Some(services) = self.ask(&frontends, |routes, it| routes.dataplane.service(*it).cloned()) else {
-            return Ok(());
+        let services = match self.ask(&frontends, |routes, it| routes.dataplane.service(*it).cloned()) {
+            Some(services) => Vec::from_iter(frontends.into_iter().zip(services)),
+            // While syncs fail, the old rules go on counting.
+            None => self
+                .ledger
+                .accounts()
+                .map(|(frontend, service, _)| (frontend, Some(service.clone())))
+                .collect(),
         };
         // The engine sent these before its answer.
         self.take(self.inbox.try_iter().collect())?;
@@ -220,10 +226,10 @@ impl Worker {
             return Ok(());
         }
         let mut retired = Vec::new();
-        for (frontend, service) in frontends.into_iter().zip(services) {
+        for (frontend, service) in services {
             match service {
                 _ if self.disturbed.deleted.contains(&frontend) => {}
-                Some(service) if self.ledger.service(frontend).is_none_or(|known| *known == service) => {
+                Some(service) if !self.ledger.has_readings_of_another(frontend, &service) => {
                     let note = if self.is_restored(frontend, &handles) {
                         Ledger::note_baseline
                     } else {
@@ -234,7 +240,9 @@ impl Worker {
                 _ => retired.push((frontend, None)),
             }
         }
-        let outcome = self.retire(retired).and_then(|()| self.store());
+        let outcome = self.retire(retired);
+        self.forget_deleted_services();
+        let outcome = outcome.and_then(|()| self.store(&HashMap::new()));
         self.handles.extend(handles);
         self.publish(start);
         outcome
@@ -254,25 +262,30 @@ impl Worker {
         self.handles.get(&family).is_some_and(|last| now.get(&family) != Some(last))
     }
 
-    /// Forgets the Services that were deleted, and stores what the kernel's counters lack of the others.
-    fn store(&mut self) -> Result<(), Error> {
+    fn forget_deleted_services(&mut self) {
         let closed = self.ledger.closed_services();
         let exist = self.ask(&closed, |routes, service| routes.router.service(service).is_some());
         for (service, _) in closed.iter().zip(exist.unwrap_or_default()).filter(|(_, exists)| !exists) {
             self.ledger.forget(service);
             self.is_page_stale = true;
         }
+    }
+
+    /// Deletes the counters that gave `retired`, and stores what the remaining ones lack of each total.
+    fn store(&mut self, retired: &HashMap<Frontend, Counts>) -> Result<(), Error> {
         let earlier = self.ledger.earlier();
-        if self.stored.take().is_none_or(|stored| stored != earlier) {
-            counters::store_earlier(&mut self.parts.connection, self.family, &earlier)?;
+        if self.stored.take().is_none_or(|stored| stored != earlier) || !retired.is_empty() {
+            counters::store(&mut self.parts.connection, retired, self.family, &earlier)?;
         }
         self.stored = Some(earlier);
         Ok(())
     }
 
     fn publish(&mut self, read_at: Instant) {
-        let rises = self.ledger.end_interval(self.last_reading.replace(read_at).map(|last| read_at - last));
-        let is_busy = !self.ledger.is_idle();
+        let length = self.last_reading.replace(read_at).map(|last| read_at - last);
+        let rises = self.ledger.end_interval(length);
+        // The first page covers no time, so another must follow.
+        let is_busy = !self.ledger.is_idle() || length.is_none();
         if std::mem::replace(&mut self.is_page_stale, is_busy) || is_busy {
             let metrics = self.series.update(&self.ledger.totals(), &rises).into();
             let traffic = serde_json::to_vec(&self.ledger.report()).unwrap_or_default().into();

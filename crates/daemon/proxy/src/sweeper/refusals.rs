@@ -17,8 +17,8 @@ const PAUSE_FACTOR: u32 = 20;
 
 #[derive(Default)]
 pub struct Refusals {
-    /// The counters at the last reading.
-    counts: HashMap<Path, Counter>,
+    /// The counters at the last reading that had them, each with the time at which it expires. A listing may miss one.
+    counts: HashMap<Path, (Counter, Instant)>,
     next_reading: Option<Instant>,
 }
 
@@ -36,9 +36,14 @@ impl Refusals {
                 counts.extend(path(family, &counter.key).map(|path| (path, counter)));
             });
         }
-        let rises = counts.iter().map(|(path, counter)| (*path, rise(self.counts.get(path), counter)));
+        let rises = counts
+            .iter()
+            .map(|(path, counter)| (*path, rise(self.counts.get(path).map(|(before, _)| before), counter)));
         new.extend(rises.filter(|(_, rise)| *rise > 0).take(MAX_PATHS));
-        (self.counts, self.next_reading) = (counts, Some(Instant::now() + start.elapsed() * PAUSE_FACTOR));
+        self.counts.retain(|_, (_, expiry)| start < *expiry);
+        self.counts
+            .extend(counts.into_iter().map(|(path, counter)| (path, (counter, start + counter.time_left))));
+        self.next_reading = Some(Instant::now() + start.elapsed() * PAUSE_FACTOR);
         new
     }
 }
