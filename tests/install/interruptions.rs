@@ -21,6 +21,7 @@ fn kill_points() -> impl Iterator<Item = usize> {
 }
 
 #[test]
+#[ignore = "takes minutes; run scripts/test-long"]
 fn a_killed_run_leaves_every_node_served_and_can_be_finished_either_way() {
     with_world(2, |world| {
         let _proxy = start_plain_api(world);

@@ -14,6 +14,7 @@ use crate::commands::{
 const IMPATIENT: &str = "--sync-timeout=3s";
 
 #[test]
+#[ignore = "takes minutes; run scripts/test-long"]
 fn every_path_passes_and_each_fault_is_named() {
     sealed(|| {
         let cluster = crate::start_cluster();

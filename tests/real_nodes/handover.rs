@@ -49,6 +49,7 @@ fn no_connection_fails_through_install_upgrade_a_failed_upgrade_and_uninstall() 
 }
 
 #[test]
+#[ignore = "takes minutes; run scripts/test-long"]
 fn legacy_rules_are_cleared_and_killed_runs_resume() {
     sealed(|| {
         let cluster = crate::start_cluster();
@@ -75,6 +76,7 @@ fn legacy_rules_are_cleared_and_killed_runs_resume() {
 }
 
 #[test]
+#[ignore = "takes minutes; run scripts/test-long"]
 fn tainted_nodes_are_covered_and_kube_proxy_stays_away() {
     sealed(|| {
         let cluster = crate::start_cluster();

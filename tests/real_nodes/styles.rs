@@ -10,6 +10,7 @@ const PODS: &str = "app.kubernetes.io/component=proxy";
 const DAEMON_SET: &str = "nodegate-proxy";
 
 #[test]
+#[ignore = "takes minutes; run scripts/test-long"]
 fn each_style_serves_unprivileged_on_tainted_nodes_and_a_broken_image_stops_at_one() {
     sealed(|| {
         let cluster = start_cluster();

@@ -184,7 +184,8 @@ fn series_past_the_limit_are_summed_and_the_switch_removes_all(fixture @ &Fixtur
         ["first", "second"].map(|name| fixture.deploy(dual_stack(name), [a.one.endpoint()]));
     fixture.wait_for_sync();
     let connect = |service: &Service| send(&[&a.client], &service.cluster_targets(), Ok(()));
-    // The busiest gets the one series.
+    // The busiest gets the one series, unless the marker has had a failure.
+    fixture.delete(&Service::new("marker"));
     let of_first = (0..10).map(|_| connect(&first)).sum();
     fixture.proxy(a).flag("--max-connection-series=1").restart();
     await_counts(fixture, &[("first forwarded", of_first)]);
