@@ -14,6 +14,7 @@ const MAX_AGE: Duration = Duration::from_secs(30);
 const MAX_AGE_IF_UNKNOWN: Duration = Duration::from_secs(5);
 /// Lists hold up the output. They may take this long, and after that a fifth of the time.
 const FIRST_BUDGET: Duration = Duration::from_secs(3);
+const PAUSE_FACTOR: u32 = 5;
 
 /// What an EndpointSlice says of an address.
 #[derive(Clone, Default)]
@@ -26,12 +27,12 @@ pub struct Backend {
 struct Cache<T> {
     lists: HashMap<String, (Instant, HashMap<IpAddr, T>)>,
     /// The lists have used up their share of the time until then.
-    paid_until: Instant,
+    budget_used_until: Instant,
 }
 
 impl<T: Clone> Cache<T> {
     fn new() -> Self {
-        Self { lists: HashMap::new(), paid_until: Instant::now() }
+        Self { lists: HashMap::new(), budget_used_until: Instant::now() }
     }
 
     fn get(&mut self, key: &str, ip: IpAddr, list: impl FnOnce() -> HashMap<IpAddr, T>) -> Option<T> {
@@ -40,10 +41,12 @@ impl<T: Clone> Cache<T> {
         let is_fresh = |(listed, all): &(Instant, HashMap<_, _>)| {
             all.contains_key(&ip) || listed.elapsed() < MAX_AGE_IF_UNKNOWN
         };
-        if !self.lists.get(key).is_some_and(is_fresh) && self.paid_until < start + FIRST_BUDGET * 5 {
+        if !self.lists.get(key).is_some_and(is_fresh)
+            && self.budget_used_until < start + FIRST_BUDGET * PAUSE_FACTOR
+        {
             let all = list();
             self.lists.insert(key.to_owned(), (Instant::now(), all));
-            self.paid_until = self.paid_until.max(start) + start.elapsed() * 5;
+            self.budget_used_until = self.budget_used_until.max(start) + start.elapsed() * PAUSE_FACTOR;
         }
         self.lists.get(key)?.1.get(&ip).cloned()
     }

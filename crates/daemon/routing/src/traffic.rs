@@ -81,6 +81,11 @@ impl Counts {
         self == Self::default()
     }
 
+    /// Whether any connection had another outcome than [`Outcome::Forwarded`].
+    pub fn has_failures(self) -> bool {
+        self.iter().any(|(outcome, _)| outcome != Outcome::Forwarded)
+    }
+
     /// How far each count exceeds that of `other`.
     pub fn above(self, other: Self) -> Self {
         Self(Outcome::ALL.map(|outcome| self[outcome].saturating_sub(other[outcome])))

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use routing::traffic::{Counts, Outcome};
+use routing::traffic::Counts;
 use terminal::{Style, short_list};
 
 use super::tree::Branch;
@@ -56,9 +56,9 @@ fn counts(group: &Group, frontends: &[&Frontend]) -> Option<Branch> {
     let words = |counts: Counts| if counts.is_empty() { "none".to_owned() } else { counts.words() };
     let lately =
         if total.is_empty() { String::new() } else { format!("; in the last 10 s: {}", words(recent)) };
-    let is_failing = recent.iter().any(|(outcome, _)| outcome != Outcome::Forwarded);
     let text = format!("connections on {}: {}{lately}", short_list(&group.counted_on), words(total));
-    (!counted.is_empty()).then(|| Branch::leaf(if is_failing { Style::Warning } else { Style::Plain }, text))
+    (!counted.is_empty())
+        .then(|| Branch::leaf(if recent.has_failures() { Style::Warning } else { Style::Plain }, text))
 }
 
 fn have_same_lists(one: &Path, other: &Path) -> bool {

@@ -87,10 +87,7 @@ fn narrow(
             && (services.is_empty() || services.contains(service))
     };
     traffic.frontends.retain(|it| is_asked(&it.service) && !(services.is_empty() && it.recent.is_empty()));
-    traffic.frontends.sort_by_key(|it| {
-        let has_failures = it.recent.iter().any(|(outcome, _)| outcome != Outcome::Forwarded);
-        Reverse((has_failures, it.recent[Outcome::Forwarded]))
-    });
+    traffic.frontends.sort_by_key(|it| Reverse((it.recent.has_failures(), it.recent[Outcome::Forwarded])));
     let omitted = traffic.frontends.len().saturating_sub(MAX_ENTRIES);
     traffic.frontends.truncate(MAX_ENTRIES);
     traffic.endpoints.retain(|it| is_asked(&it.service));

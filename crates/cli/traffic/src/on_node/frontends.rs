@@ -35,7 +35,8 @@ impl Frontends {
         Ok(Self { own, node_addresses: LocalAddresses::open()?.current()? })
     }
 
-    /// An untranslated flow to a node's address is none, since NodePorts do not answer on all of those.
+    /// Whether the flow is a connection to the Service. One to a NodePort must have been translated, since NodePorts may
+    /// not answer on every address of the node.
     pub fn has_flow(&self, flow: &Flow) -> bool {
         let is_untranslated = flow.server == flow.destination;
         let is_own_address =

@@ -63,7 +63,7 @@ impl Series {
         }
         let mut waiting = Vec::new();
         for (service, counts) in totals {
-            let is_healthy = counts.iter().all(|(outcome, _)| outcome == Outcome::Forwarded);
+            let is_healthy = !counts.has_failures();
             let unnamed =
                 counts.iter().filter(|(outcome, _)| !self.named.contains(&(service.clone(), *outcome)));
             waiting.extend(unnamed.map(|(outcome, count)| (is_healthy, Reverse(count), service, outcome)));
