@@ -19,7 +19,9 @@ enum Command {
     Relay(commands::relay::Arguments),
     /// Give each pod its own AWS role; takes kube2iam's flags
     Iam(Box<iam::Options>),
-    /// Take a cluster over from kube-proxy and kube2iam, or upgrade it, node by node
+    /// Assume pods' AWS roles for the IAM agents, so that workers need not
+    IamServer(Box<iam::ServerOptions>),
+    /// Take a cluster over from kube-proxy, kube2iam or kiam, or upgrade it, node by node
     Install(Box<install::InstallOptions>),
     /// Return to the previous image and settings, or abandon a half-done run, node by node
     Rollback(Box<install::RollbackOptions>),
@@ -35,7 +37,7 @@ enum Command {
     Check(Box<commands::check::Arguments>),
     /// Say what is wrong with a cluster's node daemons, and how to fix it; exit 1 with findings
     Doctor(Box<commands::doctor::Arguments>),
-    /// Show where a connection to a Service goes, and why
+    /// Show where a connection to a Service goes, or which AWS role a pod gets, and why
     Explain(Box<commands::explain::Arguments>),
     /// Show the Services' connections and failures a second, live
     Top(Box<commands::top::Arguments>),
@@ -71,6 +73,7 @@ fn main() -> ExitCode {
         Command::Proxy => commands::proxy::run(&format!("{name} proxy"), &words[2..]),
         Command::Relay(arguments) => commands::relay::run(&arguments),
         Command::Iam(options) => commands::iam::run(*options),
+        Command::IamServer(options) => commands::iam::run_server(*options),
         Command::Install(options) => commands::install::finish(install::install(&options)),
         Command::Uninstall(options) => commands::install::finish(install::uninstall(&options)),
         Command::Rollback(options) => commands::install::finish(install::rollback(&options)),

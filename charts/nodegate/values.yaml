@@ -31,6 +31,11 @@ startupTaint: ""
 # Give the IAM agent an init container that writes a systemd unit on the node.
 # After a reboot, that unit keeps pods from the node's AWS role until the agent has started.
 bootGuard: true
+# Credentials servers for the IAM agent. Only they call STS, so workers need no sts:AssumeRole.
+iamServer:
+  enabled: false
+  # The labels of the trusted nodes that run them. Empty means the control plane.
+  nodeSelector: {}
 
 # The proxy's KubeProxyConfiguration, either as text (use --set-file) or as nested fields.
 config: null

@@ -12,15 +12,18 @@ use super::{Format, finish_report, print_json};
 #[derive(clap::Args)]
 #[command(
     after_help = "Exits with 0 if every connection shown reaches an endpoint and nothing is wrong, with 1 if not, \
-                        and with 2 if it could not tell."
+                        and with 2 if it could not tell. With --pod, 0 means that the pod gets its role."
 )]
 pub struct Arguments {
     /// NAMESPACE/SERVICE, SERVICE, svc/SERVICE, a DNS name or an IP address, with an optional :PORT; or IP:PORT/PROTOCOL
-    #[arg(required_unless_present_any = ["files", "all"])]
+    #[arg(required_unless_present_any = ["files", "all", "pod"])]
     target: Option<Target>,
     /// Check every Service, or those of -n, and list the broken ones
     #[arg(long, conflicts_with_all = ["target", "node", "from"])]
     all: bool,
+    /// Say which AWS role this pod gets, or why it gets none, and print the trust policy that the role needs
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with_all = ["target", "all", "node", "from", "all_nodes", "skip_kernel"])]
+    pod: Option<String>,
     /// The node that handles the connection [default: all, grouped]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node: Option<String>,
@@ -47,7 +50,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {
-    let outcome = if arguments.all { check_all(arguments) } else { answer(arguments) };
+    let outcome = match &arguments.pod {
+        Some(pod) => explain_role(arguments, pod),
+        None if arguments.all => check_all(arguments),
+        None => answer(arguments),
+    };
     finish_report(outcome.map(|outcome| match outcome {
         Outcome::Fine => 0,
         Outcome::Trouble => 1,
@@ -87,6 +94,14 @@ fn check_all(arguments: &Arguments) -> anyhow::Result<Outcome> {
     let overview = explain::explain_all(&source, &question, exec(arguments, &source).as_deref())?;
     show(arguments.output, &overview, |page| overview.write(page))?;
     Ok(overview.outcome())
+}
+
+fn explain_role(arguments: &Arguments, pod: &str) -> anyhow::Result<Outcome> {
+    let namespace = arguments.namespace.as_deref();
+    let for_files = pod.split_once('/').map(|(namespace, _)| namespace).or(namespace).unwrap_or("default");
+    let report = explain::explain_role(&open(arguments, &arguments.files, for_files)?, pod, namespace)?;
+    show(arguments.output, &report, |page| report.write(page))?;
+    Ok(report.outcome())
 }
 
 /// `namespace` is for the objects in `files` that name none.

@@ -1,8 +1,8 @@
-//! `nodegate iam`, which also runs when the binary is called `kube2iam`.
+//! `nodegate iam`, which also runs when the binary is called `kube2iam`, and `nodegate iam-server`.
 
 use std::process::ExitCode;
 
-use iam::{Action, Options, Settings};
+use iam::{Action, Options, ServerOptions, ServerSettings, Settings};
 
 use super::{finish, finish_logged, print};
 
@@ -19,5 +19,13 @@ pub fn run(options: Options) -> ExitCode {
         (Action::GuardBoot, Ok(settings)) => finish_logged(iam::guard_boot(&settings)),
         (Action::InitOnly, Ok(settings)) => finish_logged(iam::init_only(&settings)),
         (Action::Serve, Ok(settings)) => finish_logged(iam::run(settings)),
+    }
+}
+
+pub fn run_server(options: ServerOptions) -> ExitCode {
+    logging::init(&options.logging());
+    match ServerSettings::try_from(options) {
+        Ok(settings) => finish_logged(iam::run_server(&settings)),
+        Err(problems) => finish_logged(Err(problems)),
     }
 }

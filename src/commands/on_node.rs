@@ -56,6 +56,14 @@ pub enum Command {
         #[arg(value_parser = iam_config::parse_endpoint)]
         address: SocketAddr,
     },
+    /// Print which roles this node's own credentials can assume, as one line of JSON
+    AssumeRoles {
+        /// The metadata service
+        #[arg(value_parser = iam_config::parse_endpoint)]
+        address: SocketAddr,
+        /// The calls to STS, as a JSON array
+        requests: String,
+    },
     /// Fail unless each server answers with a certificate of this authority
     ApiServers {
         /// The authority's certificates, as PEM text
@@ -83,6 +91,9 @@ fn carry_out(command: &Command) -> anyhow::Result<()> {
         Command::Serve { name } => match check::on_node::serve(name.as_deref())? {},
         Command::Probe { request } => print(&check::on_node::probe(request)?),
         Command::Credentials { address } => print(&check::on_node::fetch_credentials(*address)?),
+        Command::AssumeRoles { address, requests } => {
+            print(&serde_json::to_string(&iam::try_roles(*address, serde_json::from_str(requests)?)?)?)
+        }
         Command::ApiServers { authority, servers } => check::on_node::reach_api_servers(servers, authority),
     }
 }

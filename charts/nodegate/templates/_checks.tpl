@@ -38,7 +38,7 @@
 {{- end }}
 
 {{- $flags := include "nodegate.flags" . | fromJson }}
-{{- range list "api-server" "api-token" "config" "kubeconfig" "master" "startup-taint" "state-dir" }}
+{{- range list "api-server" "api-token" "config" "kubeconfig" "master" "startup-taint" "state-dir" "agent-service-account" "iam-server-namespace" "iam-server-token-file" "namespace" }}
   {{- if hasKey $flags . }}
     {{- fail (printf "args: --%s follows from the other values; remove it" .) }}
   {{- end }}

@@ -26,11 +26,9 @@
 {{- end }}
 {{- end }}
 
-{{- define "nodegate.args" -}}
-{{- $args := list .Values.component }}
-{{- if .Values.config }}
-  {{- $args = append $args "--config=/etc/nodegate/config.conf" }}
-{{- end }}
+{{/* The flags with which a daemon reaches the API, as a JSON list. */}}
+{{- define "nodegate.identityArgs" -}}
+{{- $args := list }}
 {{- with include "nodegate.kubeconfigPath" . }}
   {{- $args = append $args (print "--kubeconfig=" .) }}
 {{- end }}
@@ -39,9 +37,12 @@
     {{- $args = append $args (print "--api-server=" $server.url) }}
   {{- end }}
 {{- end }}
-{{- with .Values.startupTaint }}
-  {{- $args = append $args (print "--startup-taint=" .) }}
+{{- toJson $args }}
 {{- end }}
+
+{{/* The default flags that the user has not replaced, and then the user's, as a JSON list. */}}
+{{- define "nodegate.givenArgs" -}}
+{{- $args := list }}
 {{- $flags := include "nodegate.flags" . | fromJson }}
 {{- $defaults := dict "proxy" (list "hostname-override=$(NODE_NAME)") "iam" (list "node=$(NODE_NAME)" "host-ip=$(HOST_IPS)" "iptables") }}
 {{- if and (eq .Values.component "iam") (not (include "nodegate.runsWithoutTokens" .)) }}
@@ -52,7 +53,27 @@
     {{- $args = append $args (print "--" .) }}
   {{- end }}
 {{- end }}
-{{- concat $args (.Values.args | default list) | toYaml }}
+{{- concat $args (.Values.args | default list) | toJson }}
+{{- end }}
+
+{{- define "nodegate.args" -}}
+{{- $args := list .Values.component }}
+{{- if .Values.config }}
+  {{- $args = append $args "--config=/etc/nodegate/config.conf" }}
+{{- end }}
+{{- $args = concat $args (include "nodegate.identityArgs" . | fromJsonArray) }}
+{{- with .Values.startupTaint }}
+  {{- $args = append $args (print "--startup-taint=" .) }}
+{{- end }}
+{{- $serverOnly := list }}
+{{- if (.Values.iamServer).enabled }}
+  {{- $args = append $args (print "--iam-server-namespace=" .Release.Namespace) }}
+  {{- $serverOnly = include "nodegate.serverOnlyFlags" . | splitList " " }}
+{{- end }}
+{{- range include "nodegate.givenArgs" . | fromJsonArray }}
+  {{- if not (has (splitList "=" . | first | trimPrefix "--") $serverOnly) }}{{ $args = append $args . }}{{ end }}
+{{- end }}
+{{- toYaml $args }}
 {{- end }}
 
 {{- define "nodegate.ownEnv" -}}
@@ -180,6 +201,9 @@ containers:
   {{- if $isStatic }}
   - {name: nodegate-identity, mountPath: /etc/kubernetes/nodegate, readOnly: true}
   {{- end }}
+  {{- if (.Values.iamServer).enabled }}
+  - {name: nodegate-server-token, mountPath: /var/run/secrets/nodegate/iam-server, readOnly: true}
+  {{- end }}
   {{- if $hasFiles }}
   - {name: nodegate-config, mountPath: /etc/nodegate, readOnly: true}
   {{- end }}
@@ -196,6 +220,11 @@ volumes:
 {{- end }}
 {{- if $isStatic }}
 - {name: nodegate-identity, hostPath: {path: /etc/kubernetes/nodegate, type: Directory}}
+{{- end }}
+{{- if (.Values.iamServer).enabled }}
+- name: nodegate-server-token
+  projected:
+    sources: [{serviceAccountToken: {audience: nodegate-iam-server, expirationSeconds: 86400, path: token}}]
 {{- end }}
 {{- if and $hasFiles $isStatic }}
 - name: nodegate-config

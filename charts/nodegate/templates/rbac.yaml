@@ -11,11 +11,15 @@ kind: ClusterRole
 rules:
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+- {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list, watch]}
 {{- if .Values.startupTaint }}
 - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+{{- end }}
+{{- if (.Values.iamServer).enabled }}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [nodegate-iam-server], verbs: [list, watch]}
 {{- end }}
 {{- end }}
 ---

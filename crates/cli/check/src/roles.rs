@@ -1,6 +1,7 @@
 //! Finds out whether pods on a node get the AWS keys that they ask for.
 //!
-//! A running pod cannot be made to ask. So a stand-in does, in the same namespace and with the same annotations.
+//! A running pod cannot be made to ask. So a stand-in does, with the same namespace, ServiceAccount and
+//! annotations.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,8 +9,8 @@ use std::time::Duration;
 use kube::core::ObjectMeta;
 use model::daemon::{Daemon, has_variable};
 use model::roles::{RoleRules, RoleUse};
-use model::{StringMap, WorkloadKind};
-use node_pods::{Failure, Network, PodError, Runner, RunningPod};
+use model::{Query, Source, StringMap, Workload, WorkloadKind, iam};
+use node_pods::{Failure, PodError, Runner, RunningPod};
 
 /// How many combinations of namespace and role are tried.
 const MAX_ROLES: usize = 3;
@@ -21,6 +22,14 @@ pub struct RoleCheck {
     metadata_address: String,
     /// For each stand-in that could not start, who it stood for and why.
     pub not_started: Vec<String>,
+}
+
+/// What a stand-in has in common with the pod that it stands for.
+struct StandIn {
+    who: String,
+    namespace: String,
+    account: String,
+    annotations: StringMap,
 }
 
 /// What one stand-in got.
@@ -42,23 +51,24 @@ impl RoleCheck {
         }
         let mut wanted = roles_in_use(runner, node, agent)?;
         if agent.flag("default-role").is_some() || agent.is_on("auto-discover-default-role") {
-            wanted.push((
-                "a pod with the default role".to_owned(),
-                runner.image.namespace.clone(),
-                StringMap::new(),
-            ));
+            wanted.push(StandIn {
+                who: "a pod with the default role".to_owned(),
+                namespace: runner.image.namespace.clone(),
+                account: "default".to_owned(),
+                annotations: StringMap::new(),
+            });
         }
         // One more is for the agent's own pod, which would otherwise evict another.
         runner.require_room(node, wanted.len() + 1)?;
-        let started = model::parallel(&wanted, |(_, namespace, annotations)| {
+        let started = model::parallel(&wanted, |StandIn { namespace, account, annotations, .. }| {
             let mut metadata = ObjectMeta { namespace: Some(namespace.clone()), ..runner.metadata() };
             metadata.owner_references.take_if(|_| *namespace != runner.image.namespace);
             metadata.annotations.get_or_insert_default().extend(annotations.clone());
-            runner.start(metadata, node, Network::Pod, &["serve"])
+            runner.start_as(account, metadata, node, &["serve"])
         });
         // A policy may keep a stand-in out of one namespace.
         let (mut stand_ins, mut not_started, mut last_error) = (Vec::new(), Vec::new(), None);
-        for ((who, ..), outcome) in wanted.iter().zip(started) {
+        for (StandIn { who, .. }, outcome) in wanted.iter().zip(started) {
             match outcome {
                 Ok(pod) => stand_ins.push((who.clone(), pod)),
                 Err(error) => not_started.push(format!("{who}: {}", last_error.insert(error))),
@@ -84,30 +94,32 @@ impl RoleCheck {
     }
 }
 
-/// A description, the namespace and the annotations for each stand-in.
-fn roles_in_use(
-    runner: &Runner,
-    node: &str,
-    agent: &Daemon,
-) -> Result<Vec<(String, String, StringMap)>, PodError> {
+/// The stand-ins for a few pods that have a role, from their own annotation or from their ServiceAccount.
+fn roles_in_use(runner: &Runner, node: &str, agent: &Daemon) -> Result<Vec<StandIn>, PodError> {
     let rules = RoleRules::of(agent);
     let keys = [&*rules.role_key, agent.flag("iam-external-id").unwrap_or("iam.amazonaws.com/external-id")];
+    let accounts = match agent.program.is_nodegate() {
+        true => iam::account_roles(&Source::Cluster(runner.api.clone()), &Query::all())?,
+        false => BTreeMap::new(),
+    };
+    let role_of = |pod: &Workload| match pod.pod_annotations.get(&rules.role_key) {
+        Some(own) => RoleUse::of(pod, &rules).is_some_and(|it| it.is_running).then(|| own.clone()),
+        None if pod.has_finished || pod.is_on_host_network() || iam::has_web_identity(pod) => None,
+        None => accounts.get(&(pod.namespace().to_owned(), pod.service_account().to_owned())).cloned(),
+    };
     let mut found = BTreeMap::new();
     // Listing every pod is slow, so it is only done if the node has none with a role.
     for query in [WorkloadKind::Pod.within("").on_node(node), WorkloadKind::Pod.within("")] {
         runner.api.for_each(&query, |mut pod| {
-            if found.len() < MAX_ROLES && RoleUse::of(&pod, &rules).is_some_and(|it| it.is_running) {
-                pod.pod_annotations.retain(|key, _| keys.contains(&key.as_str()));
-                let role = pod.pod_annotations.get(&rules.role_key).cloned().unwrap_or_default();
-                found.insert((pod.namespace().to_owned(), role), pod.pod_annotations);
-            }
+            let Some(role) = role_of(&pod).filter(|_| found.len() < MAX_ROLES) else { return };
+            let (namespace, account) = (pod.namespace().to_owned(), pod.service_account().to_owned());
+            let who = format!("a pod in {namespace} with the role {role}");
+            pod.pod_annotations.retain(|key, _| keys.contains(&key.as_str()));
+            found.insert(who.clone(), StandIn { who, namespace, account, annotations: pod.pod_annotations });
         })?;
         if !found.is_empty() {
             break;
         }
     }
-    let describe = |((namespace, role), annotations)| {
-        (format!("a pod in {namespace} with the role {role}"), namespace, annotations)
-    };
-    Ok(found.into_iter().map(describe).collect())
+    Ok(found.into_values().collect())
 }

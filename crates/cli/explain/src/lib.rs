@@ -12,7 +12,8 @@
 //! 5. Compare the routes with those that are installed on some nodes (`kernel`), and ask which endpoints fail there (`suspects`)
 //!    and how many connections they have had (`counts`).
 //!
-//! [`explain_all`] looks for the same problems in every Service, and follows no paths.
+//! [`explain_all`] looks for the same problems in every Service, and follows no paths. [`explain_role`] says which AWS
+//! role a pod gets.
 
 mod all;
 mod assignment;
@@ -31,6 +32,7 @@ mod problems;
 mod proxies;
 mod question;
 mod report;
+mod role;
 mod routes;
 mod running;
 mod sample;
@@ -53,6 +55,7 @@ pub use all::{Overview, OverviewQuestion, explain_all};
 pub use kernel::Exec;
 pub use question::{Origin, Question, Target};
 pub use report::{Outcome, Report};
+pub use role::{RoleReport, explain_role};
 
 /// Prepares files for [`explain`]. An object without a namespace is put in `namespace`.
 ///

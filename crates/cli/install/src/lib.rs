@@ -14,6 +14,7 @@ mod daemon_set;
 mod error;
 mod handover;
 mod helm;
+mod kiam;
 mod kubeadm;
 mod leftovers;
 mod nodes;
@@ -45,7 +46,7 @@ use preview::Preview;
 pub use progress::Progress;
 use snapshot::Snapshot;
 
-/// Takes over from kube-proxy or kube2iam, or upgrades.
+/// Takes over from kube-proxy, kube2iam or kiam, or upgrades.
 pub fn install(options: &InstallOptions) -> Result<()> {
     let config = options.config.as_deref().map(yaml::read_text).transpose()?;
     let (api, snapshots) = read_cluster(options.choices.component, &options.rollout)?;

@@ -3,15 +3,17 @@
 //! The JSON of these types is format 1, which every later release must read. A field may be added if it is left out
 //! while it is empty, and if a release that does not know it may drop it.
 
+use k8s_openapi::api::apps::v1 as apps;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Toleration};
+use model::daemon::{Daemon, Program};
 use model::{Lossless, Object, ObjectRef, StringMap, placement};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::daemon_set::DaemonSet;
 use crate::handover::Side;
-use crate::kubeadm;
 use crate::objects::Common;
+use crate::{kiam, kubeadm};
 
 const FORMAT: u64 = 1;
 
@@ -108,6 +110,17 @@ impl Record {
         self.replaced.as_ref().map(|backup| &backup.daemon_set)
     }
 
+    /// kiam's server, from the backup.
+    pub fn kiam_server(&self) -> Option<Daemon> {
+        kiam::server_among(&self.replaced.as_ref()?.companions)
+    }
+
+    /// Whether the node is one that kiam's agent stays off, as it must where kiam's server runs.
+    pub fn may_run_kiam_server(&self, node: &placement::Node) -> bool {
+        let is_kiam = |it: &&DaemonSet| it.daemon.program == Program::Kiam && self.incumbent.is_some();
+        self.predecessor().filter(is_kiam).is_some_and(|it| !it.runs_on(node))
+    }
+
     /// Whether a run is under way, or has stopped before its end or the end of its stage.
     pub fn is_unfinished(&self) -> bool {
         self.fallback.is_some() && (self.goal.is_some() || self.upgrade_stage.is_none())
@@ -140,7 +153,8 @@ impl Record {
 #[serde(rename_all = "camelCase")]
 pub struct Backup {
     pub daemon_set: DaemonSet,
-    /// Its ConfigMaps, its ServiceAccount, and the roles bound to that. A Secret is never backed up.
+    /// Its ConfigMaps, its ServiceAccount, and the roles bound to that. For kiam, also the server and the same of that.
+    /// A Secret is never backed up.
     pub companions: Vec<Object>,
 }
 
@@ -203,12 +217,22 @@ pub struct Objects {
 }
 
 impl Objects {
+    /// The DaemonSet of the IAM agent's credentials servers, if it has any.
+    pub fn iam_server(&self) -> Option<DaemonSet> {
+        self.supporting.iter().find(|it| it.is::<apps::DaemonSet>())?.cast()
+    }
+
     /// Whether both run the same pods with the same files.
     pub fn run_the_same(&self, other: &Self) -> bool {
         let files =
             |it: &Self| Vec::from_iter(it.supporting.iter().filter_map(|map| map.cast::<ConfigMap>()?.data));
+        // The API server fills in defaults, so only what a user can choose for the servers alone is compared.
+        let server = |it: &Self| {
+            it.iam_server().map(|it| (it.daemon.arguments, it.daemon.workload.pod_spec.node_selector))
+        };
         self.daemon_set.object.spec.template == other.daemon_set.object.spec.template
             && files(self) == files(other)
+            && server(self) == server(other)
     }
 }
 

@@ -24,7 +24,7 @@ use crate::leftovers::Leftovers;
 use crate::nodes::{self, Node};
 use crate::record::{Objects, Record};
 use crate::record_store::RecordStore;
-use crate::{kubeadm, objects};
+use crate::{kiam, kubeadm, objects};
 
 pub struct Snapshot {
     pub component: Component,
@@ -38,6 +38,8 @@ pub struct Snapshot {
     pub predecessors: Vec<DaemonSet>,
     /// The objects that the first predecessor cannot run without.
     pub predecessor_needs: Vec<ObjectRef>,
+    /// If that is kiam's agent, the servers in its namespace.
+    pub kiam_servers: Vec<Daemon>,
     /// The label selectors of the Services and PodMonitors that may select the predecessor's pods.
     pub selectors: Vec<StringMap>,
     pub nodes: Vec<Node>,
@@ -77,8 +79,16 @@ impl Snapshot {
             namespace.or(nodegate.first().map(|it| it.reference().namespace())).unwrap_or_default();
         let is_first_proxy = component == Component::Proxy && nodegate.is_empty();
 
-        let predecessor_needs =
-            predecessors.first().map(|it| needs(source, &it.daemon)).transpose()?.unwrap_or_default();
+        let kiam_agent = predecessors.first().filter(|it| it.daemon.program == Program::Kiam);
+        let kiam_servers = kiam_agent.map(|it| kiam::find_servers(source, it.reference().namespace()));
+        let kiam_servers = kiam_servers.transpose()?.unwrap_or_default();
+        let mut predecessor_needs = Vec::new();
+        for daemon in predecessors.iter().take(1).map(|it| &it.daemon).chain(&kiam_servers) {
+            predecessor_needs.extend(needs(source, daemon)?);
+        }
+        predecessor_needs.extend(kiam_servers.iter().map(|it| it.workload.reference.clone()));
+        let mut seen = BTreeSet::new();
+        predecessor_needs.retain(|it| seen.insert(it.clone()));
         let mut wanted = predecessor_needs.clone();
         wanted.extend(record.iter().flat_map(|it| it.created.clone()));
         // Objects that were made from manifests are in no record, and a rollback must not delete them.
@@ -119,6 +129,7 @@ impl Snapshot {
             nodegate,
             predecessors,
             predecessor_needs,
+            kiam_servers,
             objects,
         })
     }
@@ -143,7 +154,13 @@ impl Snapshot {
             .filter(|name| manifests::is_config_map_name(self.component, name));
         let wanted = supporting_objects(self.component, namespace).into_iter();
         let wanted = wanted.chain(maps.map(|name| ObjectRef::of::<ConfigMap>(namespace, name)));
-        let supporting = wanted.filter_map(|it| self.object(&it).cloned()).collect();
+        let mut supporting: Vec<_> = wanted.filter_map(|it| self.object(&it).cloned()).collect();
+        // The servers write this data, and applying an old copy would hide them from the agents.
+        for map in
+            supporting.iter_mut().filter(|it| it.is::<ConfigMap>() && it.name() == iam_config::SERVER_NAME)
+        {
+            map.edit_as(|it: &mut ConfigMap| it.data = None);
+        }
         Objects {
             supporting,
             daemon_set: daemon_set
@@ -238,15 +255,17 @@ fn static_proxies(source: &Source) -> Result<Vec<(String, Program)>> {
 }
 
 /// The objects that nodegate's DaemonSet may need besides its ConfigMap, in the order to apply them.
-fn supporting_objects(component: Component, namespace: &str) -> [ObjectRef; 5] {
+fn supporting_objects(component: Component, namespace: &str) -> Vec<ObjectRef> {
     let name = component.object_name();
-    [
+    let mut objects = vec![
         ObjectRef::of::<ServiceAccount>(namespace, name),
         ObjectRef::of::<ValidatingAdmissionPolicy>("", name),
         ObjectRef::of::<ValidatingAdmissionPolicyBinding>("", name),
         ObjectRef::of::<ClusterRole>("", name),
         ObjectRef::of::<ClusterRoleBinding>("", name),
-    ]
+    ];
+    objects.extend(manifests::server_objects(namespace).into_iter().filter(|_| component == Component::Iam));
+    objects
 }
 
 fn empty_if_absent<T>(outcome: Result<Vec<T>, model::Error>) -> Result<Vec<T>, model::Error> {

@@ -42,6 +42,12 @@ pub struct Args {
     /// Let the IAM agent remove this taint from its own node, once it is ready
     #[arg(long, value_name = "KEY")]
     pub startup_taint: Option<String>,
+    /// Run credentials servers on the control plane, so that workers need no sts:AssumeRole
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub iam_server: Option<bool>,
+    /// Run those servers on the nodes with this label instead; repeat it or separate with commas
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    pub iam_server_nodes: Vec<(String, String)>,
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role
     #[arg(long)]
     pub allow_uncovered_nodes: bool,
@@ -73,6 +79,16 @@ impl Args {
         replace(&mut settings.tolerations, &self.tolerations);
         settings.style = self.style.unwrap_or(settings.style);
         settings.startup_taint = self.startup_taint.clone().or(settings.startup_taint.take());
+        match self.iam_server {
+            Some(false) if !self.iam_server_nodes.is_empty() => {
+                return Err(Error(vec![
+                    "--iam-server-nodes cannot go with --iam-server=false; drop one".to_owned(),
+                ]));
+            }
+            Some(false) => settings.iam_server = None,
+            None if self.iam_server_nodes.is_empty() => {}
+            _ => replace(settings.iam_server.get_or_insert_default(), &self.iam_server_nodes),
+        }
         settings.not_cluster_ip |= self.not_cluster_ip;
         settings.allow_uncovered_nodes |= self.allow_uncovered_nodes;
         settings.guards_boot = self.boot_guard.unwrap_or(settings.guards_boot);

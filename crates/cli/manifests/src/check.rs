@@ -72,6 +72,7 @@ pub(crate) fn combination(settings: &Settings, problems: &mut Vec<String>) {
             !is_iam && settings.startup_taint.is_some(),
             "--startup-taint is the IAM agent's; add --component iam",
         ),
+        (!is_iam && settings.iam_server.is_some(), "--iam-server is the IAM agent's; add --component iam"),
         (
             is_static && needs_the_api,
             "a static pod cannot use a Secret or ConfigMap, not even to pull its image; put what it needs on the \

@@ -9,11 +9,12 @@ use model::{Component, Lossless};
 use proxy_config::{Invocation, Warning, WarningKind, flag_name};
 
 use crate::config_map::ConfigMap;
-use crate::{CONFIG_PATH, Error, Settings, Style, environment, quoted, reserved_flags};
+use crate::iam_server::{self, Server};
+use crate::{CONFIG_PATH, Error, Settings, Style, environment, quoted, reserved_flags, words};
 
 /// The folder of a static pod's kubeconfig, both on the node and in the container.
 pub(crate) const HOST_IDENTITY_FOLDER: &str = "/etc/kubernetes/nodegate";
-const PORT_FLAGS: [&str; 3] = ["healthz-bind-address", "healthz-port", "app-port"];
+const PORT_FLAGS: [&str; 4] = ["healthz-bind-address", "healthz-port", "app-port", "status-port"];
 const EXITS: &str = "one of them makes the daemon exit at once, so its pod would restart for ever; remove it";
 
 /// What the container runs, after validation.
@@ -27,6 +28,7 @@ pub(crate) struct Daemon {
     /// The address to probe, unless that is the node's.
     pub probe_host: Option<IpAddr>,
     pub probe_port: u16,
+    pub server: Option<Server>,
     pub warnings: Vec<String>,
     pub overridden_flags: Vec<Warning>,
 }
@@ -45,7 +47,16 @@ impl Daemon {
         let environment = environment::of(settings, servers.first());
         let given: Vec<_> = defaults(settings).chain(settings.arguments.iter().cloned()).collect();
         let variables = Variables::new(environment.iter().map(|it| &**it), !settings.env_from.is_empty());
-        let words = expand(settings, &given, &variables)?;
+        let known = expand(settings, &given, &variables)?;
+        let for_daemon = |all: &[String]| {
+            let own = settings
+                .iam_server
+                .as_ref()
+                .map(|_| format!("--iam-server-namespace={}", settings.namespace));
+            let given = words::only(all, |name| own.is_none() || !iam_server::is_server_only_flag(name));
+            Vec::from_iter(own.into_iter().chain(given))
+        };
+        let words = for_daemon(&known.words);
         let Parsed { health, metrics_port, reloads_config, warnings, overridden_flags } =
             match settings.component {
                 Component::Proxy => parse_as_proxy(settings, words)?,
@@ -68,13 +79,16 @@ impl Daemon {
         // The server in the environment is listed too. Otherwise the daemon takes it for the ClusterIP, and tries it last.
         let unnamed = servers.iter().skip((settings.style == Style::ConfigMap).into());
         arguments.extend(unnamed.map(|server| format!("--api-server={server}")));
+        let server = (settings.component == Component::Iam && settings.iam_server.is_some())
+            .then(|| Server::new(settings, &arguments[1..], &given, &known))
+            .transpose()?;
         arguments.extend(settings.startup_taint.as_ref().map(|key| format!("--startup-taint={key}")));
-        arguments.extend(given);
+        arguments.extend(for_daemon(&given));
 
         let probe_host =
             Some(health.ip()).filter(|ip| !ip.is_unspecified() && ip.to_string() != SAMPLE_NODE_ADDRESS);
-        let server = servers.first().filter(|_| settings.style == Style::ConfigMap);
-        let config_map = ConfigMap::new(settings.component, config.clone(), server, reloads_config);
+        let first = servers.first().filter(|_| settings.style == Style::ConfigMap);
+        let config_map = ConfigMap::new(settings.component, config.clone(), first, reloads_config);
         let probe_port = health.port();
         Ok(Self {
             arguments,
@@ -83,6 +97,7 @@ impl Daemon {
             config_map,
             probe_host,
             probe_port,
+            server,
             warnings,
             overridden_flags,
         })
@@ -113,11 +128,15 @@ fn defaults(settings: &Settings) -> impl Iterator<Item = String> {
 }
 
 /// The words that the daemon will see, without the flags whose values only the cluster knows.
-fn expand(settings: &Settings, given: &[String], variables: &Variables<'_>) -> Result<Vec<String>, Error> {
+fn expand(settings: &Settings, given: &[String], variables: &Variables<'_>) -> Result<KnownArguments, Error> {
     if let Some(name) = reserved_flags(settings.component).iter().find(|name| is_given(settings, name)) {
         return Err(argument_error(match *name {
-            "api-server" | "boot-guard" | "config" | "startup-taint" => {
+            "api-server" | "boot-guard" | "config" | "iam-server" | "iam-server-nodes" | "namespace"
+            | "startup-taint" => {
                 format!("--{name} shapes the objects too; put it before --")
+            }
+            "agent-service-account" | "iam-server-namespace" | "iam-server-token-file" => {
+                format!("--{name} follows from --iam-server, which goes before --; remove it")
             }
             "state-dir" => {
                 "--state-dir must stay the folder that is mounted from the node; remove it".to_owned()
@@ -139,7 +158,7 @@ fn expand(settings: &Settings, given: &[String], variables: &Variables<'_>) -> R
         Some(name) => Err(argument_error(format_args!(
             "the probes cannot follow --{name} into a Secret or ConfigMap; write its value"
         ))),
-        None => Ok(known.words),
+        None => Ok(known),
     }
 }
 

@@ -27,6 +27,7 @@ impl Settings {
             "affinity": self.affinity,
             "allowUncoveredNodes": self.allow_uncovered_nodes,
             "startupTaint": self.startup_taint,
+            "iamServer": self.iam_server.as_ref().map(|nodes| json!({"enabled": true, "nodeSelector": nodes})),
             "bootGuard": self.guards_boot,
             "updateStrategy": Some(&self.update_strategy).filter(|it| **it != Self::new(self.component, "").update_strategy),
             "minReadySeconds": self.min_ready_seconds,

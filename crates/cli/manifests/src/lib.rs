@@ -19,6 +19,7 @@ mod config_map;
 mod daemon;
 mod environment;
 mod helm;
+mod iam_server;
 mod objects;
 mod placement;
 mod pod;
@@ -26,13 +27,16 @@ mod policy;
 mod servers;
 mod settings;
 mod syntax;
+mod words;
 
 pub use args::Args;
 pub use check::{is_variable_from_api, is_volume_from_api};
 pub use config_map::is_config_map_name;
 pub use environment::literal_variable;
+pub use iam_server::{is_server_only_flag, server_nodes, server_objects};
 pub use placement::tolerate_all;
 pub use settings::{Settings, Style, reserved_flags};
+pub use words::{flag_groups, name_of_group};
 
 /// The pod template's annotation with the SHA-256 of the ConfigMap's values, so that a change restarts the pods.
 pub const CHECKSUM_ANNOTATION: &str = "checksum/config";

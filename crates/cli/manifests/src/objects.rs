@@ -1,10 +1,15 @@
 //! From settings to objects.
 
-use model::{Component, Object, Permission, STARTUP_TAINT_PERMISSION, StringMap};
+use iam_config::SERVER_NAME;
+use model::{
+    Component, IAM_SERVER_PERMISSIONS, IAM_SERVERS_PERMISSION, Object, Permission, STARTUP_TAINT_PERMISSION,
+    StringMap,
+};
 use serde_json::{Value, json};
 
 use crate::config_map::ConfigMap;
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
+use crate::iam_server::{self, Server};
 use crate::pod::{self, CONFIG_ANNOTATION, without_empty};
 use crate::{CHECKSUM_ANNOTATION, Error, Settings, Style, check, placement, policy, servers};
 
@@ -14,15 +19,16 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
 impl Settings {
-    /// The objects, in the order to apply them. The last is the DaemonSet, or the static Pod.
+    /// The objects, in the order to apply them. The last is the daemon's DaemonSet, or the static Pod.
     pub fn objects(&self) -> Result<Vec<Object>, Error> {
         let daemon = self.resolve()?;
         if self.style == Style::StaticPod {
             return Ok(vec![self.static_pod(&daemon)]);
         }
-        let mut objects = vec![self.namespaced("v1", "ServiceAccount", [])];
+        let mut objects = vec![self.owner().namespaced("v1", "ServiceAccount", [])];
         objects.extend(self.permissions());
         objects.extend(daemon.config_map.as_ref().map(|it| self.config_map(it)));
+        objects.extend(daemon.server.iter().flat_map(|server| self.server(&daemon, server)));
         objects.push(self.daemon_set(&daemon));
         Ok(objects)
     }
@@ -60,6 +66,7 @@ impl Settings {
         check::names(self, &mut problems);
         check::combination(self, &mut problems);
         placement::check(self, &mut problems);
+        iam_server::check(self, &mut problems);
         let servers = servers::parse_all(self, &mut problems);
         match Daemon::new(self, &servers) {
             Ok(daemon) => {
@@ -75,30 +82,47 @@ impl Settings {
         Err(Error(problems))
     }
 
-    /// The admission policy comes first, so that the permission that it limits is never granted without it.
     fn permissions(&self) -> Vec<Object> {
-        let (name, version) = (self.component.object_name(), format!("{RBAC}/v1"));
-        let mut objects = Vec::new();
-        if let Some(key) = &self.startup_taint {
-            let spec = policy::spec(&format!("system:serviceaccount:{}:{name}", self.namespace), key);
-            objects.push(self.global(ADMISSION, "ValidatingAdmissionPolicy", [("spec", spec)]));
-            let spec = json!({"policyName": name, "validationActions": ["Deny"]});
-            objects.push(self.global(ADMISSION, "ValidatingAdmissionPolicyBinding", [("spec", spec)]));
-        }
+        let owner = self.owner();
+        let user = format!("system:serviceaccount:{}:{}", self.namespace, owner.name);
+        // The admission policy comes first, so that the permission that it limits is never granted without it.
+        let mut objects = Vec::from_iter(
+            self.startup_taint.iter().flat_map(|key| owner.admission(policy::spec(&user, key))),
+        );
         if self.component == Component::Iam {
             let for_taint = self.startup_taint.as_ref().map(|_| &STARTUP_TAINT_PERMISSION);
-            let rules =
-                Vec::from_iter(self.component.permissions().iter().chain(for_taint).map(Permission::rule));
-            objects.push(self.global(&version, "ClusterRole", [("rules", json!(rules))]));
+            let for_servers = self.iam_server.as_ref().map(|_| &IAM_SERVERS_PERMISSION);
+            objects.push(owner.role(self.component.permissions().iter().chain(for_taint).chain(for_servers)));
         }
-        let role = json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": self.component.cluster_role()});
-        let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}]);
-        objects.push(self.global(
-            &version,
-            "ClusterRoleBinding",
-            [("roleRef", role), ("subjects", subjects)],
-        ));
+        objects.push(owner.binding(self.component.cluster_role()));
         objects
+    }
+
+    /// The ConfigMap starts empty, and the servers write their addresses and certificates to it.
+    fn server(&self, daemon: &Daemon, server: &Server) -> Vec<Object> {
+        let owner = Owner { name: SERVER_NAME, labels: iam_server::labels(), namespace: &self.namespace };
+        let pod =
+            server.pod_spec(self, json!(daemon.environment), daemon.config_map.as_ref().map(|it| &*it.name));
+        let spec = json!({
+            "selector": {"matchLabels": owner.labels},
+            "revisionHistoryLimit": KEPT_REVISIONS,
+            "minReadySeconds": self.min_ready_seconds,
+            "template": {"metadata": {"labels": owner.labels}, "spec": pod},
+        });
+        let mut objects = vec![owner.namespaced("v1", "ServiceAccount", [])];
+        objects.extend(owner.admission(server.policy()));
+        objects.extend([owner.role(IAM_SERVER_PERMISSIONS.iter()), owner.binding(SERVER_NAME)]);
+        objects.push(owner.namespaced("v1", "ConfigMap", []));
+        objects.push(owner.namespaced("apps/v1", "DaemonSet", [("spec", spec)]));
+        objects
+    }
+
+    fn owner(&self) -> Owner<'_> {
+        Owner {
+            name: self.component.object_name(),
+            labels: self.component.labels(),
+            namespace: &self.namespace,
+        }
     }
 
     fn config_map(&self, map: &ConfigMap) -> Object {
@@ -126,7 +150,7 @@ impl Settings {
             "updateStrategy": self.update_strategy,
             "template": {"metadata": metadata, "spec": pod::spec(self, daemon)},
         });
-        self.namespaced("apps/v1", "DaemonSet", [("spec", spec)])
+        self.owner().namespaced("apps/v1", "DaemonSet", [("spec", spec)])
     }
 
     fn static_pod(&self, daemon: &Daemon) -> Object {
@@ -147,19 +171,46 @@ impl Settings {
         }
         (labels, annotations)
     }
+}
+
+/// The name and the labels that one daemon's objects share.
+struct Owner<'a> {
+    name: &'static str,
+    labels: StringMap,
+    namespace: &'a str,
+}
+
+impl Owner<'_> {
+    fn admission(&self, policy: Value) -> [Object; 2] {
+        let binding = json!({"policyName": self.name, "validationActions": ["Deny"]});
+        [
+            self.global(ADMISSION, "ValidatingAdmissionPolicy", [("spec", policy)]),
+            self.global(ADMISSION, "ValidatingAdmissionPolicyBinding", [("spec", binding)]),
+        ]
+    }
+
+    fn role<'a>(&self, permissions: impl Iterator<Item = &'a Permission>) -> Object {
+        let rules = Vec::from_iter(permissions.map(Permission::rule));
+        self.global(&format!("{RBAC}/v1"), "ClusterRole", [("rules", json!(rules))])
+    }
+
+    fn binding(&self, cluster_role: &str) -> Object {
+        let role = json!({"apiGroup": RBAC, "kind": "ClusterRole", "name": cluster_role});
+        let subjects = json!([{"kind": "ServiceAccount", "name": self.name, "namespace": self.namespace}]);
+        self.global(&format!("{RBAC}/v1"), "ClusterRoleBinding", [("roleRef", role), ("subjects", subjects)])
+    }
 
     fn global<const N: usize>(&self, version: &str, kind: &str, fields: [(&str, Value); N]) -> Object {
-        object(
-            version,
-            kind,
-            json!({"name": self.component.object_name(), "labels": self.component.labels()}),
-            fields,
-        )
+        object(version, kind, json!({"name": self.name, "labels": self.labels}), fields)
     }
 
     fn namespaced<const N: usize>(&self, version: &str, kind: &str, fields: [(&str, Value); N]) -> Object {
-        let (name, labels) = (self.component.object_name(), self.component.labels());
-        object(version, kind, json!({"name": name, "namespace": self.namespace, "labels": labels}), fields)
+        object(
+            version,
+            kind,
+            json!({"name": self.name, "namespace": self.namespace, "labels": self.labels}),
+            fields,
+        )
     }
 }
 
@@ -194,6 +245,7 @@ mod tests {
             Settings { style: Style::StaticPod, config, ..new(Component::Proxy) },
             Settings {
                 startup_taint: Some("a".into()),
+                iam_server: Some(StringMap::new()),
                 image_pull_secrets: vec!["a".into()],
                 ..new(Component::Iam)
             },

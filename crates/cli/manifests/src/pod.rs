@@ -129,6 +129,18 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
         let source = on_host(HOST_IDENTITY_FOLDER, "Directory");
         volumes.push(volume("identity", "hostPath", source, HOST_IDENTITY_FOLDER, true));
     }
+    if daemon.server.is_some() {
+        let (folder, file) = iam_config::SERVER_TOKEN_PATH.rsplit_once('/').unwrap_or_default();
+        // The kubelet cannot renew a token while the API is down, so it is as long-lived as the kubelet allows.
+        let token = json!({"audience": iam_config::SERVER_NAME, "expirationSeconds": 86_400, "path": file});
+        volumes.push(volume(
+            "server-token",
+            "projected",
+            json!({"sources": [{"serviceAccountToken": token}]}),
+            folder,
+            true,
+        ));
+    }
     if let Some(map) = &daemon.config_map {
         let field = json!({"fieldPath": format!("metadata.annotations['{CONFIG_ANNOTATION}']")});
         let (kind, source) = match is_static {

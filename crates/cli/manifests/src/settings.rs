@@ -74,6 +74,8 @@ pub struct Settings {
     pub volume_mounts: Vec<Lossless<VolumeMount>>,
     /// The key of the taint that the IAM agent removes once it is ready.
     pub startup_taint: Option<String>,
+    /// If the IAM agent is to use credentials servers, the labels of their nodes. Without any, they are the control plane's.
+    pub iam_server: Option<StringMap>,
     /// Let the IAM agent be kept off some nodes, whose pods then get the node's role.
     pub allow_uncovered_nodes: bool,
     /// Add an init container that installs a systemd unit, which blocks the metadata service after a reboot.
@@ -128,6 +130,7 @@ impl Settings {
             volumes: Vec::new(),
             volume_mounts: Vec::new(),
             startup_taint: None,
+            iam_server: None,
             allow_uncovered_nodes: false,
             guards_boot: true,
             requires_tokens: true,
@@ -139,8 +142,19 @@ impl Settings {
 pub fn reserved_flags(component: Component) -> &'static [&'static str] {
     match component {
         Component::Proxy => &["api-server", "config", "kubeconfig", "master", "state-dir"],
-        Component::Iam => {
-            &["api-server", "api-token", "boot-guard", "kubeconfig", "startup-taint", "state-dir"]
-        }
+        Component::Iam => &[
+            "agent-service-account",
+            "api-server",
+            "api-token",
+            "boot-guard",
+            "iam-server",
+            "iam-server-namespace",
+            "iam-server-nodes",
+            "iam-server-token-file",
+            "kubeconfig",
+            "namespace",
+            "startup-taint",
+            "state-dir",
+        ],
     }
 }

@@ -23,6 +23,23 @@ pub struct Permission {
 pub const STARTUP_TAINT_PERMISSION: Permission =
     Permission { verbs: &["list", "patch"], ..list_and_watch("", "nodes") };
 
+/// What the IAM agent also needs with `--iam-server-namespace`.
+pub const IAM_SERVERS_PERMISSION: Permission =
+    Permission { name: Some(iam_config::SERVER_NAME), ..list_and_watch("", "configmaps") };
+
+/// What `nodegate iam-server` needs.
+pub const IAM_SERVER_PERMISSIONS: &[Permission] = &[
+    list_and_watch("", "pods"),
+    list_and_watch("", "namespaces"),
+    ACCOUNTS,
+    API_SERVERS,
+    Permission { verbs: &["list", "watch", "patch"], ..IAM_SERVERS_PERMISSION },
+];
+
+const ACCOUNTS: Permission =
+    Permission { optional_for: Some("roles on ServiceAccounts"), ..list_and_watch("", "serviceaccounts") };
+const API_SERVERS: Permission =
+    Permission { name: Some("kubernetes"), optional_for: Some("discovering other API servers"), ..SLICES };
 const EVENTS: Permission = Permission {
     verbs: &["create"],
     optional_for: Some("recording Events"),
@@ -42,8 +59,9 @@ const PROXY: &[Permission] = &[
 const IAM: &[Permission] = &[
     list_and_watch("", "pods"),
     list_and_watch("", "namespaces"),
+    ACCOUNTS,
     EVENTS,
-    Permission { name: Some("kubernetes"), optional_for: Some("discovering other API servers"), ..SLICES },
+    API_SERVERS,
     Permission {
         name: Some(iam_config::CILIUM_CONFIG),
         optional_for: Some("checking Cilium's host routing"),
@@ -56,7 +74,7 @@ const fn list_and_watch(group: &'static str, resource: &'static str) -> Permissi
 }
 
 impl Component {
-    /// The permissions that it needs, apart from [`STARTUP_TAINT_PERMISSION`].
+    /// The permissions that it needs, apart from [`STARTUP_TAINT_PERMISSION`] and [`IAM_SERVERS_PERMISSION`].
     pub fn permissions(self) -> &'static [Permission] {
         match self {
             Self::Proxy => PROXY,

@@ -13,7 +13,7 @@ use crate::daemon::{Daemon, Program};
 use crate::{Api, Error, Workload, WorkloadKind};
 
 /// Stands for a base ARN that the agent discovers on its node. No account has this number.
-const UNKNOWN_BASE: &str = "arn:aws:iam::000000000000:role/";
+pub(crate) const UNKNOWN_BASE: &str = "arn:aws:iam::000000000000:role/";
 
 /// How an IAM agent restricts roles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,11 @@ pub enum Enforcement {
     None,
     /// Regular expressions match anywhere, and kiam's annotation is not read.
     AsKube2iam,
+    /// Only kiam's annotation is read. Its server may have been told not to anchor that.
+    AsKiam {
+        /// Whether the expression gets `^` and `$`.
+        is_anchored: bool,
+    },
     /// nodegate's rules: a pattern must match the whole ARN, and kiam's annotation counts too.
     Strict,
 }
@@ -171,6 +176,7 @@ impl RoleRules {
             || match self.enforcement {
                 Enforcement::None => true,
                 Enforcement::AsKube2iam => allowed.passes_kube2iam(&arn, self.format, &self.base),
+                Enforcement::AsKiam { is_anchored } => allowed.passes_kiam(&arn, &self.base, is_anchored),
                 Enforcement::Strict => allowed.check(&arn, self.format, &self.base).is_ok(),
             }
     }

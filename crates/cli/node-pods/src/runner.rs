@@ -93,7 +93,7 @@ impl Runner {
 
     /// Runs `nodegate on-node ARGUMENTS` on the host's network, and returns its termination message.
     pub fn run_to_end(&self, node: &str, arguments: &[&str]) -> Result<String, PodError> {
-        let pod = self.create(self.metadata(), node, Network::Host, arguments)?;
+        let pod = self.create(self.metadata(), node, Network::Host, "default", arguments)?;
         let waiter = Waiter::new(&self.api, &pod.object, self.start_timeout);
         loop {
             if let Some(message) = waiter.poll_success(CONTAINER)? {
@@ -110,7 +110,21 @@ impl Runner {
         network: Network,
         arguments: &[&str],
     ) -> Result<RunningPod, PodError> {
-        let pod = self.create(metadata, node, network, arguments)?;
+        self.wait_until_running(self.create(metadata, node, network, "default", arguments)?)
+    }
+
+    /// The same on the pod network, with another ServiceAccount than `default`. The pod gets no token of it.
+    pub fn start_as(
+        &self,
+        account: &str,
+        metadata: ObjectMeta,
+        node: &str,
+        arguments: &[&str],
+    ) -> Result<RunningPod, PodError> {
+        self.wait_until_running(self.create(metadata, node, Network::Pod, account, arguments)?)
+    }
+
+    fn wait_until_running(&self, pod: Temporary) -> Result<RunningPod, PodError> {
         let waiter = Waiter::new(&self.api, &pod.object, self.start_timeout);
         loop {
             if let Some(addresses) = waiter.poll("start", addresses_once_running)? {
@@ -124,13 +138,16 @@ impl Runner {
         metadata: ObjectMeta,
         node: &str,
         network: Network,
+        account: &str,
         arguments: &[&str],
     ) -> Result<Temporary, model::Error> {
         // A quota may refuse a pod that states no resources. Requests of zero fit any node.
         let resources =
             json!({"requests": {"cpu": "0", "memory": "0"}, "limits": {"cpu": "200m", "memory": "64Mi"}});
         let create = |resources| {
-            Temporary::create(&self.api, self.pod(&metadata, node, network, arguments, resources))
+            let mut pod = self.pod(&metadata, node, network, arguments, resources);
+            pod["spec"]["serviceAccountName"] = account.into();
+            Temporary::create(&self.api, pod)
         };
         create(json!({}))
             .or_else(|error| if error.code() == Some(403) { create(resources) } else { Err(error) })

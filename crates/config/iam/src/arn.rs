@@ -37,14 +37,23 @@ impl Base {
         Self::parse(&format!("{account}:role/"))
     }
 
+    /// The base of the account that a role is in.
+    pub fn of_role(arn: &str) -> Option<Self> {
+        Self::parse(&format!("{}:role/", arn.split_once(":role/")?.0)).ok()
+    }
+
     /// The prefix as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// The ARN of a role that is given by its name or its ARN.
+    /// The ARN of a role that is given by its name or its ARN. As in kiam, a name may start with its path's slash.
     pub fn expand(&self, name: &str) -> String {
-        if is_absolute(name) { name.to_owned() } else { format!("{}{name}", self.0) }
+        if is_absolute(name) {
+            name.to_owned()
+        } else {
+            format!("{}{}", self.0, name.strip_prefix('/').unwrap_or(name))
+        }
     }
 
     /// A role's name if the role is under this base, and otherwise its whole ARN.

@@ -76,6 +76,33 @@ pub enum Problem {
     ConflictingBase,
     #[error("--auto-discover-default-role cannot go with --default-role; drop one")]
     ConflictingDefaultRole,
+    #[error("--container-credentials needs --host-ip; in a pod, take it from status.hostIPs or status.podIP")]
+    ContainerCredentialsWithoutHostIp,
+    #[error(
+        "--auto-discover-default-role cannot go with a credentials server, whose own role would give pods every \
+         other; name a role with --default-role"
+    )]
+    NodeRoleWithServer,
+    #[error(
+        "with --hub-role, --iam-role-session-ttl must be 30m or less, since STS limits a chained session to 1h"
+    )]
+    ChainedSessionTooLong,
+    #[error("--pod-roles=false and --service-account-roles=false leave no way to name a role; drop one")]
+    NoRoleSource,
+    #[error("--external-id-prefix must be up to 256 letters, digits and _+=,.@:/-")]
+    InvalidExternalIdPrefix,
+    #[error(
+        "--cluster-name and --cluster-arn are the values of session tags; add --session-tags=service-account"
+    )]
+    ClusterWithoutTags,
+    #[error(
+        "the server needs --node and --host-ip; in a pod, take them from spec.nodeName and status.podIPs"
+    )]
+    UnknownServerNode,
+    #[error("--listen-port and --status-port must differ, and be from 1 to 65535")]
+    InvalidServerPorts,
+    #[error("--key-rotation must be from 1s to 48h")]
+    KeyRotationOutOfRange,
     #[error("--base-role-arn: {0}")]
     Base(#[from] InvalidBase),
 }

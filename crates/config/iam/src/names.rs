@@ -18,3 +18,19 @@ pub const HOST_ETC: &str = "/host/etc";
 pub const CILIUM_CONFIG: &str = "cilium-config";
 /// The agent's ClusterRole, as `nodegate manifests` names it.
 pub const CLUSTER_ROLE: &str = "nodegate-iam";
+/// IRSA's ServiceAccount annotation, which names the role of its pods.
+pub const ACCOUNT_ROLE_KEY: &str = "eks.amazonaws.com/role-arn";
+/// kiam's pod annotation, which names the role session.
+pub const SESSION_NAME_KEY: &str = "iam.amazonaws.com/session-name";
+/// The annotation that marks the API's mirror of a static pod.
+pub const MIRROR_KEY: &str = "kubernetes.io/config.mirror";
+/// The volume that AWS's webhook adds for IRSA.
+pub const WEB_IDENTITY_VOLUME: &str = "aws-iam-token";
+/// The volume that AWS's webhook adds for the container-credentials protocol.
+pub const POD_TOKEN_VOLUME: &str = "eks-pod-identity-token";
+/// The audience of the token in that volume.
+pub const POD_TOKEN_AUDIENCE: &str = "pods.eks.amazonaws.com";
+/// The name of each of the server's objects, and the audience of the agents' tokens for it.
+pub const SERVER_NAME: &str = "nodegate-iam-server";
+/// The default of `--iam-server-token-file`.
+pub const SERVER_TOKEN_PATH: &str = "/var/run/secrets/nodegate/iam-server/token";

@@ -138,6 +138,14 @@ impl AllowedRoles {
         }
     }
 
+    /// Whether kiam would allow the role. Use it only to find pods that lose a role, never to grant one.
+    pub fn passes_kiam(&self, arn: &str, base: &Base, is_anchored: bool) -> bool {
+        let pattern = self.annotations.permitted.as_deref().filter(|it| !it.is_empty());
+        let regexp =
+            pattern.and_then(|it| if is_anchored { compile(&format!("^{it}$")) } else { compile(it) });
+        regexp.is_some_and(|it| it.is_match(arn) || it.is_match(base.shorten(arn)))
+    }
+
     fn check_patterns(&self, arn: &str, format: PatternFormat, base: &Base) -> Result<(), Objection> {
         let compile_all = || Ok(self.patterns()?.iter().map(|it| Matcher::new(it, format, base)).collect());
         let matchers = self.matchers.get_or_init(compile_all).as_ref().map_err(|error| *error)?;

@@ -1,11 +1,11 @@
-//! The agent's validated configuration.
+//! The validated configuration of the agent and of the server.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::metadata_path::AllowedPath;
-use crate::{Base, Interfaces, PatternFormat};
+use crate::{Base, Interfaces, PatternFormat, SessionSettings};
 
 /// The flags, validated and grouped by the part of the agent that uses them.
 pub struct Settings {
@@ -21,6 +21,8 @@ pub struct Settings {
     pub callers: CallerSettings,
     /// How to choose a pod's role.
     pub roles: RoleSettings,
+    /// The servers that credentials come from. Without them, the agent calls STS itself.
+    pub servers: Option<ServerAccess>,
     /// For how long results from STS last.
     pub lifetimes: Lifetimes,
     /// Which packets to redirect to the agent.
@@ -52,6 +54,47 @@ impl Settings {
     }
 }
 
+/// How an agent finds its servers, and proves who it is to them.
+#[derive(Clone, Debug)]
+pub struct ServerAccess {
+    /// `--iam-server-namespace`.
+    pub namespace: String,
+    /// `--iam-server-token-file`.
+    pub token_file: PathBuf,
+}
+
+/// The flags of `nodegate iam-server`, validated.
+pub struct ServerSettings {
+    /// How to reach the API servers.
+    pub api: ApiSettings,
+    /// `--node`.
+    pub node: String,
+    /// `--state-dir`.
+    pub state_dir: PathBuf,
+    /// How to find the pod that an agent asks about.
+    pub callers: CallerSettings,
+    /// How to choose a pod's role.
+    pub roles: RoleSettings,
+    /// For how long results from STS last.
+    pub lifetimes: Lifetimes,
+    /// The metadata service: the first `--metadata-addr`.
+    pub upstream: SocketAddr,
+    /// `--namespace`.
+    pub namespace: String,
+    /// `--agent-service-account`.
+    pub agent_account: String,
+    /// `--host-ip`.
+    pub host_ips: Vec<IpAddr>,
+    /// `--listen-port`.
+    pub port: u16,
+    /// `--status-port`.
+    pub status_port: u16,
+    /// `--sts-rate`.
+    pub sts_rate: u32,
+    /// `--key-rotation`.
+    pub key_rotation: Duration,
+}
+
 /// The API servers and the credentials for them. It does not implement `Debug`, because it holds a token.
 #[derive(Clone)]
 pub struct ApiSettings {
@@ -78,6 +121,8 @@ pub struct CallerSettings {
     pub max_staleness: Option<Duration>,
     /// Whether namespaces are watched.
     pub namespaces: NamespaceWatch,
+    /// `--service-account-roles`.
+    pub watches_accounts: bool,
     /// The namespaces whose pods may bypass the redirect without making the agent unready.
     pub trusted_namespaces: Vec<String>,
 }
@@ -113,8 +158,14 @@ pub struct RoleSettings {
     pub default: Discoverable<Option<String>>,
     /// `None` if any pod may have any role.
     pub restrictions: Option<Restrictions>,
-    /// `--iam-role-session-name`.
-    pub naming: SessionNaming,
+    /// `--pod-roles`.
+    pub allows_pod_roles: bool,
+    /// Whether static pods get roles. A server gives them none, because a kubelet can make one up in any namespace.
+    pub serves_static_pods: bool,
+    /// `--hub-role`.
+    pub hub: Option<String>,
+    /// What STS is told about a pod.
+    pub session: SessionSettings,
 }
 
 /// A value that is either given or discovered at start-up.
@@ -133,16 +184,6 @@ pub struct Restrictions {
     pub format: PatternFormat,
     /// Whether `--namespace-restrictions` is absent. kube2iam with the same flags would then restrict nothing.
     pub is_by_default: bool,
-}
-
-/// What a role session name identifies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum SessionNaming {
-    /// HASH-ROLE, with a hash of the node's name; its pods of one role share a session
-    #[default]
-    Node,
-    /// NAMESPACE@POD; each pod has its own
-    Pod,
 }
 
 /// For how long the results of AssumeRole last.
@@ -170,6 +211,8 @@ pub enum TokenRequirement {
 pub struct Redirect {
     /// The metadata service's addresses, sorted.
     pub metadata: Vec<SocketAddr>,
+    /// The addresses of the container-credentials protocol. It is off if there is none.
+    pub container_credentials: Vec<SocketAddr>,
     /// The node's addresses to redirect to: at most one of each IP family.
     pub host_ips: Vec<IpAddr>,
     /// `--app-port`.
@@ -184,8 +227,12 @@ pub struct Redirect {
 }
 
 impl Redirect {
-    /// Where pods may send requests: each metadata address, and the agent's port at each `--host-ip`.
+    /// Where pods may send requests: each redirected address, and the agent's port at each `--host-ip`.
     pub fn frontend_addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.metadata.iter().copied().chain(self.host_ips.iter().map(|ip| SocketAddr::new(*ip, self.port)))
+        self.metadata
+            .iter()
+            .chain(&self.container_credentials)
+            .copied()
+            .chain(self.host_ips.iter().map(|ip| SocketAddr::new(*ip, self.port)))
     }
 }

@@ -7,11 +7,16 @@ use std::time::Duration;
 use clap::Parser;
 use clap::error::ErrorKind;
 
+use crate::options::{ApiOptions, RoleOptions};
+use crate::session::is_external_id;
 use crate::settings::{
     AnnotationKeys, ApiSettings, CallerSettings, Discoverable, Lifetimes, NamespaceWatch, Redirect,
-    Restrictions, RoleSettings, Settings,
+    Restrictions, RoleSettings, ServerAccess, ServerSettings, Settings,
 };
-use crate::{Action, Base, Error, Interfaces, Options, PatternFormat, Problem, Problems};
+use crate::{
+    Action, Base, Error, Interfaces, Options, PatternFormat, Problem, Problems, Scope, ServerOptions,
+    SessionSettings,
+};
 
 /// EC2's metadata service answers at both addresses, so naming either redirects both.
 const EC2_ADDRESSES: [SocketAddr; 2] = [
@@ -22,16 +27,38 @@ const EC2_ADDRESSES: [SocketAddr; 2] = [
 const SESSION_TTLS: RangeInclusive<Duration> = Duration::from_secs(450)..=Duration::from_secs(6 * 3600);
 const MAX_POD_WAIT: Duration = Duration::from_secs(300);
 
+/// A server publishes each certificate one rotation before it uses it, so two rotations must fit its validity.
+const KEY_ROTATIONS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(48);
+const MAX_CHAINED_SESSION: Duration = Duration::from_hours(1);
+const MAX_PREFIX_LEN: usize = 256;
+/// For how long a server waits for its watches to show what an agent's have.
+const SERVER_WAIT: Duration = Duration::from_secs(2);
+
 /// Parses and validates the words after `nodegate iam`, for tools that check a DaemonSet's arguments.
 pub fn parse(words: &[String]) -> Result<(Action, Settings), Error> {
-    let arguments = std::iter::once("nodegate iam").chain(words.iter().map(String::as_str));
-    let options = Options::try_parse_from(arguments).map_err(|error| match error.kind() {
-        ErrorKind::DisplayHelp => Error::Help,
-        _ => Error::Syntax(error),
-    })?;
+    let options: Options = parse_options("nodegate iam", words)?;
     let action = options.action();
     let settings = Settings::try_from(options).map_err(|problems| Error::Invalid { action, problems })?;
     Ok((action, settings))
+}
+
+/// The same for the words after `nodegate iam-server`.
+pub fn parse_server(words: &[String]) -> Result<ServerSettings, Error> {
+    let options: ServerOptions = parse_options("nodegate iam-server", words)?;
+    ServerSettings::try_from(options).map_err(|problems| Error::Invalid { action: Action::Serve, problems })
+}
+
+/// Whether the command with these options has the flag `--name`.
+pub fn has_flag<T: Parser>(name: &str) -> bool {
+    T::command().get_arguments().any(|it| it.get_long() == Some(name))
+}
+
+fn parse_options<T: Parser>(program: &str, words: &[String]) -> Result<T, Error> {
+    let arguments = std::iter::once(program).chain(words.iter().map(String::as_str));
+    T::try_parse_from(arguments).map_err(|error| match error.kind() {
+        ErrorKind::DisplayHelp => Error::Help,
+        _ => Error::Syntax(error),
+    })
 }
 
 impl TryFrom<Options> for Settings {
@@ -39,11 +66,14 @@ impl TryFrom<Options> for Settings {
 
     fn try_from(options: Options) -> Result<Self, Problems> {
         let mut problems = Problems::default();
-        let (redirect, roles) = (redirect(&options, &mut problems), roles(&options, &mut problems));
-        problems.add_if(!SESSION_TTLS.contains(&options.iam_role_session_ttl), Problem::SessionTtlOutOfRange);
+        let servers = non_empty(&options.iam_server_namespace)
+            .map(|namespace| ServerAccess { namespace, token_file: options.iam_server_token_file.clone() });
+        let redirect = redirect(&options, &mut problems);
+        let roles = roles(&options.roles, servers.is_some(), &mut problems);
+        let lifetimes = lifetimes(&options.roles, &mut problems);
         problems.add_if(options.backoff_max_elapsed_time > MAX_POD_WAIT, Problem::PodWaitTooLong);
         problems.add_if(options.app_port == 0 || options.metrics_port == 0, Problem::ZeroPort);
-        let format = &options.namespace_restriction_format;
+        let format = &options.roles.namespace_restriction_format;
         let warnings = Vec::from_iter(PatternFormat::named(format).is_none().then(|| {
             let format = format.escape_debug();
             format!("--namespace-restriction-format={format} is taken for glob; the other is regexp")
@@ -52,38 +82,21 @@ impl TryFrom<Options> for Settings {
         let (Some(&upstream), []) = (options.metadata_addr.first(), &problems.0[..]) else {
             return Err(problems);
         };
+        let mut callers = callers(&options.api, &options.roles, options.backoff_max_elapsed_time);
+        callers.trusted_namespaces.extend(all_non_empty(&options.trusted_namespace).map(str::to_owned));
+        if options.debug && callers.namespaces == NamespaceWatch::Off {
+            callers.namespaces = NamespaceWatch::Optional;
+        }
         Ok(Self {
             upstream,
-            api: ApiSettings {
-                kubeconfig: non_empty(&options.kubeconfig).map(Into::into),
-                servers: all_non_empty(&options.api_server).map(str::to_owned).collect(),
-                token: non_empty(&options.api_token),
-                is_insecure: options.insecure,
-                discovers_servers: options.api_discovery,
-            },
-            node: non_empty(&options.node),
+            api: api(&options.api),
+            node: non_empty(&options.api.node),
             startup_taint: non_empty(&options.startup_taint),
-            state_dir: options.state_dir,
-            callers: CallerSettings {
-                keys: AnnotationKeys {
-                    role: options.iam_role_key,
-                    external_id: options.iam_external_id,
-                    allowed_roles: options.namespace_key,
-                },
-                wait: options.backoff_max_elapsed_time,
-                max_staleness: options.max_staleness,
-                namespaces: match (roles.restrictions, options.debug) {
-                    (Some(_), _) => NamespaceWatch::Required,
-                    (None, true) => NamespaceWatch::Optional,
-                    (None, false) => NamespaceWatch::Off,
-                },
-                trusted_namespaces: all_non_empty(&options.trusted_namespace).map(str::to_owned).collect(),
-            },
+            state_dir: options.api.state_dir,
+            callers,
             roles,
-            lifetimes: Lifetimes {
-                session: options.iam_role_session_ttl * 2,
-                failure: options.iam_role_error_ttl,
-            },
+            servers,
+            lifetimes,
             redirect,
             boot_report: options.boot_report,
             is_named_kube2iam: options.is_named_kube2iam,
@@ -95,6 +108,88 @@ impl TryFrom<Options> for Settings {
             warnings,
         })
     }
+}
+
+impl TryFrom<ServerOptions> for ServerSettings {
+    type Error = Problems;
+
+    fn try_from(options: ServerOptions) -> Result<Self, Problems> {
+        let mut problems = Problems::default();
+        let roles = roles(&options.roles, true, &mut problems);
+        let lifetimes = lifetimes(&options.roles, &mut problems);
+        let (node, host_ips) =
+            (non_empty(&options.api.node), host_ips(&options.host_ip, true, &mut problems));
+        let has_address = all_non_empty(&options.host_ip).count() > 0;
+        problems.add_if(node.is_none() || !has_address, Problem::UnknownServerNode);
+        let (port, status_port) = (options.listen_port, options.status_port);
+        problems.add_if(port == status_port || port.min(status_port) == 0, Problem::InvalidServerPorts);
+        problems.add_if(!KEY_ROTATIONS.contains(&options.key_rotation), Problem::KeyRotationOutOfRange);
+        let (Some(node), Some(&upstream), []) = (node, options.metadata_addr.first(), &problems.0[..]) else {
+            return Err(problems);
+        };
+        Ok(Self {
+            api: api(&options.api),
+            callers: callers(&options.api, &options.roles, SERVER_WAIT),
+            state_dir: options.api.state_dir,
+            namespace: options.namespace,
+            agent_account: options.agent_service_account,
+            sts_rate: options.sts_rate,
+            key_rotation: options.key_rotation,
+            node,
+            roles,
+            lifetimes,
+            upstream,
+            host_ips,
+            port,
+            status_port,
+        })
+    }
+}
+
+fn api(options: &ApiOptions) -> ApiSettings {
+    ApiSettings {
+        kubeconfig: non_empty(&options.kubeconfig).map(Into::into),
+        servers: all_non_empty(&options.api_server).map(str::to_owned).collect(),
+        token: non_empty(&options.api_token),
+        is_insecure: options.insecure,
+        discovers_servers: options.api_discovery,
+    }
+}
+
+fn callers(api: &ApiOptions, roles: &RoleOptions, wait: Duration) -> CallerSettings {
+    let restricts = roles.namespace_restrictions != Some(false);
+    CallerSettings {
+        keys: AnnotationKeys {
+            role: roles.iam_role_key.clone(),
+            external_id: roles.iam_external_id.clone(),
+            allowed_roles: roles.namespace_key.clone(),
+        },
+        wait,
+        max_staleness: api.max_staleness,
+        namespaces: if restricts { NamespaceWatch::Required } else { NamespaceWatch::Off },
+        watches_accounts: roles.service_account_roles,
+        trusted_namespaces: Vec::new(),
+    }
+}
+
+fn lifetimes(options: &RoleOptions, problems: &mut Problems) -> Lifetimes {
+    problems.add_if(!SESSION_TTLS.contains(&options.iam_role_session_ttl), Problem::SessionTtlOutOfRange);
+    let session = options.iam_role_session_ttl.saturating_mul(2);
+    let is_chained = non_empty(&options.hub_role).is_some();
+    problems.add_if(is_chained && session > MAX_CHAINED_SESSION, Problem::ChainedSessionTooLong);
+    Lifetimes { session, failure: options.iam_role_error_ttl }
+}
+
+fn host_ips(values: &[String], must_be_valid: bool, problems: &mut Problems) -> Vec<IpAddr> {
+    let mut host_ips = Vec::new();
+    for text in all_non_empty(values) {
+        let address = api::parse_address(text).filter(|it| !it.is_loopback() && !it.is_unspecified());
+        problems.add_if(must_be_valid && address.is_none(), Problem::InvalidHostIp(text.to_owned()));
+        host_ips.extend(address);
+    }
+    let ipv4_count = host_ips.iter().filter(|address| address.is_ipv4()).count();
+    problems.add_if(ipv4_count > 1 || host_ips.len() - ipv4_count > 1, Problem::TooManyHostIps);
+    host_ips
 }
 
 /// An empty value counts as absent, because chart templates pass one for a flag that is not set.
@@ -109,15 +204,12 @@ fn all_non_empty(values: &[String]) -> impl Iterator<Item = &str> {
 fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
     let installs_dnat =
         options.iptables || [Action::InitOnly, Action::PrintRules].contains(&options.action());
-    let mut host_ips = Vec::new();
-    for text in all_non_empty(&options.host_ip) {
-        let address = api::parse_address(text).filter(|it| !it.is_loopback() && !it.is_unspecified());
-        problems.add_if(installs_dnat && address.is_none(), Problem::InvalidHostIp(text.to_owned()));
-        host_ips.extend(address);
-    }
+    let host_ips = host_ips(&options.host_ip, installs_dnat, problems);
     problems.add_if(installs_dnat && all_non_empty(&options.host_ip).count() == 0, Problem::MissingHostIp);
-    let ipv4_count = host_ips.iter().filter(|address| address.is_ipv4()).count();
-    problems.add_if(ipv4_count > 1 || host_ips.len() - ipv4_count > 1, Problem::TooManyHostIps);
+    problems.add_if(
+        options.container_credentials && !installs_dnat && host_ips.is_empty(),
+        Problem::ContainerCredentialsWithoutHostIp,
+    );
     let mut metadata = options.metadata_addr.clone();
     if metadata.iter().any(|address| EC2_ADDRESSES.contains(address)) {
         metadata.extend(EC2_ADDRESSES);
@@ -135,6 +227,10 @@ fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
     );
     Redirect {
         metadata,
+        container_credentials: match options.container_credentials {
+            true => options.container_credentials_addr.clone(),
+            false => Vec::new(),
+        },
         host_ips,
         port: options.app_port,
         interfaces,
@@ -143,12 +239,14 @@ fn redirect(options: &Options, problems: &mut Problems) -> Redirect {
     }
 }
 
-fn roles(options: &Options, problems: &mut Problems) -> RoleSettings {
+fn roles(options: &RoleOptions, has_server: bool, problems: &mut Problems) -> RoleSettings {
     use Discoverable::{Discover, Given};
 
     let (base, default) = (non_empty(&options.base_role_arn), non_empty(&options.default_role));
     problems.add_if(options.auto_discover_base_arn && base.is_some(), Problem::ConflictingBase);
     problems.add_if(options.auto_discover_default_role && default.is_some(), Problem::ConflictingDefaultRole);
+    problems.add_if(options.auto_discover_default_role && has_server, Problem::NodeRoleWithServer);
+    problems.add_if(!options.pod_roles && !options.service_account_roles, Problem::NoRoleSource);
     let base = base.and_then(|text| problems.check(Base::parse(&text)));
     let discovers_base = options.auto_discover_base_arn || options.auto_discover_default_role;
     RoleSettings {
@@ -159,7 +257,27 @@ fn roles(options: &Options, problems: &mut Problems) -> RoleSettings {
                 .unwrap_or(PatternFormat::Glob),
             is_by_default: options.namespace_restrictions.is_none(),
         }),
-        naming: options.iam_role_session_name,
+        allows_pod_roles: options.pod_roles,
+        serves_static_pods: !has_server,
+        hub: non_empty(&options.hub_role),
+        session: session(options, problems),
+    }
+}
+
+fn session(options: &RoleOptions, problems: &mut Problems) -> SessionSettings {
+    let prefix = non_empty(&options.external_id_prefix);
+    let is_invalid = |it: &String| it.len() > MAX_PREFIX_LEN || !is_external_id(&format!("{it}/"));
+    problems.add_if(prefix.as_ref().is_some_and(is_invalid), Problem::InvalidExternalIdPrefix);
+    let (cluster_name, cluster_arn) = (non_empty(&options.cluster_name), non_empty(&options.cluster_arn));
+    let has_cluster = cluster_name.is_some() || cluster_arn.is_some();
+    problems.add_if(has_cluster && options.session_tags == Scope::Off, Problem::ClusterWithoutTags);
+    SessionSettings {
+        naming: options.iam_role_session_name.clone(),
+        tags: options.session_tags,
+        cluster_name,
+        cluster_arn,
+        source_identity: options.source_identity,
+        external_id_prefix: prefix,
     }
 }
 
@@ -188,6 +306,20 @@ mod tests {
         let message = parse_line("--iptabels").err().unwrap().to_string();
         assert!(message.starts_with("unexpected argument '--iptabels'"), "{message}");
         assert!(message.contains("'--iptables'") && !message.contains(['\n', '[']), "{message}");
+    }
+
+    #[test]
+    fn flags_that_cannot_work_together_are_refused() {
+        for (line, problem) in [
+            ("--hub-role=hub --iam-role-session-ttl=31m", Problem::ChainedSessionTooLong),
+            ("--pod-roles=false --service-account-roles=false", Problem::NoRoleSource),
+            ("--iam-server-namespace=a --auto-discover-default-role", Problem::NodeRoleWithServer),
+            ("--external-id-prefix=a&b", Problem::InvalidExternalIdPrefix),
+            ("--cluster-name=a", Problem::ClusterWithoutTags),
+            ("--container-credentials", Problem::ContainerCredentialsWithoutHostIp),
+        ] {
+            assert_eq!(parse_line(line).err().unwrap().to_string(), problem.to_string());
+        }
     }
 
     #[test]

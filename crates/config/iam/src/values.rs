@@ -6,7 +6,8 @@ use std::time::Duration;
 use duration::GoDuration;
 use tracing::Level;
 
-use crate::TokenRequirement;
+use crate::session::is_plain;
+use crate::{SessionNaming, TokenRequirement};
 
 pub fn boolean(text: &str) -> Result<bool, &'static str> {
     match text {
@@ -23,6 +24,23 @@ pub fn token_requirement(text: &str) -> Result<TokenRequirement, &'static str> {
         Err(_) if text == "new-pods" => Ok(TokenRequirement::NewPods),
         Err(_) => Err("write true, false or new-pods"),
     }
+}
+
+pub fn session_naming(text: &str) -> Result<SessionNaming, &'static str> {
+    match text {
+        "node" => Ok(SessionNaming::Node),
+        "pod" => Ok(SessionNaming::Pod),
+        _ if text.starts_with("kiam-") && text.len() <= 64 && text.chars().all(is_plain) => {
+            Ok(SessionNaming::Fixed(text.to_owned()))
+        }
+        _ => Err("write node, pod, or kiam-NAME in up to 64 letters, digits and _+=,.@-"),
+    }
+}
+
+pub fn tag_value(text: &str) -> Result<String, &'static str> {
+    let is_valid =
+        text.len() <= 256 && text.chars().all(|it| it.is_ascii_alphanumeric() || "_.:/=+-@".contains(it));
+    is_valid.then(|| text.to_owned()).ok_or("write up to 256 letters, digits and _.:/=+-@")
 }
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -1,4 +1,4 @@
-//! ConfigMaps. The IAM agent reads Cilium's.
+//! ConfigMaps. The IAM agent reads Cilium's, and that of its servers.
 
 use std::collections::BTreeMap;
 

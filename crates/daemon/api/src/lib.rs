@@ -64,5 +64,6 @@ objects! {
     Node: "/api/v1" "nodes" namespaced: false,
     Pod: "/api/v1" "pods" namespaced: true,
     Service: "/api/v1" "services" namespaced: true,
+    ServiceAccount: "/api/v1" "serviceaccounts" namespaced: true,
     ServiceCidr: "/apis/networking.k8s.io/v1" "servicecidrs" namespaced: false,
 }

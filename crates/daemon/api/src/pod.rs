@@ -1,4 +1,4 @@
-//! Pods and Namespaces.
+//! Pods, Namespaces and ServiceAccounts.
 
 use crate::{ObjectMeta, Time};
 
@@ -13,10 +13,19 @@ messages! {
     }
 
     pub struct PodSpec {
+        #[prost(message, repeated, tag = "1")]
+        pub volumes: Vec<Volume>,
+        #[prost(string, tag = "8")]
+        pub service_account_name: String,
         #[prost(string, tag = "10")]
         pub node_name: String,
         #[prost(bool, tag = "11")]
         pub host_network: bool,
+    }
+
+    pub struct Volume {
+        #[prost(string, tag = "1")]
+        pub name: String,
     }
 
     pub struct PodStatus {
@@ -72,6 +81,11 @@ messages! {
     pub struct PodIp {
         #[prost(string, tag = "1")]
         pub ip: String,
+    }
+
+    pub struct ServiceAccount {
+        #[prost(message, required, tag = "1")]
+        pub metadata: ObjectMeta,
     }
 
     pub struct Namespace {

@@ -162,6 +162,19 @@ impl Client {
         self.fetch(&*self.connection().await, &request, WRITE_TIMEOUT).await.map(drop)
     }
 
+    /// Waits for a connection, and applies a JSON merge patch to an object.
+    pub async fn merge(&self, path: &str, patch: &serde_json::Value) -> Result<(), Failure> {
+        let request = Request::json(Method::PATCH, path, "application/merge-patch+json", patch);
+        self.send(&*self.connection().await, &request, WRITE_TIMEOUT).await.map(drop)
+    }
+
+    /// Waits for a connection, and reads a short JSON document that is not a Kubernetes object.
+    pub async fn get<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        let request = Request { accept: Some("application/json, */*"), ..Request::get(path) };
+        let response = self.fetch(&*self.connection().await, &request, WRITE_TIMEOUT).await?;
+        serde_json::from_slice(&response).map_err(Failure::malformed)
+    }
+
     /// Makes a request and reads its response, which should be short.
     pub(crate) async fn fetch(
         &self,

@@ -27,6 +27,7 @@ pub use identity::{
     Identity, IdentityError, IdentitySources, Kube2iamSources, OperatorContext, OperatorSources,
 };
 pub use machine::{host_name, local_addresses};
+pub use race::race;
 pub use session::{Execution, Session};
 pub use transport::{Connection, Outbound};
 pub use watch::{Consistency, Event, ListPart, Query};

@@ -1,32 +1,28 @@
 //! Starts the agent's parts in order, and stops them.
 
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use client::{Client, Kube2iamSources};
-use iam_config::{CLUSTER_ROLE, Settings};
+use client::Client;
+use iam_config::{CLUSTER_ROLE, POD_TOKEN_AUDIENCE, Policy, ServerAccess, Settings};
 use runtime::events::Queue;
-use runtime::{ownership, server};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use runtime::ownership;
 use tokio::net::TcpListener;
 
 use crate::agent::Agent;
+use crate::bound_token::Verifier;
 use crate::callers::{Callers, SavedState, StateFile};
-use crate::credentials::{Cache, Sts};
+use crate::credentials::{Cache, Limits, Sts};
 use crate::denials::Reporter;
 use crate::health::{Condition, Liveness, Readiness};
 use crate::metadata::{Tokens, Upstream};
 use crate::metrics::Metrics;
 use crate::redirect::{Pins, Reconciler};
-use crate::roles::Policy;
+use crate::remote::{Servers, directory};
 use crate::sandbox::Sandboxes;
-use crate::{Error, node, prefetch, redirect, rollout, web};
-
-/// How long to wait for another agent or for a port, since the previous pod may still be stopping. Exiting at once
-/// would leave pods unserved during the kubelet's restart back-off.
-const BIND_TIMEOUT: Duration = Duration::from_secs(8);
+use crate::service::Service;
+use crate::source::Source;
+use crate::start_up::{self, BIND_TIMEOUT, listen};
+use crate::{Error, node, prefetch, redirect, roles, rollout, web};
 
 /// Serves until SIGTERM or SIGINT. The redirect stays installed afterwards.
 pub fn run(settings: Settings) -> Result<(), Error> {
@@ -58,23 +54,20 @@ pub fn run(settings: Settings) -> Result<(), Error> {
 async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     tracing::info!(version = crate::version::VERSION, "Starting nodegate iam");
     settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let (readiness, metrics) = (Arc::new(Readiness::new()), Arc::new(Metrics::new()));
+    let (readiness, metrics) = (Arc::new(initial_readiness(&settings)), Arc::new(Metrics::new()));
     acquire_rules(settings.redirect.port).await?;
     // The redirect comes first, so that any failure below leaves pods with no role rather than with the node's.
     let reconciler = Reconciler::start(&settings.redirect, &readiness, &metrics)?;
-    // Each pod may open hundreds of connections, so a full node needs more descriptors than the usual 1024.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    start_up::raise_descriptor_limit();
     let listener = listen(settings.redirect.port, "--app-port").await?;
     let metrics_listener = match settings.metrics_port {
         port if port == settings.redirect.port => None,
         port => Some(listen(port, "--metrics-port").await?),
     };
 
-    let client = connect(&settings)?;
+    let client =
+        start_up::connect(&settings.api, settings.node.as_deref(), &settings.state_dir, CLUSTER_ROLE)?;
     let upstream = Arc::new(Upstream::new(settings.upstream));
-    let sts = Sts::new(&upstream).await?;
-    tokio::spawn(sts.clone().check_once(Arc::clone(&readiness)));
     let file = StateFile::within(&settings.state_dir)?;
     let mut saved = file.load().unwrap_or_else(|cause| {
         tracing::warn!(
@@ -88,14 +81,29 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
         None => node::find_name(&client, &settings.redirect.host_ips).await.ok_or(Error::UnknownNode)?,
     };
     tracing::info!("Serving the pods of the node {node}");
+    let policy = roles::resolve_policy(&settings.roles, &upstream).await?;
+    let source = start_source(&settings, &policy, &upstream, &client, &node, &readiness).await?;
+    let liveness = Liveness::start(Arc::clone(&upstream), metrics.health.clone()).await;
+    let callers = Callers::start(&client, &node, &settings.callers, (saved, file), &reconciler, &metrics)?;
+    let verifier = (!settings.redirect.container_credentials.is_empty()).then(|| {
+        let file = Some(settings.state_dir.join("signing-keys.json"));
+        Verifier::start(client.clone(), POD_TOKEN_AUDIENCE, file, Arc::clone(&readiness))
+    });
     let agent = Arc::new(Agent {
-        policy: Policy::resolve(&settings.roles, &upstream, &node).await?,
-        liveness: Liveness::start(Arc::clone(&upstream), metrics.health.clone()).await,
-        callers: Callers::start(&client, &node, &settings.callers, (saved, file), &reconciler, &metrics)?,
+        service: Service {
+            policy,
+            cache: Cache::new(source, Limits::AGENT, settings.lifetimes, Arc::clone(&metrics)),
+            settings: settings.callers.clone(),
+            client: client.clone(),
+            store: callers.changes(),
+        },
         has_seen_redirect: false.into(),
-        cache: Cache::new(sts, settings.lifetimes, Arc::clone(&metrics)),
         tokens: Tokens::open(&settings.state_dir)?,
         reporter: Reporter::new(Queue::start(client.clone(), "nodegate-iam", &node), metrics.denials.clone()),
+        node,
+        liveness,
+        callers,
+        verifier,
         reconciler,
         upstream,
         client,
@@ -112,6 +120,43 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
     Ok((agent, listener))
 }
 
+fn initial_readiness(settings: &Settings) -> Readiness {
+    let issuer = match settings.servers {
+        Some(_) => "no credentials server has answered yet",
+        None => "STS has not answered yet",
+    };
+    let unmet = [
+        (Condition::Pods, "pods and namespaces have not been listed yet"),
+        (Condition::Coverage, "the pods' interfaces have not been checked yet"),
+        (Condition::Roles, "the pods' roles have not been checked yet"),
+        (Condition::Sts, issuer),
+    ];
+    let keys = (Condition::SigningKeys, "the keys that sign tokens have not been fetched yet");
+    Readiness::new(
+        unmet.into_iter().chain((!settings.redirect.container_credentials.is_empty()).then_some(keys)),
+    )
+}
+
+/// With servers, the agent has no STS client at all, and never reads the node's own credentials.
+async fn start_source(
+    settings: &Settings,
+    policy: &Policy,
+    upstream: &Upstream,
+    client: &Client,
+    node: &str,
+    readiness: &Arc<Readiness>,
+) -> Result<Source, Error> {
+    let Some(ServerAccess { namespace, token_file }) = &settings.servers else {
+        let sts = Sts::new(upstream, policy.hub_arn()).await?;
+        tokio::spawn(sts.clone().check_once(Arc::clone(readiness)));
+        return Ok(Source::Sts(sts));
+    };
+    let directory = directory::watch(client, namespace, Some(settings.state_dir.join("iam-servers.json")));
+    let servers = Servers::new(node, token_file.clone(), directory);
+    tokio::spawn(servers.clone().check_once(Arc::clone(readiness)));
+    Ok(Source::Servers(servers))
+}
+
 /// Waits until no other agent runs on this node. Waiting for ever would look healthy, since on a shared port the
 /// other one answers this one's probes.
 async fn acquire_rules(port: u16) -> Result<(), Error> {
@@ -125,7 +170,7 @@ async fn acquire_rules(port: u16) -> Result<(), Error> {
 
 /// Waits for the first lists and for readiness, and then removes the start-up taint.
 async fn finish_start_up(agent: Arc<Agent>) {
-    let node = &agent.policy.node;
+    let node = &agent.node;
     agent.callers.synced().await;
     // When the agent runs as a DaemonSet, the node has at least the agent's own pod.
     if agent.callers.store().pods().next().is_none() {
@@ -137,38 +182,4 @@ async fn finish_start_up(agent: Arc<Agent>) {
     if let Some(key) = &agent.settings.startup_taint {
         node::remove_taint(&agent.client, node, key).await;
     }
-}
-
-/// Listens on all addresses of both IP families.
-async fn listen(port: u16, flag: &'static str) -> Result<TcpListener, Error> {
-    let (start, is_in_use) = (Instant::now(), |error: &std::io::Error| error.kind() == ErrorKind::AddrInUse);
-    loop {
-        let result = match server::listen((Ipv6Addr::UNSPECIFIED, port).into(), true) {
-            // The kernel may lack IPv6.
-            Err(error) if !is_in_use(&error) => server::listen((Ipv4Addr::UNSPECIFIED, port).into(), false),
-            result => result,
-        };
-        if !result.as_ref().is_err_and(is_in_use) || start.elapsed() > BIND_TIMEOUT {
-            return result.map_err(|cause| Error::Listen { port, flag, cause });
-        }
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-}
-
-fn connect(settings: &Settings) -> Result<Client, Error> {
-    let iam_config::ApiSettings { kubeconfig, servers, token, is_insecure, .. } = settings.api.clone();
-    let identity = Kube2iamSources { kubeconfig, api_servers: servers, token, is_insecure }.resolve()?;
-    tracing::info!("Using {}", identity.description());
-    let options = client::Options {
-        node_name: settings.node.clone().unwrap_or_else(client::host_name),
-        discovers: settings.api.discovers_servers,
-        state_dir: settings.state_dir.clone(),
-        cluster_role: CLUSTER_ROLE,
-        own_address: None,
-        asks_for_json: false,
-    };
-    let client = Client::start(identity, options);
-    let for_task = client.clone();
-    tokio::spawn(async move { for_task.log_identity().await });
-    Ok(client)
 }

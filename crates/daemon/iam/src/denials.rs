@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use iam_config::short_hash;
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use runtime::events::{Event, Queue};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::hash::short_hash;
 use crate::pod::Pod;
 
 /// For this long after a report, denials of the same caller for the same reason are only counted.
@@ -32,6 +32,8 @@ pub enum Reason {
     RoleNotAllowed,
     WrongRole,
     AssumeRoleFailed,
+    /// An agent asked the server about a pod that is not on its node.
+    WrongNode,
 }
 
 /// Where a denial is reported.
@@ -73,7 +75,7 @@ impl Reporter {
 
     pub fn warn_of_host_network(&self, pod: &Pod) {
         let note = "The pod names a role but is on the host's network, so it bypasses the redirect and gets the \
-                    node's own role; drop hostNetwork, or the annotation";
+                    node's own role; drop hostNetwork or the annotation, or see --container-credentials";
         tracing::warn!(ns.name = pod.namespace, pod.name = pod.name, "{note}");
         self.post_event(pod, "RoleIgnored", note);
     }

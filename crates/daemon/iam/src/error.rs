@@ -1,4 +1,4 @@
-//! The errors that stop the agent or one of its one-shot commands.
+//! The errors that stop the agent, the server or a one-shot command.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use netfilter::Errno;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why the agent cannot run, or a command failed. Each message names the cause and the fix.
+/// Why a daemon cannot run, or a command failed. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message describes its variant")]
 pub enum Error {
@@ -26,8 +26,10 @@ pub enum Error {
     SecondAgent,
     #[error("{name}: {cause}")]
     Setting { name: &'static str, cause: BoxError },
-    #[error("--default-role: {0:?} is not a role's ARN; write one, or add --base-role-arn")]
-    DefaultRole(String),
+    #[error("{flag}: {arn:?} is not a role's ARN; write one, or add --base-role-arn")]
+    RoleFlag { flag: &'static str, arn: String },
+    #[error("cannot make a TLS key: {0}")]
+    Certificate(BoxError),
     #[error("cannot read {item}: {cause}; check --metadata-addr, or set {alternative}")]
     Discovery { item: &'static str, cause: BoxError, alternative: &'static str },
     #[error("cannot discover the base ARN: {0}; set --base-role-arn")]

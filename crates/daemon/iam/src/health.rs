@@ -19,7 +19,7 @@ pub enum Condition {
     Redirect,
     /// The policy routing rules are installed.
     RoutingRules,
-    /// Pods and namespaces have been listed.
+    /// Pods, namespaces and ServiceAccounts have been listed.
     Pods,
     /// Every pod's requests reach the agent, and none can reach the metadata service.
     Coverage,
@@ -27,22 +27,22 @@ pub enum Condition {
     Roles,
     /// No pod that is exempt from IMDSv2 relies on that exemption.
     Tokens,
-    /// STS has accepted the node's credentials at least once.
+    /// STS has accepted the node's credentials at least once, or a server the agent's token.
     Sts,
+    /// The keys that sign ServiceAccount tokens are known.
+    SigningKeys,
+    /// The server has told agents of its address and certificates.
+    Published,
 }
 
-/// The conditions that are not met, each with the reason. The agent is ready when there is none.
+/// The conditions that are not met, each with the reason. A daemon is ready when there is none.
 pub struct Readiness(watch::Sender<BTreeMap<Condition, String>>);
 
 impl Readiness {
-    pub fn new() -> Self {
-        let unmet = [
-            (Condition::Pods, "pods and namespaces have not been listed yet"),
-            (Condition::Coverage, "the pods' interfaces have not been checked yet"),
-            (Condition::Roles, "the pods' roles have not been checked yet"),
-            (Condition::Sts, "STS has not answered yet"),
-        ];
-        Self(watch::Sender::new(unmet.map(|(condition, problem)| (condition, problem.to_owned())).into()))
+    /// These conditions start as not met, each for its reason.
+    pub fn new<'a>(unmet: impl IntoIterator<Item = (Condition, &'a str)>) -> Self {
+        let unmet = unmet.into_iter().map(|(condition, problem)| (condition, problem.to_owned()));
+        Self(watch::Sender::new(unmet.collect()))
     }
 
     /// Records why a condition is not met, or with `None` that it is. A problem is logged when it changes.

@@ -8,35 +8,50 @@
 //! | `web` | Accepts the connection, applies rate limits, and calls the modules below |
 //! | `callers` | Finds the pod by the source address, and confirms it with `sandbox` |
 //! | `metadata` | Classifies the path, checks IMDSv2 tokens, and forwards harmless requests |
-//! | `roles` | Chooses the pod's role, and checks that its namespace allows it |
-//! | `credentials` | Gets credentials for the role from STS, and caches them |
+//! | `service` | Chooses the pod's role, and checks that its namespace allows it |
+//! | `credentials` | Caches credentials for the role. They come from STS, or through `remote` from a server |
 //!
-//! `daemon` wires them together. The flags are in the crate `iam_config`. Everything runs on one async thread, apart
-//! from two threads in `redirect` that wait for netlink notifications.
+//! A pod may instead send a token of its own, by the container-credentials protocol. `bound_token` then takes the place
+//! of `callers` and `metadata`. The `server` is a third front end of the same `service`, whose callers are agents.
+//!
+//! `daemon` wires the agent together. The flags are in the crate `iam_config`. Everything runs on one async thread,
+//! apart from two threads in `redirect` that wait for netlink notifications.
 
 mod agent;
+mod assume_probe;
+mod bound_token;
 mod callers;
 mod credentials;
 mod daemon;
 mod denials;
 mod error;
-mod hash;
 mod health;
 mod metadata;
 mod metrics;
 mod node;
+mod peers;
 mod pod;
 mod prefetch;
 mod rate_limit;
 mod redirect;
+mod remote;
 mod roles;
 mod rollout;
 mod sandbox;
+mod saved;
+mod server;
+mod service;
+mod source;
+mod start_up;
+mod status;
 mod version;
 mod web;
 
+pub use assume_probe::try_roles;
 pub use daemon::run;
 pub use error::Error;
-pub use iam_config::{Action, Options, Settings};
+pub use iam_config::{Action, Options, ServerOptions, ServerSettings, Settings};
 pub use redirect::{cleanup, guard_boot, hand_back, init_only, rules_text, user_data};
+pub use remote::simulation;
+pub use server::run_server;
 pub use version::version_line;

@@ -63,6 +63,18 @@ impl Metrics {
         }
     }
 
+    /// The metrics that a server has too.
+    pub fn for_server() -> Self {
+        let metrics = Self::new();
+        let Self { duplicates, duplicates_resolved, unknown_callers, repairs, health, registry, .. } =
+            &metrics;
+        for counter in [duplicates, duplicates_resolved, unknown_callers, repairs] {
+            drop(registry.unregister(Box::new(counter.clone())));
+        }
+        drop(registry.unregister(Box::new(health.clone())));
+        metrics
+    }
+
     pub fn observe_request(&self, status: StatusCode, method: &Method, handler: &str, took: Duration) {
         // A caller can invent methods, and each would otherwise create a series.
         let method = KNOWN_METHODS.into_iter().find(|known| *known == method).unwrap_or("OTHER");
@@ -72,6 +84,17 @@ impl Metrics {
     pub fn observe_sts_call(&self, role: &str, code: &str, took: Duration) {
         self.codes_by_role.lock().entry(role.to_owned()).or_default().insert(code.to_owned());
         self.sts_calls.with_label_values(&[code, role]).observe(took.as_secs_f64());
+    }
+
+    /// The number of calls with each code, once for each role.
+    pub fn sts_call_counts(&self) -> Vec<(String, u64)> {
+        let count =
+            |role: &String, code: &String| self.sts_calls.with_label_values(&[code, role]).get_sample_count();
+        let by_role = self.codes_by_role.lock();
+        by_role
+            .iter()
+            .flat_map(|(role, codes)| codes.iter().map(|it| (it.clone(), count(role, it))))
+            .collect()
     }
 
     pub fn observe_cache_hit(&self, role: &str) {

@@ -1,11 +1,32 @@
-//! The agent's record of a pod.
+//! The record of a pod.
 
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use iam_config::AnnotationKeys;
+use iam_config::{
+    AnnotationKeys, MIRROR_KEY, POD_TOKEN_VOLUME, PodFacts, SESSION_NAME_KEY, WEB_IDENTITY_VOLUME,
+};
 use serde::{Deserialize, Serialize};
+
+/// One pod for good: a later pod of the same name has another UID.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the fields are the pod's own")]
+pub struct PodRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+/// A token that a pod has for AWS, by the name of its volume. It only decides what is worth fetching ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum TokenVolume {
+    /// IRSA's, with which the pod asks STS itself.
+    WebIdentity,
+    /// That of the container-credentials protocol.
+    ContainerCredentials,
+}
 
 /// The fields that the agent needs of a pod that has not finished. Their names are part of the state file's format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +45,20 @@ pub struct Pod {
     pub is_running: bool,
     /// When the pod's sandbox or a container last started, in seconds since 1970 by the node's clock.
     pub started_at: Option<i64>,
+    /// The state file has this once, for all pods.
+    #[serde(skip)]
+    pub node: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub service_account: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session_name: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_static: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_volume: Option<TokenVolume>,
+    /// When the grace period of a terminating pod ends, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted_at: Option<i64>,
 }
 
 impl Pod {
@@ -48,18 +83,48 @@ impl Pod {
             listed.filter(|_| has_own_address).filter_map(|text| api::parse_address(text)).collect();
         addresses.sort_unstable();
         addresses.dedup();
+        let annotation = |key: &str| metadata.annotations.get(key).filter(|it| !it.is_empty()).cloned();
+        let token_volume = spec.volumes.iter().find_map(|volume| match volume.name.as_str() {
+            WEB_IDENTITY_VOLUME => Some(TokenVolume::WebIdentity),
+            POD_TOKEN_VOLUME => Some(TokenVolume::ContainerCredentials),
+            _ => None,
+        });
         Some(Arc::new(Self {
             namespace: metadata.namespace.clone(),
             name: metadata.name.clone(),
             uid: metadata.uid.clone(),
             addresses,
             role: metadata.annotations.get(&keys.role).cloned(),
-            external_id: metadata.annotations.get(&keys.external_id).filter(|id| !id.is_empty()).cloned(),
+            external_id: annotation(&keys.external_id),
             is_on_host_network: spec.host_network,
             is_terminating: metadata.deletion_timestamp.is_some(),
             is_running: containers().any(|it| it.state.running.started_at.is_some()),
             started_at,
+            node: spec.node_name.clone(),
+            service_account: spec.service_account_name.clone(),
+            session_name: annotation(SESSION_NAME_KEY),
+            is_static: metadata.annotations.contains_key(MIRROR_KEY),
+            token_volume,
+            deleted_at: metadata.deletion_timestamp.map(|time| time.seconds),
         }))
+    }
+
+    pub fn reference(&self) -> PodRef {
+        PodRef { namespace: self.namespace.clone(), name: self.name.clone(), uid: self.uid.clone() }
+    }
+
+    pub fn facts(&self) -> PodFacts<'_> {
+        PodFacts {
+            namespace: &self.namespace,
+            name: &self.name,
+            uid: &self.uid,
+            node: &self.node,
+            service_account: &self.service_account,
+            is_static: self.is_static,
+            role: self.role.as_deref(),
+            external_id: self.external_id.as_deref(),
+            session_name: self.session_name.as_deref(),
+        }
     }
 }
 

@@ -25,7 +25,7 @@ impl RateLimiter {
         self.delay().is_zero() && self.reserve().is_zero()
     }
 
-    /// Takes the next token, and retokens how long the caller must wait before using it.
+    /// Takes the next token, and returns how long the caller must wait before using it.
     pub fn reserve(&mut self) -> Duration {
         let delay = self.delay();
         self.full_at = self.full_at.max(Instant::now()) + self.interval;
@@ -37,7 +37,8 @@ impl RateLimiter {
         self.full_at <= Instant::now()
     }
 
-    fn delay(&self) -> Duration {
+    /// For how long a caller would wait for the next token.
+    pub fn delay(&self) -> Duration {
         self.full_at.saturating_duration_since(Instant::now() + self.tolerance)
     }
 }

@@ -48,7 +48,10 @@ pub async fn check_running_pods(agent: &Agent) -> Error {
 fn lost_roles(agent: &Agent, store: &Store, existing: &BTreeSet<String>) -> Option<Error> {
     let pods = store.pods().filter(|pod| !store.rollout.has_restricted && existing.contains(&pod.uid));
     let losses = pods.filter_map(|pod| {
-        Some(format!("{pod} ({})", agent.policy.withdrawn_role(pod, store.allowed_roles(pod))?))
+        Some(format!(
+            "{pod} ({})",
+            agent.service.policy.withdrawn_role(&pod.facts(), store.allowed_roles(pod))?
+        ))
     });
     sorted_list(losses).map(Error::LostRoles)
 }

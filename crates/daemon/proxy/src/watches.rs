@@ -25,7 +25,7 @@ pub fn follow_node(client: &Client, name: &str, inputs: &Inputs, health: Arc<Hea
         let node: Option<routing::Node> = match event {
             Event::Listed(mut nodes, _) => nodes.pop(),
             Event::Changed(_, node) => node,
-            Event::Unavailable => None,
+            Event::Unavailable { .. } => None,
         };
         health.set_node_eligible(node.as_ref().is_some_and(|node| !node.is_leaving));
         let lookup =
@@ -65,8 +65,9 @@ fn handled_objects() -> Query {
 /// Lists the `kubernetes` Service and those of `kube-system` once, so that a node without rules can reach the API and
 /// DNS before the lists of a large cluster have arrived. After a failure, they wait for those lists.
 pub async fn list_system_services(client: Client, node_name: String, inputs: Inputs) {
-    let list = async |namespace, fields: &str| {
-        let query = Query { namespace: Some(namespace), fields: fields.to_owned(), ..handled_objects() };
+    let list = async |namespace: &str, fields: &str| {
+        let query =
+            Query { namespace: Some(namespace.into()), fields: fields.to_owned(), ..handled_objects() };
         let (mut services, mut slices) = (Vec::new(), Vec::new());
         let outcome = tokio::try_join!(
             client.list(&query, |service| services.extend(routing::Service::new(&service))),

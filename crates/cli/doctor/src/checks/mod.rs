@@ -19,6 +19,7 @@ mod excess_privilege;
 mod forward_drop;
 mod forwarding_off;
 mod host_network_role;
+mod iam_server_down;
 mod kernel_feature;
 mod left_behind;
 mod loose_role_restriction;
@@ -38,6 +39,7 @@ mod stale_node;
 mod uncovered_node;
 mod unfinished_rollout;
 mod will_be_reinstalled;
+mod worker_can_assume;
 
 use std::cmp::Reverse;
 
@@ -63,6 +65,12 @@ pub const CHECKS: &[Check] = &[
     check("node-role-as-default", OnEachDaemon(node_role_as_default::check), &[Daemons, Workloads]),
     check("loose-role-restriction", OnEachDaemon(loose_role_restriction::check), &[Daemons, Namespaces]),
     check("role-not-allowed", OnEachDaemon(role_not_allowed::check), &[Daemons, Namespaces]),
+    check("iam-server-down", OnEachDaemon(iam_server_down::check), &[Daemons]),
+    check(
+        "worker-can-assume",
+        OnEachDaemon(worker_can_assume::check),
+        &[Daemons, Workloads, Namespaces, Nodes],
+    ),
     check("open-at-boot", OnEachDaemon(open_at_boot::check), &[Daemons]),
     check("host-network-role", OnCluster(host_network_role::check), &[Workloads]),
     check("misplaced-role", OnCluster(misplaced_role::check), &[Workloads]),

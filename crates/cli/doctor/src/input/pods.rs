@@ -73,6 +73,9 @@ pub struct State {
     /// The settings with which the node carries no traffic, although its rules are right.
     #[serde(default)]
     pub faults: Vec<String>,
+    /// What an IAM agent knows about roles.
+    #[serde(flatten)]
+    pub roles: model::iam::RoleState,
 }
 
 /// Why some pods reported no state.

@@ -24,6 +24,8 @@ pub struct WorkloadSummary {
     pub pod_annotations: StringMap,
     pub is_on_host_network: bool,
     pub is_static_pod: bool,
+    /// Whether its pods have a token for the container-credentials protocol.
+    pub has_pod_token: bool,
     /// Whether an image, an argument or a variable hints at AWS.
     pub may_use_aws: bool,
 }
@@ -42,6 +44,7 @@ impl WorkloadSummary {
             pod_annotations: small(&workload.pod_annotations),
             is_on_host_network: workload.is_on_host_network(),
             is_static_pod: workload.is_static_pod(),
+            has_pod_token: model::iam::has_pod_token(workload),
             may_use_aws: workload.pod_spec.containers.iter().any(may_use_aws),
         }
     }

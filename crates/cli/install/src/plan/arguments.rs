@@ -1,8 +1,8 @@
 //! Carries a running daemon's flags over.
 
+pub use manifests::{flag_groups as flags, name_of_group as name};
 use model::Component;
 use model::daemon::{Daemon, Launch};
-use proxy_config::flag_name;
 
 use crate::error::{Error, Result};
 
@@ -62,16 +62,6 @@ pub fn has_flag(words: &[String], flag: &str) -> bool {
 /// `words` without any use of the flags of these names.
 pub fn without(words: &[String], names: &[String]) -> Vec<String> {
     flags(words).filter(|flag| !names.contains(&name(flag))).flatten().cloned().collect()
-}
-
-/// Groups each flag with its value, where that is a separate word. Neither daemon takes positional arguments.
-pub fn flags(words: &[String]) -> impl Iterator<Item = &[String]> {
-    words.chunk_by(|_, next| !next.starts_with('-') || next[1..].starts_with(|it: char| it.is_ascii_digit()))
-}
-
-/// The name of one of [`flags`], without dashes.
-pub fn name(flag: &[String]) -> String {
-    flag_name(&flag[0]).unwrap_or_else(|| flag[0].clone())
 }
 
 /// Rewrites a shell's `$NAME` as the kubelet's `$(NAME)`. `None` if the word needs more than the container's variables.

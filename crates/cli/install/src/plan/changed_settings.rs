@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use model::daemon::{Daemon, File, HOST_VARIABLE, Launch, PORT_VARIABLE, Resolved, has_variable};
+use model::daemon::{Daemon, File, HOST_VARIABLE, Launch, PORT_VARIABLE, Program, Resolved, has_variable};
 use model::placement::OS_LABEL;
 use model::{Component, KUBE_SYSTEM, Object};
 use proxy_config::{Config, Edit};
@@ -16,10 +16,10 @@ use super::arguments::{self, flags, name};
 use super::state::{Change, Plan, SetFile};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
-use crate::handover;
 use crate::record::{Backup, Goal, Objects};
 use crate::secrets::masked_text;
 use crate::snapshot::Snapshot;
+use crate::{handover, kiam};
 
 /// The flags that `install` adds by itself, and that are no choice of the operator's.
 const OWN_DEFAULTS: [&str; 4] = ["hostname-override", "node", "host-ip", "iptables"];
@@ -91,8 +91,11 @@ impl Plan {
             _ => {}
         }
 
-        let their_flags =
-            backup.as_ref().map(|it| chosen_flags(&it.daemon_set.daemon, self.component)).unwrap_or_default();
+        let their_flags = match (self.record.predecessor(), self.record.kiam_server()) {
+            (Some(agent), Some(server)) => by_name(&kiam::translate(&agent.daemon, &server)),
+            (Some(theirs), None) => chosen_flags(&theirs.daemon, self.component),
+            (None, _) => Vec::new(),
+        };
         let our_flags = chosen_flags(ours, self.component);
         let mut changed = changed_flags(&their_flags, &our_flags);
         // An agent that replaces nothing gets these from `install`.
@@ -147,6 +150,8 @@ impl Plan {
 
 /// The other ways in which nodegate was set up differently, none of which the predecessor gets.
 fn other_differences(snapshot: &Snapshot, ours: &Resolved, backup: Option<&Backup>) -> Vec<String> {
+    // kiam's server has the variables that nodegate got.
+    let backup = backup.filter(|it| it.daemon_set.daemon.program != Program::Kiam);
     let Some(theirs) = backup.map(|it| snapshot.resolve(&it.daemon_set.daemon, &it.companions)) else {
         return Vec::new();
     };
@@ -176,8 +181,11 @@ fn edits_between(theirs: &Config, ours: &Config) -> Vec<Edit> {
 
 /// The name and the words of each flag that `install` would carry over.
 fn chosen_flags(daemon: &Daemon, component: Component) -> Vec<(String, Vec<String>)> {
-    let words = arguments::carry(daemon, component, &[], true).unwrap_or_default();
-    flags(&words)
+    by_name(&arguments::carry(daemon, component, &[], true).unwrap_or_default())
+}
+
+fn by_name(words: &[String]) -> Vec<(String, Vec<String>)> {
+    flags(words)
         .map(|flag| (name(flag), flag.to_vec()))
         .filter(|(name, _)| !OWN_DEFAULTS.contains(&&**name))
         .collect()
@@ -202,7 +210,7 @@ fn takes_flag(daemon: &Daemon, name: &str) -> bool {
         true => !UNKNOWN_TO_KUBE_PROXY.contains(&name),
         false => KNOWN_TO_KUBE2IAM.split_whitespace().any(|it| it == name),
     };
-    is_known && daemon.launch != Launch::Script
+    is_known && daemon.program != Program::Kiam && daemon.launch != Launch::Script
 }
 
 fn replace_flag(backup: &mut Backup, name: &str, words: Vec<String>) {

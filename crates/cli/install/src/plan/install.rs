@@ -31,12 +31,14 @@ pub fn install(
     let (chosen, others) = choose(snapshots);
     let is_for_one = config.is_some()
         || options.choices.startup_taint.is_some()
+        || options.choices.iam_server.is_some()
+        || !options.choices.iam_server_nodes.is_empty()
         || !options.arguments.is_empty()
         || !options.assignments.is_empty();
     if chosen.len() > 1 && is_for_one {
         return Err(Error::stopped(
-            "--config, --set, --startup-taint and flags after -- are for one daemon, and this cluster has two; name \
-             it with --component proxy or --component iam",
+            "--config, --set, --startup-taint, --iam-server and flags after -- are for one daemon, and this cluster has \
+             two; name it with --component proxy or --component iam",
         ));
     }
     let mut plans = chosen.iter().map(|it| Plan::install(it, options, config)).collect::<Result<Vec<_>>>()?;
@@ -114,6 +116,7 @@ impl Plan {
         if let Some(serving) = outgoing.or(nodegate).filter(|_| plan.component == Component::Iam) {
             plan.compare_role_rules(serving, &objects.daemon_set);
         }
+        plan.check_iam_server(&objects, nodegate)?;
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;
         plan.notes.extend(scheduler::check(snapshot, &objects)?);
         plan.needs_hash = scheduler::is_source_hash(snapshot, &objects);
@@ -222,6 +225,7 @@ impl Plan {
         self.record.kubeadm = change.or(self.record.kubeadm.take());
         if let Some(outgoing) = outgoing.filter(|_| is_last_stage) {
             self.changes.push(Change::Delete(outgoing.reference().clone()));
+            self.changes.extend(self.record.kiam_server().map(|it| Change::Delete(it.workload.reference)));
             self.notes.push(format!("The backup goes in {}.", self.store.reference));
         }
         Ok(())

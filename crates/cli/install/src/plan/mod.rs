@@ -3,6 +3,7 @@
 mod arguments;
 mod changed_settings;
 mod edits;
+mod iam_server;
 mod install;
 mod node_ports;
 mod owners;

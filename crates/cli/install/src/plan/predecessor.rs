@@ -26,11 +26,10 @@ pub fn at_most_one<'a>(
 /// The predecessor that is in the cluster now.
 pub fn live(snapshot: &Snapshot) -> Result<Option<&DaemonSet>> {
     let Some(live) = at_most_one(&snapshot.predecessors)? else { return Ok(None) };
-    if live.daemon.program == Program::Kiam {
+    if live.daemon.program == Program::Kiam && snapshot.kiam_servers.len() > 1 {
         return Err(Error::stopped(format_args!(
-            "{} runs kiam, whose flags and trust policies differ from kube2iam's, so they cannot be carried over. \
-             Pass --component proxy, or replace it with the help of `nodegate manifests --component iam`",
-            live.reference()
+            "{} are all kiam's servers, and one can be handled at most; delete those that are not in use",
+            short_list(snapshot.kiam_servers.iter().map(|it| &it.workload.reference))
         )));
     }
     let in_handover =

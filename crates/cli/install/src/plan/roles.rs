@@ -2,17 +2,22 @@
 
 use k8s_openapi::api::core::v1::Namespace;
 use model::ObjectRef;
+use model::daemon::Program;
 use model::roles::{Enforcement, RoleRules, RoleUse};
 use terminal::{counted, shell_word};
 
 use super::state::{Change, NamespaceAnnotation, Plan, RoleChange};
 use crate::daemon_set::DaemonSet;
 use crate::error::Error;
+use crate::kiam;
 
 impl Plan {
     /// `serving` is the DaemonSet that gives pods their roles today.
     pub(super) fn compare_role_rules(&mut self, serving: &DaemonSet, wanted: &DaemonSet) {
-        let [before, after] = [serving, wanted].map(|it| RoleRules::of(&it.daemon));
+        let [mut before, after] = [serving, wanted].map(|it| RoleRules::of(&it.daemon));
+        if let Some(server) = self.record.kiam_server().filter(|_| serving.daemon.program == Program::Kiam) {
+            before = kiam::role_rules(&server, &after);
+        }
         if after.enforcement != Enforcement::None && after != before {
             self.role_change = Some(RoleChange { before, after });
         }

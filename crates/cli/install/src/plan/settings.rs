@@ -3,14 +3,14 @@
 use k8s_openapi::api::core::v1::{Affinity, ConfigMap, EnvFromSource, EnvVar, Volume, VolumeMount};
 use kubeconfig::ServerUrl;
 use manifests::{Settings, Style};
-use model::daemon::{HOST_VARIABLE, PORT_VARIABLE, Resolved};
+use model::daemon::{HOST_VARIABLE, PORT_VARIABLE, Program, Resolved};
 use model::{Component, Lossless};
 use proxy_config::Mode;
 use serde::Deserialize;
 use terminal::short_list;
 
 use super::state::Plan;
-use super::{arguments, edits};
+use super::{arguments, edits, iam_server};
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
 use crate::options::InstallOptions;
@@ -188,7 +188,9 @@ impl Plan {
                     .into(),
             );
         }
-        settings.arguments = arguments::carry(daemon, self.component, &options.arguments, is_upgrade)?;
+        if daemon.program != Program::Kiam {
+            settings.arguments = arguments::carry(daemon, self.component, &options.arguments, is_upgrade)?;
+        }
         settings.startup_taint = daemon.flag("startup-taint").map(str::to_owned);
         // Running pods may have SDKs that send no IMDSv2 token. If the daemon required one, that flag was carried over.
         settings.requires_tokens = false;
@@ -198,6 +200,9 @@ impl Plan {
             pod.containers.into_iter().find(|it| it.name == daemon.container.name).unwrap_or_default();
         (settings.env, settings.env_from, settings.volumes) =
             (container.env, container.env_from, pod.volumes);
+        if daemon.program == Program::Kiam {
+            self.carry_from_kiam(daemon, settings, options)?;
+        }
         settings.env.retain(|variable| ![HOST_VARIABLE, PORT_VARIABLE].contains(&&*variable.name));
         // The IAM agent belongs on every node, wherever its predecessor ran.
         if is_upgrade || self.component == Component::Proxy || options.choices.allow_uncovered_nodes {
@@ -206,6 +211,7 @@ impl Plan {
         }
         if is_upgrade {
             carry_from_nodegate(current, settings);
+            iam_server::carry_from_nodegate(&base.objects, settings, options)?;
         } else {
             self.carry_from_predecessor(snapshot, current, settings, options)?;
         }

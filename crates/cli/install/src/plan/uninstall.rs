@@ -82,7 +82,12 @@ impl Plan {
         }
         let earlier = snapshot.config_maps.iter().filter(|it| !self.record.created.contains(it));
         self.changes.extend(earlier.cloned().map(Change::Delete));
-        let warnings = [self.uncovered_nodes(), self.version_skew(snapshot), self.mode_mismatch(snapshot)];
+        let warnings = [
+            self.uncovered_nodes(),
+            self.lost_servers(snapshot),
+            self.version_skew(snapshot),
+            self.mode_mismatch(snapshot),
+        ];
         self.warnings.extend(warnings.into_iter().flatten());
     }
 
@@ -98,6 +103,15 @@ impl Plan {
         let count = counted(names.len(), "node");
         (!names.is_empty())
             .then(|| format!("nothing takes over on {count}, so {consequence} there: {}", short_list(names)))
+    }
+
+    fn lost_servers(&self, snapshot: &Snapshot) -> Option<String> {
+        model::iam::server_of(&snapshot.nodegate.first()?.daemon)
+            .filter(|_| self.record.kiam_server().is_none())?;
+        let name = self.predecessor()?.reference().name();
+        Some(format!(
+            "{name} calls STS from every node, so workers need sts:AssumeRole again, and pods' roles must trust them"
+        ))
     }
 
     fn version_skew(&self, snapshot: &Snapshot) -> Option<String> {

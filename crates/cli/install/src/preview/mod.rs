@@ -82,7 +82,9 @@ fn describe_order(plan: &mut Plan, options: &RolloutOptions, revisions: Option<&
     }
     let pending = plan.nodes.iter().filter(|node| node.needs_update(&plan.goal, &plan.record, revisions));
     let (included, left_out): (Vec<_>, Vec<_>) = pending.partition(|node| node.is_included(options));
-    if let Some(first) = included.iter().min_by_key(|node| node.sort_key(options)) {
+    if let Some(first) =
+        included.iter().min_by_key(|it| (plan.record.may_run_kiam_server(&it.info), it.sort_key(options)))
+    {
         let rest = match included.len() - 1 {
             0 => String::new(),
             count => format!(", then {count} more, {} at a time", options.parallelism(plan.nodes.len())),

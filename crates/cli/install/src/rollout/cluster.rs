@@ -90,7 +90,9 @@ impl Rollout<'_> {
         let pause =
             |side, it: &mut apps::DaemonSet| handover::pause(it, plan.component, side, plan.record.incumbent);
         if let Some(objects) = plan.goal.objects().filter(|_| !plan.record.is_helm_release) {
-            objects.supporting.iter().try_for_each(|object| api.apply(object, object).map(drop))?;
+            // A new version of the credentials servers reaches every pod at once, so it waits for the canary.
+            let mut inert = objects.supporting.iter().filter(|it| !it.is::<apps::DaemonSet>());
+            inert.try_for_each(|object| api.apply(object, object).map(drop))?;
             let mut wanted = objects.daemon_set.object.clone();
             wanted.edit(|it| pause(Side::Nodegate, it));
             api.apply(&nodegate, &wanted)?;
@@ -102,7 +104,7 @@ impl Rollout<'_> {
         if let Some(backup) = plan.record.replaced.as_ref().filter(|_| plan.record.incumbent.is_some()) {
             let is_needed = plan.goal == Goal::Predecessor || plan.goal.stage().is_some();
             for mut object in backup.objects().filter(|_| is_needed) {
-                if object.is::<apps::DaemonSet>() {
+                if *object == *backup.daemon_set.reference() {
                     object.edit_as(|it| pause(Side::Predecessor, it));
                 }
                 objects::create_if_absent(api, &object)?;
@@ -134,6 +136,7 @@ impl Rollout<'_> {
             (Goal::Nodegate { stage: None, .. }, change, Some(predecessor)) => {
                 if plan.record.incumbent.is_some() {
                     api.delete(predecessor.reference())?;
+                    plan.record.kiam_server().map_or(Ok(()), |it| api.delete(&it.workload.reference))?;
                 }
                 if *change == Some(kubeadm::Change::ConfigMapDeleted) {
                     api.delete(&kubeadm::proxy_config_map())?;
@@ -191,7 +194,7 @@ impl Rollout<'_> {
     }
 
     /// Waits until the DaemonSet controller has seen the latest change.
-    fn wait_for_controller(&self, daemon_set: &ObjectRef) -> Result<()> {
+    pub(super) fn wait_for_controller(&self, daemon_set: &ObjectRef) -> Result<()> {
         let timeout = self.options.timeout;
         if self.wait_for_status(daemon_set, timeout, |_| true)? {
             return Ok(());

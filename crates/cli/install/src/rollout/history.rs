@@ -1,6 +1,5 @@
 //! Keeps what `nodegate rollback` and `kubectl rollout undo` need, and deletes the rest.
 
-use k8s_openapi::api::core::v1::ConfigMap;
 use model::Query;
 
 use super::state::Rollout;
@@ -42,7 +41,7 @@ impl Rollout<'_> {
         let Some((before, goal)) = before.zip(plan.goal.objects()) else { return Ok(()) };
         // The goal's own DaemonSet lacks the defaults that the server has added to the fallback's.
         let live = self.source().first::<DaemonSet>(&Query::new(goal.daemon_set.reference().clone()))?;
-        let supporting = goal.supporting.iter().filter(|it| it.is::<ConfigMap>()).cloned().collect();
+        let supporting = goal.supporting.clone();
         let now = live.map(|it| Objects { supporting, daemon_set: it.as_authored(component, None).into() });
         if now.is_some_and(|now| !now.run_the_same(before)) {
             self.plan.record.previous =

@@ -11,6 +11,7 @@ mod ipvs;
 mod node;
 mod preflight;
 mod run;
+mod servers;
 mod state;
 mod sweep;
 mod verify;

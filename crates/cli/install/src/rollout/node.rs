@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{self as core, Event};
-use model::daemon::{PerNodeFlags, Resolved};
+use model::daemon::{PerNodeFlags, Program, Resolved};
 use model::{Component, ObjectRef, Query, Workload, placement};
 use node_pods::{Failure, failure as pod_failure, poll_delay};
 
@@ -187,15 +187,17 @@ impl Rollout<'_> {
         Err(failure.of(&earlier.node, &earlier.reference).into())
     }
 
-    /// Some kube2iam pods delete their redirect in a preStop hook, which would give every pod the node's role. So
-    /// nodegate's redirect is put in place before such a pod stops.
+    /// kiam deletes its redirect as it stops, and so do some kube2iam pods in a preStop hook. That would give every pod
+    /// the node's role, so nodegate's redirect is put in place before such a pod stops.
     fn redirect_early(&self, node: &str) -> Result<()> {
-        let has_hook =
-            |it: &DaemonSet| it.daemon.container.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some());
+        let deletes_redirect = |DaemonSet { daemon, .. }: &DaemonSet| {
+            daemon.program == Program::Kiam
+                || daemon.container.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some())
+        };
         let arguments = self.nodegate_container().args.unwrap_or_default();
         let words: Vec<_> = arguments.iter().map(String::as_str).chain(["--init-only"]).collect();
         if self.plan.component != Component::Iam
-            || !self.plan.predecessor().is_some_and(has_hook)
+            || !self.plan.predecessor().is_some_and(deletes_redirect)
             || words.contains(&"--iptables=false")
         {
             return Ok(());
@@ -219,10 +221,13 @@ impl Rollout<'_> {
     }
 }
 
-/// The address and the port at which a predecessor shows that it works: kube-proxy's metrics, or kube2iam's own port.
+/// The address and the port at which a predecessor shows that it works: kube-proxy's metrics, or an agent's own port.
 /// Either may name a variable, which the kubelet expands in the helper pod.
 pub(super) fn status_address(backup: &Backup, component: Component) -> [String; 2] {
     let daemon = &backup.daemon_set.daemon;
+    if daemon.program == Program::Kiam {
+        return ["127.0.0.1", daemon.flag("port").unwrap_or(crate::kiam::DEFAULT_PORT)].map(str::to_owned);
+    }
     if component == Component::Iam {
         return ["127.0.0.1", daemon.flag("app-port").unwrap_or("8181")].map(str::to_owned);
     }

@@ -120,13 +120,39 @@ impl Rollout<'_> {
                 break;
             }
             nodes.sort_by_key(|node| node.sort_key(self.options));
-            self.update_nodes(&nodes, &revisions, parallelism, pass == 0 && !self.is_rolling_back)?;
             updated.extend(nodes.iter().map(|node| node.name().to_owned()));
+            self.update_in_order(nodes, &revisions, parallelism, pass == 0 && !self.is_rolling_back)?;
         }
+        // A change may be to the servers alone.
+        self.update_iam_server()?;
         self.uncleaned.lock().extend(left_out.iter().map(|node| node.name().to_owned()));
         self.finish_objects()?;
         self.warn_of_left_out(&left_out);
         Ok(())
+    }
+
+    /// nodegate's agent keeps kiam's server from its node's role. So those nodes are the last to get it, and the first
+    /// to lose it.
+    fn update_in_order(
+        &self,
+        nodes: Vec<Node>,
+        revisions: &Revisions,
+        parallelism: usize,
+        has_canary: bool,
+    ) -> Result<()> {
+        let (of_server, others): (Vec<_>, Vec<_>) =
+            nodes.into_iter().partition(|node| self.plan.record.may_run_kiam_server(&node.info));
+        let update = |nodes: &[Node], has_canary| match nodes {
+            [] => Ok(()),
+            nodes => self.update_nodes(nodes, revisions, parallelism, has_canary),
+        };
+        if self.plan.goal != Goal::Predecessor {
+            update(&others, has_canary)?;
+            return update(&of_server, has_canary && others.is_empty());
+        }
+        update(&of_server, false)?;
+        self.wait_for_kiam_server()?;
+        update(&others, has_canary)
     }
 
     /// With `has_canary`, the first node is updated alone.
@@ -141,6 +167,9 @@ impl Rollout<'_> {
         let verifier = Verifier::new(self, nodes);
         let update = |node: &Node, is_canary| {
             let baseline = verifier.baseline(node, is_canary);
+            if is_canary {
+                self.update_iam_server()?;
+            }
             let outcome = self.update_node(node, revisions, is_canary);
             let outcome = outcome.and_then(|state| Ok(state + verifier.compare(node, baseline)?));
             // A node that is deleted or shut down meanwhile is no reason to roll back.
@@ -169,6 +198,7 @@ impl Rollout<'_> {
             update(canary, true)?;
             verifier.warn();
         }
+        self.update_iam_server()?;
         self.for_each(rest, parallelism, |node| update(node, false))?;
         verifier.warn();
         let failed = failed.into_inner();

@@ -178,12 +178,12 @@ async fn discover(
     found: watch::Sender<Option<Discovered>>,
 ) {
     let optional_for = Some("discovering other API servers");
-    let query = Query { namespace: Some("default"), optional_for, ..Query::named("kubernetes") };
+    let query = Query { namespace: Some("default".into()), optional_for, ..Query::named("kubernetes") };
     let report = |event| {
         let addresses: Vec<SocketAddr> = match event {
             Event::Listed(slices, _) => <[Vec<_>]>::concat(&slices),
             Event::Changed(_, addresses) => addresses.unwrap_or_default(),
-            Event::Unavailable => Vec::new(),
+            Event::Unavailable { .. } => Vec::new(),
         };
         // The last server to stop empties the list. Keep the old list, because the servers will probably return
         // there.

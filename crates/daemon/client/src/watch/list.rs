@@ -20,7 +20,7 @@ pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(70);
 #[derive(Clone, Debug, Default)]
 pub struct Query {
     /// One namespace, or all.
-    pub namespace: Option<&'static str>,
+    pub namespace: Option<String>,
     /// A label selector.
     pub labels: String,
     /// A field selector.
@@ -44,7 +44,8 @@ impl Query {
     }
 
     pub(super) fn request<K: Object>(&self, parameters: &[(&str, &str)]) -> Request {
-        let scope = self.namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+        let scope =
+            self.namespace.as_ref().map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
         let selectors = [("labelSelector", self.labels.as_str()), ("fieldSelector", self.fields.as_str())];
         let given = selectors.iter().chain(parameters).filter(|(_, value)| !value.is_empty());
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();

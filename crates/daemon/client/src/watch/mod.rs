@@ -42,7 +42,10 @@ pub enum Event<R> {
     /// One object changed. It has no record if it is gone or not wanted.
     Changed(api::ObjectMeta, Option<R>),
     /// Optional objects cannot be listed for now. That does not mean that there are none.
-    Unavailable,
+    Unavailable {
+        /// Whether RBAC denies it. Any other cause may pass at any moment.
+        is_denied: bool,
+    },
 }
 
 impl<R> Event<R> {
@@ -51,7 +54,7 @@ impl<R> Event<R> {
         match self {
             Self::Listed(_, version)
             | Self::Changed(api::ObjectMeta { resource_version: version, .. }, _) => version.parse().ok(),
-            Self::Unavailable => None,
+            Self::Unavailable { .. } => None,
         }
     }
 }
@@ -183,7 +186,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
                 *code = 404;
             }
             if let Some(failure) = &failure {
-                self.recover(failure);
+                self.recover(failure, &connection);
                 self.log_failure(verb, failure, &connection, &mut throttle);
                 if is_server_error(failure) {
                     // Behind a load balancer that terminates TLS, the server may change while the connection stays
@@ -254,7 +257,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
     /// on a server whose cache lags.
     async fn verify(&mut self, connection: &Arc<Connection>) -> Result<(), Failure> {
         let one_object =
-            Query { namespace: K::IS_NAMESPACED.then_some("default"), ..Query::named("kubernetes") };
+            Query { namespace: K::IS_NAMESPACED.then(|| "default".into()), ..Query::named("kubernetes") };
         let query = if self.query.selects_one() { &self.query } else { &one_object };
         let current = self.client.list_at::<K>(connection, query, &Consistency::LatestUnpaged, drop).await?;
         let Step::Watch(seen) = &self.step else { return Ok(()) };
@@ -334,7 +337,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
     }
 
     /// Chooses the next step after a failure.
-    fn recover(&mut self, failure: &Failure) {
+    fn recover(&mut self, failure: &Failure, connection: &Connection) {
         let is_expired = failure.code() == Some(410);
         self.step = Step::List(match &self.step {
             Step::Watch(version) if is_expired || matches!(failure, Failure::Malformed(_)) => {
@@ -347,7 +350,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
                 return (self.report)(if lacks_kind {
                     Event::Listed(Vec::new(), String::new())
                 } else {
-                    Event::Unavailable
+                    Event::Unavailable { is_denied: failure.code() == Some(403) && !is_starting(connection) }
                 });
             }
             _ => return,
@@ -362,8 +365,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
         throttle: &mut LogThrottle,
     ) {
         let cause = match (failure.code(), self.query.optional_for) {
-            // A starting server denies every request until it has loaded the RBAC roles.
-            (Some(403), _) if matches!(connection.health.get(), Health::Unready(_)) => return,
+            (Some(403), _) if is_starting(connection) => return,
             (Some(403), optional_for) => {
                 let denial = Denial::new(format!("{verb} {}", K::PLURAL), optional_for, failure);
                 return self.client.0.denials.add(&self.name, denial, self.client.0.options.cluster_role);
@@ -383,6 +385,11 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             tracing::warn!(server = %connection.target, "Cannot {verb} {}, will try again: {cause}", self.name);
         }
     }
+}
+
+/// A starting server denies every request until it has loaded the RBAC roles.
+fn is_starting(connection: &Connection) -> bool {
+    matches!(connection.health.get(), Health::Unready(_))
 }
 
 /// Whether the failure may be particular to this server, so that another could succeed.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use client::{Client, Query};
-use iam_config::{AllowedRoles, CallerSettings, NamespaceWatch};
+use iam_config::CallerSettings;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::bindings::SandboxMatch;
 use super::rollout_state::RolloutState;
 use super::state_file::{SavedState, StateFile};
-use super::store::{Store, namespace_from_api};
+use super::store::Store;
+use super::watches::{is_older_than, start_store};
 use crate::metrics::Metrics;
 use crate::pod::Pod;
 use crate::redirect::Reconciler;
@@ -24,8 +25,6 @@ const SAVE_RETRY: Duration = Duration::from_secs(5);
 
 /// How long to wait for the first lists before serving from the state file. The most impatient SDKs wait 500 ms.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_millis(300);
-/// Data of up to this age counts as current, because reopening a watch routinely takes a moment.
-const WATCH_RENEWAL_TIME: Duration = Duration::from_secs(1);
 
 /// Why the caller is not known. The `String`s hold details for the log, which the caller does not see.
 ///
@@ -46,8 +45,6 @@ pub enum IdentifyError {
 /// The pod that sent a request.
 pub struct Caller {
     pub pod: Arc<Pod>,
-    /// The roles that the pod's namespace allows, if namespaces are watched.
-    pub allowed_roles: Option<Arc<AllowedRoles>>,
     /// Whether the pod is on a Linux bridge, where only a pin stops its neighbours from spoofing its address.
     pub is_pinned: bool,
 }
@@ -74,17 +71,17 @@ impl Callers {
         reconciler: &Arc<Reconciler>,
         metrics: &Arc<Metrics>,
     ) -> Result<Arc<Self>, netfilter::Error> {
-        let mut store = Store::default();
-        (store.bindings, store.rollout) = (saved.bindings, saved.rollout);
+        let store = start_store(client, settings);
+        store.send_modify(|store| (store.bindings, store.rollout) = (saved.bindings, saved.rollout));
         let callers = Arc::new(Self {
             client: client.clone(),
-            store: watch::Sender::new(store),
+            store,
             sandboxes: Mutex::new(Sandboxes::open()?),
             reconciler: Arc::clone(reconciler),
             settings: settings.clone(),
             metrics: Arc::clone(metrics),
         });
-        callers.start_watches(node);
+        callers.watch_pods(node);
         tokio::spawn(Arc::clone(&callers).follow_links());
         tokio::spawn(Arc::clone(&callers).save_on_change(node.to_owned(), file));
         // The age of the saved pods is unknown, so with `--max-staleness` they are never served.
@@ -92,35 +89,30 @@ impl Callers {
             let callers = Arc::clone(&callers);
             tokio::spawn(async move {
                 sleep(FIRST_LIST_TIMEOUT).await;
-                callers.store.send_modify(|store| store.restore(saved.pods, saved.namespaces));
+                callers
+                    .store
+                    .send_modify(|store| store.restore(saved.pods, saved.namespaces, saved.accounts));
                 callers.update_pins();
             });
         }
         Ok(callers)
     }
 
-    fn start_watches(self: &Arc<Self>, node: &str) {
+    fn watch_pods(self: &Arc<Self>, node: &str) {
         let (keys, callers) = (self.settings.keys.clone(), Arc::clone(self));
         let on_event = move |event| {
-            let apply = |store: &mut Store| store.apply_to_pods(event, &mut callers.sandboxes.lock());
+            let apply = |store: &mut Store| {
+                store
+                    .apply_to_pods(event)
+                    .then(|| store.update_bindings(&mut callers.sandboxes.lock()))
+                    .is_some()
+            };
             if callers.store.send_if_modified(apply) {
                 callers.update_pins();
             }
         };
         let pods = Query::with_field("spec.nodeName", node);
         tokio::spawn(self.client.clone().watch(pods, move |pod| Pod::from_api(pod, &keys), on_event));
-        if self.settings.namespaces != NamespaceWatch::Off {
-            let (keys, store) = (self.settings.keys.clone(), self.store.clone());
-            let is_optional = self.settings.namespaces == NamespaceWatch::Optional;
-            tokio::spawn(self.client.clone().watch(
-                Query {
-                    optional_for: is_optional.then_some("namespaces in /debug/store"),
-                    ..Query::default()
-                },
-                move |namespace| Some(namespace_from_api(namespace, &keys)),
-                move |event| store.send_modify(|store| store.apply_to_namespaces(event)),
-            ));
-        }
     }
 
     /// Updates the pins when links change, because a pin to a deleted port would block the address's next sandbox.
@@ -181,7 +173,7 @@ impl Callers {
 
     /// Waits for the first lists.
     pub async fn synced(&self) {
-        drop(self.changes().wait_for(|store| self.is_synced(store)).await);
+        drop(self.changes().wait_for(Store::is_synced).await);
     }
 
     /// Finds the one pod of this node that has the address. If there is none, it waits a while for the watch.
@@ -202,14 +194,13 @@ impl Callers {
     fn look_up(&self, store: &Store, address: IpAddr) -> Result<Caller, IdentifyError> {
         let unconfirmed = |cause: &str| IdentifyError::Unconfirmed(address, cause.to_owned());
         let unknown = |cause: &str| IdentifyError::Unknown(address, cause.to_owned());
-        let is_older_than = |age: Duration| self.client.statistics().data_age > age.max(WATCH_RENEWAL_TIME);
-        if self.settings.max_staleness.is_some_and(is_older_than) {
+        if self.settings.max_staleness.is_some_and(|age| is_older_than(&self.client, age)) {
             return Err(unconfirmed("the API has been out of reach for longer than --max-staleness"));
         }
         let owners = self.owners(store, address).map_err(|error| unconfirmed(&error.to_string()))?;
         let (pod, sandbox) = match (&owners[..], store.pods_at(address)) {
             ([owner], _) => *owner,
-            ([], _) if !self.is_synced(store) || is_older_than(WATCH_RENEWAL_TIME) => {
+            ([], _) if !store.is_synced() || is_older_than(&self.client, Duration::ZERO) => {
                 return Err(unconfirmed("its sandbox is new, and no API server can be asked whose it is"));
             }
             ([], []) => return Err(unknown("only this node's pods are served")),
@@ -222,13 +213,12 @@ impl Callers {
                 return Err(IdentifyError::Ambiguous(address, names));
             }
         };
-        let allowed_roles = store.namespaces.get(&pod.namespace).cloned();
-        if allowed_roles.is_none() && self.settings.namespaces == NamespaceWatch::Required {
+        if store.lacks_namespace_of(pod) {
             return Err(unconfirmed("its namespace has not been listed yet"));
         }
         let pin = sandbox.map_or(Ok(false), |sandbox| self.reconciler.confirm_pin(address, sandbox));
         let is_pinned = pin.map_err(|error| unconfirmed(&error.to_string()))?;
-        Ok(Caller { pod: Arc::clone(pod), allowed_roles, is_pinned })
+        Ok(Caller { pod: Arc::clone(pod), is_pinned })
     }
 
     /// The pods whose sandbox has the address now.
@@ -252,10 +242,5 @@ impl Callers {
         let newest = owners.iter().map(created).max();
         owners.retain(|owner| Some(created(owner)) == newest);
         Ok(owners)
-    }
-
-    fn is_synced(&self, store: &Store) -> bool {
-        let needs_namespaces = self.settings.namespaces == NamespaceWatch::Required;
-        store.has_listed_pods && (store.has_listed_namespaces || !needs_namespaces)
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use iam_config::NamespaceAnnotations;
 use serde::{Deserialize, Serialize};
 
+use super::accounts::Accounts;
 use super::bindings::Bindings;
 use super::rollout_state::RolloutState;
 use super::store::Store;
@@ -40,6 +41,9 @@ pub struct SavedState {
     pub bindings: Bindings,
     /// Only the namespaces that have a pod on this node.
     pub namespaces: BTreeMap<String, NamespaceAnnotations>,
+    /// Only the ServiceAccounts that have a pod on this node.
+    #[serde(default, skip_serializing_if = "Accounts::is_pending")]
+    pub accounts: Accounts,
     #[serde(rename = "transition")]
     pub rollout: RolloutState,
 }
@@ -80,12 +84,12 @@ impl StateFile {
         if saved.boot_id != self.boot_id {
             saved.bindings.mark_rebooted();
         }
+        saved.pods.iter_mut().for_each(|pod| pod.node.clone_from(&saved.node));
         Ok(saved)
     }
 
     pub fn encode(&self, node: &str, store: &Store) -> serde_json::Result<Vec<u8>> {
-        let mut pods: Vec<_> =
-            store.pods().filter(|pod| !pod.addresses.is_empty()).map(|pod| Pod::clone(pod)).collect();
+        let mut pods: Vec<_> = store.pods().map(|pod| Pod::clone(pod)).collect();
         pods.sort_by(|one, other| one.uid.cmp(&other.uid));
         let annotations =
             |pod: &Pod| Some((pod.namespace.clone(), store.allowed_roles(pod)?.annotations.clone()));
@@ -94,6 +98,7 @@ impl StateFile {
             boot_id: self.boot_id.clone(),
             node: node.to_owned(),
             namespaces: pods.iter().filter_map(annotations).collect(),
+            accounts: store.accounts.used_by(&pods),
             pods,
             bindings: store.bindings.clone(),
             rollout: store.rollout.clone(),
@@ -124,10 +129,10 @@ mod tests {
 
     #[test]
     fn version_1_opens_whole_and_is_what_is_written() {
-        let (SavedState { node, pods, bindings, namespaces, rollout, .. }, file) =
+        let (SavedState { node, pods, bindings, namespaces, accounts, rollout, .. }, file) =
             load(VERSION_1, "b1").unwrap();
         let mut store = Store::default();
-        store.restore(pods, namespaces);
+        store.restore(pods, namespaces, accounts);
         (store.bindings, store.rollout) = (bindings, rollout);
         let written: Value = serde_json::from_slice(&file.encode(&node, &store).unwrap()).unwrap();
         assert_eq!(written, VERSION_1.parse::<Value>().unwrap());

@@ -9,12 +9,14 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
 use super::issuer::{Issuer, Throttled};
-use super::types::{Credentials, RoleRequest, StsError, StsErrorKind, StsResult};
+use super::types::{Credentials, Request, StsError, StsErrorKind, StsResult, Urgency};
 
 /// The first and the longest time for which an error is cached, so that pods' requests cause no new call.
 const ERROR_TTL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(8));
 /// The first and the longest delay of background retries.
 const RETRY_DELAY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+/// The range of delays after a server was busy. It is wide, so that a whole cluster's retries are spread out.
+const BUSY_DELAY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(20));
 const MIN_REFRESH_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ pub struct Entry {
 
 impl Entry {
     /// Starts the task, which makes its first call at once.
-    pub fn start(issuer: Arc<Throttled<impl Issuer>>, request: RoleRequest) -> Self {
+    pub fn start(issuer: Arc<Throttled<impl Issuer>>, request: Request) -> Self {
         let ((sender, state), demand) = (watch::channel(State::default()), Arc::new(Notify::new()));
         let task = tokio::spawn(refresh(issuer, request, sender, Arc::clone(&demand))).abort_handle();
         Self { state, demand, task }
@@ -46,6 +48,14 @@ impl Entry {
 
     /// Returns a cached error, or else the result of the call that is under way or of a new one.
     pub async fn fetch(&self) -> StsResult<Arc<Credentials>> {
+        match self.fetch_once().await {
+            // The call that was under way may not have said that a pod waits.
+            Err(error) if error.kind == StsErrorKind::Busy => self.fetch_once().await,
+            result => result,
+        }
+    }
+
+    async fn fetch_once(&self) -> StsResult<Arc<Credentials>> {
         let mut state = self.state.clone();
         let error = state.borrow_and_update().error.clone();
         if let Some((error, _)) = error.filter(|(_, until)| Instant::now() < *until) {
@@ -69,14 +79,15 @@ impl Drop for Entry {
 
 async fn refresh(
     issuer: Arc<Throttled<impl Issuer>>,
-    request: RoleRequest,
+    request: Request,
     state: watch::Sender<State>,
     demand: Arc<Notify>,
 ) {
     let backoffs = || [ERROR_TTL, RETRY_DELAY].map(|(first, limit)| Backoff::new(first, limit));
     let [mut error_ttl, mut retry_delay] = backoffs();
+    let mut urgency = Urgency::Background;
     loop {
-        let delay = match issuer.assume(&request).await {
+        let delay = match issuer.assume(&request, urgency).await {
             Ok(credentials) => {
                 [error_ttl, retry_delay] = backoffs();
                 // `Credentials::advertised_expiration` relies on a refresh within 30% of the lifetime.
@@ -84,27 +95,31 @@ async fn refresh(
                 state.send_replace(State { credentials: Some(Arc::new(credentials)), error: None });
                 Some(delay.max(MIN_REFRESH_DELAY))
             }
+            Err(error) if error.kind == StsErrorKind::Busy && urgency == Urgency::Background => {
+                state.send_modify(|state| state.error = Some((error, Instant::now())));
+                Some(between(BUSY_DELAY.0, BUSY_DELAY.1))
+            }
             Err(error) => {
                 let ttl = error_ttl.next().max(issuer.lifetimes.failure);
-                let is_transient = error.kind == StsErrorKind::Unavailable;
+                let is_transient = matches!(error.kind, StsErrorKind::Unavailable | StsErrorKind::Busy);
                 state.send_modify(|state| record_error(state, &request, error, ttl));
                 // While credentials are cached no pod's request triggers a call, so the task must retry by itself.
                 (is_transient || state.borrow().credentials.is_some()).then(|| retry_delay.next().max(ttl))
             }
         };
-        match delay {
-            Some(delay) => drop(timeout(delay, demand.notified()).await),
-            // A permanent error lasts until someone changes the configuration, so retry only when a pod asks.
-            None => demand.notified().await,
-        }
+        // A permanent error lasts until someone changes the configuration, so it is retried only when a pod asks.
+        urgency = match timeout(delay.unwrap_or(Duration::MAX), demand.notified()).await {
+            Ok(()) => Urgency::Awaited,
+            Err(_) => Urgency::Background,
+        };
     }
 }
 
-fn record_error(state: &mut State, request: &RoleRequest, error: StsError, ttl: Duration) {
+fn record_error(state: &mut State, request: &Request, error: StsError, ttl: Duration) {
     state.credentials.take_if(|cached| error.kind == StsErrorKind::Denied || !cached.is_usable());
     if state.error.as_ref().is_none_or(|(last, _)| last.code != error.code) {
         let effect = if state.credentials.is_some() { "; serving the cached ones meanwhile" } else { "" };
-        tracing::warn!(role = request.arn, "Cannot get credentials{effect}: {}", error.explanation);
+        tracing::warn!(role = request.role.arn, "Cannot get credentials{effect}: {}", error.explanation);
     }
     state.error = Some((error, Instant::now() + ttl));
 }

@@ -1,4 +1,4 @@
-//! Limits the rate and the concurrency of the node's calls to STS.
+//! Limits the rate and the concurrency of calls for credentials.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,40 +8,77 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-use super::types::{Credentials, RoleRequest, StsResult};
+use super::types::{Credentials, Request, StsResult, Urgency};
 use crate::metrics::Metrics;
 use crate::rate_limit::RateLimiter;
 
-/// The interval and the burst of this node's calls. A whole account may make about 600 a second in each region.
-const NODE_RATE: (Duration, u32) = (Duration::from_millis(50), 256);
-/// Each call takes about 50 KiB of memory while it lasts.
-pub const MAX_CONCURRENT_CALLS: usize = 64;
+/// A server turns away calls that nobody waits for once they would queue for this long. So after a cold start, a pod
+/// that asks is not behind thousands of them.
+const MAX_BACKGROUND_DELAY: Duration = Duration::from_millis(200);
+/// The same for the calls that pods wait for. No SDK waits longer.
+const MAX_AWAITED_DELAY: Duration = Duration::from_secs(5);
 
-/// AssumeRole. Tests replace STS with a fake.
+/// How many calls may be made. A whole account may make about 600 a second in each region.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The interval and the burst.
+    pub rate: (Duration, u32),
+    /// Each call to STS takes about 50 KiB of memory while it lasts.
+    pub concurrency: usize,
+}
+
+impl Limits {
+    pub const AGENT: Self = Self { rate: (Duration::from_millis(50), 256), concurrency: 64 };
+
+    pub fn of_server(per_second: u32) -> Self {
+        Self { rate: (Duration::from_secs(1) / per_second, per_second.div_ceil(3)), concurrency: 256 }
+    }
+}
+
+/// Where credentials come from: STS, a server, or a test's fake.
 pub trait Issuer: Send + Sync + 'static {
     fn assume(
         &self,
-        role: &RoleRequest,
-        ttl: Duration,
+        request: &Request,
+        lifetime: Duration,
+        urgency: Urgency,
     ) -> impl Future<Output = StsResult<Credentials>> + Send;
+
+    /// Called when the last call under way has ended.
+    fn on_idle(&self) {}
 }
 
 /// An issuer whose calls are limited, and recorded in the metrics.
 pub struct Throttled<I> {
-    issuer: I,
+    pub issuer: I,
     rate: Mutex<RateLimiter>,
     in_flight: Semaphore,
+    concurrency: usize,
     pub lifetimes: Lifetimes,
     pub metrics: Arc<Metrics>,
 }
 
 impl<I: Issuer> Throttled<I> {
-    pub fn new(issuer: I, lifetimes: Lifetimes, metrics: Arc<Metrics>) -> Self {
-        let rate = Mutex::new(RateLimiter::new(NODE_RATE));
-        Self { issuer, rate, in_flight: Semaphore::new(MAX_CONCURRENT_CALLS), lifetimes, metrics }
+    pub fn new(
+        issuer: I,
+        Limits { rate, concurrency }: Limits,
+        lifetimes: Lifetimes,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (rate, in_flight) = (Mutex::new(RateLimiter::new(rate)), Semaphore::new(concurrency));
+        Self { issuer, rate, in_flight, concurrency, lifetimes, metrics }
     }
 
-    pub async fn assume(&self, request: &RoleRequest) -> StsResult<Credentials> {
+    /// Whether one more call would queue for too long.
+    pub fn is_busy(&self, urgency: Urgency) -> bool {
+        let delay = self.rate.lock().delay();
+        match urgency {
+            Urgency::Background => delay > MAX_BACKGROUND_DELAY || self.in_flight.available_permits() == 0,
+            Urgency::Awaited => delay > MAX_AWAITED_DELAY,
+        }
+    }
+
+    pub async fn assume(&self, request: &Request, urgency: Urgency) -> StsResult<Credentials> {
         let delay = self.rate.lock().reserve();
         if !delay.is_zero() {
             sleep(delay).await;
@@ -49,13 +86,12 @@ impl<I: Issuer> Throttled<I> {
         let permit = self.in_flight.acquire().await;
         let started = Instant::now();
         // The SDK's future is large. Unboxed, it would take memory in the refresh task of every idle cache entry.
-        let result = Box::pin(self.issuer.assume(request, self.lifetimes.session)).await;
+        let result = Box::pin(self.issuer.assume(request, self.lifetimes.session, urgency)).await;
         let code = result.as_ref().map_or_else(|error| error.code.as_str(), |_| "Success");
-        self.metrics.observe_sts_call(&request.arn, code, started.elapsed());
+        self.metrics.observe_sts_call(&request.role.arn, code, started.elapsed());
         drop(permit);
-        // Trim as soon as a burst of calls ends. Otherwise connection buffers reuse its pages and keep them resident.
-        if self.in_flight.available_permits() == MAX_CONCURRENT_CALLS {
-            runtime::trim_heap();
+        if self.in_flight.available_permits() == self.concurrency {
+            self.issuer.on_idle();
         }
         result
     }

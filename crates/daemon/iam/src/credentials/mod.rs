@@ -1,4 +1,4 @@
-//! Gets credentials from STS, once for all pods that need the same, and refreshes them while any pod does.
+//! Gets credentials from an issuer, once for all pods that need the same, and refreshes them while any pod does.
 
 mod cache;
 mod entry;
@@ -10,5 +10,6 @@ mod tests;
 mod types;
 
 pub use cache::Cache;
+pub use issuer::{Issuer, Limits};
 pub use sts::Sts;
-pub use types::RoleRequest;
+pub use types::{Credentials, Request, StsError, StsErrorKind, StsResult, Urgency};

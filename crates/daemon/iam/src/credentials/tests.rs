@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iam_config::Lifetimes;
+use iam_config::{Lifetimes, RoleRequest};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::cache::{Cache, IDLE_TIMEOUT};
-use super::issuer::{Issuer, MAX_CONCURRENT_CALLS};
-use super::types::{Credentials, RoleRequest, StsError, StsErrorKind};
+use super::issuer::{Issuer, Limits};
+use super::types::{Credentials, Request, StsError, StsErrorKind, Urgency};
 use crate::metrics::Metrics;
 
 const LATENCY: Duration = Duration::from_millis(400);
@@ -25,10 +25,16 @@ struct FakeSts {
 }
 
 impl Issuer for FakeSts {
-    async fn assume(&self, _: &RoleRequest, lifetime: Duration) -> Result<Credentials, StsError> {
+    async fn assume(
+        &self,
+        _: &Request,
+        lifetime: Duration,
+        urgency: Urgency,
+    ) -> Result<Credentials, StsError> {
         self.calls.lock().push(Instant::now());
         sleep(LATENCY).await;
         let failure = self.failure.lock().clone();
+        let failure = failure.filter(|it| it.kind != StsErrorKind::Busy || urgency == Urgency::Background);
         failure
             .map_or_else(|| Ok(Credentials::new(["id", "secret", "token"], Timestamp::now() + lifetime)), Err)
     }
@@ -47,11 +53,11 @@ impl FakeSts {
 fn cache(failure: Duration) -> (Arc<Cache<FakeSts>>, FakeSts) {
     let sts = FakeSts { calls: Arc::default(), failure: Arc::default(), metrics: Arc::new(Metrics::new()) };
     let lifetimes = Lifetimes { session: Duration::from_mins(30), failure };
-    (Arc::new(Cache::new(sts.clone(), lifetimes, Arc::clone(&sts.metrics))), sts)
+    (Arc::new(Cache::new(sts.clone(), Limits::AGENT, lifetimes, Arc::clone(&sts.metrics))), sts)
 }
 
-fn role(number: usize) -> RoleRequest {
-    RoleRequest { arn: format!("role-{number}"), external_id: None, session_name: "session".to_owned() }
+fn role(number: usize) -> Request {
+    Request { role: RoleRequest { arn: format!("role-{number}"), ..RoleRequest::default() }, pod: None }
 }
 
 #[tokio::test(start_paused = true)]
@@ -130,7 +136,7 @@ async fn the_nodes_calls_are_rate_limited() {
     let uids: Vec<_> = (0..1000).map(|number| number.to_string()).collect();
     cache.prefetch(uids.iter().enumerate().map(|(number, uid)| (role(number), uid.as_str())));
     sleep(LATENCY / 2).await;
-    assert_eq!(sts.count(), MAX_CONCURRENT_CALLS);
+    assert_eq!(sts.count(), Limits::AGENT.concurrency);
     sleep(Duration::from_millis(9810)).await;
     assert_eq!(sts.count(), 256 + 10 * 20);
 }
@@ -145,4 +151,37 @@ async fn a_role_that_no_pod_wants_is_dropped_with_its_metrics() {
     cache.prefetch([]);
     sleep(Duration::from_hours(1)).await;
     assert_eq!((sts.count(), has_series()), (1, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_server_delays_only_what_no_pod_waits_for() {
+    let (cache, sts) = cache(Duration::from_secs(40));
+    *sts.failure.lock() = Some(StsError::new(StsErrorKind::Busy, "Busy", "no"));
+    cache.prefetch([(role(0), "idle")]);
+    let started = Instant::now();
+    assert!(cache.get(&role(1), "waiting").await.is_ok());
+    assert_eq!(started.elapsed(), 2 * LATENCY);
+    assert!(cache.entry(&role(0), "idle").unwrap().cached().is_none());
+    sts.failure.lock().take();
+    sleep(Duration::from_secs(21)).await;
+    assert!(cache.entry(&role(0), "idle").unwrap().cached().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_keeps_room_for_pods_that_wait() {
+    let (_, sts) = cache(Duration::ZERO);
+    let lifetimes = Lifetimes { session: Duration::from_hours(1), failure: Duration::ZERO };
+    let cache = Cache::new(sts.clone(), Limits::of_server(150), lifetimes, Arc::clone(&sts.metrics));
+    let mut admitted = [0, 0];
+    for (count, urgency) in admitted.iter_mut().zip([Urgency::Background, Urgency::Awaited]) {
+        for number in 0..2000 {
+            if !cache.is_busy(&role(number), urgency) {
+                *count += 1;
+                cache.entry(&role(number), &number.to_string());
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+    // A burst of 50, and then the calls of 200 ms or of 5 s.
+    assert_eq!(admitted, [50 + 30, 50 + 750]);
 }

@@ -3,9 +3,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use iam_config::RoleRequest;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+
+use crate::pod::PodRef;
 
 /// Credentials this close to expiry are not served, because they would expire before the pod could use them.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
@@ -14,12 +18,24 @@ const MAX_MARGIN: SignedDuration = SignedDuration::from_mins(15);
 /// SDKs refresh constantly when less than this is left, so the margin shrinks to leave at least this much.
 const MIN_ADVERTISED: SignedDuration = SignedDuration::from_mins(20);
 
-/// Every input of AssumeRole that can differ between pods, and so the key of the cache.
+/// The key of the cache: requests share credentials only if they are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct RoleRequest {
-    pub arn: String,
-    pub external_id: Option<String>,
-    pub session_name: String,
+pub struct Request {
+    /// What STS is asked.
+    pub role: RoleRequest,
+    /// The pod, if a server is asked. That decides the session by its own flags, so the agent cannot know which pods
+    /// may share one.
+    pub pod: Option<PodRef>,
+}
+
+/// Whether anyone is waiting for a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Urgency {
+    /// It fetches ahead, or refreshes.
+    Background,
+    /// A pod has asked, and nothing is cached.
+    Awaited,
 }
 
 /// Temporary credentials. The type does not implement `Debug`, so that they cannot reach a log.
@@ -57,6 +73,39 @@ impl Credentials {
         )
     }
 
+    /// The response body of the container-credentials protocol. `arn` is the role's.
+    pub fn container_document(&self, arn: &str, now: Timestamp) -> String {
+        let ([id, secret, token], end) = (&self.keys, self.advertised_expiration(now));
+        let account = serde_json::Value::from(arn.split(':').nth(4));
+        format!(
+            "{{\"AccessKeyId\":{id},\"SecretAccessKey\":{secret},\"Token\":{token},\"AccountId\":{account},\
+             \"Expiration\":\"{end:.0}\"}}\n"
+        )
+    }
+
+    /// What a server sends to an agent. It has the real expiry.
+    pub fn to_wire(&self) -> String {
+        let ([id, secret, token], end) = (&self.keys, self.expiration.as_second());
+        format!(
+            "{{\"accessKeyId\":{id},\"secretAccessKey\":{secret},\"sessionToken\":{token},\"expiration\":{end}}}"
+        )
+    }
+
+    /// The reverse of [`to_wire`](Self::to_wire). There is no error, since a parser's could quote a key.
+    pub fn from_wire(body: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Wire {
+            access_key_id: String,
+            secret_access_key: String,
+            session_token: String,
+            expiration: i64,
+        }
+        let wire: Wire = serde_json::from_slice(body).ok()?;
+        let keys = [&*wire.access_key_id, &wire.secret_access_key, &wire.session_token];
+        Some(Self::new(keys, Timestamp::from_second(wire.expiration).ok()?))
+    }
+
     /// The expiry that pods are told. It is earlier than the real one, because some SDKs refresh only at expiry, and
     /// others keep using credentials after it.
     fn advertised_expiration(&self, now: Timestamp) -> Timestamp {
@@ -85,8 +134,8 @@ impl Credentials {
 
 pub type StsResult<T> = Result<T, StsError>;
 
-/// Why there are no credentials.
-#[derive(Clone, Debug)]
+/// Why there are no credentials. A server sends it to the agent as it is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StsError {
     /// AWS's code, or `UnknownError`.
     pub code: String,
@@ -96,7 +145,8 @@ pub struct StsError {
 }
 
 /// What an error means for cached credentials and for retries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum StsErrorKind {
     /// The node may not assume the role, or no longer may. Cached credentials are dropped.
     Denied,
@@ -104,6 +154,8 @@ pub enum StsErrorKind {
     Rejected,
     /// STS failed, is throttling, or does not accept the node's own credentials. The call is retried.
     Unavailable,
+    /// The server has too many calls waiting. The call is retried, and at once if a pod asks.
+    Busy,
 }
 
 impl StsErrorKind {
@@ -123,7 +175,11 @@ impl StsErrorKind {
 
 impl StsError {
     pub fn unavailable(explanation: &str) -> Self {
-        Self { code: "UnknownError".into(), explanation: explanation.into(), kind: StsErrorKind::Unavailable }
+        Self::new(StsErrorKind::Unavailable, "UnknownError", explanation)
+    }
+
+    pub fn new(kind: StsErrorKind, code: &str, explanation: &str) -> Self {
+        Self { code: code.into(), explanation: explanation.into(), kind }
     }
 }
 

@@ -62,7 +62,7 @@ impl Cilium {
     fn apply(&mut self, event: Event<(String, Config)>) {
         match (event, self) {
             (Event::Listed(all, _), this) => *this = Self::Read(all.into_iter().collect()),
-            (Event::Unavailable, this) => *this = Self::Forbidden,
+            (Event::Unavailable { .. }, this) => *this = Self::Forbidden,
             (Event::Changed(metadata, new), Self::Read(all)) => {
                 all.remove(&metadata.namespace);
                 all.extend(new);

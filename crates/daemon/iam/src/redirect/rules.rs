@@ -5,6 +5,7 @@
 //! | Prerouting, filter | Drops a pod's request that fails the reverse-path check |
 //! | Prerouting, NAT | DNATs pods' requests to the agent |
 //! | Forward | Rejects whatever is still bound for the metadata service |
+//! | Prerouting and output, NAT | DNATs requests of the container-credentials protocol, from anywhere, to the agent |
 //!
 //! The forward rule makes mistakes fail closed: no `--iptables`, a wrong interface, an IP family with no `--host-ip`,
 //! or a connection that is older than the rules.
@@ -37,7 +38,11 @@ pub const fn table(family: Family) -> Table {
 }
 
 pub fn desired(redirect: &Redirect, family: Family) -> DesiredTable {
-    DesiredTable { table: table(family), comment: FORMAT, chains: chains(redirect, family) }
+    DesiredTable {
+        table: table(family),
+        comment: FORMAT,
+        chains: [chains(redirect, family), container_chains(redirect, family)].concat(),
+    }
 }
 
 /// Installs the tables of both families, and returns whether anything had to change.
@@ -86,6 +91,33 @@ fn chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
     }
     add("guard", (ChainKind::Filter, HookPoint::Forward, GUARD_PRIORITY), &requests, vec![[Reject].into()]);
     chains
+}
+
+/// A token identifies these requests, so no interface or source address matters. The output hook serves the pods on the
+/// host's network.
+fn container_chains(redirect: &Redirect, family: Family) -> Vec<Chain> {
+    let Some(host) = redirect.host_ips.iter().find(|address| Family::of(**address) == family) else {
+        return Vec::new();
+    };
+    let addresses =
+        redirect.container_credentials.iter().filter(|address| Family::of(address.ip()) == family);
+    let rules = Vec::from_iter(addresses.map(|to| {
+        let (address, agent) = (to.ip().into(), SocketAddr::new(*host, redirect.port));
+        let tcp = Statement::L4proto(Protocol::Tcp);
+        Rule::from([
+            Statement::AddrIn(Side::Destination, address),
+            tcp,
+            Dport(to.port()),
+            Statement::Dnat(agent),
+        ])
+    }));
+    let hooks = [("container", HookPoint::Prerouting), ("container-local", HookPoint::Output)];
+    let chain = |(name, point): (&str, _)| Chain {
+        name: name.to_owned(),
+        hook: Some(Hook { kind: ChainKind::Nat, point, priority: REDIRECT_PRIORITY }),
+        rules: rules.clone(),
+    };
+    hooks.into_iter().filter(|_| !rules.is_empty()).map(chain).collect()
 }
 
 /// One rule with these statements for each included interface, or a single rule if all are included.

@@ -9,12 +9,13 @@ use http::{HeaderValue, StatusCode, header};
 use runtime::server::{Response, not_found, plain_error};
 use tokio::time::Instant;
 
-use super::peers::Peer;
 use super::pods::{self, truncated};
-use super::status_pages;
+use super::{container, status_pages};
 use crate::agent::Agent;
 use crate::denials::Reason;
 use crate::metadata::Route;
+use crate::peers::Peer;
+use crate::status;
 
 /// The largest `Content-Length` that is accepted. No route needs a body, and none is read.
 const MAX_BODY_LEN: u64 = 1024;
@@ -55,12 +56,20 @@ async fn route(
         "/readyz" | "/state" | "/metrics" | "/debug/store" if is_redirected => {
             ("reverseProxyHandler", not_found())
         }
-        "/readyz" => ("readyHandler", status_pages::readiness(agent)),
-        "/state" => ("stateHandler", status_pages::state(agent)),
+        "/readyz" => ("readyHandler", status::readiness(&agent.readiness)),
+        "/state" => ("stateHandler", status::state(&agent.readiness, &agent.service)),
         "/metrics" if settings.metrics_port == settings.redirect.port => {
             ("metricsHandler", limited(status_pages::metrics).await)
         }
         "/debug/store" if settings.serves_debug => ("debugStoreHandler", limited(status_pages::store).await),
+        container::PATH if let Some(verifier) = &agent.verifier => {
+            let response = match check_limits(agent, peer, head, false).await {
+                Some(refusal) => refusal,
+                // Boxed, so that this large future does not enlarge the task of every connection.
+                None => Box::pin(container::handle(agent, verifier, peer.address, head)).await,
+            };
+            ("containerCredentialsHandler", response)
+        }
         path => {
             let route = Route::of(path, &settings.allowed_paths);
             let handler = match route {
@@ -80,7 +89,7 @@ async fn route(
     }
 }
 
-/// Whether the request was sent to a metadata address. After a redirect in eBPF, only the `Host` header shows that.
+/// Whether the request was sent to an address that is redirected. After a redirect in eBPF, only the `Host` header shows that.
 fn is_redirected(agent: &Agent, destination: SocketAddr, head: &Parts) -> bool {
     let metadata = &agent.settings.redirect.metadata;
     if metadata.contains(&destination) {
@@ -90,6 +99,7 @@ fn is_redirected(agent: &Agent, destination: SocketAddr, head: &Parts) -> bool {
     let host =
         head.headers.get(header::HOST).and_then(|it| iam_config::parse_endpoint(it.to_str().ok()?).ok());
     host.is_some_and(|host| metadata.contains(&host))
+        || agent.settings.redirect.container_credentials.contains(&destination)
 }
 
 /// Returns the error response if the request exceeds the peer's rate limit or is too large.

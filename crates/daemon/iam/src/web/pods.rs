@@ -6,22 +6,21 @@ use std::time::{Duration, Instant};
 use http::header::{CONTENT_TYPE, LAST_MODIFIED};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
-use iam_config::TokenRequirement;
+use iam_config::{NoRole, RoleRequest, TokenRequirement, short_hash};
 use jiff::Timestamp;
 use runtime::server::{Response, TEXT, not_found, plain_error, respond};
 
-use super::peers::Peer;
 use crate::agent::Agent;
 use crate::callers::{Caller, IdentifyError};
-use crate::credentials::RoleRequest;
 use crate::denials::Channel::{self, Log, LogAndEvent};
 use crate::denials::Reason;
 use crate::metadata::{MAX_TOKEN_SECONDS, Route, TOKEN_HEADER, TOKEN_TTL_HEADER};
-use crate::roles::NoRole;
+use crate::peers::Peer;
+use crate::service::{Refusal, assume_failure, log_grant};
 
 /// This header marks a request that an HTTP proxy in the pod may have been tricked into making (SSRF).
 const FORWARDED_HEADER: &str = "x-forwarded-for";
-/// After waiting longer than this for STS, the caller is identified again. Its address may have passed to another
+/// After waiting longer than this for a watch or for STS, the caller is identified again. Its address may have passed to another
 /// sandbox meanwhile, which would receive the credentials.
 const RECHECK_AFTER: Duration = Duration::from_millis(1);
 const MAX_LOGGED_PATH_LEN: usize = 200;
@@ -69,9 +68,11 @@ pub async fn handle(
     let token = if needs_token { request.check_token()? } else { Token::Absent };
     let response = match route {
         Route::Token { is_latest } => request.issue_token(is_latest),
-        Route::IamListing => request.role().map(|_| text("info\nsecurity-credentials/")),
-        Route::IamInfo => request.role().map(|role| text(iam_info(&role.arn))),
-        Route::RoleListing => request.role().map(|it| text(agent.policy.base.shorten(&it.arn).to_owned())),
+        Route::IamListing => request.role().await.map(|_| text("info\nsecurity-credentials/")),
+        Route::IamInfo => request.role().await.map(|role| text(iam_info(&role.arn))),
+        Route::RoleListing => {
+            request.role().await.map(|it| text(agent.service.policy.base.shorten(&it.arn).to_owned()))
+        }
         Route::Credentials(name) => request.credentials(&name, token).await,
         // Boxed, so that this large future does not enlarge the task of every connection.
         Route::Upstream(path) => Box::pin(request.forward(&path, token)).await,
@@ -152,51 +153,50 @@ impl<'a> PodRequest<'a> {
     }
 
     /// The pod's role. The error responses are worded as kube2iam's are; the log and the Event say more.
-    fn role(&self) -> Result<RoleRequest> {
-        let Self { agent, peer: Peer { address, .. }, caller: Caller { pod, allowed_roles, .. }, .. } = self;
-        let (keys, namespace) = (&agent.settings.callers.keys, &pod.namespace);
-        let message = match agent.policy.assign(pod, allowed_roles.as_deref()) {
+    async fn role(&self) -> Result<RoleRequest> {
+        let Self { agent, peer: Peer { address, .. }, caller: Caller { pod, .. }, .. } = self;
+        let refusal = match agent.service.role(pod).await {
             Ok(role) => return Ok(role),
-            Err(NoRole::Unnamed) => {
-                let note = format!("the pod has no role; name one in its annotation {}", keys.role);
-                self.report(Reason::NoRole, Log, &note);
+            Err(refusal) => refusal,
+        };
+        let ((reason, channel), note) = (refusal.reason(), agent.service.explain(&refusal, Some(pod)));
+        self.report(reason, channel, &note);
+        let message = match &refusal {
+            Refusal::NoRole(NoRole::Unnamed | NoRole::Empty(_)) => {
                 format!("unable to find role for IP {address}")
             }
-            Err(NoRole::Malformed(cause)) => {
-                let note = format!("the pod's annotations cannot be used: {cause}");
-                self.report(Reason::InvalidAnnotation, LogAndEvent, &note);
+            Refusal::NoRole(NoRole::Malformed(cause)) => {
                 format!("unable to find role for IP {address}: {cause}")
             }
-            Err(NoRole::Forbidden(arn, objection)) => {
-                let key = objection.annotation(&keys.allowed_roles);
-                let note = format!(
-                    "{arn} is not allowed: the annotation {key} of the namespace {namespace} {objection}"
-                );
-                self.report(Reason::RoleNotAllowed, LogAndEvent, &note);
-                format!(
-                    "role requested {arn} not valid for namespace of pod at {address} with namespace {namespace}"
-                )
-            }
+            Refusal::NoRole(NoRole::Forbidden(arn, ..)) => format!(
+                "role requested {arn} not valid for namespace of pod at {address} with namespace {}",
+                pod.namespace
+            ),
+            _ => format!("unable to find role for IP {address}: {note}"),
         };
-        refuse(StatusCode::NOT_FOUND, message)
+        refuse(
+            if refusal.is_transient() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::NOT_FOUND },
+            message,
+        )
     }
 
     async fn credentials(&self, name: &str, token: Token<'_>) -> Result {
-        let (agent, pod, address, role) = (self.agent, &self.caller.pod, self.peer.address, self.role()?);
+        let started = Instant::now();
+        let (agent, pod, address, role) =
+            (self.agent, &self.caller.pod, self.peer.address, self.role().await?);
         if token != Token::Valid && self.head.headers.contains_key(FORWARDED_HEADER) {
             let cause = "a request with X-Forwarded-For gets credentials only with an IMDSv2 token";
             self.report(Reason::InvalidToken, LogAndEvent, cause);
             return refuse(StatusCode::UNAUTHORIZED, cause);
         }
-        if agent.policy.base.expand(name) != role.arn {
+        if agent.service.policy.base.expand(name) != role.arn {
             let note = format!("the pod asked for a role other than its own, {}", role.arn);
             self.report(Reason::WrongRole, LogAndEvent, &note);
             return refuse(StatusCode::FORBIDDEN, format!("Invalid role {name}"));
         }
-        let started = Instant::now();
-        let credentials = agent.cache.get(&role, &pod.uid).await.or_else(|error| {
-            let note = format!("cannot assume {}: {}", role.arn, error.explanation);
-            self.report(Reason::AssumeRoleFailed, LogAndEvent, &note);
+        let request = agent.service.request(pod, role);
+        let credentials = agent.service.credentials(pod, &request).await.or_else(|error| {
+            self.report(Reason::AssumeRoleFailed, LogAndEvent, &assume_failure(&request, &error));
             refuse(StatusCode::INTERNAL_SERVER_ERROR, error.explanation)
         })?;
         if started.elapsed() > RECHECK_AFTER
@@ -205,18 +205,7 @@ impl<'a> PodRequest<'a> {
             let error = IdentifyError::Unknown(address, "its pod has gone".to_owned());
             return refuse_unidentified(agent, address, &error);
         }
-        if credentials.add_recipient(&pod.uid) {
-            tracing::info!(
-                ns.name = pod.namespace,
-                pod.name = pod.name,
-                pod.uid = pod.uid,
-                pod.iam.role = role.arn,
-                req.remote = %address,
-                session = role.session_name,
-                expires = %credentials.expiration,
-                "Granted credentials"
-            );
-        }
+        log_grant(pod, &request, &credentials, address);
         Ok(text(credentials.document(Timestamp::now())))
     }
 
@@ -260,7 +249,7 @@ fn iam_info(role_arn: &str) -> String {
         "Code": "Success",
         "LastUpdated": format!("{:.0}", Timestamp::now()),
         "InstanceProfileArn": role_arn.replacen(":role/", ":instance-profile/", 1),
-        "InstanceProfileId": format!("AIPA{:017X}", crate::hash::short_hash(role_arn)),
+        "InstanceProfileId": format!("AIPA{:017X}", short_hash(role_arn)),
     });
     format!("{info:#}")
 }

@@ -25,25 +25,6 @@ pub fn health(agent: &Agent) -> Response {
     }
 }
 
-/// `/readyz`.
-pub fn readiness(agent: &Agent) -> Response {
-    let pending = agent.readiness.problems();
-    let page = json!({"ready": pending.is_empty(), "pending": pending});
-    health_response(pending.is_empty(), format!("{page}\n"))
-}
-
-/// `/state`, which `nodegate status` and `doctor` read. The proxy's page has the same fields.
-pub fn state(agent: &Agent) -> Response {
-    let statistics = agent.client.statistics();
-    let page = json!({
-        "pending": agent.readiness.problems(),
-        "dataAgeSeconds": statistics.data_age.as_secs_f64(),
-        "version": env!("CARGO_PKG_VERSION"),
-        "apiServer": statistics.server,
-    });
-    respond(StatusCode::OK, JSON, page.to_string())
-}
-
 /// `/metrics`.
 pub fn metrics(agent: &Agent) -> Response {
     runtime::metrics::scrape(&agent.metrics.registry, &agent.client)

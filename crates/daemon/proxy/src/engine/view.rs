@@ -94,7 +94,7 @@ impl View {
         match event {
             Event::Listed(services, _) => self.router.replace_services(services),
             Event::Changed(metadata, service) => self.router.set_service((&metadata).into(), service).into(),
-            Event::Unavailable => 0,
+            Event::Unavailable { .. } => 0,
         }
     }
 
@@ -105,7 +105,7 @@ impl View {
         match event {
             Event::Listed(slices, _) => self.router.replace_slices(slices),
             Event::Changed(metadata, slice) => self.router.set_slice((&metadata).into(), slice).into(),
-            Event::Unavailable => 0,
+            Event::Unavailable { .. } => 0,
         }
     }
 
@@ -181,7 +181,7 @@ impl View {
             Event::Listed(all, _) => self.networks = all.into_iter().collect(),
             Event::Changed(_, Some((name, networks))) => drop(self.networks.insert(name, networks)),
             Event::Changed(metadata, None) => drop(self.networks.remove(&metadata.name)),
-            Event::Unavailable => {}
+            Event::Unavailable { .. } => {}
         }
     }
 

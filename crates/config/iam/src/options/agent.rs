@@ -1,18 +1,15 @@
-//! The command line: kube2iam's 32 flags, and those that nodegate adds.
+//! The agent's command line: kube2iam's 32 flags, and those that nodegate adds.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Arg, ArgAction};
-use tracing::Level;
-
+use super::shared::{API, ApiOptions, LogOptions, RoleOptions, go_style_switch};
 use crate::metadata_path::AllowedPath;
-use crate::values::{boolean, duration, log_level, parse_endpoint, token_requirement};
-use crate::{DEFAULT_NAMESPACE_KEY, DEFAULT_ROLE_KEY, DEFAULT_STATE_DIR, SessionNaming, TokenRequirement};
+use crate::values::{duration, parse_endpoint, token_requirement};
+use crate::{SERVER_TOKEN_PATH, TokenRequirement};
 
-const API: &str = "Kubernetes";
-const ROLES: &str = "Roles";
+const SERVERS: &str = "Credentials servers";
 const REDIRECT: &str = "Redirect";
 const SERVING: &str = "Serving";
 const IGNORED: &str = "Accepted for compatibility with kube2iam, with no effect";
@@ -22,71 +19,20 @@ const IGNORED: &str = "Accepted for compatibility with kube2iam, with no effect"
 #[derive(clap::Parser)]
 #[command(name = "kube2iam", args_override_self = true, disable_version_flag = true, mut_args = go_style_switch)]
 pub struct Options {
-    /// A kubeconfig, the first choice of identity
-    #[arg(long, value_name = "FILE", help_heading = API)]
-    pub(crate) kubeconfig: Option<String>,
-    /// API servers to try first; may be repeated, or a list
-    #[arg(long, value_name = "URL", value_delimiter = ',', help_heading = API)]
-    pub(crate) api_server: Vec<String>,
-    /// A bearer token for --api-server, the second choice; the last is the pod's ServiceAccount
-    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true, help_heading = API)]
-    pub(crate) api_token: Option<String>,
-    /// Do not verify the API server, unless the identity is the pod's ServiceAccount
-    #[arg(long, help_heading = API)]
-    pub(crate) insecure: bool,
-    /// Look for further API servers in the cluster
-    #[arg(long, default_value_t = true, help_heading = API)]
-    pub(crate) api_discovery: bool,
-    /// This node's name [default: the node of the agent's own pod]
-    #[arg(long, value_name = "NAME", help_heading = API)]
-    pub(crate) node: Option<String>,
+    #[command(flatten)]
+    pub(crate) api: ApiOptions,
     /// Remove the taint with this key from the node, once ready
     #[arg(long, value_name = "KEY", help_heading = API)]
     pub(crate) startup_taint: Option<String>,
-    /// For how long pods keep their roles while no API server answers [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = API)]
-    pub(crate) max_staleness: Option<Duration>,
-    /// The folder for state that must survive a restart
-    #[arg(long, value_name = "FOLDER", default_value = DEFAULT_STATE_DIR, help_heading = API)]
-    pub(crate) state_dir: PathBuf,
+    #[command(flatten)]
+    pub(crate) roles: RoleOptions,
 
-    /// The prefix that turns a role name into an ARN
-    #[arg(long, value_name = "ARN", help_heading = ROLES)]
-    pub(crate) base_role_arn: Option<String>,
-    /// The role of pods that name none
-    #[arg(long, value_name = "ROLE", help_heading = ROLES)]
-    pub(crate) default_role: Option<String>,
-    /// Take the base ARN from the node's instance profile
-    #[arg(long, help_heading = ROLES)]
-    pub(crate) auto_discover_base_arn: bool,
-    /// Take the base ARN from the instance profile, and make the node's role the default
-    #[arg(long, help_heading = ROLES)]
-    pub(crate) auto_discover_default_role: bool,
-    /// The pod annotation that names the role
-    #[arg(long, value_name = "KEY", default_value = DEFAULT_ROLE_KEY, help_heading = ROLES)]
-    pub(crate) iam_role_key: String,
-    /// The pod annotation that holds the external ID
-    #[arg(long, value_name = "KEY", default_value = "iam.amazonaws.com/external-id", help_heading = ROLES)]
-    pub(crate) iam_external_id: String,
-    /// The namespace annotation that lists the allowed roles
-    #[arg(long, value_name = "KEY", default_value = DEFAULT_NAMESPACE_KEY, help_heading = ROLES)]
-    pub(crate) namespace_key: String,
-    /// Give pods only the roles that their namespace allows [default: true]
-    #[arg(long, value_name = "BOOL", value_parser = boolean, help_heading = ROLES)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub(crate) namespace_restrictions: Option<bool>,
-    /// How allowed roles are written: glob or regexp
-    #[arg(long, value_name = "FORMAT", default_value = "glob", help_heading = ROLES)]
-    pub(crate) namespace_restriction_format: String,
-    /// Half the lifetime that STS is asked for
-    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = duration, help_heading = ROLES)]
-    pub(crate) iam_role_session_ttl: Duration,
-    /// For how long, at least, an error from STS is cached
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration, help_heading = ROLES)]
-    pub(crate) iam_role_error_ttl: Duration,
-    /// What the role session name identifies in CloudTrail
-    #[arg(long, value_name = "SCOPE", value_enum, default_value_t, help_heading = ROLES)]
-    pub(crate) iam_role_session_name: SessionNaming,
+    /// Get credentials from the `nodegate iam-server` pods of this namespace, and never from STS
+    #[arg(long, value_name = "NAME", help_heading = SERVERS)]
+    pub(crate) iam_server_namespace: Option<String>,
+    /// The pod's token for those servers, whose audience is nodegate-iam-server
+    #[arg(long, value_name = "FILE", default_value = SERVER_TOKEN_PATH, help_heading = SERVERS)]
+    pub(crate) iam_server_token_file: PathBuf,
 
     /// Redirect pods to the agent, in nftables; without it they are only blocked from the metadata service
     #[arg(long, help_heading = REDIRECT)]
@@ -126,6 +72,13 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["init_only", "cleanup", "print_rules", "guard_boot"], help_heading = REDIRECT)]
     print_user_data: bool,
 
+    /// Also serve EKS Pod Identity's protocol, which identifies a pod by its token
+    #[arg(long, help_heading = SERVING)]
+    pub(crate) container_credentials: bool,
+    /// The addresses at which pods ask by that protocol
+    #[arg(long, value_name = "IP", value_delimiter = ',', default_value = "169.254.170.23,fd00:ec2::23")]
+    #[arg(value_parser = parse_endpoint, help_heading = SERVING)]
+    pub(crate) container_credentials_addr: Vec<SocketAddr>,
     /// The port for pods and health checks, on all addresses
     #[arg(long, value_name = "PORT", default_value_t = 8181, help_heading = SERVING)]
     pub(crate) app_port: u16,
@@ -162,37 +115,14 @@ pub struct Options {
     #[arg(long, help_heading = IGNORED)]
     use_regional_sts_endpoint: bool,
 
-    /// error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level, help_heading = "Options")]
-    log_level: Level,
-    /// text or json
-    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Options")]
-    log_format: String,
-    /// Log at debug level, which adds each request
-    #[arg(long, help_heading = "Options")]
-    verbose: bool,
+    #[command(flatten)]
+    log: LogOptions,
     /// Print the version and exit
     #[arg(long, help_heading = "Options")]
     version: bool,
 
     #[arg(skip)]
     pub(crate) is_named_kube2iam: bool,
-}
-
-/// Makes a switch behave as in Go: it also takes `=true` and `=false`, but never a value in a separate word.
-fn go_style_switch(flag: Arg) -> Arg {
-    if !matches!(flag.get_action(), ArgAction::SetTrue) {
-        return flag;
-    }
-    let flag = if flag.get_default_values().is_empty() { flag.default_value("false") } else { flag };
-    let is_off = flag.get_default_values() == ["false"];
-    flag.action(ArgAction::Set)
-        .value_parser(boolean)
-        .value_name("BOOL")
-        .num_args(0..=1)
-        .require_equals(true)
-        .default_missing_value("true")
-        .hide_default_value(is_off)
 }
 
 /// What the flags ask for.
@@ -227,14 +157,8 @@ impl Options {
         }
     }
 
-    /// The log settings. Libraries stay silent at every level, because the AWS SDK logs whole requests.
+    /// The log settings.
     pub fn logging(&self) -> logging::Settings {
-        let is_json = self.log_format.eq_ignore_ascii_case("json");
-        logging::Settings {
-            format: if is_json { logging::Format::Json } else { logging::Format::Text },
-            verbosity: 5,
-            least_severity: Some(if self.verbose { Level::DEBUG } else { self.log_level }),
-            ..logging::Settings::default()
-        }
+        self.log.settings()
     }
 }

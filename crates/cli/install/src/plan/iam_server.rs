@@ -1,0 +1,105 @@
+//! The settings of the credentials servers, from nodegate's own or from kiam's.
+
+use manifests::{Settings, is_server_only_flag, literal_variable, server_nodes};
+use model::daemon::Daemon;
+use terminal::{counted, short_list};
+
+use super::arguments::{self, flags, name};
+use super::state::Plan;
+use crate::daemon_set::DaemonSet;
+use crate::error::{Error, Result};
+use crate::kiam;
+use crate::options::InstallOptions;
+use crate::record::Objects;
+
+impl Plan {
+    /// Replaces what was carried over from kiam's agent, whose variables and volumes serve only to reach its server.
+    pub(super) fn carry_from_kiam(
+        &mut self,
+        agent: &Daemon,
+        settings: &mut Settings,
+        options: &InstallOptions,
+    ) -> Result<()> {
+        let Some(server) = self.record.kiam_server() else {
+            return Err(Error::stopped(format_args!(
+                "{} runs kiam's agent, but no DaemonSet or Deployment in its namespace runs `kiam server`, so its \
+                 settings cannot be carried over. Pass --component proxy, or use `nodegate manifests --component iam`",
+                agent.workload.reference
+            )));
+        };
+        let replaced = Vec::from_iter(flags(&options.arguments).map(name));
+        settings.arguments = arguments::without(&kiam::translate(agent, &server), &replaced);
+        (settings.env_from, settings.volumes) = Default::default();
+        settings.env = server.container.env.iter().flatten().cloned().map(Into::into).collect();
+        settings.env.extend(server.flag("region").map(|region| literal_variable("AWS_REGION", region)));
+        if server.container.env_from.iter().any(|it| !it.is_empty()) {
+            self.warnings.push("the envFrom of kiam's server is not carried over".into());
+        }
+        if let Some(pattern) = agent.flag("allow-route-regexp").or(agent.flag("whitelist-route-regexp")) {
+            self.warnings.push(format!(
+                "kiam lets pods read the metadata that matches {pattern}. nodegate lets them read what is harmless, and \
+                 hides user data and tags unless you pass `-- --allow-route=PATH`"
+            ));
+        }
+        let nodes = server.workload.pod_spec.node_selector.clone().unwrap_or_default();
+        let is_chosen = options.choices.iam_server.is_some() || !options.choices.iam_server_nodes.is_empty();
+        if nodes.keys().all(|key| key.ends_with("kubernetes.io/os")) && !is_chosen {
+            return Err(Error::stopped(format_args!(
+                "{} has no node selector, so name the nodes whose role may assume the pods' roles: pass --iam-server for \
+                 the control plane, or --iam-server-nodes KEY=VALUE",
+                server.workload.reference
+            )));
+        }
+        settings.iam_server = Some(server_nodes(nodes));
+        self.notes.push(format!(
+            "The flags of kiam's agent and of {} are carried over. Its Service and its TLS Secrets stay, for `uninstall`.",
+            server.workload.reference
+        ));
+        Ok(())
+    }
+
+    /// Fails if no node would run a server. `current` is the agent in use.
+    pub(super) fn check_iam_server(&mut self, objects: &Objects, current: Option<&DaemonSet>) -> Result<()> {
+        let Some(server) = objects.iam_server() else { return Ok(()) };
+        let nodes =
+            Vec::from_iter(self.nodes.iter().filter(|it| server.runs_on(&it.info)).map(|it| it.name()));
+        if nodes.is_empty() {
+            return Err(Error::stopped(
+                "no node has the labels for the credentials servers, which by default are the control plane's; name the \
+                 trusted nodes with --iam-server-nodes KEY=VALUE",
+            ));
+        }
+        if current.is_none_or(|it| model::iam::server_of(&it.daemon).is_none()) {
+            self.notes.push(format!(
+                "Only the credentials servers will call STS, from {}: {}. Pods' roles must trust their role, and workers \
+                 must reach their TCP port {}.",
+                counted(nodes.len(), "node"),
+                short_list(&nodes),
+                server.daemon.flag("listen-port").unwrap_or("8182")
+            ));
+        }
+        if nodes.len() == 1 {
+            self.warnings
+                .push("there is one credentials server, so new pods get no keys while it is down".into());
+        }
+        Ok(())
+    }
+}
+
+/// Keeps the servers that nodegate has, with their nodes and their own flags, unless they are being turned off.
+pub(super) fn carry_from_nodegate(
+    objects: &Objects,
+    settings: &mut Settings,
+    options: &InstallOptions,
+) -> Result<()> {
+    let Some(server) = objects.iam_server().filter(|_| options.choices.iam_server != Some(false)) else {
+        return Ok(());
+    };
+    settings.iam_server =
+        Some(server_nodes(server.workload().pod_spec.node_selector.clone().unwrap_or_default()));
+    let carried = arguments::carry(&server.daemon, settings.component, &options.arguments, true)?;
+    settings
+        .arguments
+        .extend(flags(&carried).filter(|flag| is_server_only_flag(&name(flag))).flatten().cloned());
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Fills a store with namespaces and ServiceAccounts.
+
+use std::time::Duration;
+
+use client::{Client, Event, Query};
+use iam_config::{CallerSettings, NamespaceWatch};
+use tokio::sync::watch;
+
+use super::accounts::Accounts;
+use super::store::{Store, namespace_from_api};
+
+/// Data of up to this age counts as current, because reopening a watch routinely takes a moment.
+const WATCH_RENEWAL_TIME: Duration = Duration::from_secs(1);
+
+/// Whether the watches may have missed changes for longer than `age`.
+pub fn is_older_than(client: &Client, age: Duration) -> bool {
+    client.statistics().data_age > age.max(WATCH_RENEWAL_TIME)
+}
+
+/// Starts the watches that the settings call for, and returns the store that they fill. The caller adds the pods.
+pub fn start_store(client: &Client, settings: &CallerSettings) -> watch::Sender<Store> {
+    let store = watch::Sender::new(Store::new(settings));
+    if settings.namespaces != NamespaceWatch::Off {
+        let (keys, store) = (settings.keys.clone(), store.clone());
+        let is_optional = settings.namespaces == NamespaceWatch::Optional;
+        tokio::spawn(client.clone().watch(
+            Query { optional_for: is_optional.then_some("namespaces in /debug/store"), ..Query::default() },
+            move |namespace| Some(namespace_from_api(namespace, &keys)),
+            move |event| store.send_modify(|store| store.apply_to_namespaces(event)),
+        ));
+    }
+    if settings.watches_accounts {
+        let (store, mut has_listed) = (store.clone(), false);
+        let query = Query { optional_for: Some("roles on ServiceAccounts"), ..Query::default() };
+        tokio::spawn(client.clone().watch(query, Accounts::record, move |event| match event {
+            // Taking this for a cluster without such roles would hand their pods the default role.
+            Event::Unavailable { .. } if has_listed => {}
+            event => {
+                has_listed |= matches!(event, Event::Listed(..));
+                store.send_modify(|store| {
+                    store.has_listed_accounts |= !matches!(event, Event::Unavailable { is_denied: false });
+                    store.accounts.apply(event);
+                });
+            }
+        }));
+    }
+    store
+}

@@ -1,0 +1,57 @@
+//! An agent's cache and its client of the servers, without a node, so that one process can stand for hundreds of agents.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use iam_config::{Lifetimes, RoleRequest};
+use tokio::sync::watch;
+
+use super::directory::Directory;
+use super::servers::Servers;
+use crate::credentials::{Cache, Limits, Request};
+use crate::metrics::Metrics;
+pub use crate::pod::PodRef;
+use crate::source::Source;
+
+/// One simulated agent. It needs a tokio runtime.
+pub struct SimulatedAgent {
+    cache: Cache<Source>,
+    metrics: Arc<Metrics>,
+}
+
+impl SimulatedAgent {
+    /// `directory` has each key and value of the servers' ConfigMap.
+    pub fn new<'a>(
+        node: &str,
+        token_file: PathBuf,
+        directory: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> Self {
+        let directory: Directory = directory
+            .filter_map(|(name, text)| Some((name.to_owned(), serde_json::from_str(text).ok()?)))
+            .collect();
+        let source = Source::Servers(Servers::new(node, token_file, watch::channel(directory).1));
+        let lifetimes = Lifetimes { session: Duration::ZERO, failure: Duration::ZERO };
+        let metrics = Arc::new(Metrics::new());
+        Self { cache: Cache::new(source, Limits::AGENT, lifetimes, Arc::clone(&metrics)), metrics }
+    }
+
+    /// Fetches ahead for these pods, each with its role's ARN, as an agent does every 10 s.
+    pub fn prefetch(&self, pods: &[(PodRef, String)]) {
+        self.cache.prefetch(pods.iter().map(|(pod, arn)| (request(pod, arn), pod.uid.as_str())));
+    }
+
+    /// Gets credentials for a pod that waits for them. The error is what the pod would be told.
+    pub async fn ask(&self, pod: &PodRef, arn: &str) -> Result<(), String> {
+        self.cache.get(&request(pod, arn), &pod.uid).await.map(drop).map_err(|error| error.explanation)
+    }
+
+    /// How many calls have ended with each code, such as `Success` or `Busy`.
+    pub fn calls(&self) -> Vec<(String, u64)> {
+        self.metrics.sts_call_counts()
+    }
+}
+
+fn request(pod: &PodRef, arn: &str) -> Request {
+    Request { role: RoleRequest { arn: arn.to_owned(), ..RoleRequest::default() }, pod: Some(pod.clone()) }
+}
