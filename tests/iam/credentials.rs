@@ -190,7 +190,7 @@ fn a_missing_trust_is_explained_in_the_log_and_an_event(fixture: &mut Fixture) {
     assert_eq!(answer.status, 500);
     for text in [answer.body, fixture.event("distrusting", "AssumeRoleFailed"), fixture.log()] {
         assert_contains(&text, "AccessDenied");
-        assert_contains(&text, "trust policy must name the node's role");
+        assert_contains(&text, "trust policy must name the caller's role");
     }
     let series = format!(
         r#"kube2iam_iam_request_duration_seconds_count{{code="AccessDenied",role_arn="{BASE_ARN}distrusting"}}"#

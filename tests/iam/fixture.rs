@@ -25,6 +25,7 @@ impl Shared {
         iam::grant(cluster.api(), "stock", &[]);
         let extras = [
             json!({"apiGroups": ["events.k8s.io"], "resources": ["events"], "verbs": ["create"]}),
+            json!({"apiGroups": [""], "resources": ["serviceaccounts"], "verbs": ["list", "watch"]}),
             json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]}),
             json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["cilium-config"], "verbs": ["list", "watch"]}),
         ];
@@ -53,7 +54,7 @@ impl Fixture {
         Self { cluster, api: cluster.api(), aws, node, agent }
     }
 
-    /// Lets the agent create Events, remove taints and read Cilium's ConfigMap.
+    /// Lets the agent create Events, remove taints, and read ServiceAccounts and Cilium's ConfigMap.
     pub fn extend_permissions(&mut self) {
         self.agent.service_account().write("token", &self.api.token("kube-system", "extended"));
     }
@@ -72,6 +73,28 @@ impl Fixture {
     /// A running pod that is named after its role.
     pub fn pod(&self, role: &str) -> Pod {
         self.pod_with(role, Some(role), json!({}))
+    }
+
+    /// Creates a ServiceAccount, or changes the role that it names.
+    pub fn put_account(&self, name: &str, role: Option<&str>) {
+        let account =
+            json!({"apiVersion": "v1", "kind": "ServiceAccount"}).named(name).in_namespace(self.node.name());
+        let role = role.map(|role| format!("{BASE_ARN}{role}"));
+        self.api.apply(
+            account
+                .with(annotations(json!({})))
+                .with(annotations(json!({"eks.amazonaws.com/role-arn": role}))),
+        );
+    }
+
+    /// A running pod of the ServiceAccount `account`.
+    pub fn pod_of(&self, account: &str, name: &str, role: Option<&str>) -> Pod {
+        self.pod_with(name, role, json!({"spec": {"serviceAccountName": account}}))
+    }
+
+    /// The Pod object of this name, as stored.
+    pub fn stored(&self, pod: &str) -> Value {
+        self.api.get(&format!("/api/v1/namespaces/{}/pods/{pod}", self.node.name()))
     }
 
     /// A running pod on the node's bridge that is named after its role.
@@ -106,9 +129,13 @@ impl Fixture {
     pub fn role_of(&self, pod: &Host) -> Result<String, u16> {
         let body = |answer: Response| if answer.status == 200 { Ok(answer) } else { Err(answer.status) };
         let name = body(get(pod, CREDENTIALS))?.body;
-        let credentials = body(get(pod, &format!("{CREDENTIALS}{name}")))?.json();
+        Ok(self.owner_of(&body(get(pod, &format!("{CREDENTIALS}{name}")))?.json()))
+    }
+
+    /// The name of the role that STS says these credentials belong to.
+    pub fn owner_of(&self, credentials: &Value) -> String {
         let owner = self.aws.owner(credentials["AccessKeyId"].as_str().expect("credentials have a key"));
-        Ok(owner.trim_start_matches(BASE_ARN).to_owned())
+        owner.trim_start_matches(BASE_ARN).to_owned()
     }
 
     /// Waits for an Event with this reason about a pod, and returns its note.

@@ -10,6 +10,7 @@ macro_rules! tests {
     };
 }
 
+mod accounts;
 mod api_proxy;
 mod boot;
 mod callers;
@@ -25,9 +26,14 @@ mod redirect;
 mod roles;
 mod routing_rules;
 mod sandboxes;
+mod server_failover;
+mod server_trust;
+mod servers;
+mod sessions;
 mod soak;
 mod start_up;
 mod sts;
+mod tokens;
 mod upgrades;
 
 use std::sync::LazyLock;
@@ -51,6 +57,7 @@ fn main() {
 fn trials() -> Vec<Trial> {
     let modules = [
         soak::TESTS,
+        accounts::TESTS,
         boot::TESTS,
         callers::TESTS,
         command_line::TESTS,
@@ -63,8 +70,12 @@ fn trials() -> Vec<Trial> {
         redirect::TESTS,
         roles::TESTS,
         sandboxes::TESTS,
+        server_failover::TESTS,
+        server_trust::TESTS,
+        sessions::TESTS,
         start_up::TESTS,
         sts::TESTS,
+        tokens::TESTS,
         upgrades::TESTS,
     ];
     let trial = |(name, test): Test| {

@@ -80,7 +80,11 @@ impl Kubelets {
         {
             let first = &spec["containers"][0];
             // The first release had neither of these.
-            if first["image"] != FIRST_RELEASE && text(&metadata["name"]).starts_with("nodegate-") {
+            let is_server = first["name"] == "iam-server";
+            if first["image"] != FIRST_RELEASE
+                && !is_server
+                && text(&metadata["name"]).starts_with("nodegate-")
+            {
                 let security = &first["securityContext"];
                 let is_unconfined =
                     security["seLinuxOptions"]["type"] == "spc_t" || security["privileged"] == true;

@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::pod::without_empty;
+use crate::json::without_empty;
 use crate::{CHECKSUM_ANNOTATION, Settings};
 
 impl Settings {

@@ -14,7 +14,7 @@ use model::placement::OS_LABEL;
 use model::{Component, ObjectRef, StringMap};
 use serde_json::{Value, json};
 
-use crate::pod::without_empty;
+use crate::json::without_empty;
 use crate::{Error, Settings, placement, quoted, words};
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";

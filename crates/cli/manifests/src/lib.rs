@@ -20,6 +20,7 @@ mod daemon;
 mod environment;
 mod helm;
 mod iam_server;
+mod json;
 mod objects;
 mod placement;
 mod pod;

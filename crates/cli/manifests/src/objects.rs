@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use crate::config_map::ConfigMap;
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
 use crate::iam_server::{self, Server};
-use crate::pod::{self, CONFIG_ANNOTATION, without_empty};
+use crate::json::without_empty;
+use crate::pod::{self, CONFIG_ANNOTATION};
 use crate::{CHECKSUM_ANNOTATION, Error, Settings, Style, check, placement, policy, servers};
 
 /// How many earlier revisions of the DaemonSet are kept, each with its ConfigMap.

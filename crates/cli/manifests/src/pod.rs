@@ -4,6 +4,7 @@ use model::Component;
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, HOST_IDENTITY_FOLDER};
+use crate::json::without_empty;
 use crate::{BOOT_GUARD, Settings, Style, XTABLES_LOCK, placement};
 
 /// A static pod can have no ConfigMap, so its configuration is in this annotation, which it mounts.
@@ -150,12 +151,4 @@ fn own_volumes(settings: &Settings, daemon: &Daemon) -> Vec<(Value, Value)> {
         volumes.push(volume("config", kind, source, "/etc/nodegate", true));
     }
     volumes
-}
-
-/// Drops the fields of `object` that are null or empty.
-pub(crate) fn without_empty(mut object: Value) -> Value {
-    if let Some(entries) = object.as_object_mut() {
-        entries.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value));
-    }
-    object
 }

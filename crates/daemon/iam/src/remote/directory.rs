@@ -58,7 +58,7 @@ pub fn watch(client: &Client, namespace: &str, file: Option<PathBuf>) -> watch::
     receiver
 }
 
-fn parse(data: &BTreeMap<String, String>) -> Directory {
+pub fn parse(data: &BTreeMap<String, String>) -> Directory {
     let parse_one = |(node, text): (&String, &String)| {
         let entry = serde_json::from_str::<Entry>(text).ok().filter(|entry| entry.version == VERSION);
         if entry.is_none() {

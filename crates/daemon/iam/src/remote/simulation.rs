@@ -1,5 +1,6 @@
 //! An agent's cache and its client of the servers, without a node, so that one process can stand for hundreds of agents.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +8,9 @@ use std::time::Duration;
 use iam_config::{Lifetimes, RoleRequest};
 use tokio::sync::watch;
 
-use super::directory::Directory;
+use super::directory;
 use super::servers::Servers;
-use crate::credentials::{Cache, Limits, Request};
+use crate::credentials::{Cache, Issuer, Limits, Request, Urgency};
 use crate::metrics::Metrics;
 pub use crate::pod::PodRef;
 use crate::source::Source;
@@ -21,15 +22,9 @@ pub struct SimulatedAgent {
 }
 
 impl SimulatedAgent {
-    /// `directory` has each key and value of the servers' ConfigMap.
-    pub fn new<'a>(
-        node: &str,
-        token_file: PathBuf,
-        directory: impl Iterator<Item = (&'a str, &'a str)>,
-    ) -> Self {
-        let directory: Directory = directory
-            .filter_map(|(name, text)| Some((name.to_owned(), serde_json::from_str(text).ok()?)))
-            .collect();
+    /// `entries` is the data of the servers' ConfigMap.
+    pub fn new(node: &str, token_file: PathBuf, entries: &BTreeMap<String, String>) -> Self {
+        let directory = directory::parse(entries);
         let source = Source::Servers(Servers::new(node, token_file, watch::channel(directory).1));
         let lifetimes = Lifetimes { session: Duration::ZERO, failure: Duration::ZERO };
         let metrics = Arc::new(Metrics::new());
@@ -44,6 +39,13 @@ impl SimulatedAgent {
     /// Gets credentials for a pod that waits for them. The error is what the pod would be told.
     pub async fn ask(&self, pod: &PodRef, arn: &str) -> Result<(), String> {
         self.cache.get(&request(pod, arn), &pod.uid).await.map(drop).map_err(|error| error.explanation)
+    }
+
+    /// Like [`ask`](Self::ask), but with one call that bypasses the cache and its retries.
+    pub async fn ask_server(&self, pod: &PodRef, arn: &str) -> Result<(), String> {
+        let request = request(pod, arn);
+        let result = self.cache.issuer().assume(&request, Duration::ZERO, Urgency::Awaited).await;
+        result.map(drop).map_err(|error| error.explanation)
     }
 
     /// How many calls have ended with each code, such as `Success` or `Busy`.

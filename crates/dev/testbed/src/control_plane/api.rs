@@ -71,13 +71,21 @@ impl Api {
     /// A new token, valid for a day, of the ServiceAccount `name`.
     #[track_caller]
     pub fn token(&self, namespace: &str, name: &str) -> String {
-        self.bound_token(namespace, name, Value::Null)
+        self.request_token(namespace, name, json!({}))
     }
 
     /// Like [`token`](Self::token), but bound to `pod` as the kubelet's are, so it names the pod and its node.
     #[track_caller]
     pub fn pod_token(&self, namespace: &str, name: &str, pod: &str) -> String {
-        self.bound_token(namespace, name, json!({"apiVersion": "v1", "kind": "Pod", "name": pod}))
+        self.request_token(namespace, name, bound_to("Pod", pod))
+    }
+
+    /// The token that a kubelet would put in a projected volume of this stored Pod.
+    #[track_caller]
+    pub fn projected_token(&self, pod: &Value, audience: &str) -> String {
+        let text = |pointer| pod.pointer(pointer).and_then(Value::as_str).expect("the Pod is a stored one");
+        let spec = bound_to("Pod", pod.name()).with(json!({"audiences": [audience]}));
+        self.request_token(text("/metadata/namespace"), text("/spec/serviceAccountName"), spec)
     }
 
     /// Like [`token`](Self::token), bound to a Secret. Deleting the Secret revokes the token.
@@ -85,14 +93,14 @@ impl Api {
     pub fn revocable_token(&self, namespace: &str, name: &str) -> (String, Value) {
         let metadata = json!({"generateName": "token-", "namespace": namespace});
         let secret = self.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata}));
-        let object = json!({"apiVersion": "v1", "kind": "Secret", "name": secret.name()});
-        (self.bound_token(namespace, name, object), secret)
+        (self.request_token(namespace, name, bound_to("Secret", secret.name())), secret)
     }
 
+    /// A token of a day, with the other fields of the TokenRequest's `spec`.
     #[track_caller]
-    fn bound_token(&self, namespace: &str, name: &str, object: Value) -> String {
+    pub fn request_token(&self, namespace: &str, name: &str, spec: Value) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token");
-        let request = json!({"spec": {"expirationSeconds": 86_400, "boundObjectRef": object}});
+        let request = json!({"spec": spec.with(json!({"expirationSeconds": 86_400}))});
         let reply = self.expect("POST", &path, Some(&request));
         reply["status"]["token"].as_str().expect("the reply holds a token").to_owned()
     }
@@ -173,6 +181,10 @@ impl Api {
     fn pool(&self) -> std::sync::MutexGuard<'_, Pool> {
         self.pool.lock().expect("no earlier panic")
     }
+}
+
+fn bound_to(kind: &str, name: &str) -> Value {
+    json!({"boundObjectRef": {"apiVersion": "v1", "kind": kind, "name": name}})
 }
 
 /// An idle connection has something to read only when the server has closed it.

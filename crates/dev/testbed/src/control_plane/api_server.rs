@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{ADMIN_TOKEN, etcd};
 use crate::guest::{Action, RemoteProcess};
 use crate::seal::scratch_folder;
-use crate::{Api, Authority, Daemon, Etcd, Family, Host, eventually, ranges};
+use crate::{Api, Authority, Daemon, Etcd, Family, Host, Object, eventually, ranges};
 
 const PORT: u16 = 6443;
 const FAULT_TABLE: &str = "inet testbed-fault";
@@ -91,6 +91,22 @@ impl ApiServer {
     pub fn set_flag(&self, name: &str, value: impl ToString) -> &Self {
         self.process().flags.insert(name.to_owned(), value.to_string());
         self
+    }
+
+    /// The value of a flag, named without its dashes.
+    pub fn flag(&self, name: &str) -> String {
+        self.process().flags[name].clone()
+    }
+
+    /// `token` with a patch merged into its claims, signed with this server's key. No server would issue a token that
+    /// expires within ten minutes.
+    pub fn sign_again(&self, token: &str, patch: Value) -> String {
+        let (pem, der) = (self.flag("service-account-signing-key-file"), scratch_folder("key").join("der"));
+        let arguments = ["pkcs8", "-topk8", "-nocrypt", "-outform", "DER", "-in", &pem, "-out"];
+        self.host.exec("openssl", &[&arguments[..], &[&der.to_string_lossy()]].concat());
+        let key = jsonwebtoken::EncodingKey::from_ec_der(&fs::read(der).expect("openssl wrote the key"));
+        let token = jsonwebtoken::dangerous::insecure_decode::<Value>(token).expect("it is a token");
+        jsonwebtoken::encode(&token.header, &token.claims.with(patch), &key).expect("the key is P-256")
     }
 
     /// Turns on the audit log, for [`requests_from`](Self::requests_from), from the next start on.

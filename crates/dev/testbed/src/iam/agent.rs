@@ -1,4 +1,4 @@
-//! `nodegate iam`, run the way kube2iam's DaemonSet runs it.
+//! `nodegate iam`, run the way kube2iam's DaemonSet runs it, and `nodegate iam-server`.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use super::{Aws, BASE_ARN, metadata_address};
+use super::{Aws, BASE_ARN, container_credentials_address, metadata_address};
 use crate::proxy::SERVICE_ACCOUNT;
 use crate::seal::scratch_folder;
 use crate::volume::{mount_for_this_thread, overlay_folder};
@@ -28,7 +28,7 @@ pub fn grant(api: &Api, name: &str, extras: &[Value]) {
     })));
 }
 
-/// One node's IAM agent. Settings take effect at the next start. Dropping it kills the process.
+/// One node's IAM agent, or its credentials server. Settings take effect at the next start. Dropping it kills the process.
 #[derive(Debug)]
 pub struct Agent {
     node: Host,
@@ -36,6 +36,7 @@ pub struct Agent {
     units: PathBuf,
     /// The program, and any subcommand.
     words: Vec<OsString>,
+    is_server: bool,
     /// Holds the environment for each start.
     template: Command,
     service_account: Volume,
@@ -46,16 +47,20 @@ pub struct Agent {
 impl Agent {
     /// The default port.
     pub const PORT: u16 = 8181;
+    /// A server's default status port.
+    const SERVER_STATUS_PORT: u16 = 8183;
 
     /// Prepares `binary` to serve the pods of `node` any role, as the ServiceAccount `kube-system/ACCOUNT`.
     pub fn new(cluster: &Cluster, aws: &Aws, node: &Node, binary: &Path, account: &str) -> Self {
+        Self::with_token(cluster, aws, node, binary, &cluster.api().token("kube-system", account))
+    }
+
+    pub(super) fn with_token(cluster: &Cluster, aws: &Aws, node: &Node, binary: &Path, token: &str) -> Self {
         let (server, mut template) = (cluster.servers()[0].address(), aws.command(binary));
         template.env("KUBERNETES_SERVICE_HOST", server.ip().to_string());
         template.env("KUBERNETES_SERVICE_PORT", server.port().to_string());
-        let service_account = Volume::new(&[
-            ("token", &cluster.api().token("kube-system", account)),
-            ("ca.crt", &cluster.authority().certificate()),
-        ]);
+        let service_account =
+            Volume::new(&[("token", token), ("ca.crt", &cluster.authority().certificate())]);
         let (var_lib, units, flags) = (node.var_lib().to_owned(), overlay_folder(), BTreeMap::new());
         let words = vec![binary.into(), "iam".into()];
         let mut agent = Self {
@@ -63,6 +68,7 @@ impl Agent {
             var_lib,
             units,
             words,
+            is_server: false,
             template,
             service_account,
             flags,
@@ -73,13 +79,20 @@ impl Agent {
         agent
     }
 
+    /// Turns this into a credentials server.
+    pub(super) fn into_server(mut self) -> Self {
+        (self.words[1], self.is_server) = ("iam-server".into(), true);
+        self.unset("iptables");
+        self
+    }
+
     /// Sets a flag, named without its dashes.
     pub fn set(&mut self, flag: &str, value: impl ToString) -> &mut Self {
         self.flags.insert(flag.to_owned(), value.to_string());
         self
     }
 
-    /// Leaves a flag out. `--metadata-addr` is always passed.
+    /// Leaves a flag out. The test bed's addresses are always passed.
     pub fn unset(&mut self, flag: &str) -> &mut Self {
         self.flags.remove(flag);
         self
@@ -124,7 +137,8 @@ impl Agent {
     /// Starts the agent, replacing a running one, and waits until it is ready.
     #[track_caller]
     pub fn start(&mut self) -> &mut Self {
-        let port = self.flags.get("app-port").map_or(Self::PORT, |port| port.parse().expect("a port"));
+        let port =
+            self.flags.get("app-port").map_or(self.default_port(), |port| port.parse().expect("a port"));
         let node = self.node.clone();
         self.launch().wait_until("ready", || match node.http_get((Ipv4Addr::LOCALHOST, port), "/readyz") {
             Ok(reply) if reply.status == 200 => Ok(()),
@@ -148,16 +162,25 @@ impl Agent {
 
     /// Fetches `path` from the default port, on the node's loopback address.
     pub fn get(&self, path: &str) -> Result<Response, Failure> {
-        self.node.http_get((Ipv4Addr::LOCALHOST, Self::PORT), path)
+        self.node.http_get((Ipv4Addr::LOCALHOST, self.default_port()), path)
+    }
+
+    fn default_port(&self) -> u16 {
+        if self.is_server { Self::SERVER_STATUS_PORT } else { Self::PORT }
     }
 
     fn spawn(&self, arguments: &[&str]) -> Daemon {
         let mut command = Command::new("setpriv");
-        // NET_ADMIN is the only capability that the documented manifest grants.
-        command.arg("--bounding-set=-all,+net_admin").args(&self.words);
+        // The only capability that the manifests grant is NET_ADMIN, to the agent.
+        command.arg(if self.is_server { "--bounding-set=-all" } else { "--bounding-set=-all,+net_admin" });
+        command.args(&self.words);
         command.env_clear().envs(self.template.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let [ipv4, ipv6] = Family::BOTH.map(metadata_address);
         command.arg(format!("--metadata-addr={},{}", ipv4.ip(), ipv6.ip()));
+        if self.flags.contains_key("container-credentials") {
+            let [ipv4, ipv6] = Family::BOTH.map(|family| container_credentials_address(family).ip());
+            command.arg(format!("--container-credentials-addr={ipv4},{ipv6}"));
+        }
         command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}"))).args(arguments);
         let launch = || {
             mount_for_this_thread(&[

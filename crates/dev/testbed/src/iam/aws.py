@@ -42,8 +42,8 @@ def policy(**statement):
     return json.dumps({"Version": "2012-10-17", "Statement": [allow]})
 
 
-def put_role(name, trusts_node, external_id=None):
-    statement = {"Principal": {"AWS": [NODE_SESSION] if trusts_node else [f"{NODE_ROLE}-other"]}}
+def put_role(name, trusts_node, external_id=None, trusted_session=NODE_SESSION):
+    statement = {"Principal": {"AWS": [trusted_session] if trusts_node else [f"{NODE_ROLE}-other"]}}
     if external_id:
         statement["Condition"] = {"StringEquals": {"sts:ExternalId": external_id}}
     known = [role for role in iam.roles.values() if role.name == name]
@@ -51,31 +51,49 @@ def put_role(name, trusts_node, external_id=None):
     role.assume_role_policy_document = policy(**statement)
 
 
-put_role("node", trusts_node=False)
-iam.put_role_policy("node", "assume", policy(Resource="*"))
-node = sts.assume_role(REGION, INSTANCE, NODE_ROLE, None, 21600, None)
+def put_role_behind_hub(name, hub):
+    put_role(hub, trusts_node=True)
+    iam.put_role_policy(hub, "assume", policy(Resource="*"))
+    put_role(name, True, trusted_session=f"arn:aws:sts::{ACCOUNT}:assumed-role/{hub}/nodegate-iam-server")
+
+
+def instance_keys(role):
+    put_role(role, trusts_node=False)
+    keys = sts.assume_role(REGION, INSTANCE, f"arn:aws:iam::{ACCOUNT}:role/{role}", None, 21600, None)
+    return json.dumps({
+        "Code": "Success",
+        "Type": "AWS-HMAC",
+        "AccessKeyId": keys.access_key_id,
+        "SecretAccessKey": keys.secret_access_key,
+        "Token": keys.session_token,
+        "LastUpdated": time.strftime(TIME, time.gmtime()),
+        "Expiration": keys.expiration.strftime(TIME),
+    })
+
+
 METADATA = {
     "meta-data/instance-id": INSTANCE,
     "meta-data/placement/region": REGION,
     "meta-data/placement/availability-zone": REGION + "a",
     "meta-data/iam/info": json.dumps({"InstanceProfileArn": f"arn:aws:iam::{ACCOUNT}:instance-profile/k8s/node"}),
     "meta-data/iam/security-credentials": "node",
-    "meta-data/iam/security-credentials/node": json.dumps({
-        "Code": "Success",
-        "Type": "AWS-HMAC",
-        "AccessKeyId": node.access_key_id,
-        "SecretAccessKey": node.secret_access_key,
-        "Token": node.session_token,
-        "LastUpdated": time.strftime(TIME, time.gmtime()),
-        "Expiration": node.expiration.strftime(TIME),
-    }),
+    "meta-data/iam/security-credentials/node": instance_keys("node"),
     "meta-data/identity-credentials/ec2/security-credentials/ec2-instance": "secret instance keys",
     "dynamic/instance-identity/document": json.dumps({"region": REGION}),
     "dynamic/instance-identity/pkcs7": "secret signature",
     "user-data": "secret boot script",
 }
+iam.put_role_policy("node", "assume", policy(Resource="*"))
+# A role with no permissions at all.
+WORKER_METADATA = {
+    **METADATA,
+    "meta-data/iam/security-credentials": "worker",
+    "meta-data/iam/security-credentials/node": None,
+    "meta-data/iam/security-credentials/worker": instance_keys("worker"),
+}
 CONTROLS = {
     "role": put_role,
+    "role-behind-hub": put_role_behind_hub,
     "set": lambda source, name, value: conditions[source].update({name: value}),
     "forget-tokens": lambda source: tokens[source].clear(),
     "sts-calls": lambda source: sts_calls[source],
@@ -99,7 +117,8 @@ def metadata(request):
         return Response(tokens[source][-1], headers={ttl: request.headers[ttl]})
     if (token or mode == "v2") and token not in tokens[source]:
         return Response(status=401)
-    item = METADATA.get("/".join([part for part in request.path.split("/") if part][1:]))
+    items = WORKER_METADATA if conditions[source].get("is-worker") else METADATA
+    item = items.get("/".join([part for part in request.path.split("/") if part][1:]))
     return Response(item, status=200 if item else 404)
 
 

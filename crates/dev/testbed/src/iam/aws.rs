@@ -57,6 +57,16 @@ impl Aws {
         self.control("role", json!([name, trusts_node, external_id]));
     }
 
+    /// Creates the role `hub`, which trusts the node, and a role that trusts only nodegate's session of the hub.
+    pub fn put_role_behind_hub(&self, name: &str, hub: &str) {
+        self.control("role-behind-hub", json!([name, hub]));
+    }
+
+    /// Gives the caller the role `worker` in place of `node`. STS refuses it every role.
+    pub fn revoke_assume_role(&self, caller: &Host) {
+        self.set(caller, "is-worker", true);
+    }
+
     /// The ARN of the role that an access key belongs to.
     pub fn owner(&self, access_key_id: &str) -> String {
         self.control("owner", json!([access_key_id])).as_str().expect("an ARN is text").to_owned()

@@ -4,23 +4,32 @@
 
 mod agent;
 mod aws;
+mod servers;
 
 use std::net::SocketAddr;
 
 pub use agent::{Agent, grant};
 pub use aws::{Aws, StsCall};
 use serde_json::{Value, json};
+pub use servers::ServerSetUp;
 
 use crate::{Api, Family, Host, Object, ranges};
 
 /// The prefix of every role ARN.
 pub const BASE_ARN: &str = "arn:aws:iam::123456789012:role/";
+/// The audience of a pod's token for the container-credentials protocol.
+pub const POD_AUDIENCE: &str = "pods.eks.amazonaws.com";
 /// The path that lists the caller's role. With the role's name added, it gives credentials.
 pub const CREDENTIALS: &str = "/latest/meta-data/iam/security-credentials/";
 
 /// Where the stand-in for the metadata service listens.
 pub fn metadata_address(family: Family) -> SocketAddr {
     SocketAddr::new(ranges::EXTERNAL.nth(254)[family], 80)
+}
+
+/// Where pods ask by the container-credentials protocol, in place of the addresses that EKS uses.
+pub fn container_credentials_address(family: Family) -> SocketAddr {
+    SocketAddr::new(ranges::EXTERNAL.nth(253)[family], 80)
 }
 
 /// Creates a namespace that pods can be put in.
