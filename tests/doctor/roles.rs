@@ -1,5 +1,5 @@
-//! `node-role-as-default`, `loose-role-restriction`, `role-not-allowed`, `open-at-boot`, `host-network-role` and
-//! `misplaced-role`.
+//! `node-role-as-default`, `loose-role-restriction`, `role-not-allowed`, `open-at-boot`, `host-network-role`,
+//! `misplaced-role` and `no-node-restriction`.
 
 use serde_json::{Value, json};
 use testbed::Object;
@@ -12,6 +12,7 @@ tests! {
     annotations_that_cannot_work_are_named,
     the_default_manifest_restricts_and_refused_roles_are_named,
     nodes_that_are_open_after_a_reboot_are_named,
+    credentials_servers_need_node_restriction,
 }
 
 const LOOSE: &str = "loose-role-restriction";
@@ -136,4 +137,17 @@ fn nodes_that_are_open_after_a_reboot_are_named() {
     }
     let audit = cluster.audit(&[]);
     assert_eq!(audit.has("open-at-boot", "warning", &["does not run systemd"])["affected"], json!(["open"]));
+}
+
+fn credentials_servers_need_node_restriction() {
+    const ID: &str = "no-node-restriction";
+    let cluster = TestCluster::start(1);
+    let _node = cluster.add_node("worker");
+    cluster.put(daemon_set("agent", &["nodegate", "iam", "--iam-server-namespace=kube-system"]));
+    let audit = cluster.audit(&[]);
+    audit.is_quiet(ID).has("iam-server-down", "critical", &["does not exist"]);
+
+    cluster.servers()[0].set_flag("enable-admission-plugins", "ServiceAccount").restart();
+    cluster.audit(&[]).has(ID, "critical", &["the kubelet of worker"]);
+    assert!(!cluster.api().get("/api/v1/nodes/worker").to_string().contains("nodegate-doctor"));
 }

@@ -20,6 +20,7 @@ mod kernel;
 mod live;
 mod offline;
 mod problems;
+mod roles;
 mod targets;
 mod terminal;
 

@@ -64,6 +64,7 @@ fn without_permission_there_is_one_warning_and_pods_keep_their_roles(fixture: &m
         [("own", Some("of-pod")), ("plain", None)].map(|(name, role)| fixture.pod_of("shop", name, role));
     fixture.agent.set("default-role", "fallback").start();
     assert_eq!(pods.each_ref().map(|pod| fixture.role_of(pod)), ["of-pod", "fallback"].map(role));
+    fixture.wait_for_log("roles on ServiceAccounts");
     let warnings = fixture.agent.daemon().lines_with("roles on ServiceAccounts");
     assert!(warnings.len() == 1 && warnings[0].contains("serviceaccounts"), "{warnings:?}");
 }

@@ -1,14 +1,18 @@
 //! Credentials servers that stop, die, fall silent and change their keys.
 
+use std::io::Read;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use iam::simulation::PodRef;
 use serde_json::json;
 use testbed::iam::{BASE_ARN, CREDENTIALS, pod_object};
-use testbed::{Object, eventually, eventually_eq};
+use testbed::{Family, Object, eventually, eventually_eq};
 
 use crate::api_proxy::{ApiProxy, Mode};
-use crate::fixture::{Fixture, assert_contains, get, role};
+use crate::fixture::{Fixture, assert_contains, get, role, run};
 use crate::servers::{Servers, reference, runtime};
 
 tests! {
@@ -16,6 +20,9 @@ tests! {
     a_call_that_is_under_way_moves_to_another_server,
     cached_keys_are_served_while_no_server_answers,
     an_agent_that_restarts_in_an_api_outage_finds_its_server,
+    a_changed_default_role_cuts_no_pod_off,
+    a_waiting_pod_gets_past_a_busy_server,
+    connections_without_a_token_displace_no_agent,
     keys_rotate_with_no_failed_request,
 }
 
@@ -144,6 +151,55 @@ fn an_agent_that_restarts_in_an_api_outage_finds_its_server(fixture: &mut Fixtur
     fixture.agent.launch();
     fixture.unready_with("have not been listed");
     assert_eq!(fixture.role_of(&pod), role("app"));
+}
+
+fn a_changed_default_role_cuts_no_pod_off(fixture: &mut Fixture) {
+    let (mut servers, pod) = (Servers::new(fixture, 1), fixture.pod_with("plain", None, json!({})));
+    fixture.aws.set_lifetime(&servers.nodes[0], Duration::from_secs(40));
+    servers.set("default-role", "old").start();
+    fixture.agent.set("default-role", "old").start();
+    assert_eq!(fixture.role_of(&pod), role("old"));
+    servers.set("default-role", "new").start();
+    fixture.wait_for_log("the same flags");
+    assert_eq!(fixture.role_of(&pod), role("old"));
+}
+
+fn a_waiting_pod_gets_past_a_busy_server(fixture: &mut Fixture) {
+    let (mut servers, node) = (Servers::new(fixture, 2), format!("{}-worker", fixture.node.name()));
+    let token = servers.set_up.add_agent_pod(&node);
+    // One server queues at most seven of these calls.
+    let pods = Vec::from_iter((0..9).map(|number| {
+        reference(&fixture.api.create(pod_object(
+            fixture.node.name(),
+            &format!("web-{number}"),
+            &node,
+            Some("app"),
+        )))
+    }));
+    servers.set("sts-rate", "1").set("iam-role-session-name", "pod").start();
+    let agent = Arc::new(servers.client(&node, &token));
+    let ask = |pod: PodRef| {
+        let agent = Arc::clone(&agent);
+        async move { agent.ask_server(&pod, &format!("{BASE_ARN}app")).await }
+    };
+    let ask_all = async || tokio::task::JoinSet::from_iter(pods.into_iter().map(ask)).join_all().await;
+    assert_eq!(fixture.node.run(|| runtime().block_on(ask_all())), vec![Ok(()); 9]);
+}
+
+fn connections_without_a_token_displace_no_agent(fixture: &mut Fixture) {
+    let mut servers = Servers::new(fixture, 1);
+    servers.start();
+    fixture.agent.start();
+    let server = SocketAddr::new(servers.nodes[0].ip(Family::V4), 8182);
+    let of_agent =
+        || run(&fixture.node, &format!("ss --no-header --tcp --numeric state established dst {server}"));
+    let before = of_agent();
+    assert_eq!(before.lines().count(), 1, "{before}");
+    let connect = |_| TcpStream::connect(server).expect("the server accepts");
+    let mut idle = fixture.node.run(|| Vec::from_iter((0..600).map(connect)));
+    assert!(idle[500].read(&mut [0]).is_ok_and(|len| len == 0), "the older ones are closed");
+    drop(idle);
+    assert_eq!(of_agent().split_whitespace().nth(2), before.split_whitespace().nth(2));
 }
 
 fn keys_rotate_with_no_failed_request(fixture: &mut Fixture) {

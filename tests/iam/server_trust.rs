@@ -1,11 +1,11 @@
 //! What a credentials server gives to whom.
 
 use serde_json::json;
-use testbed::iam::{POD_AUDIENCE, ServerSetUp, pod_object};
+use testbed::iam::{BASE_ARN, POD_AUDIENCE, ServerSetUp, pod_object};
 use testbed::{Object, eventually, eventually_eq, scratch_file};
 
 use crate::fixture::{Fixture, annotations, assert_contains, role};
-use crate::servers::Servers;
+use crate::servers::{Servers, reference, runtime};
 use crate::tokens::expired;
 
 tests! {
@@ -125,7 +125,9 @@ fn a_kubelet_cannot_change_its_pods_roles(fixture: &mut Fixture) {
         let mut command = std::process::Command::new("kubectl");
         command.env("HOME", "/run").arg("--kubeconfig").arg(fixture.cluster.admin_kubeconfig());
         command.args(["--as", &format!("system:node:{name}"), "--as-group=system:nodes", "-n", name]);
-        command.args(["patch", "pod/app", "--subresource=status", "--type=merge", "--dry-run=server", "-p"]);
+        // From a file, kubectl does not first read the status, which a kubelet may not.
+        command.arg("patch").arg("--filename").arg(scratch_file(&fixture.object("app", None).to_string()));
+        command.args(["--subresource=status", "--type=merge", "--dry-run=server", "-p"]);
         let output = fixture.node.run(|| command.arg(change.to_string()).output()).expect("run kubectl");
         if output.status.success() {
             Ok(())
@@ -146,12 +148,11 @@ fn an_agent_trusts_only_the_listed_certificates(fixture: &mut Fixture) {
     let token = servers.set_up.add_agent_pod("elsewhere");
     let pod = fixture.api.create(pod_object(fixture.node.name(), "web", "elsewhere", Some("app")));
     servers.start();
-    let stale =
-        iam::simulation::SimulatedAgent::new("elsewhere", scratch_file(&token), &servers.set_up.directory());
+    let stale = servers.client("elsewhere", &token);
     // The same address, with new keys.
     servers.start();
-    let (reference, arn) = (crate::servers::reference(&pod), format!("{}app", testbed::iam::BASE_ARN));
-    let result = fixture.node.run(|| crate::servers::runtime().block_on(stale.ask(&reference, &arn)));
+    let (reference, arn) = (reference(&pod), format!("{BASE_ARN}app"));
+    let result = fixture.node.run(|| runtime().block_on(stale.ask_server(&reference, &arn)));
     assert_refused(result, "invalid peer certificate");
     assert_eq!(servers.ask(&fixture.node, &token, &pod, "app"), Ok(()));
 }

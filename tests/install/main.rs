@@ -5,6 +5,7 @@ mod access;
 mod first_release;
 mod helm;
 mod history;
+mod iam_servers;
 mod interruptions;
 mod kubelets;
 mod planning;

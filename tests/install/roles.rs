@@ -8,7 +8,7 @@ use crate::world::{V1, V2, World, with_world};
 
 const ALLOWED: &str = "iam.amazonaws.com/allowed-roles";
 
-fn agent(name: &str, labels: Value, container: Value) -> Value {
+pub fn agent(name: &str, labels: Value, container: Value) -> Value {
     let pod = json!({"hostNetwork": true, "containers": [container]});
     let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
     json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "spec": spec})
@@ -78,6 +78,38 @@ fn roles_in_use_are_allowed_and_one_that_would_be_lost_stops_the_move() {
         world.install(V2, &[iam[0], "--boot-guard=false"]).expect(0, &["iam: done."]);
         assert_eq!(allowed(world, "later"), Value::Null);
         world.install(V2, &iam).expect(0, &["Nothing to do."]);
+    });
+}
+
+#[test]
+fn pods_that_lose_the_default_role_to_their_accounts_are_named_once() {
+    with_world(1, |world| {
+        let container = json!({"name": "main", "image": "jtblin/kube2iam:0.15.0", "args": ["--iptables", "--auto-discover-base-arn", "--default-role=all"]});
+        let api = world.cluster.api();
+        api.create(agent("kube2iam", json!({"name": "kube2iam"}), container));
+        add_namespace(api, "shop");
+        let metadata = json!({"annotations": {"eks.amazonaws.com/role-arn": "web"}});
+        api.apply(
+            json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})
+                .named("default")
+                .in_namespace("shop"),
+        );
+        api.create(pod_object("shop", "missed", "elsewhere", None));
+        let volumes = json!({"spec": {"volumes": [{"name": "aws-iam-token", "emptyDir": {}}]}});
+        api.create(pod_object("shop", "served-by-irsa", "elsewhere", None).with(volumes));
+        add_pod(world, "shop", "own");
+
+        world.install(V1, &["--component=iam"]).expect(0, &["for 1 pod: shop/pod/missed (web)."]);
+        assert_eq!(
+            allowed(world, "shop"),
+            r#"["own"]"#,
+            "a role that was never given is not allowed unasked"
+        );
+        let upgrade = world.install(V2, &["--component=iam", "--dry-run"]);
+        assert!(upgrade.code == Some(0) && !upgrade.text.contains("shop/pod/missed"), "{}", upgrade.raw);
+        world
+            .run("nodegate doctor --max-probes=0")
+            .expect(1, &["ServiceAccounts name roles", "shop/pod/missed (web)"]);
     });
 }
 

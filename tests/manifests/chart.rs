@@ -2,9 +2,11 @@
 
 use std::process::Command;
 
+use clap::CommandFactory;
 use manifests::Settings;
 use model::Component;
 use serde_json::{Value, json};
+use testbed::Object;
 
 use crate::{CHART, HEADER, IMAGE, Outcome, SERVER, manifests};
 
@@ -28,11 +30,13 @@ fn assert_same(values: &Value, mut expected: Vec<Value>) {
     // Only the chart has an object that tells of its rules once the release is gone.
     rendered.retain(|object| object["metadata"]["labels"]["nodegate/leftovers"].is_null());
     // Without a cluster, the chart allows for one dead node. Whoever applies manifests sees a stalled update.
-    for daemon_set in expected.iter_mut().filter(|object| object["kind"] == "DaemonSet") {
+    let is_node_daemon =
+        |it: &Value| it["kind"] == "DaemonSet" && it["metadata"]["name"] != "nodegate-iam-server";
+    for daemon_set in expected.iter_mut().filter(|object| is_node_daemon(object)) {
         daemon_set["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] = 2.into();
     }
     for objects in [&mut rendered, &mut expected] {
-        objects.sort_by_key(|object| object["kind"].to_string());
+        objects.sort_by_key(|object| [&object["kind"], &object["metadata"]["name"]].map(Value::to_string));
         objects.iter_mut().for_each(Value::sort_all_objects);
     }
     assert!(
@@ -130,6 +134,56 @@ fn the_agent_and_every_narrowing_match() {
 }
 
 #[test]
+fn the_credentials_servers_match() {
+    let label = "node-restriction.kubernetes.io/iam-server";
+    let arguments =
+        ["--sts-rate=9", "--status-port=9000", "--iam-role-key=a.example/role", "--app-port=8282"];
+    for (flags, values) in [
+        ("IAM --iam-server".to_owned(), json!({})),
+        (
+            format!("PROXY --component=iam --style=configmap -n a --iam-server-nodes={label}=true --env=A=b"),
+            json!({
+                "apiServers": [SERVER], "style": "configmap", "env": [{"name": "A", "value": "b"}],
+                "iamServer": {"nodeSelector": {label: "true"}},
+            }),
+        ),
+        (
+            format!("IAM --iam-server --startup-taint=a -- {}", arguments.join(" ")),
+            json!({"startupTaint": "a", "args": arguments}),
+        ),
+    ] {
+        let values = values.with(json!({"component": "iam", "iamServer": {"enabled": true}}));
+        assert_same(&values, manifests(&flags, "").objects());
+    }
+}
+
+/// The chart lists them by hand.
+#[test]
+fn the_servers_get_every_flag_that_they_have() {
+    let server = iam_config::ServerOptions::command();
+    let reserved = manifests::reserved_flags(Component::Iam);
+    let names = server.get_arguments().filter_map(|it| it.get_long()).filter(|it| !reserved.contains(it));
+    let flags = Vec::from_iter(names.map(|name| format!("--{name}=0")));
+    let values = json!({"component": "iam", "iamServer": {"enabled": true}, "args": flags});
+    let objects = helm("template", "kube-system", &values).objects();
+    let has = |name: &str, flag: &str| {
+        let found = objects.iter().find(|it| it["kind"] == "DaemonSet" && it["metadata"]["name"] == name);
+        found.unwrap()["spec"]["template"]["spec"]["containers"][0]["args"]
+            .as_array()
+            .unwrap()
+            .contains(&flag.into())
+    };
+    for flag in &flags {
+        let is_shared = !manifests::is_server_only_flag(flag.trim_start_matches('-').trim_end_matches("=0"));
+        assert_eq!(
+            [has("nodegate-iam-server", flag), has("nodegate-iam", flag)],
+            [true, is_shared],
+            "{flag}"
+        );
+    }
+}
+
+#[test]
 fn the_values_that_have_no_flag_match_the_library() {
     let settings = Settings {
         api_servers: vec![SERVER.to_owned()],
@@ -163,7 +217,16 @@ fn the_values_that_have_no_flag_match_the_library() {
 
 #[test]
 fn it_refuses_what_would_be_unsafe_or_never_start() {
+    let with_servers =
+        |values: Value| values.with(json!({"component": "iam", "iamServer": {"enabled": true}}));
     for (values, cause) in [
+        (json!({"iamServer": {"enabled": true}}), "set component to iam"),
+        (
+            with_servers(json!({"iamServer": {"nodeSelector": {"role": "trusted"}}})),
+            "a worker can give itself",
+        ),
+        (with_servers(json!({"env": [{"name": "AWS_ACCESS_KEY_ID", "value": "a"}]})), "on every worker"),
+        (with_servers(json!({"args": ["--auto-discover-default-role"]})), "cannot go with iamServer"),
         (json!({"image": ""}), "image is missing"),
         (json!({"image": "https://a/b"}), "image"),
         (json!({"apiServer": SERVER}), "apiServer"),

@@ -81,6 +81,7 @@ fn every_style_applies_without_a_warning(cluster: &Cluster) {
         "PROXY --style=static-pod --config=/dev/stdin",
         "PROXY --component=iam --style=configmap",
         "IAM --namespace=default",
+        "IAM --iam-server",
         "IAM",
     ] {
         apply(cluster, flags);
@@ -180,11 +181,13 @@ fn the_agent_may_only_lift_its_own_nodes_taint(cluster: &Cluster) {
 
     // Nobody else is held to it, and the controller finds no fault with its expressions.
     attempt(cluster.admin_kubeconfig(), "foreign", &json!({"spec": {"taints": null}})).success();
-    let policy = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/nodegate-iam";
-    let checked = eventually("the policy is checked", || {
-        cluster.api().get(policy)["status"].get("typeChecking").cloned().ok_or(())
-    });
-    assert_eq!(checked, json!({}));
+    for name in ["nodegate-iam", "nodegate-iam-server"] {
+        let policy = format!("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/{name}");
+        let checked = eventually("the policy is checked", || {
+            cluster.api().get(&policy)["status"].get("typeChecking").cloned().ok_or(())
+        });
+        assert_eq!(checked, json!({}));
+    }
 }
 
 fn the_static_pods_instructions_issue_a_working_identity(cluster: &Cluster) {

@@ -60,6 +60,17 @@ IAM -- --host-interface=cali* | names no interface
 IAM -- --iam-role-session-ttl=1s | from 7m30s to 6h
 IAM -- --init-only | exit at once
 IAM -- --help | exit at once
+PROXY --iam-server | --component iam
+IAM -- --sts-rate=3 | a flag of the credentials servers
+IAM -- --iam-server-namespace=a | follows from --iam-server
+IAM --iam-server-nodes=role=trusted | a worker can give itself the label
+IAM --iam-server-nodes=node.kubernetes.io/trusted=true | a worker can give itself the label
+IAM --iam-server --env=AWS_ACCESS_KEY_ID=a | on every worker
+IAM --iam-server -- --auto-discover-default-role | --auto-discover-default-role
+IAM --iam-server -- --listen-port=443 | from 1024 up
+IAM --iam-server -- --key-rotation=1000h | from 1s to 48h
+IAM -- --pod-roles=false --service-account-roles=false | --pod-roles
+IAM -- --hub-role=hub --iam-role-session-ttl=1h | 30m
 "#;
 
 #[test]

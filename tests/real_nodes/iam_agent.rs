@@ -110,7 +110,7 @@ fn flags() -> [String; 2] {
 }
 
 /// The environment variables that point the AWS SDK at moto and the fake metadata service.
-fn variables(aws: &Aws) -> Vec<(String, String)> {
+pub fn variables(aws: &Aws) -> Vec<(String, String)> {
     let command = aws.command("true");
     let text = command.get_envs().filter_map(|(name, value)| Some((name.to_str()?, value?.to_str()?)));
     text.filter(|(name, _)| name.starts_with("AWS_"))
@@ -118,7 +118,7 @@ fn variables(aws: &Aws) -> Vec<(String, String)> {
         .collect()
 }
 
-fn own_manifests(cluster: &RealCluster, aws: &Aws) -> String {
+pub fn own_manifests(cluster: &RealCluster, aws: &Aws) -> String {
     let variables: Vec<_> =
         variables(aws).iter().map(|(name, value)| format!("--env={name}={value}")).collect();
     let mut arguments =

@@ -8,6 +8,7 @@ mod day_two;
 mod explain;
 mod handover;
 mod iam_agent;
+mod iam_server;
 mod image_swap;
 mod styles;
 mod suspects;

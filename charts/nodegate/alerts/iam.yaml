@@ -21,11 +21,11 @@
   annotations:
     summary: The IAM agent on {{ $labels.node }} cannot follow changes in the cluster.
 
-# AccessDenied concerns one role. It is counted as a refusal when a pod asks for that role.
+# AccessDenied and ServerDenied concern one role. They are counted as a refusal when a pod asks for that role.
 - alert: NodegateIAMSTSFailing
   expr: |-
     sum without (code, role_arn) (
-      rate(kube2iam_iam_request_duration_seconds_count{RELEASE, code!~"Success|AccessDenied(Exception)?"}[5m])
+      rate(kube2iam_iam_request_duration_seconds_count{RELEASE, code!~"Success|AccessDenied(Exception)?|ServerDenied"}[5m])
     ) > 0
   for: 10m
   labels: {severity: critical}

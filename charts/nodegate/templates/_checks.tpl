@@ -58,10 +58,9 @@
 {{- end }}
 
 {{- /* Beside the old daemon, the pods could never become ready. A selector or an affinity may keep the two apart. */}}
-{{- $oldName := ternary "kube2iam" "kube-proxy" $isIAM }}
 {{- if and .Release.IsInstall (not (or $isStatic (omit $selector "kubernetes.io/os") $required)) }}
-  {{- with lookup "apps/v1" "DaemonSet" "kube-system" $oldName }}
-    {{- if gt (int (.status).desiredNumberScheduled) 0 }}
+  {{- range $oldName := ternary (list "kube2iam" "kiam-agent") (list "kube-proxy") $isIAM }}
+    {{- if gt (int ((lookup "apps/v1" "DaemonSet" "kube-system" $oldName).status).desiredNumberScheduled) 0 }}
       {{- fail (printf "%s runs in this cluster, and Helm cannot replace it node by node. Run `nodegate install` first, and then `nodegate to-helm`, which prints the values for this command" $oldName) }}
     {{- end }}
   {{- end }}

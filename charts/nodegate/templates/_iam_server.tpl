@@ -53,6 +53,9 @@ metadata:
   {{- end }}
 {{- end }}
 {{- $flags := include "nodegate.flags" . | fromJson }}
+{{- if and (hasKey $flags "auto-discover-default-role") (not (regexMatch `^(0|f|F|false|False|FALSE)$` (get $flags "auto-discover-default-role"))) }}
+  {{- fail "args: --auto-discover-default-role cannot go with iamServer, since it would hand out the servers' own role; name one with --default-role" }}
+{{- end }}
 {{- range list "iam-role-key" "iam-external-id" "status-port" }}
   {{- if contains "$(" (get $flags .) }}
     {{- fail (printf "args: the servers' objects cannot follow --%s into a variable; write its value" .) }}

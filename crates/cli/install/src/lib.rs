@@ -89,6 +89,9 @@ fn carry_out(api: &Api, mut plans: Vec<Plan>, options: &RolloutOptions, command:
         if let Some(change) = plan.role_change.take() {
             plan.keep_roles(&change, &api.list(&Query::all())?, &RoleUse::list(api, &change.after)?);
         }
+        if let Some(rules) = plan.first_account_roles.take() {
+            plan.warn_of_account_roles(&RoleUse::list_of_accounts(api, &rules)?);
+        }
     }
     let previews =
         plans.into_iter().map(|plan| Preview::new(api, plan, options)).collect::<Result<Vec<_>>>()?;

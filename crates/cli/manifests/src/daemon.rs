@@ -144,6 +144,12 @@ fn expand(settings: &Settings, given: &[String], variables: &Variables<'_>) -> R
             _ => format!("--{name} would replace the identity that --style gives; remove it"),
         }));
     }
+    let is_misplaced = |name: &String| settings.iam_server.is_none() && iam_server::is_server_only_flag(name);
+    if let Some(name) = given.iter().filter_map(|word| flag_name(word)).find(is_misplaced) {
+        return Err(argument_error(format_args!(
+            "--{name} is a flag of the credentials servers; remove it, or add --component iam --iam-server"
+        )));
+    }
     match given.iter().filter_map(|word| variables.expand(word).err()).find(|it| *it != ExpandError::Unknown)
     {
         Some(ExpandError::Undefined(name)) => {

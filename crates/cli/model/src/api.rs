@@ -19,6 +19,7 @@ use yaml::tree::Node;
 
 use crate::query::{FieldSelector, set_type};
 use crate::{Error, ObjectRef, Query, Typed};
+use k8s_openapi::api::core::v1 as core;
 
 const PAGE_SIZE: u32 = 500;
 /// For how long a request is retried while the server is unreachable or overloaded.
@@ -213,6 +214,24 @@ impl Api {
         let patch = Patch::Merge(json!({"metadata": {"labels": {key: value}}}));
         let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::default() };
         none_if_absent(self.send(at.collection().patch(at.name(), &params, &patch), Retry::Outages)).map(drop)
+    }
+
+    /// Tries in a dry run to set a label on a node, as that node's kubelet.
+    pub fn try_label_as_kubelet(&self, node: &str, key: &str) -> Result<(), Error> {
+        let (at, patch) =
+            (ObjectRef::of::<core::Node>("", node), Patch::Merge(json!({"metadata": {"labels": {key: ""}}})));
+        let params = PatchParams { dry_run: true, ..PatchParams::default() };
+        let request = at.collection().patch(node, &params, &patch).and_then(|mut request| {
+            for (name, value) in
+                [("impersonate-user", &*format!("system:node:{node}")), ("impersonate-group", "system:nodes")]
+            {
+                let value = http::HeaderValue::try_from(value)
+                    .map_err(|it| request::Error::BuildRequest(it.into()))?;
+                request.headers_mut().insert(name, value);
+            }
+            Ok(request)
+        });
+        self.send(request, Retry::Outages).map(drop)
     }
 
     /// Deletes an object, and in the background what it owns. It is no error if the object is gone.

@@ -1,19 +1,17 @@
 //! Which role nodegate's IAM agent gives a pod, decided with the agent's own code. `explain`, `doctor` and `check`
 //! share this.
 
-use std::collections::BTreeMap;
-
 use iam_config::{
-    ACCOUNT_ROLE_KEY, Account, AllowedRoles, Base, Discoverable, NamespaceAnnotations, NoRole, PERMITTED_KEY,
-    POD_TOKEN_VOLUME, PodFacts, Policy, RoleRequest, RoleSource, SERVER_NAME, SESSION_NAME_KEY, Settings,
-    WEB_IDENTITY_VOLUME,
+    Account, AllowedRoles, Base, Discoverable, NamespaceAnnotations, NoRole, PERMITTED_KEY, PodFacts, Policy,
+    RoleRequest, RoleSource, SERVER_NAME, SESSION_NAME_KEY, Settings,
 };
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use k8s_openapi::api::core::v1::Namespace;
 
+pub use crate::accounts::{AccountRoles, account_roles, has_pod_token, has_web_identity};
 use crate::daemon::{Daemon, Resolved};
 use crate::roles::{Enforcement, RoleRules, UNKNOWN_BASE};
-use crate::{Error, ObjectRef, Query, Source, StringMap, Workload};
+use crate::{ObjectRef, StringMap};
 
 /// The part of an agent's or a server's `/state` that is about roles. Earlier releases report none of it.
 #[derive(Clone, Debug, Default, serde::Deserialize)]
@@ -29,35 +27,9 @@ pub struct RoleState {
     pub reads_service_accounts: bool,
 }
 
-/// The role annotation of each ServiceAccount, by its namespace and name.
-pub type AccountRoles = BTreeMap<(String, String), String>;
-
-/// Reads the ServiceAccounts that name a role.
-pub fn account_roles(source: &Source, query: &Query<ServiceAccount>) -> Result<AccountRoles, Error> {
-    let roles = source.filter_map(query, |ServiceAccount { metadata, .. }| {
-        let role = metadata.annotations?.remove(ACCOUNT_ROLE_KEY)?;
-        Some(((metadata.namespace.unwrap_or_default(), metadata.name?), role))
-    });
-    roles.map(AccountRoles::from_iter)
-}
-
 /// The DaemonSet of the servers that an agent uses, if it uses any.
 pub fn server_of(agent: &Daemon) -> Option<ObjectRef> {
     agent.flag("iam-server-namespace").map(|namespace| ObjectRef::of::<DaemonSet>(namespace, SERVER_NAME))
-}
-
-/// Whether AWS's webhook has given the pods a token for IRSA, which SDKs try before they ask any agent.
-pub fn has_web_identity(workload: &Workload) -> bool {
-    has_volume(workload, WEB_IDENTITY_VOLUME)
-}
-
-/// Whether the pods have a token for the container-credentials protocol.
-pub fn has_pod_token(workload: &Workload) -> bool {
-    has_volume(workload, POD_TOKEN_VOLUME)
-}
-
-fn has_volume(workload: &Workload, name: &str) -> bool {
-    workload.pod_spec.volumes.iter().flatten().any(|it| it.name == name)
 }
 
 /// An agent's flags and its policy.

@@ -6,6 +6,7 @@
 //! read as [`Lossless`], which keeps the fields that these types do not know.
 
 mod access;
+mod accounts;
 mod api;
 mod component;
 pub mod control_plane;

@@ -9,8 +9,9 @@ use iam_config::{
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 
+use crate::accounts::{account_roles, has_web_identity};
 use crate::daemon::{Daemon, Program};
-use crate::{Api, Error, Workload, WorkloadKind};
+use crate::{Api, Error, Query, Source, Workload, WorkloadKind};
 
 /// Stands for a base ARN that the agent discovers on its node. No account has this number.
 pub(crate) const UNKNOWN_BASE: &str = "arn:aws:iam::000000000000:role/";
@@ -70,7 +71,10 @@ pub struct Migration {
 impl RoleUse {
     /// The role that the workload's pods ask for. `None` if they name none that could exist, or cannot use one.
     pub fn of(workload: &Workload, rules: &RoleRules) -> Option<Self> {
-        let role = workload.pod_annotations.get(&rules.role_key)?;
+        Self::with_role(workload, workload.pod_annotations.get(&rules.role_key)?)
+    }
+
+    fn with_role(workload: &Workload, role: &str) -> Option<Self> {
         let name = role.rsplit('/').next().unwrap_or_default();
         let can_exist =
             !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "_+=,.@-".contains(it));
@@ -87,6 +91,19 @@ impl RoleUse {
         let mut uses = Vec::new();
         for kind in WorkloadKind::COMMON {
             api.for_each(&kind.within(""), |workload| uses.extend(Self::of(&workload, rules)))?;
+        }
+        Ok(uses)
+    }
+
+    /// The pods whose role is their ServiceAccount's. Templates do not count, since only a pod shows whether IRSA serves it.
+    pub fn list_of_accounts(api: &Api, rules: &RoleRules) -> Result<Vec<Self>, Error> {
+        let (accounts, mut uses) = (account_roles(&Source::Cluster(api.clone()), &Query::all())?, Vec::new());
+        for namespace in BTreeSet::from_iter(accounts.keys().map(|(namespace, _)| namespace)) {
+            api.for_each(&WorkloadKind::Pod.within(namespace), |pod| {
+                let role = accounts.get(&(namespace.clone(), pod.service_account().to_owned()));
+                let has_other = pod.pod_annotations.contains_key(&rules.role_key) || has_web_identity(&pod);
+                uses.extend(role.filter(|_| !has_other).and_then(|role| Self::with_role(&pod, role)));
+            })?;
         }
         Ok(uses)
     }
@@ -130,6 +147,16 @@ impl RoleRules {
     /// The same flags, with another enforcement.
     pub fn enforced(&self, enforcement: Enforcement) -> Self {
         Self { enforcement, ..self.clone() }
+    }
+
+    /// The uses that their namespaces do not allow.
+    pub fn refused<'a>(&self, namespaces: &[Namespace], uses: &'a [RoleUse]) -> Vec<&'a RoleUse> {
+        let is_allowed = |it: &RoleUse| {
+            let namespace =
+                namespaces.iter().find(|other| other.metadata.name.as_ref() == Some(&it.namespace));
+            self.allows(&it.role, &self.annotations(namespace).into())
+        };
+        uses.iter().filter(|it| !is_allowed(it)).collect()
     }
 
     /// Plans the move from `before` to these rules. A role that is refused already is never granted.

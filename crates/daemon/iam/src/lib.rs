@@ -29,7 +29,6 @@ mod health;
 mod metadata;
 mod metrics;
 mod node;
-mod peers;
 mod pod;
 mod prefetch;
 mod rate_limit;

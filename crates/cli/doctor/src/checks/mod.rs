@@ -25,6 +25,7 @@ mod left_behind;
 mod loose_role_restriction;
 mod misplaced_role;
 mod missing_permission;
+mod no_node_restriction;
 mod no_proxy;
 mod node_fault;
 mod node_role_as_default;
@@ -66,6 +67,7 @@ pub const CHECKS: &[Check] = &[
     check("loose-role-restriction", OnEachDaemon(loose_role_restriction::check), &[Daemons, Namespaces]),
     check("role-not-allowed", OnEachDaemon(role_not_allowed::check), &[Daemons, Namespaces]),
     check("iam-server-down", OnEachDaemon(iam_server_down::check), &[Daemons]),
+    check("no-node-restriction", OnEachDaemon(no_node_restriction::check), &[Daemons, Nodes]),
     check(
         "worker-can-assume",
         OnEachDaemon(worker_can_assume::check),

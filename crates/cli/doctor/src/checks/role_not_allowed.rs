@@ -12,6 +12,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     if daemon.program != Program::NodegateIam || rules.enforcement == Enforcement::None {
         return;
     }
+    check_accounts(cluster, daemon, &rules, out);
     let (mut uses, status) = (role_uses(cluster, &rules), &daemon.workload.daemon_set_status);
     // What halts a rollout may be a pod that got its role from a webhook, and so is not in `uses`.
     let is_halted = status.number_unavailable > Some(0);
@@ -42,6 +43,25 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     }
     let found = "Pods name roles that their namespaces do not allow.";
     out.add(Warning, found, IMPACT, Fix::new(ADVICE, commands)).affecting("Refused", refused);
+}
+
+/// No command is offered: no earlier agent gave these roles, so only the operator can say which are right.
+fn check_accounts(cluster: &Cluster, daemon: &NodeDaemon, rules: &RoleRules, out: &mut Findings) {
+    let Some(api) = cluster.source.api().filter(|_| daemon.boolean("service-account-roles") != Some(false))
+    else {
+        return;
+    };
+    let Some((uses, namespaces)) =
+        out.require(RoleUse::list_of_accounts(api, rules)).zip(cluster.namespaces.as_ref().ok())
+    else {
+        return;
+    };
+    let refused = rules.refused(namespaces, &uses);
+    if !refused.is_empty() {
+        let found = "Pods' ServiceAccounts name roles that their namespaces do not allow.";
+        out.add(Warning, found, "They get no credentials, and no default role either.", Fix::advice(ADVICE))
+            .affecting("Refused", refused.iter().map(ToString::to_string));
+    }
 }
 
 #[cfg(test)]

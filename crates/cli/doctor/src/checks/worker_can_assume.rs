@@ -19,6 +19,9 @@ const ADVICE: &str = "Take sts:AssumeRole out of the workers' IAM policy, and th
 pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     let Some(server) = iam::server_of(daemon) else { return };
     let Some((pods, api)) = daemon.require_pods(out).zip(cluster.source.api()) else { return };
+    if cluster.options.max_probes == 0 {
+        return out.skip("--max-probes=0 forbids asking any pod");
+    }
     let state = pods.iter().find_map(|pod| Some(&pod.state.as_ref().ok()?.roles));
     let Some(agent) = out.require(AgentPolicy::new(&daemon.resolved, state)) else { return };
     if !agent.is_base_known {

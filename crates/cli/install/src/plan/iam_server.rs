@@ -30,7 +30,12 @@ impl Plan {
         let replaced = Vec::from_iter(flags(&options.arguments).map(name));
         settings.arguments = arguments::without(&kiam::translate(agent, &server), &replaced);
         (settings.env_from, settings.volumes) = Default::default();
-        settings.env = server.container.env.iter().flatten().cloned().map(Into::into).collect();
+        let (secret, plain): (Vec<_>, Vec<_>) = (server.container.env.iter().flatten())
+            .partition(|it| it.value_from.as_ref().is_some_and(|source| source.secret_key_ref.is_some()));
+        settings.env = plain.into_iter().cloned().map(Into::into).collect();
+        self.warnings.extend(secret.iter().map(|it| {
+            format!("the variable {} of kiam's server is not carried over, since its Secret would reach every worker", it.name)
+        }));
         settings.env.extend(server.flag("region").map(|region| literal_variable("AWS_REGION", region)));
         if server.container.env_from.iter().any(|it| !it.is_empty()) {
             self.warnings.push("the envFrom of kiam's server is not carried over".into());

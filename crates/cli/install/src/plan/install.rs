@@ -115,6 +115,8 @@ impl Plan {
         }
         if let Some(serving) = outgoing.or(nodegate).filter(|_| plan.component == Component::Iam) {
             plan.compare_role_rules(serving, &objects.daemon_set);
+            let own = nodegate.filter(|_| outgoing.is_none()).map(|it| snapshot.live_objects(it).supporting);
+            plan.compare_account_roles(serving, &own.unwrap_or_default(), &objects.daemon_set);
         }
         plan.check_iam_server(&objects, nodegate)?;
         plan.check_node_port_addresses(snapshot, &objects, options.ignore_node_port_addresses)?;

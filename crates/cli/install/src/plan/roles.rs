@@ -1,10 +1,11 @@
 //! Lets running pods keep their roles when the IAM agent becomes stricter.
 
 use k8s_openapi::api::core::v1::Namespace;
-use model::ObjectRef;
+use k8s_openapi::api::rbac::v1::ClusterRole;
 use model::daemon::Program;
 use model::roles::{Enforcement, RoleRules, RoleUse};
-use terminal::{counted, shell_word};
+use model::{Object, ObjectRef};
+use terminal::{counted, shell_word, short_list};
 
 use super::state::{Change, NamespaceAnnotation, Plan, RoleChange};
 use crate::daemon_set::DaemonSet;
@@ -21,6 +22,35 @@ impl Plan {
         if after.enforcement != Enforcement::None && after != before {
             self.role_change = Some(RoleChange { before, after });
         }
+    }
+
+    /// `serving_objects` are those of an earlier nodegate, whose ClusterRole shows whether it reads ServiceAccounts.
+    pub(super) fn compare_account_roles(
+        &mut self,
+        serving: &DaemonSet,
+        serving_objects: &[Object],
+        wanted: &DaemonSet,
+    ) {
+        let reads = |it: &DaemonSet| it.daemon.boolean("service-account-roles") != Some(false);
+        let mut rules = serving_objects.iter().filter_map(|it| it.cast::<ClusterRole>()?.rules).flatten();
+        let may_read = rules.any(|rule| rule.resources.iter().flatten().any(|it| it == "serviceaccounts"));
+        let has_default = serving.daemon.flag("default-role").is_some()
+            || serving.daemon.is_on("auto-discover-default-role");
+        if has_default && reads(wanted) && !(may_read && reads(serving)) {
+            self.first_account_roles = Some(RoleRules::of(&wanted.daemon));
+        }
+    }
+
+    /// `uses` are the pods whose ServiceAccounts name a role.
+    pub fn warn_of_account_roles(&mut self, uses: &[RoleUse]) {
+        self.warnings.extend((!uses.is_empty()).then(|| {
+            format!(
+                "the default role will give way to the ServiceAccount's, or to none if the namespace does not allow \
+                 that, for {}: {}. To keep the default role, pass --set service-account-roles=false",
+                counted(uses.len(), "pod"),
+                short_list(uses.iter().map(ToString::to_string))
+            )
+        }));
     }
 
     /// Adds the annotations that keep the roles in use allowed. Blocks the plan if a running pod would still lose its role.

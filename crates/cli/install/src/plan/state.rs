@@ -110,6 +110,8 @@ pub struct Plan {
     pub keeps_rules: bool,
     /// Present if [`Plan::keep_roles`] has yet to be called.
     pub role_change: Option<RoleChange>,
+    /// The agent's rules, if pods get a default role today and ServiceAccounts are about to be read for the first time.
+    pub first_account_roles: Option<RoleRules>,
     /// Why the plan must not be carried out. It is still shown.
     pub blocker: Option<Error>,
     pub headline: String,
@@ -135,6 +137,7 @@ impl Plan {
             is_sweep: false,
             keeps_rules: false,
             role_change: None,
+            first_account_roles: None,
             blocker: None,
             headline: String::new(),
             notes: Vec::new(),

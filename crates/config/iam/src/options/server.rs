@@ -12,6 +12,7 @@ const SERVING: &str = "Serving";
 /// Assume pods' AWS roles for the IAM agents, so that workers need not
 #[derive(clap::Parser)]
 #[command(name = "iam-server", args_override_self = true, mut_args = go_style_switch)]
+#[command(mut_arg("node", |it| it.help("This node's name, which is required")))]
 pub struct ServerOptions {
     #[command(flatten)]
     pub(crate) api: ApiOptions,

@@ -12,8 +12,6 @@ use tokio::sync::watch;
 use crate::saved;
 
 pub const VERSION: u64 = 1;
-/// More entries than this are ignored.
-const MAX_SERVERS: usize = 64;
 
 /// One value of the ConfigMap, as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,7 +66,7 @@ pub fn parse(data: &BTreeMap<String, String>) -> Directory {
         }
         Some((node.clone(), entry?))
     };
-    data.iter().filter_map(parse_one).take(MAX_SERVERS).collect()
+    data.iter().filter_map(parse_one).collect()
 }
 
 #[cfg(test)]

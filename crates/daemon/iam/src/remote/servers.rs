@@ -47,7 +47,7 @@ impl Servers {
     /// Keeps the agent unready until a server has accepted its token once. A later outage does not affect readiness.
     pub async fn check_once(self, readiness: Arc<Readiness>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
-        while let Err(error) = self.call(Method::GET, READY_PATH, Bytes::new()).await {
+        while let Err(error) = self.call(Method::GET, READY_PATH, Bytes::new(), Urgency::Background).await {
             readiness.report(Condition::Sts, Some(error.explanation));
             tokio::time::sleep(backoff.next()).await;
         }
@@ -57,23 +57,23 @@ impl Servers {
     pub async fn assume(&self, request: &Request, urgency: Urgency) -> StsResult<Credentials> {
         let pod = request.pod.clone().ok_or_else(|| StsError::unavailable("a server serves only pods"))?;
         let body = serde_json::json!(CredentialsRequest { pod, role: request.role.arn.clone(), urgency });
-        let answer = self.call(Method::POST, CREDENTIALS_PATH, body.to_string().into()).await?;
+        let answer = self.call(Method::POST, CREDENTIALS_PATH, body.to_string().into(), urgency).await?;
         Credentials::from_wire(&answer).filter(Credentials::is_usable).ok_or_else(|| {
             StsError::unavailable("the server gave no credentials that are valid now; check the node's clock")
         })
     }
 
-    async fn call(&self, method: Method, path: &str, body: Bytes) -> StsResult<Bytes> {
+    async fn call(&self, method: Method, path: &str, body: Bytes, urgency: Urgency) -> StsResult<Bytes> {
         let request = http::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
         let request = request.header(AUTHORIZATION, self.authorization()?).body(Full::new(body));
         let request = request.map_err(|error| unreachable(&error.to_string()))?;
         drop(timeout(LISTING_TIMEOUT, self.0.directory.clone().wait_for(|it| !it.is_empty())).await);
-        let result = timeout(CALL_TIMEOUT, self.try_each(&request)).await;
+        let result = timeout(CALL_TIMEOUT, self.try_each(&request, urgency)).await;
         result.unwrap_or_else(|_| Err(unreachable(&format!("no answer within {CALL_TIMEOUT:?}"))))
     }
 
     /// A verdict is final. Any other failure may be particular to one server, so the next is tried.
-    async fn try_each(&self, request: &http::Request<Full<Bytes>>) -> StsResult<Bytes> {
+    async fn try_each(&self, request: &http::Request<Full<Bytes>>, urgency: Urgency) -> StsResult<Bytes> {
         let (mut remaining, mut causes, mut last_refusal) = (self.ranked(), Vec::new(), None);
         if remaining.is_empty() {
             return Err(unreachable(&format!("the ConfigMap {SERVER_NAME} lists none")));
@@ -94,6 +94,10 @@ impl Servers {
             remaining.retain(|it| !Arc::ptr_eq(it, &replica));
             match exchange(sender, request.clone()).await {
                 Ok(Err(refusal)) if refusal.kind == StsErrorKind::Unavailable => last_refusal = Some(refusal),
+                Ok(Err(refusal)) if refusal.kind == StsErrorKind::Busy && urgency == Urgency::Awaited => {
+                    last_refusal = Some(refusal);
+                    continue;
+                }
                 Ok(verdict) => {
                     self.record_answer(&replica);
                     return verdict;

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
@@ -14,6 +13,7 @@ use hyper::body::Incoming;
 use iam_config::RoleRequest;
 use parking_lot::Mutex;
 use runtime::server::{JSON, Response, respond};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use crate::bound_token::{Identity, Verifier};
@@ -48,14 +48,14 @@ pub struct Server {
 /// The other end of a connection.
 pub struct Remote {
     pub address: IpAddr,
-    /// Whether any of its requests has had a valid token.
-    pub is_agent: AtomicBool,
+    /// The agent's node, once a request has had a valid token.
+    pub node: watch::Sender<Option<String>>,
 }
 
 /// Why the server does not grant what an agent asks for.
 struct Objection {
     reason: Reason,
-    /// Whether the server itself may be behind, so that the agent should keep what it has cached.
+    /// Whether the server itself may be behind or ahead, so that the agent should keep what it has cached.
     is_transient: bool,
     text: String,
 }
@@ -87,7 +87,7 @@ impl Server {
             let text = format!("the credentials server does not accept the agent's token: {cause}");
             (StatusCode::UNAUTHORIZED, unavailable("AgentRefused", &text))
         })?;
-        remote.is_agent.store(true, Ordering::Relaxed);
+        remote.node.send_replace(Some(node.clone()));
         if !self
             .node_rates
             .lock()
@@ -176,11 +176,8 @@ impl Server {
         let role = self.service.assign(store, &pod).map_err(|it| object(it, Some(&pod)))?;
         if role.arn != wanted.role {
             let text = format!("it gives the pod {}; give the agent and the server the same flags", role.arn);
-            return Err(Objection {
-                reason: Reason::WrongRole,
-                is_transient: !self.service.is_current(),
-                text,
-            });
+            // That is normal while a changed flag rolls out.
+            return Err(Objection { reason: Reason::WrongRole, is_transient: true, text });
         }
         Ok((pod, role))
     }

@@ -8,5 +8,6 @@ mod handler;
 mod keys;
 mod listener;
 mod publisher;
+mod slots;
 
 pub use daemon::run_server;

@@ -9,12 +9,12 @@ use http::{HeaderValue, StatusCode, header};
 use runtime::server::{Response, not_found, plain_error};
 use tokio::time::Instant;
 
+use super::peers::Peer;
 use super::pods::{self, truncated};
 use super::{container, status_pages};
 use crate::agent::Agent;
 use crate::denials::Reason;
 use crate::metadata::Route;
-use crate::peers::Peer;
 use crate::status;
 
 /// The largest `Content-Length` that is accepted. No route needs a body, and none is read.

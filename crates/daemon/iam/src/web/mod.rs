@@ -2,6 +2,7 @@
 
 mod container;
 mod dispatch;
+mod peers;
 mod pods;
 mod server;
 mod status_pages;

@@ -10,12 +10,12 @@ use iam_config::{NoRole, RoleRequest, TokenRequirement, short_hash};
 use jiff::Timestamp;
 use runtime::server::{Response, TEXT, not_found, plain_error, respond};
 
+use super::peers::Peer;
 use crate::agent::Agent;
 use crate::callers::{Caller, IdentifyError};
 use crate::denials::Channel::{self, Log, LogAndEvent};
 use crate::denials::Reason;
 use crate::metadata::{MAX_TOKEN_SECONDS, Route, TOKEN_HEADER, TOKEN_TTL_HEADER};
-use crate::peers::Peer;
 use crate::service::{Refusal, assume_failure, log_grant};
 
 /// This header marks a request that an HTTP proxy in the pod may have been tricked into making (SSRF).

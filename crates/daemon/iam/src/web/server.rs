@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::dispatch;
+use super::peers::{Peer, Peers};
 use crate::agent::Agent;
-use crate::peers::{Peer, Peers};
 
 /// The size limit of the request line and all headers.
 const MAX_HEAD_LEN: usize = 8 << 10;

@@ -31,19 +31,19 @@ impl<'a> ServerSetUp<'a> {
         add_namespace(api, namespace);
         let arguments =
             ["manifests", "--image=none", "--component=iam", "--iam-server", "--namespace", namespace];
-        let file = scratch_file(&gateway.exec(&binary.to_string_lossy(), &arguments));
-        let [kubeconfig, file] = [("kubeconfig", cluster.admin_kubeconfig()), ("filename", &file)]
-            .map(|(flag, path)| format!("--{flag}={}", path.display()));
-        gateway.exec("kubectl", &["apply", "--server-side", "--cache-dir=/run/kubectl", &kubeconfig, &file]);
-        // The next set-up in this cluster takes over the manifests' own bindings.
-        for name in [AGENT, SERVER] {
-            let binding = json!({
-                "apiVersion": "rbac.authorization.k8s.io/v1",
-                "kind": "ClusterRoleBinding",
-                "roleRef": {"kind": "ClusterRole", "name": name},
-                "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": name}],
-            });
-            api.create(binding.named(&format!("{namespace}-{name}")));
+        let manifests = gateway.exec(&binary.to_string_lossy(), &arguments);
+        for mut object in yaml::documents::<Value>(manifests.as_bytes(), "manifests").expect("they are YAML")
+        {
+            // Set-ups share the cluster, so its objects need names of their own.
+            let is_shared = object["metadata"]["namespace"].is_null();
+            for pointer in
+                ["/metadata/name", "/roleRef/name", "/spec/policyName"].iter().filter(|_| is_shared)
+            {
+                if let Some(Value::String(name)) = object.pointer_mut(pointer) {
+                    *name = format!("{namespace}-{name}");
+                }
+            }
+            api.create(object);
         }
         Self { cluster, aws, binary: binary.to_owned(), namespace: namespace.to_owned() }
     }
