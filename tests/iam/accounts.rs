@@ -11,6 +11,8 @@ tests! {
     a_namespace_binds_an_accounts_role_and_no_default_replaces_it,
     a_switch_forbids_the_pods_own_annotation,
     without_permission_there_is_one_warning_and_pods_keep_their_roles,
+    a_huge_annotation_is_refused_and_not_kept,
+    a_restart_without_any_permission_gives_no_default_role,
     a_pod_that_irsa_serves_causes_no_call,
     an_accounts_role_outlasts_a_restart_during_an_outage,
 }
@@ -67,6 +69,28 @@ fn without_permission_there_is_one_warning_and_pods_keep_their_roles(fixture: &m
     fixture.wait_for_log("roles on ServiceAccounts");
     let warnings = fixture.agent.daemon().lines_with("roles on ServiceAccounts");
     assert!(warnings.len() == 1 && warnings[0].contains("serviceaccounts"), "{warnings:?}");
+}
+
+fn a_huge_annotation_is_refused_and_not_kept(fixture: &mut Fixture) {
+    let huge = "a".repeat(100_000);
+    fixture.put_account("shop", Some(&huge));
+    let pods = [fixture.pod_of("shop", "plain", None), fixture.pod_with("own", Some(&huge), json!({}))];
+    fixture.extend_permissions();
+    fixture.agent.set("default-role", "fallback").start();
+    assert_eq!(pods.each_ref().map(|pod| fixture.role_of(pod)), [Err(404), Err(404)]);
+    fixture.wait_until_saved(r#""shop""#);
+    assert!(fixture.agent.state_dir().join("pods.json").metadata().is_ok_and(|it| it.len() < 10_000));
+}
+
+fn a_restart_without_any_permission_gives_no_default_role(fixture: &mut Fixture) {
+    fixture.put_account("shop", Some("of-account"));
+    let pod = fixture.pod_of("shop", "web", None);
+    fixture.extend_permissions();
+    fixture.agent.set("default-role", "fallback").start();
+    fixture.wait_until_saved("of-account");
+    fixture.agent.service_account().write("token", &fixture.api.token(fixture.node.name(), "default"));
+    fixture.agent.launch().wait_for_log("may not list");
+    assert_eq!(fixture.role_of(&pod), role("of-account"));
 }
 
 fn a_pod_that_irsa_serves_causes_no_call(fixture: &mut Fixture) {

@@ -20,6 +20,7 @@ tests! {
     a_call_that_is_under_way_moves_to_another_server,
     cached_keys_are_served_while_no_server_answers,
     an_agent_that_restarts_in_an_api_outage_finds_its_server,
+    a_server_whose_role_is_not_trusted_is_passed_over,
     a_changed_default_role_cuts_no_pod_off,
     a_waiting_pod_gets_past_a_busy_server,
     connections_without_a_token_displace_no_agent,
@@ -151,6 +152,18 @@ fn an_agent_that_restarts_in_an_api_outage_finds_its_server(fixture: &mut Fixtur
     fixture.agent.launch();
     fixture.unready_with("have not been listed");
     assert_eq!(fixture.role_of(&pod), role("app"));
+}
+
+fn a_server_whose_role_is_not_trusted_is_passed_over(fixture: &mut Fixture) {
+    let mut servers = Servers::new(fixture, 2);
+    servers.start();
+    fixture.agent.start();
+    let first = busiest(&servers, 2);
+    fixture.aws.revoke_assume_role(&servers.nodes[first]);
+    servers.daemons[first].start();
+    fixture.agent.start();
+    assert_eq!(fixture.role_of(&fixture.pod("app")), role("app"));
+    assert_eq!(Vec::from_iter(servers.nodes.iter().map(|node| fixture.aws.sts_calls(node).len())), [1, 1]);
 }
 
 fn a_changed_default_role_cuts_no_pod_off(fixture: &mut Fixture) {

@@ -13,6 +13,7 @@ tests! {
     the_server_decides_which_pod_and_which_role_an_agent_gets,
     only_the_token_of_a_live_agent_is_accepted,
     a_kubelet_cannot_change_its_pods_roles,
+    a_network_plugin_cannot_make_its_node_a_servers,
     an_agent_trusts_only_the_listed_certificates,
 }
 
@@ -141,6 +142,19 @@ fn a_kubelet_cannot_change_its_pods_roles(fixture: &mut Fixture) {
         assert_contains(&refusal, "may not change the annotations that decide its AWS role");
     }
     assert_eq!(patch(annotations(json!({"other": "x"})).with(json!({"status": {"message": "x"}}))), Ok(()));
+}
+
+/// flannel and Calico may write nodes' status, with a token that is on every worker.
+fn a_network_plugin_cannot_make_its_node_a_servers(fixture: &mut Fixture) {
+    let _servers = Servers::new(fixture, 0);
+    let label = |below: &str, key: &str| {
+        let path = format!("/api/v1/nodes/{}{below}?dryRun=All", fixture.node.name());
+        let answer = fixture.api.request("PATCH", &path, Some(&json!({"metadata": {"labels": {key: ""}}})));
+        answer.expect("the API server answers").status
+    };
+    let key = "node-role.kubernetes.io/control-plane";
+    eventually_eq("the policy is in force", 403, || label("/status", key));
+    assert_eq!([label("/status", "other"), label("", key)], [200, 200]);
 }
 
 fn an_agent_trusts_only_the_listed_certificates(fixture: &mut Fixture) {

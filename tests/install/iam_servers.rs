@@ -90,7 +90,7 @@ fn kiams_agent_and_server_are_replaced_and_restored() {
         let kiam = |name: &str, arguments: Value, env: Value, nodes: &str| {
             let container =
                 json!({"name": "kiam", "image": KIAM, "command": ["/kiam"], "args": arguments, "env": env});
-            let placement = json!({"spec": {"template": {"spec": {"nodeSelector": {nodes: ""}}}}});
+            let placement = json!({"spec": {"template": {"spec": {"nodeSelector": {nodes: ""}, "hostNetwork": name == "kiam-agent"}}}});
             api.create(agent(name, json!({"app": "kiam", "role": name}), container).with(placement));
         };
         let secret =
@@ -117,6 +117,8 @@ fn kiams_agent_and_server_are_replaced_and_restored() {
         api.create(pod_object("shop", "web", "elsewhere", Some("web-1")));
         let before = world.snapshot();
 
+        let stage = format!("--node-selector={CONTROL_PLANE}=");
+        world.install(V1, &[IAM, &stage]).expect(1, &["this stage includes n1"]);
         let ending = world.install(V1, &[IAM]);
         let plan = ["replace DaemonSet kube-system/kiam-agent", "delete DaemonSet kube-system/kiam-server"];
         ending

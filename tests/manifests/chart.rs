@@ -163,7 +163,9 @@ fn the_servers_get_every_flag_that_they_have() {
     let server = iam_config::ServerOptions::command();
     let reserved = manifests::reserved_flags(Component::Iam);
     let names = server.get_arguments().filter_map(|it| it.get_long()).filter(|it| !reserved.contains(it));
-    let flags = Vec::from_iter(names.map(|name| format!("--{name}=0")));
+    let value =
+        |name: &str| if name.ends_with("-port") { 9000 + usize::from(name == "status-port") } else { 0 };
+    let flags = Vec::from_iter(names.map(|name| format!("--{name}={}", value(name))));
     let values = json!({"component": "iam", "iamServer": {"enabled": true}, "args": flags});
     let objects = helm("template", "kube-system", &values).objects();
     let has = |name: &str, flag: &str| {
@@ -174,7 +176,7 @@ fn the_servers_get_every_flag_that_they_have() {
             .contains(&flag.into())
     };
     for flag in &flags {
-        let is_shared = !manifests::is_server_only_flag(flag.trim_start_matches('-').trim_end_matches("=0"));
+        let is_shared = !manifests::is_server_only_flag(&proxy_config::flag_name(flag).unwrap());
         assert_eq!(
             [has("nodegate-iam-server", flag), has("nodegate-iam", flag)],
             [true, is_shared],
@@ -221,6 +223,10 @@ fn it_refuses_what_would_be_unsafe_or_never_start() {
         |values: Value| values.with(json!({"component": "iam", "iamServer": {"enabled": true}}));
     for (values, cause) in [
         (json!({"iamServer": {"enabled": true}}), "set component to iam"),
+        (json!({"component": "iam", "iamServer": {"nodeSelector": {"a": "b"}}}), "set iamServer.enabled"),
+        (json!({"component": "iam", "args": ["--sts-rate=3"]}), "a flag of the credentials servers"),
+        (with_servers(json!({"args": ["--listen-port=443"]})), "cannot listen on port 443"),
+        (with_servers(json!({"args": ["--metrics-port=8182"]})), "cannot listen on port 8182"),
         (
             with_servers(json!({"iamServer": {"nodeSelector": {"role": "trusted"}}})),
             "a worker can give itself",

@@ -68,6 +68,7 @@ IAM --iam-server-nodes=node.kubernetes.io/trusted=true | a worker can give itsel
 IAM --iam-server --env=AWS_ACCESS_KEY_ID=a | on every worker
 IAM --iam-server -- --auto-discover-default-role | --auto-discover-default-role
 IAM --iam-server -- --listen-port=443 | from 1024 up
+IAM --iam-server -- --metrics-port=8182 | the agent listens on port 8182 too
 IAM --iam-server -- --key-rotation=1000h | from 1s to 48h
 IAM -- --pod-roles=false --service-account-roles=false | --pod-roles
 IAM -- --hub-role=hub --iam-role-session-ttl=1h | 30m

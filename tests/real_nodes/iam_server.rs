@@ -61,7 +61,7 @@ fn sdks_get_their_roles_by_both_protocols_on_a_worker_that_sts_refuses() {
         assert_eq!(aws.sts_calls(worker).len(), calls);
 
         let script = format!(
-            "import boto3; boto3.client('sts').assume_role(RoleArn='{BASE_ARN}on-host', RoleSessionName='me')"
+            "import boto3; boto3.client('sts', 'eu-west-2').assume_role(RoleArn='{BASE_ARN}on-host', RoleSessionName='me')"
         );
         let intruder =
             worker.run(|| aws.command("python3").args(["-c", &script]).output()).expect("run boto3");
@@ -72,6 +72,10 @@ fn sdks_get_their_roles_by_both_protocols_on_a_worker_that_sts_refuses() {
         expect(&cluster, "explain --pod default/on-host", 0, &["of the ServiceAccount on-host", &principal]);
         let back = "install --component=iam --canary=worker-1 --iam-server=false";
         expect(&cluster, back, 1, &["it now gets none", "rolled back"]);
+        let label = "node-restriction.kubernetes.io/iam-server=true";
+        cluster.kubectl(&["label", "node", worker.name(), label]);
+        let onto_worker = format!("install --component=iam --iam-server-nodes={label}");
+        expect(&cluster, &onto_worker, 1, &["it now gets none", "rolled back"]);
         assert_sdks_get_roles(&cluster, &aws);
     });
 }

@@ -34,17 +34,25 @@ metadata:
   {{- end }}
 {{- end }}
 
+{{- define "nodegate.serverNodes" -}}
+{{ .Values.iamServer.nodeSelector | default (dict "node-role.kubernetes.io/control-plane" "") | toJson }}
+{{- end }}
+
+{{/* The keys among the servers' labels that the admission plugin NodeRestriction keeps a kubelet from setting. */}}
+{{- define "nodegate.trustedLabels" -}}
+{{- $keys := list }}
+{{- range $key, $_ := include "nodegate.serverNodes" . | fromJson }}
+  {{- $isKubelets := regexMatch `(^|\.)(kubelet|node|topology|beta)\.kubernetes\.io/|^kubernetes\.io/(hostname|arch|os)$` $key }}
+  {{- if and (regexMatch `(^|\.)(kubernetes|k8s)\.io/` $key) (not $isKubelets) }}{{ $keys = append $keys $key }}{{ end }}
+{{- end }}
+{{- toJson $keys }}
+{{- end }}
+
 {{- define "nodegate.checkServer" -}}
 {{- if ne .Values.component "iam" }}
   {{- fail "iamServer is the IAM agent's; set component to iam" }}
 {{- end }}
-{{- $isTrusted := empty .Values.iamServer.nodeSelector }}
-{{- range $key, $_ := .Values.iamServer.nodeSelector }}
-  {{- /* The admission plugin NodeRestriction keeps a kubelet from setting only these labels. */}}
-  {{- $isKubelets := regexMatch `(^|\.)(kubelet|node|topology|beta)\.kubernetes\.io/|^kubernetes\.io/(hostname|arch|os)$` $key }}
-  {{- $isTrusted = or $isTrusted (and (regexMatch `(^|\.)(kubernetes|k8s)\.io/` $key) (not $isKubelets)) }}
-{{- end }}
-{{- if not $isTrusted }}
+{{- if not (include "nodegate.trustedLabels" . | fromJsonArray) }}
   {{- fail "iamServer.nodeSelector: a worker can give itself those labels, and would then run a server. Label the trusted nodes node-restriction.kubernetes.io/iam-server=true, and select that" }}
 {{- end }}
 {{- range .Values.env }}
@@ -59,6 +67,12 @@ metadata:
 {{- range list "iam-role-key" "iam-external-id" "status-port" }}
   {{- if contains "$(" (get $flags .) }}
     {{- fail (printf "args: the servers' objects cannot follow --%s into a variable; write its value" .) }}
+  {{- end }}
+{{- end }}
+{{- $agentPorts := list (get $flags "app-port" | default "8181") (get $flags "metrics-port") }}
+{{- range $port := list (get $flags "listen-port" | default "8182") (get $flags "status-port" | default "8183") }}
+  {{- if or (has $port $agentPorts) (and (regexMatch `^\d+$` $port) (lt (atoi $port) 1024)) }}
+    {{- fail (printf "args: a server cannot listen on port %s; use one from 1024 up that the agent does not use" $port) }}
   {{- end }}
 {{- end }}
 {{- end }}

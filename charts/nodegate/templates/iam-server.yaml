@@ -11,8 +11,8 @@ kind: ServiceAccount
 {{ include "nodegate.serverMetadata" . }}
   namespace: {{ quote .Release.Namespace }}
 ---
-{{- /* A write to a pod's status can change its annotations, and a kubelet may make one. Without this policy, a worker
-       could give its pods any role that their namespaces allow. */}}
+{{- /* A write to an object's status can change its annotations and labels too. Every worker may make such writes: its
+       kubelet to its pods, and its network plugin to nodes. */}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "nodegate.serverMetadata" . }}
@@ -20,12 +20,17 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-    - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+    - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status, nodes/status]}
   validations:
   - expression: |-
-      {{ list $roleKey $idKey "iam.amazonaws.com/session-name" | toJson }}.all(key,
+      request.resource.resource != 'pods' || {{ list $roleKey $idKey "iam.amazonaws.com/session-name" | toJson }}.all(key,
         object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
     message: a write to a pod's status may not change the annotations that decide its AWS role
+    reason: Forbidden
+  - expression: |-
+      request.resource.resource != 'nodes' || {{ include "nodegate.trustedLabels" . }}.all(key,
+        object.metadata.?labels[?key] == oldObject.metadata.?labels[?key])
+    message: a write to a node's status may not change the labels that place credentials servers
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -80,8 +85,7 @@ spec:
       {{- with kindIs "string" .Values.priorityClassName | ternary .Values.priorityClassName "system-node-critical" }}
       priorityClassName: {{ quote . }}
       {{- end }}
-      {{- $nodes := .Values.iamServer.nodeSelector | default (dict "node-role.kubernetes.io/control-plane" "") | deepCopy }}
-      nodeSelector: {{- set $nodes "kubernetes.io/os" "linux" | toYaml | nindent 8 }}
+      nodeSelector: {{- set (include "nodegate.serverNodes" . | fromJson) "kubernetes.io/os" "linux" | toYaml | nindent 8 }}
       tolerations: [{operator: Exists}]
       {{- with include "nodegate.pullSecrets" . | fromJsonArray }}
       imagePullSecrets:
@@ -126,4 +130,13 @@ spec:
       {{- with .Values.volumes }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
+{{- else }}
+  {{- if (.Values.iamServer).nodeSelector }}
+    {{- fail "iamServer.nodeSelector places no server; set iamServer.enabled too, or remove it" }}
+  {{- end }}
+  {{- range include "nodegate.serverOnlyFlags" . | splitList " " }}
+    {{- if hasKey (include "nodegate.flags" $ | fromJson) . }}
+      {{- fail (printf "args: --%s is a flag of the credentials servers; remove it, or set iamServer.enabled" .) }}
+    {{- end }}
+  {{- end }}
 {{- end }}

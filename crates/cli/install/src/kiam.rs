@@ -47,16 +47,18 @@ fn is_on(daemon: &Daemon, name: &str) -> bool {
     names.filter(|it| it.strip_prefix("no-").unwrap_or(it) == name).last().is_some_and(|it| it == name)
 }
 
-/// The flags with which nodegate does what this agent and server do.
+/// The flags with which nodegate does what this agent and server do. It always makes the redirect itself, because a rule
+/// from elsewhere would be missing on the nodes of the server.
 pub fn translate(agent: &Daemon, server: &Daemon) -> Vec<String> {
     let port = agent.flag("port").unwrap_or(DEFAULT_PORT);
-    let metrics_port = agent.flag("prometheus-listen-addr").and_then(|it| it.rsplit(':').next());
+    let [own, servers] = [agent, server].map(|it| it.flag("prometheus-listen-addr")?.rsplit(':').next());
+    // nodegate's agent also runs beside the server, which may hold that port.
+    let metrics_port = own.filter(|_| own != servers || !server.workload.is_on_host_network());
     let session = iam_config::kiam_session_name(server.flag("session").unwrap_or("kiam"));
     let discovers = is_on(server, "role-base-arn-autodetect");
     let flags = [
         ("app-port", Some(port)),
         ("metrics-port", metrics_port.or(Some(port))),
-        ("iptables", (!is_on(agent, "iptables")).then_some("false")),
         ("host-interface", agent.flag("host-interface")),
         ("log-format", is_on(agent, "json-log").then_some("json")),
         ("log-level", agent.flag("level")),
@@ -101,7 +103,7 @@ mod tests {
     fn flags_are_translated_and_a_negated_switch_is_off() {
         let agent = Daemon::any(&workload(
             "kiam",
-            "agent --iptables --no-iptables --level warn --host-interface=!eth0",
+            "agent --json-log --no-json-log --level warn --host-interface=!eth0",
         ));
         let server = Daemon::any(&workload(
             "kiam",
@@ -109,7 +111,7 @@ mod tests {
         ));
         assert_eq!(
             translate(&agent, &server).join(" "),
-            "--app-port=3100 --metrics-port=3100 --iptables=false --host-interface=!eth0 --log-level=warn \
+            "--app-port=3100 --metrics-port=3100 --host-interface=!eth0 --log-level=warn \
              --auto-discover-base-arn=true --hub-role=hub --iam-role-session-name=kiam-a-b"
         );
     }

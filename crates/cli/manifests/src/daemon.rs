@@ -57,7 +57,7 @@ impl Daemon {
             Vec::from_iter(own.into_iter().chain(given))
         };
         let words = for_daemon(&known.words);
-        let Parsed { health, metrics_port, reloads_config, warnings, overridden_flags } =
+        let Parsed { health, metrics_port, reloads_config, mut warnings, overridden_flags } =
             match settings.component {
                 Component::Proxy => parse_as_proxy(settings, words)?,
                 Component::Iam => parse_as_iam(&words)?,
@@ -80,8 +80,9 @@ impl Daemon {
         let unnamed = servers.iter().skip((settings.style == Style::ConfigMap).into());
         arguments.extend(unnamed.map(|server| format!("--api-server={server}")));
         let server = (settings.component == Component::Iam && settings.iam_server.is_some())
-            .then(|| Server::new(settings, &arguments[1..], &given, &known))
+            .then(|| Server::new(settings, &arguments[1..], &given, &known, [health.port(), metrics_port]))
             .transpose()?;
+        warnings.extend(iam_server::coverage_warning(settings));
         arguments.extend(settings.startup_taint.as_ref().map(|key| format!("--startup-taint={key}")));
         arguments.extend(for_daemon(&given));
 

@@ -42,6 +42,7 @@ impl Server {
         identity: &[String],
         given: &[String],
         known: &KnownArguments,
+        agent_ports: [u16; 2],
     ) -> Result<Self, Error> {
         let fail =
             |problem: &dyn std::fmt::Display| Error(vec![format!("the server's arguments: {problem}")]);
@@ -56,6 +57,11 @@ impl Server {
         if parsed.port.min(parsed.status_port) < 1024 {
             return Err(fail(&"it has no privileges, so use ports from 1024 up"));
         }
+        if let Some(port) = agent_ports.iter().find(|port| [parsed.port, parsed.status_port].contains(port)) {
+            return Err(fail(&format_args!(
+                "the agent listens on port {port} too; change --listen-port or --status-port"
+            )));
+        }
         let head = ["iam-server".to_owned(), format!("--namespace={}", settings.namespace)];
         let keys = parsed.callers.keys;
         Ok(Self {
@@ -65,20 +71,35 @@ impl Server {
         })
     }
 
-    /// The ValidatingAdmissionPolicy's `spec`. A write to a pod's status can change its annotations, and a kubelet may
-    /// make one. Without this policy, a worker could give its pods any role that their namespaces allow.
-    pub fn policy(&self) -> Value {
-        let expression = format!(
-            "{}.all(key,\n  object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])",
-            json!(self.annotations)
-        );
-        let message = "a write to a pod's status may not change the annotations that decide its AWS role";
-        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods/status"]});
-        json!({
-            "failurePolicy": "Fail",
-            "matchConstraints": {"resourceRules": [rule]},
-            "validations": [{"expression": expression, "message": message, "reason": "Forbidden"}],
-        })
+    /// The ValidatingAdmissionPolicy's `spec`. A write to an object's status can change its annotations and labels too.
+    /// Every worker may make such writes: its kubelet to its pods, and its network plugin to nodes.
+    pub fn policy(&self, settings: &Settings) -> Value {
+        let labels = Vec::from_iter(node_labels(settings).into_keys().filter(|key| !is_kubelets_label(key)));
+        let unchanged = |resource: &str, field: &str, keys: &[String], message: &str| {
+            let expression = format!(
+                "request.resource.resource != '{resource}' || {}.all(key,\n  \
+                 object.metadata.?{field}[?key] == oldObject.metadata.?{field}[?key])",
+                json!(keys)
+            );
+            json!({"expression": expression, "message": message, "reason": "Forbidden"})
+        };
+        let validations = [
+            unchanged(
+                "pods",
+                "annotations",
+                &self.annotations,
+                "a write to a pod's status may not change the annotations that decide its AWS role",
+            ),
+            unchanged(
+                "nodes",
+                "labels",
+                &labels,
+                "a write to a node's status may not change the labels that place credentials servers",
+            ),
+        ];
+        let resources = ["pods/status", "nodes/status"];
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": resources});
+        json!({"failurePolicy": "Fail", "matchConstraints": {"resourceRules": [rule]}, "validations": validations})
     }
 
     /// `config_map` is the name of the one with the agent's kubeconfig, if there is one.
@@ -114,7 +135,7 @@ impl Server {
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": mounts,
         }));
-        let mut nodes = settings.iam_server.clone().filter(|it| !it.is_empty()).unwrap_or_else(control_plane);
+        let mut nodes = node_labels(settings);
         nodes.insert(OS_LABEL.to_owned(), "linux".to_owned());
         let secrets: Vec<_> = settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect();
         without_empty(json!({
@@ -130,6 +151,10 @@ impl Server {
             "volumes": volumes,
         }))
     }
+}
+
+fn node_labels(settings: &Settings) -> StringMap {
+    settings.iam_server.clone().filter(|it| !it.is_empty()).unwrap_or_else(control_plane)
 }
 
 fn control_plane() -> StringMap {
@@ -164,6 +189,14 @@ pub fn server_objects(namespace: &str) -> [ObjectRef; 7] {
         ObjectRef::of::<ConfigMap>(namespace, SERVER_NAME),
         ObjectRef::of::<DaemonSet>(namespace, SERVER_NAME),
     ]
+}
+
+/// The warning for an agent that may leave a server's node out.
+pub(crate) fn coverage_warning(settings: &Settings) -> Option<String> {
+    (settings.iam_server.is_some() && settings.allow_uncovered_nodes).then(|| {
+        "the agent must run on each node of a credentials server, or any pod there can have every role"
+            .to_owned()
+    })
 }
 
 pub(crate) fn check(settings: &Settings, problems: &mut Vec<String>) {

@@ -111,7 +111,7 @@ impl Settings {
             "template": {"metadata": {"labels": owner.labels}, "spec": pod},
         });
         let mut objects = vec![owner.namespaced("v1", "ServiceAccount", [])];
-        objects.extend(owner.admission(server.policy()));
+        objects.extend(owner.admission(server.policy(self)));
         objects.extend([owner.role(IAM_SERVER_PERMISSIONS.iter()), owner.binding(SERVER_NAME)]);
         objects.push(owner.namespaced("v1", "ConfigMap", []));
         objects.push(owner.namespaced("apps/v1", "DaemonSet", [("spec", spec)]));

@@ -87,7 +87,10 @@ impl Session {
     /// Makes one request, and returns the body of a successful response. `timeout` does not cover the exec plugin,
     /// which may wait for a person to log in, nor connecting, which has its own timeouts.
     pub async fn send(&self, request: &http::Request<Bytes>, timeout: Duration) -> Result<Vec<u8>, Failure> {
+        let impersonation =
+            request.headers().iter().filter(|(name, _)| name.as_str().starts_with("impersonate-"));
         let request = Request {
+            impersonation: impersonation.map(|(name, value)| (name.clone(), value.clone())).collect(),
             method: request.method().clone(),
             path: request.uri().to_string(),
             body: request.headers().get(CONTENT_TYPE).map(|it| (it.clone(), request.body().clone())),

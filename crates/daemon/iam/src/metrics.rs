@@ -86,17 +86,6 @@ impl Metrics {
         self.sts_calls.with_label_values(&[code, role]).observe(took.as_secs_f64());
     }
 
-    /// The number of calls with each code, once for each role.
-    pub fn sts_call_counts(&self) -> Vec<(String, u64)> {
-        let count =
-            |role: &String, code: &String| self.sts_calls.with_label_values(&[code, role]).get_sample_count();
-        let by_role = self.codes_by_role.lock();
-        by_role
-            .iter()
-            .flat_map(|(role, codes)| codes.iter().map(|it| (it.clone(), count(role, it))))
-            .collect()
-    }
-
     pub fn observe_cache_hit(&self, role: &str) {
         self.cache_hits.with_label_values(&[role]).inc();
     }

@@ -9,6 +9,16 @@ use iam_config::{
 };
 use serde::{Deserialize, Serialize};
 
+/// STS takes no longer ARN, and no external ID that is nearly as long.
+const MAX_ANNOTATION_LEN: usize = 2048;
+const MAX_SESSION_NAME_LEN: usize = 64;
+
+/// A role or an external ID to keep in memory. An annotation may have 256 KiB, so one that is too long to be valid gives
+/// way to a short text that is invalid too.
+pub fn bounded(annotation: &str) -> String {
+    if annotation.len() > MAX_ANNOTATION_LEN { "too long" } else { annotation }.to_owned()
+}
+
 /// One pod for good: a later pod of the same name has another UID.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are the pod's own")]
@@ -83,7 +93,7 @@ impl Pod {
             listed.filter(|_| has_own_address).filter_map(|text| api::parse_address(text)).collect();
         addresses.sort_unstable();
         addresses.dedup();
-        let annotation = |key: &str| metadata.annotations.get(key).filter(|it| !it.is_empty()).cloned();
+        let annotation = |key: &str| metadata.annotations.get(key).filter(|it| !it.is_empty());
         let token_volume = spec.volumes.iter().find_map(|volume| match volume.name.as_str() {
             WEB_IDENTITY_VOLUME => Some(TokenVolume::WebIdentity),
             POD_TOKEN_VOLUME => Some(TokenVolume::ContainerCredentials),
@@ -94,15 +104,16 @@ impl Pod {
             name: metadata.name.clone(),
             uid: metadata.uid.clone(),
             addresses,
-            role: metadata.annotations.get(&keys.role).cloned(),
-            external_id: annotation(&keys.external_id),
+            role: metadata.annotations.get(&keys.role).map(|it| bounded(it)),
+            external_id: annotation(&keys.external_id).map(|it| bounded(it)),
             is_on_host_network: spec.host_network,
             is_terminating: metadata.deletion_timestamp.is_some(),
             is_running: containers().any(|it| it.state.running.started_at.is_some()),
             started_at,
             node: spec.node_name.clone(),
             service_account: spec.service_account_name.clone(),
-            session_name: annotation(SESSION_NAME_KEY),
+            session_name: annotation(SESSION_NAME_KEY)
+                .map(|it| it.chars().take(MAX_SESSION_NAME_LEN).collect()),
             is_static: metadata.annotations.contains_key(MIRROR_KEY),
             token_volume,
             deleted_at: metadata.deletion_timestamp.map(|time| time.seconds),

@@ -21,6 +21,12 @@ pub enum Contender {
     /// nodegate with `--no-connection-counts`.
     #[value(skip)]
     NotCounting,
+    /// The IAM agent, with a credentials server.
+    #[value(skip)]
+    WithServer,
+    /// A credentials server with this flag.
+    #[value(skip)]
+    ServerFlag(&'static str),
     /// nftables mode (failover, scale, growth and neighbours)
     Nftables,
     /// iptables mode on the legacy back end (scale and growth)
@@ -47,7 +53,8 @@ impl Contender {
         match self {
             Self::Nodegate => "nodegate",
             Self::Previous => "nodegate, earlier",
-            Self::Scheduler(name) => name,
+            Self::Scheduler(name) | Self::ServerFlag(name) => name,
+            Self::WithServer => "nodegate with a server",
             Self::Ejecting => "nodegate with `eject`",
             Self::NotCounting => "nodegate without counts",
             Self::Nftables => "kube-proxy nftables",
@@ -111,7 +118,11 @@ impl Contender {
                 "nodegate address-served"
             }
             Self::Nftables | Self::Haproxy => "kube-proxy service-ips",
-            Self::IptablesLegacy | Self::IptablesNft | Self::Nginx => return None,
+            Self::IptablesLegacy
+            | Self::IptablesNft
+            | Self::Nginx
+            | Self::WithServer
+            | Self::ServerFlag(_) => return None,
         };
         Some(format!("delete element ip {set} {{ {} . tcp . {} }}", frontend.ip(), frontend.port()))
     }

@@ -17,6 +17,7 @@ mod failover;
 mod files;
 mod growth;
 mod iam;
+mod iam_server;
 mod markers;
 mod neighbours;
 mod options;
@@ -78,6 +79,10 @@ fn measure(options: &Options) -> Result<Report> {
             Part::Rollout => add(rollout::run(options))?,
             Part::Doctor => add(doctor::run(options))?,
             Part::Iam => add(iam::run(options))?,
+            Part::IamServer => {
+                add(iam_server::cold_start(options))?;
+                add(iam::cached_answers(options))?;
+            }
             Part::Neighbours => {
                 add(neighbours::run(options))?;
                 options

@@ -25,13 +25,13 @@ pub struct Options {
     /// How often to repeat each measurement [default: 1 for growth, else 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10))]
     repeats: Option<u32>,
-    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale, 120 for growth and schedulers, 15 for neighbours]
+    /// When to stop waiting for a proxy [default: 30 for failover, 300 for scale and iam-server, 120 for growth and schedulers, 15 for neighbours]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     cut_off: Option<Duration>,
     /// The binary to measure
     #[arg(long, value_name = "FILE", default_value_os_t = built("nodegate"), value_parser = |text: &str| path::absolute(text))]
     pub nodegate: PathBuf,
-    /// The binary of an earlier release, for neighbours to compare with
+    /// The binary of an earlier release, for neighbours and iam-server to compare with
     #[arg(long, value_name = "FILE", value_parser = |text: &str| path::absolute(text))]
     pub previous: Option<PathBuf>,
     /// Where to write results.json, results.md and the charts
@@ -72,6 +72,8 @@ pub enum Part {
     Neighbours,
     /// Serving AWS credentials to 250 pods
     Iam,
+    /// One credentials server for 500 agents and 15,000 pods
+    IamServer,
     /// Auditing 5,000 Nodes
     Doctor,
 }
@@ -200,7 +202,7 @@ impl Options {
             | Part::Iam
             | Part::Doctor => 30,
             Part::Neighbours => 15,
-            Part::Scale => 300,
+            Part::Scale | Part::IamServer => 300,
             Part::Growth | Part::Schedulers => 120,
         }))
     }

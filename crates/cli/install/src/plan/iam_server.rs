@@ -2,13 +2,16 @@
 
 use manifests::{Settings, is_server_only_flag, literal_variable, server_nodes};
 use model::daemon::Daemon;
+use model::placement;
 use terminal::{counted, short_list};
 
 use super::arguments::{self, flags, name};
 use super::state::Plan;
 use crate::daemon_set::DaemonSet;
 use crate::error::{Error, Result};
+use crate::handover::Side;
 use crate::kiam;
+use crate::nodes::Node;
 use crate::options::InstallOptions;
 use crate::record::Objects;
 
@@ -63,6 +66,26 @@ impl Plan {
         Ok(())
     }
 
+    /// Fails if a stage would put the agent beside kiam's server, which the other nodes still need.
+    pub(super) fn check_stage_spares_kiam(&self) -> Result<()> {
+        let server = self.record.kiam_server().filter(|it| !it.workload.is_on_host_network());
+        let Some(server) = server.filter(|_| self.record.stage.is_some()) else { return Ok(()) };
+        let is_hit = |node: &&Node| {
+            node.target(&self.goal) == Side::Nodegate
+                && self.record.may_run_kiam_server(&node.info)
+                && placement::runs_on(&server.workload.pod_spec, &node.info)
+        };
+        let hit = Vec::from_iter(self.nodes.iter().filter(is_hit).map(Node::name));
+        if hit.is_empty() {
+            return Ok(());
+        }
+        Err(Error::stopped(format_args!(
+            "this stage includes {}, where the agent would keep kiam's server from its node's role; narrow \
+             --node-selector, and leave those nodes to the last stage",
+            short_list(&hit)
+        )))
+    }
+
     /// Fails if no node would run a server. `current` is the agent in use.
     pub(super) fn check_iam_server(&mut self, objects: &Objects, current: Option<&DaemonSet>) -> Result<()> {
         let Some(server) = objects.iam_server() else { return Ok(()) };
@@ -73,6 +96,15 @@ impl Plan {
                 "no node has the labels for the credentials servers, which by default are the control plane's; name the \
                  trusted nodes with --iam-server-nodes KEY=VALUE",
             ));
+        }
+        let is_open = |node: &&Node| server.runs_on(&node.info) && !objects.daemon_set.runs_on(&node.info);
+        let open = Vec::from_iter(self.nodes.iter().filter(is_open).map(Node::name));
+        if !open.is_empty() && self.record.stage.is_none() {
+            return Err(Error::stopped(format_args!(
+                "a credentials server would run without the agent on {}, where any pod could then have every role; pass \
+                 --all-nodes, or other --iam-server-nodes",
+                short_list(&open)
+            )));
         }
         if current.is_none_or(|it| model::iam::server_of(&it.daemon).is_none()) {
             self.notes.push(format!(

@@ -130,6 +130,7 @@ impl Plan {
         plan.record_fallback(snapshot);
         plan.aim_at(Goal::Nodegate { objects, stage: plan.record.stage.clone() });
         plan.check_coverage(nodegate.is_some())?;
+        plan.check_stage_spares_kiam()?;
         plan.describe_upgrade_stage()?;
         plan.retire_predecessor(snapshot, outgoing)?;
 

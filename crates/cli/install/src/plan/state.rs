@@ -178,7 +178,8 @@ impl Plan {
     /// DaemonSet stays, and neither is anything that nodes outside a stage still need.
     pub fn obsolete(&self) -> impl Iterator<Item = &ObjectRef> {
         let is_kept = |object: &ObjectRef| {
-            let is_history = object.is::<ConfigMap>() && self.goal != Goal::Predecessor;
+            let is_config = object.is::<ConfigMap>() && object.name() != iam_config::SERVER_NAME;
+            let is_history = is_config && self.goal != Goal::Predecessor;
             self.goal.includes(object) || is_history || self.record.upgrade_stage.is_some()
         };
         self.record.created.iter().rev().filter(move |it| !is_kept(it))

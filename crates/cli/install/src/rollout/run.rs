@@ -123,11 +123,31 @@ impl Rollout<'_> {
             updated.extend(nodes.iter().map(|node| node.name().to_owned()));
             self.update_in_order(nodes, &revisions, parallelism, pass == 0 && !self.is_rolling_back)?;
         }
-        // A change may be to the servers alone.
-        self.update_iam_server()?;
+        if updated.is_empty() {
+            self.update_only_iam_server()?;
+        }
         self.uncleaned.lock().extend(left_out.iter().map(|node| node.name().to_owned()));
         self.finish_objects()?;
         self.warn_of_left_out(&left_out);
+        Ok(())
+    }
+
+    /// For a change that touches no agent. The roles are still tried, from the node that would be the canary.
+    fn update_only_iam_server(&self) -> Result<()> {
+        if self.plan.goal.objects().and_then(|it| it.iam_server()).is_none() {
+            return Ok(());
+        }
+        let mut nodes = self.list_nodes()?;
+        nodes.retain(|node| node.has_ready_nodegate_pod() && node.is_included(self.options));
+        let Some(canary) = nodes.iter().min_by_key(|node| node.sort_key(self.options)) else {
+            return self.update_iam_server();
+        };
+        let verifier = Verifier::new(self, &[]);
+        let baseline = verifier.baseline(canary, true);
+        self.update_iam_server()?;
+        let outcome = verifier.compare_with_new_stand_ins(canary, baseline)?;
+        say(Style::Plain, format_args!("iam: the credentials servers are up to date{outcome}."));
+        verifier.warn();
         Ok(())
     }
 

@@ -85,6 +85,18 @@ impl<'a> Verifier<'a> {
         })
     }
 
+    /// Like [`Self::compare`], for a node whose agent has kept running, and so has the first stand-ins' keys cached.
+    pub fn compare_with_new_stand_ins(&self, node: &Node, baseline: Baseline<'_>) -> Result<&'static str> {
+        let Baseline::Roles(old, before, runner) = baseline else { return Ok("") };
+        drop(old);
+        let Some(agent) = self.rollout.plan.goal.daemon_set() else { return Ok("") };
+        match RoleCheck::start(&runner, node.name(), &agent.daemon) {
+            Ok(Some(new)) => self.compare(node, Baseline::Roles(new, before, runner)),
+            Ok(None) => self.compare(node, self.skip(node, "no running pod has a role")),
+            Err(error) => self.compare(node, self.skip_for(node, &error)),
+        }
+    }
+
     /// Prints the warnings so far, each once for all its nodes.
     pub fn warn(&self) {
         for (warning, nodes) in std::mem::take(&mut *self.warnings.lock()) {
@@ -217,8 +229,8 @@ impl<'a> Verifier<'a> {
         before: &[RoleResult],
     ) -> Result<Result<&'static str>, PodError> {
         let loss = |after: Vec<RoleResult>| {
-            before.iter().zip(after).find_map(|(old, RoleResult { who, outcome })| {
-                let had = old.outcome.as_ref().ok()?;
+            after.into_iter().find_map(|RoleResult { who, outcome }| {
+                let had = before.iter().find(|old| old.who == who)?.outcome.as_ref().ok()?;
                 let now = match outcome {
                     // kube2iam shortens a role's name in other cases than nodegate does.
                     Ok(role) if role.rsplit('/').next() == had.rsplit('/').next() => return None,

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
-use http::{HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method};
 use kubeconfig::ServerUrl;
 
 use crate::identity::Credentials;
@@ -19,17 +19,25 @@ pub struct Request {
     pub body: Option<(HeaderValue, Bytes)>,
     /// The `Accept` header. Without one, protobuf is requested.
     pub accept: Option<&'static str>,
+    /// The `Impersonate-*` headers of this request alone.
+    pub impersonation: HeaderMap,
 }
 
 impl Request {
     pub fn get(path: impl Into<String>) -> Self {
-        Self { method: Method::GET, path: path.into(), body: None, accept: None }
+        Self {
+            method: Method::GET,
+            path: path.into(),
+            body: None,
+            accept: None,
+            impersonation: HeaderMap::new(),
+        }
     }
 
     /// A request that sends JSON with the given media type, and accepts JSON.
     pub fn json(method: Method, path: &str, media_type: &'static str, body: &serde_json::Value) -> Self {
         let body = Some((HeaderValue::from_static(media_type), body.to_string().into()));
-        Self { method, path: path.to_owned(), body, accept: Some("application/json") }
+        Self { method, body, accept: Some("application/json"), ..Self::get(path) }
     }
 
     /// The HTTP request, with an absolute URI. A token is only ever sent over TLS.
@@ -47,7 +55,13 @@ impl Request {
             None => builder.body(Bytes::new()),
         };
         let mut request = request.map_err(Failure::transport)?;
+        if !self.impersonation.is_empty() && !credentials.impersonation.is_empty() {
+            return Err(Failure::Credentials(
+                "the request cannot be made while another user is impersonated".into(),
+            ));
+        }
         request.headers_mut().extend(credentials.impersonation.clone());
+        request.headers_mut().extend(self.impersonation.clone());
         Ok(request)
     }
 }

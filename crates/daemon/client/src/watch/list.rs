@@ -27,6 +27,8 @@ pub struct Query {
     pub fields: String,
     /// If the daemon can run without these objects, the feature that it then lacks, for the log.
     pub optional_for: Option<&'static str>,
+    /// Whether `optional_for` ends with the first list, since the daemon then acts on these objects.
+    pub is_required_once_listed: bool,
     /// How recent the first list must be.
     pub first_list: Consistency,
 }

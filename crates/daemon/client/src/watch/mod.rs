@@ -150,9 +150,7 @@ struct Watcher<K, R, Reduce, Report> {
 
 impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher<K, R, Reduce, Report> {
     async fn run(&mut self) {
-        let max_delay = Duration::from_secs(if self.query.optional_for.is_some() { 300 } else { 8 });
-        let new_backoff = || Backoff::new(Duration::from_millis(200), max_delay);
-        let (mut backoff, mut server_errors, mut throttle) = (new_backoff(), 0, LogThrottle::default());
+        let (mut backoff, mut server_errors, mut throttle) = (self.new_backoff(), 0, LogThrottle::default());
         let is_kind_missing = OnceCell::new();
         loop {
             self.mark_stale();
@@ -170,7 +168,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             self.mark_stale();
             let was_stable = verb == "watch" && self.last_success > started + Duration::from_secs(1);
             if was_stable {
-                (backoff, server_errors) = (new_backoff(), 0);
+                (backoff, server_errors) = (self.new_backoff(), 0);
             }
             let mut failure = match result {
                 Ok(()) if verb == "list" || was_stable => continue,
@@ -214,6 +212,11 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
         }
     }
 
+    fn new_backoff(&self) -> Backoff {
+        let max_delay = Duration::from_secs(if self.query.optional_for.is_some() { 300 } else { 8 });
+        Backoff::new(Duration::from_millis(200), max_delay)
+    }
+
     fn mark_stale(&mut self) {
         if self.stale.is_none() && self.query.optional_for.is_none() {
             self.stale = Some(self.client.stale_guard());
@@ -242,6 +245,7 @@ impl<K: Object, R, Reduce: Fn(&K) -> Option<R>, Report: FnMut(Event<R>)> Watcher
             }
             result => result?,
         };
+        self.query.optional_for.take_if(|_| self.query.is_required_once_listed);
         tracing::debug!(count = parts_sent * PART_LEN + records.len(), version, "Listed {}", self.name);
         match report_part {
             Some(mut report_part) => report_part(ListPart { records, version: Some(version.clone()) }),

@@ -6,7 +6,7 @@ use client::Event;
 use iam_config::{ACCOUNT_ROLE_KEY, Account};
 use serde::{Deserialize, Serialize};
 
-use crate::pod::Pod;
+use crate::pod::{Pod, bounded};
 
 /// A ServiceAccount's namespace and name, and its role annotation.
 pub type AccountRecord = (String, String, Option<String>);
@@ -31,7 +31,7 @@ impl Accounts {
         Some((
             metadata.namespace.clone(),
             metadata.name.clone(),
-            metadata.annotations.get(ACCOUNT_ROLE_KEY).cloned(),
+            metadata.annotations.get(ACCOUNT_ROLE_KEY).map(|it| bounded(it)),
         ))
     }
 

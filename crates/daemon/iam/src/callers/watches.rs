@@ -30,19 +30,25 @@ pub fn start_store(client: &Client, settings: &CallerSettings) -> watch::Sender<
         ));
     }
     if settings.watches_accounts {
-        let (store, mut has_listed) = (store.clone(), false);
-        let query = Query { optional_for: Some("roles on ServiceAccounts"), ..Query::default() };
-        tokio::spawn(client.clone().watch(query, Accounts::record, move |event| match event {
-            // Taking this for a cluster without such roles would hand their pods the default role.
-            Event::Unavailable { .. } if has_listed => {}
-            event => {
-                has_listed |= matches!(event, Event::Listed(..));
-                store.send_modify(|store| {
-                    store.has_listed_accounts |= !matches!(event, Event::Unavailable { is_denied: false });
-                    store.accounts.apply(event);
-                });
-            }
-        }));
+        tokio::spawn(watch_accounts(client.clone(), store.clone()));
     }
     store
+}
+
+/// A denial means that pods with a role on their ServiceAccount get the default role. So it counts only if pods can be
+/// listed, which shows that it is no passing loss of all permissions, and only until the first list.
+async fn watch_accounts(client: Client, store: watch::Sender<Store>) {
+    drop(store.subscribe().wait_for(|store| store.has_listed_pods).await);
+    let query = Query {
+        optional_for: Some("roles on ServiceAccounts"),
+        is_required_once_listed: true,
+        ..Query::default()
+    };
+    let on_event = |event| {
+        store.send_modify(|store| {
+            store.has_listed_accounts |= !matches!(event, Event::Unavailable { is_denied: false });
+            store.accounts.apply(event);
+        });
+    };
+    client.watch(query, Accounts::record, on_event).await;
 }

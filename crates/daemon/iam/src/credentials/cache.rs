@@ -64,7 +64,7 @@ impl<I: Issuer> Cache<I> {
     }
 
     /// Finds or creates the entry. `None` if the pod has created too many lately.
-    pub(super) fn entry(&self, request: &Request, uid: &str) -> Option<Arc<Entry>> {
+    pub fn entry(&self, request: &Request, uid: &str) -> Option<Arc<Entry>> {
         let (mut entries, mut pod_rates) = (self.entries.lock(), self.pod_rates.lock());
         if let Some((entry, needed_at)) = entries.get_mut(request) {
             *needed_at = Instant::now();

@@ -80,6 +80,8 @@ impl Servers {
         }
         // A connection may break just because it was old, so one server gets a second try.
         let mut retries = 1;
+        // STS may deny just one server's role, so a denial gets a second opinion.
+        let mut denial: Option<(Arc<Replica>, StsError)> = None;
         while !remaining.is_empty() {
             let connect =
                 async |replica: Arc<Replica>| replica.connect().await.map(|sender| (replica, sender));
@@ -98,7 +100,12 @@ impl Servers {
                     last_refusal = Some(refusal);
                     continue;
                 }
+                Ok(Err(refusal)) if refusal.code == "AccessDenied" && denial.is_none() => {
+                    denial = Some((replica, refusal));
+                    continue;
+                }
                 Ok(verdict) => {
+                    denial.iter().for_each(|(first, _)| first.record(verdict.is_ok()));
                     self.record_answer(&replica);
                     return verdict;
                 }
@@ -109,7 +116,7 @@ impl Servers {
             }
             replica.record(true);
         }
-        Err(last_refusal.unwrap_or_else(|| unreachable(&causes.join("; "))))
+        Err(denial.map(|(_, it)| it).or(last_refusal).unwrap_or_else(|| unreachable(&causes.join("; "))))
     }
 
     /// The listed servers, best first: those that work, those that are connected, and then in an order of this node's

@@ -18,7 +18,6 @@ use crate::source::Source;
 /// One simulated agent. It needs a tokio runtime.
 pub struct SimulatedAgent {
     cache: Cache<Source>,
-    metrics: Arc<Metrics>,
 }
 
 impl SimulatedAgent {
@@ -27,8 +26,7 @@ impl SimulatedAgent {
         let directory = directory::parse(entries);
         let source = Source::Servers(Servers::new(node, token_file, watch::channel(directory).1));
         let lifetimes = Lifetimes { session: Duration::ZERO, failure: Duration::ZERO };
-        let metrics = Arc::new(Metrics::new());
-        Self { cache: Cache::new(source, Limits::AGENT, lifetimes, Arc::clone(&metrics)), metrics }
+        Self { cache: Cache::new(source, Limits::AGENT, lifetimes, Arc::new(Metrics::new())) }
     }
 
     /// Fetches ahead for these pods, each with its role's ARN, as an agent does every 10 s.
@@ -48,9 +46,9 @@ impl SimulatedAgent {
         result.map(drop).map_err(|error| error.explanation)
     }
 
-    /// How many calls have ended with each code, such as `Success` or `Busy`.
-    pub fn calls(&self) -> Vec<(String, u64)> {
-        self.metrics.sts_call_counts()
+    /// Whether the pod would be answered from the cache.
+    pub fn has_credentials(&self, pod: &PodRef, arn: &str) -> bool {
+        self.cache.entry(&request(pod, arn), &pod.uid).is_some_and(|entry| entry.cached().is_some())
     }
 }
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use serde_json::json;
-use testbed::iam::{self, Agent, Aws, metadata_address};
-use testbed::{Cluster, Daemon, Family, Node, Object, Pod, eventually};
+use testbed::iam::{self, Agent, Aws, ServerSetUp, metadata_address};
+use testbed::{Api, Cluster, Daemon, Family, Node, Object, Pod, eventually};
 
 use crate::contender::Contender;
 use crate::options::{Options, Part};
@@ -26,23 +26,7 @@ const SETTLE_TIME: Duration = Duration::from_secs(3);
 pub fn run(options: &Options) -> Table {
     let contenders = options.contenders(&[Contender::Nginx]);
     let mut table = Table::new(format!("Credentials for {PODS} pods"), &contenders);
-    let cluster = Cluster::start(1);
-    let aws = Aws::start(&cluster);
-    iam::grant(cluster.api(), ACCOUNT, &[]);
-    iam::add_namespace(cluster.api(), NAMESPACE);
-    let allow_all = json!({"metadata": {"annotations": {"iam.amazonaws.com/allowed-roles": r#"["*"]"#}}});
-    cluster
-        .api()
-        .request("PATCH", &format!("/api/v1/namespaces/{NAMESPACE}"), Some(&allow_all))
-        .expect("annotate");
-    let node = cluster.add_node("full");
-    let add_pod = |number| {
-        let pod = node.add_pod(&format!("pod-{number:03}"));
-        let object = iam::pod_object(NAMESPACE, pod.name(), node.name(), Some(pod.name()));
-        cluster.api().create(object.with(iam::running_at(&pod)));
-        pod
-    };
-    let pods: Vec<_> = (0..PODS).map(add_pod).collect();
+    let (cluster, aws, node, pods) = set_up();
     let mut agent = Agent::new(&cluster, &aws, &node, &options.nodegate, ACCOUNT);
     for repeat in 0..options.repeats(Part::Iam) {
         agent.unset("namespace-restrictions").set("rate-limit", 0).start();
@@ -61,6 +45,55 @@ pub fn run(options: &Options) -> Table {
         burst::measure(&mut table, &cluster, &aws, &node);
     }
     table
+}
+
+/// The plain agent, one with a credentials server and an earlier release, in turns on one node.
+pub fn cached_answers(options: &Options) -> Table {
+    let (cluster, aws, node, pods) = set_up();
+    let servers = ServerSetUp::apply(&cluster, &aws, &options.nodegate, "servers");
+    let mut server = servers.server(&cluster.add_node("trusted"));
+    server.unset("namespace-restrictions").start();
+    let plain = |binary| Agent::new(&cluster, &aws, &node, binary, ACCOUNT);
+    let mut agents =
+        vec![(Contender::Nodegate, plain(&options.nodegate)), (Contender::WithServer, servers.agent(&node))];
+    agents.extend(options.previous.as_ref().map(|binary| (Contender::Previous, plain(binary))));
+    let contenders = Vec::from_iter(agents.iter().map(|(contender, _)| *contender));
+    let mut table = Table::new(format!("Cached credentials for {PODS} pods, by set-up"), &contenders);
+    for _ in 0..options.repeats(Part::IamServer) {
+        for (contender, agent) in &mut agents {
+            agent.set("namespace-restrictions", true).set("rate-limit", 0).start();
+            thread::sleep(SETTLE_TIME);
+            pods.iter().for_each(|pod| drop(credentials(pod)));
+            load::measure(&mut table, *contender, agent.daemon().pid(), &pods);
+            agent.daemon().stop();
+        }
+    }
+    table.uncompared()
+}
+
+/// A node full of pods, each with a role of its own.
+fn set_up() -> (Cluster, Aws, Node, Vec<Pod>) {
+    let cluster = Cluster::start(1);
+    let aws = Aws::start(&cluster);
+    let accounts = json!({"apiGroups": [""], "resources": ["serviceaccounts"], "verbs": ["list", "watch"]});
+    iam::grant(cluster.api(), ACCOUNT, &[accounts]);
+    add_open_namespace(cluster.api(), NAMESPACE);
+    let node = cluster.add_node("full");
+    let add_pod = |number| {
+        let pod = node.add_pod(&format!("pod-{number:03}"));
+        let object = iam::pod_object(NAMESPACE, pod.name(), node.name(), Some(pod.name()));
+        cluster.api().create(object.with(iam::running_at(&pod)));
+        pod
+    };
+    let pods = (0..PODS).map(add_pod).collect();
+    (cluster, aws, node, pods)
+}
+
+/// Creates a namespace that allows every role.
+pub fn add_open_namespace(api: &Api, name: &str) {
+    iam::add_namespace(api, name);
+    let allow_all = json!({"metadata": {"annotations": {"iam.amazonaws.com/allowed-roles": r#"["*"]"#}}});
+    api.request("PATCH", &format!("/api/v1/namespaces/{name}"), Some(&allow_all)).expect("annotate");
 }
 
 fn credentials(pod: &Pod) -> String {
