@@ -193,7 +193,7 @@ pub fn server_objects(namespace: &str) -> [ObjectRef; 7] {
 
 /// The warning for an agent that may leave a server's node out.
 pub(crate) fn coverage_warning(settings: &Settings) -> Option<String> {
-    (settings.iam_server.is_some() && settings.allow_uncovered_nodes).then(|| {
+    (settings.iam_server.is_some() && !placement::narrowings(settings).is_empty()).then(|| {
         "the agent must run on each node of a credentials server, or any pod there can have every role"
             .to_owned()
     })

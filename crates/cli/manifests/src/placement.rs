@@ -56,16 +56,7 @@ pub(crate) fn check(settings: &Settings, problems: &mut Vec<String>) {
     let faults = settings.tolerations.iter().filter_map(|it| toleration_fault(it));
     problems.extend(faults.map(|fault| format!("--toleration: {fault}")));
 
-    let node_affinity = settings.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
-    let narrowings = [
-        (node_selector(settings).len() > 1, "--node-selector"),
-        (!tolerates_all(settings), "--toleration"),
-        (
-            node_affinity.is_some_and(|it| it.required_during_scheduling_ignored_during_execution.is_some()),
-            "the affinity",
-        ),
-    ];
-    for (_, cause) in narrowings.into_iter().filter(|(narrows, _)| *narrows) {
+    for cause in narrowings(settings) {
         if settings.style == Style::StaticPod {
             problems.push(format!(
                 "{cause} cannot place a static pod, which runs wherever its file is; leave it out"
@@ -77,6 +68,20 @@ pub(crate) fn check(settings: &Settings, problems: &mut Vec<String>) {
             ));
         }
     }
+}
+
+/// The settings that keep the daemon off some nodes.
+pub(crate) fn narrowings(settings: &Settings) -> Vec<&'static str> {
+    let node_affinity = settings.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+    let narrowings = [
+        (node_selector(settings).len() > 1, "--node-selector"),
+        (!tolerates_all(settings), "--toleration"),
+        (
+            node_affinity.is_some_and(|it| it.required_during_scheduling_ignored_during_execution.is_some()),
+            "the affinity",
+        ),
+    ];
+    narrowings.into_iter().filter(|(narrows, _)| *narrows).map(|(_, cause)| cause).collect()
 }
 
 pub(crate) fn label_fault(key: &str, value: &str) -> Option<String> {

@@ -45,9 +45,9 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     }
     if !exposed.is_empty() {
         let found = format!(
-            "With their own role, workers can assume {} of {} that were tried on {}.",
-            exposed.len(),
-            counted(requests.len(), "role"),
+            "With their own role, workers can assume {}, in a trial of {} on {}.",
+            counted(exposed.len(), "role"),
+            requests.len(),
             counted(workers.len(), "worker")
         );
         let roles = exposed.iter().map(|(role, nodes)| format!("{role} (from {})", short_list(nodes)));

@@ -147,7 +147,7 @@ fn check_path(pod: &Workload, agent: &Agent, report: &mut RoleReport) {
         (
             iam::has_pod_token(pod) && !takes_tokens,
             "the pod has a token for the container-credentials protocol, which the agent serves only with \
-             --container-credentials",
+             --container-credentials. If EKS's own agent serves it, its association decides the role",
         ),
         (
             pod.is_on_host_network() && !iam::has_pod_token(pod) && !iam::has_web_identity(pod),

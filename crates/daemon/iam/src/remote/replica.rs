@@ -68,7 +68,7 @@ impl Replica {
             Ok(result) => result.map_err(|error| format!("{address}: {error}")),
             Err(_) => Err(format!("{address}: no answer within {CONNECT_TIMEOUT:?}")),
         };
-        let attempts = Vec::from_iter(self.entry.addresses.clone().into_iter().map(|it| attempt(it)));
+        let attempts = Vec::from_iter(self.entry.addresses.clone().into_iter().map(attempt));
         let result = client::race(attempts).await.map_err(|causes| causes.join("; "));
         *connection = Some(result.clone().map_err(|cause| (Instant::now(), cause)));
         result.inspect_err(|_| self.record(true))

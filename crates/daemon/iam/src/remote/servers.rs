@@ -85,7 +85,7 @@ impl Servers {
         while !remaining.is_empty() {
             let connect =
                 async |replica: Arc<Replica>| replica.connect().await.map(|sender| (replica, sender));
-            let attempts = Vec::from_iter(remaining.clone().into_iter().map(|it| connect(it)));
+            let attempts = Vec::from_iter(remaining.clone().into_iter().map(connect));
             let (replica, sender) = match client::race(attempts).await {
                 Ok(connected) => connected,
                 Err(more) => {
