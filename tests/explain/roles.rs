@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use testbed::Object;
-use testbed::iam::{BASE_ARN, pod_object};
+use testbed::iam::{BASE_ARN, POD_AUDIENCE, pod_object};
 
 use crate::{Answer, explain};
 
@@ -41,7 +41,15 @@ fn of_default_account() -> Value {
     json!({"spec": {"serviceAccountName": "default"}})
 }
 
+fn with_token(audience: &str) -> Value {
+    let projected = json!({"sources": [{"serviceAccountToken": {"audience": audience, "path": "token"}}]});
+    json!({"spec": {"hostNetwork": true, "volumes": [{"name": "eks-pod-identity-token", "projected": projected}]}})
+}
+
 cases! {
+    a_token: text("--container-credentials --host-ip=203.0.113.5", with_token(POD_AUDIENCE)).is(0, &["role/web"]);
+    a_token_that_is_not_served: text("", with_token(POD_AUDIENCE)).is(1, &["only with --container-credentials"]);
+    another_audience: text("--container-credentials --host-ip=203.0.113.5", with_token("sts.amazonaws.com")).is(1, &["no token with the audience"]);
     the_accounts_annotation: text("", json!({})).is(0, &["role/web", "role-arn of the ServiceAccount web", "role/NODE-ROLE"]);
     the_pods_annotation: text("", naming("web-2")).is(0, &["role/web-2", "the pod's annotation iam.amazonaws.com/role"]);
     the_default_role: text("--default-role=all", of_default_account()).is(0, &["role/all", "The files lack the ServiceAccount"]);

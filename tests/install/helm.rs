@@ -30,7 +30,7 @@ fn install_and_to_helm_lead_from_kube_proxy_to_a_release_and_uninstall_leads_bac
     with_world(2, |world| {
         let stock = world.snapshot();
         helm(world, "install", &plain_values(world), "--wait").expect(1, &["Run `nodegate install` first"]);
-        world.run("nodegate to-helm").expect(1, &["is not installed on every node"]);
+        world.run("nodegate to-helm").expect(1, &["nodegate-proxy is not installed;"]);
         world.install(V1, &["--", "-v=2"]).expect(0, &[]);
         world.take_histories();
 

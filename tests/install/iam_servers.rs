@@ -46,7 +46,7 @@ fn servers_are_added_upgraded_rolled_back_and_removed() {
         };
         world.install(V1, &[IAM]).expect(0, &["iam: done."]);
         let plain = world.snapshot();
-        world.install(V1, &[IAM, "--iam-server"]).expect(1, &["no node has the labels"]);
+        world.install(V1, &[IAM, "--iam-server"]).expect(1, &["no node has the labels", CONTROL_PLANE]);
         world.assert_unchanged(&plain);
 
         label(world, "n1", CONTROL_PLANE);
@@ -57,6 +57,9 @@ fn servers_are_added_upgraded_rolled_back_and_removed() {
         ];
         world.install(V1, &[IAM, "--iam-server", "--set=sts-rate=9"]).expect(0, &plan);
         running(V1, true);
+        eventually_eq("status counts it", true, || {
+            world.run("nodegate status").text.contains("servers: 1 of 1 ready")
+        });
         let directory = format!("{CONFIG_MAPS}/nodegate-iam-server");
         world.patch(&directory, json!({"data": {"n1": "an entry"}}));
         world.install(V1, &[IAM]).expect(0, &["Nothing to do."]);
@@ -74,6 +77,19 @@ fn servers_are_added_upgraded_rolled_back_and_removed() {
         world.change("rollback --component=iam").expect(0, &[]);
         running(V1, true);
         assert_eq!(world.get(&directory)["data"], json!({"n1": "an entry"}));
+
+        add_namespace(world.cluster.api(), "shop");
+        world.cluster.api().create(pod_object("shop", "web", "n2", None));
+        world.patch("/api/v1/nodes/n1", json!({"metadata": {"labels": {CONTROL_PLANE: null}}}));
+        eventually_eq("status finds none", true, || {
+            world.run("nodegate status").text.contains("servers: 0 of 0 ready")
+        });
+        world.run("nodegate status").expect(1, &["Something is wrong"]);
+        world.run("nodegate explain --pod shop/web").expect(1, &["no credentials server is ready"]);
+        world.run("nodegate doctor --max-probes=0").expect(1, &["iam-server-down", CONTROL_PLANE]);
+        world.run("kubectl delete -n shop pod/web --force").expect(0, &[]);
+        label(world, "n1", CONTROL_PLANE);
+        running(V1, true);
 
         world.install(V1, &[IAM, "--iam-server=false"]).expect(0, &["iam: done."]);
         running(V1, false);
@@ -121,8 +137,16 @@ fn kiams_agent_and_server_are_replaced_and_restored() {
         world.install(V1, &[IAM, &stage]).expect(1, &["this stage includes n1"]);
         let ending = world.install(V1, &[IAM]);
         let plan = ["replace DaemonSet kube-system/kiam-agent", "delete DaemonSet kube-system/kiam-server"];
-        ending
-            .expect(0, &[plan[0], plan[1], "HTTPS_PROXY of kiam's server is not carried over", "iam: done."]);
+        ending.expect(
+            0,
+            &[
+                plan[0],
+                plan[1],
+                "HTTPS_PROXY of kiam's server is not carried over",
+                "--hub-role=hub",
+                "iam: done.",
+            ],
+        );
         let names =
             ["nodegate-iam on n1", "nodegate-iam on n2", "nodegate-iam on n3", "nodegate-iam-server on n1"];
         eventually_eq("only nodegate runs", names.map(|it| format!("{it}: {V1}")), || daemons(world));

@@ -88,12 +88,13 @@ fn pods_that_lose_the_default_role_to_their_accounts_are_named_once() {
         let api = world.cluster.api();
         api.create(agent("kube2iam", json!({"name": "kube2iam"}), container));
         add_namespace(api, "shop");
-        let metadata = json!({"annotations": {"eks.amazonaws.com/role-arn": "web"}});
-        api.apply(
+        let account = |role: &str| {
+            let metadata = json!({"annotations": {"eks.amazonaws.com/role-arn": role}});
             json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})
                 .named("default")
-                .in_namespace("shop"),
-        );
+                .in_namespace("shop")
+        };
+        api.apply(account("web"));
         api.create(pod_object("shop", "missed", "elsewhere", None));
         let volumes = json!({"spec": {"volumes": [{"name": "aws-iam-token", "emptyDir": {}}]}});
         api.create(pod_object("shop", "served-by-irsa", "elsewhere", None).with(volumes));
@@ -110,6 +111,8 @@ fn pods_that_lose_the_default_role_to_their_accounts_are_named_once() {
         world
             .run("nodegate doctor --max-probes=0")
             .expect(1, &["ServiceAccounts name roles", "shop/pod/missed (web)"]);
+        api.apply(account("arn:aws:iam::123456789012:role/own"));
+        assert!(!world.finds("role-not-allowed"), "the namespace allows that role by its short name");
     });
 }
 

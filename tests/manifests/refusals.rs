@@ -71,7 +71,8 @@ IAM --iam-server -- --listen-port=443 | from 1024 up
 IAM --iam-server -- --metrics-port=8182 | the agent listens on port 8182 too
 IAM --iam-server -- --key-rotation=1000h | from 1s to 48h
 IAM -- --pod-roles=false --service-account-roles=false | --pod-roles
-IAM -- --hub-role=hub --iam-role-session-ttl=1h | 30m
+IAM -- --hub-role=arn:aws:iam::123:hub | --hub-role is not a role's ARN
+IAM -- --auto-discover-base-arn --hub-role=hub --iam-role-session-ttl=1h | 30m
 "#;
 
 #[test]

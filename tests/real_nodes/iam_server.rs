@@ -8,7 +8,7 @@ use testbed::iam::{Aws, BASE_ARN, POD_AUDIENCE, container_credentials_address, p
 use testbed::real::{BUSYBOX, Mode, RealCluster};
 use testbed::{Family, Object, sealed};
 
-use crate::commands::{expect, findings};
+use crate::commands::{expect, findings, with_full_worker};
 use crate::iam_agent::{own_manifests, variables};
 use crate::start_cluster;
 
@@ -71,6 +71,7 @@ fn sdks_get_their_roles_by_both_protocols_on_a_worker_that_sts_refuses() {
         let principal = format!(r#""AWS": "{BASE_ARN}node""#);
         expect(&cluster, "explain --pod default/on-host", 0, &["of the ServiceAccount on-host", &principal]);
         let back = "install --component=iam --canary=worker-1 --iam-server=false";
+        with_full_worker(&cluster, || expect(&cluster, back, 1, &["has no room", "--canary", "rolled back"]));
         expect(&cluster, back, 1, &["it now gets none", "rolled back"]);
         let label = "node-restriction.kubernetes.io/iam-server=true";
         cluster.kubectl(&["label", "node", worker.name(), label]);

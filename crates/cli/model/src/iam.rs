@@ -10,8 +10,9 @@ use k8s_openapi::api::core::v1::Namespace;
 
 pub use crate::accounts::{AccountRoles, account_roles, has_pod_token, has_web_identity};
 use crate::daemon::{Daemon, Resolved};
+use crate::placement::OS_LABEL;
 use crate::roles::{Enforcement, RoleRules, UNKNOWN_BASE};
-use crate::{ObjectRef, StringMap};
+use crate::{ObjectRef, StringMap, Workload};
 
 /// The part of an agent's or a server's `/state` that is about roles. Earlier releases report none of it.
 #[derive(Clone, Debug, Default, serde::Deserialize)]
@@ -30,6 +31,12 @@ pub struct RoleState {
 /// The DaemonSet of the servers that an agent uses, if it uses any.
 pub fn server_of(agent: &Daemon) -> Option<ObjectRef> {
     agent.flag("iam-server-namespace").map(|namespace| ObjectRef::of::<DaemonSet>(namespace, SERVER_NAME))
+}
+
+/// The labels that the servers' nodes need, as kubectl takes them.
+pub fn server_labels(server: &Workload) -> String {
+    let labels = server.pod_spec.node_selector.iter().flatten().filter(|(key, _)| *key != OS_LABEL);
+    Vec::from_iter(labels.map(|(key, value)| format!("{key}={value}"))).join(" ")
 }
 
 /// An agent's flags and its policy.

@@ -149,12 +149,19 @@ impl RoleRules {
         Self { enforcement, ..self.clone() }
     }
 
+    /// The same flags, with the base ARN that the agent has discovered, if that is known.
+    pub fn with_base(&self, base: Option<Base>) -> Self {
+        Self { base: base.unwrap_or_else(|| self.base.clone()), ..self.clone() }
+    }
+
     /// The uses that their namespaces do not allow.
     pub fn refused<'a>(&self, namespaces: &[Namespace], uses: &'a [RoleUse]) -> Vec<&'a RoleUse> {
         let is_allowed = |it: &RoleUse| {
             let namespace =
                 namespaces.iter().find(|other| other.metadata.name.as_ref() == Some(&it.namespace));
-            self.allows(&it.role, &self.annotations(namespace).into())
+            // Most roles are in the node's own account, so a role that is written in full suggests a base that is not known.
+            let guess = Base::of_role(&it.role).filter(|_| self.base.as_str() == UNKNOWN_BASE);
+            self.with_base(guess).allows(&it.role, &self.annotations(namespace).into())
         };
         uses.iter().filter(|it| !is_allowed(it)).collect()
     }

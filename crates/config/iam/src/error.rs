@@ -99,6 +99,8 @@ pub enum Problem {
         "the server needs --node and --host-ip; in a pod, take them from spec.nodeName and status.podIPs"
     )]
     UnknownServerNode,
+    #[error("--hub-role is not a role's ARN; write one, or a role's name with a base ARN")]
+    InvalidHubRole,
     #[error("--listen-port and --status-port must differ, and be from 1 to 65535")]
     InvalidServerPorts,
     #[error("--key-rotation must be from 1s to 48h")]

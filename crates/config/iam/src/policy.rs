@@ -137,8 +137,8 @@ impl NoRole {
         let PodFacts { namespace, service_account: account, .. } = pod;
         match self {
             Self::Unnamed => format!(
-                "the pod has no role; name one in its ServiceAccount's annotation {ACCOUNT_ROLE_KEY}, or in its own \
-                 annotation {}",
+                "the pod has no role; name one in the annotation {ACCOUNT_ROLE_KEY} of its ServiceAccount {account}, or \
+                 in its own annotation {}",
                 keys.role
             ),
             Self::Empty(RoleSource::Pod) => {

@@ -249,6 +249,10 @@ fn roles(options: &RoleOptions, has_server: bool, problems: &mut Problems) -> Ro
     problems.add_if(!options.pod_roles && !options.service_account_roles, Problem::NoRoleSource);
     let base = base.and_then(|text| problems.check(Base::parse(&text)));
     let discovers_base = options.auto_discover_base_arn || options.auto_discover_default_role;
+    // Any base that is discovered is as good as this one.
+    let likely_base = if discovers_base { Base::parse("arn:aws:iam::1:role/").ok() } else { base.clone() };
+    let hub = non_empty(&options.hub_role).map(|name| likely_base.unwrap_or_default().expand(&name));
+    problems.add_if(hub.is_some_and(|arn| !crate::is_role_arn(&arn)), Problem::InvalidHubRole);
     RoleSettings {
         base: if discovers_base { Discover } else { Given(base.unwrap_or_default()) },
         default: if options.auto_discover_default_role { Discover } else { Given(default) },

@@ -89,10 +89,11 @@ async fn start(settings: Settings) -> Result<(Arc<Agent>, TcpListener), Error> {
         let file = Some(settings.state_dir.join("signing-keys.json"));
         Verifier::start(client.clone(), POD_TOKEN_AUDIENCE, file, Arc::clone(&readiness))
     });
+    let limits = if settings.servers.is_some() { Limits::AGENT_WITH_SERVERS } else { Limits::AGENT };
     let agent = Arc::new(Agent {
         service: Service {
             policy,
-            cache: Cache::new(source, Limits::AGENT, settings.lifetimes, Arc::clone(&metrics)),
+            cache: Cache::new(source, limits, settings.lifetimes, Arc::clone(&metrics)),
             settings: settings.callers.clone(),
             client: client.clone(),
             store: callers.changes(),

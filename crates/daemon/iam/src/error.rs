@@ -26,8 +26,8 @@ pub enum Error {
     SecondAgent,
     #[error("{name}: {cause}")]
     Setting { name: &'static str, cause: BoxError },
-    #[error("{flag}: {arn:?} is not a role's ARN; write one, or add --base-role-arn")]
-    RoleFlag { flag: &'static str, arn: String },
+    #[error("--default-role: {0:?} is not a role's ARN; write one, or add --base-role-arn")]
+    DefaultRole(String),
     #[error("cannot make a TLS key: {0}")]
     Certificate(BoxError),
     #[error("cannot read {item}: {cause}; check --metadata-addr, or set {alternative}")]

@@ -37,8 +37,7 @@ impl RateLimiter {
         self.full_at <= Instant::now()
     }
 
-    /// For how long a caller would wait for the next token.
-    pub fn delay(&self) -> Duration {
+    fn delay(&self) -> Duration {
         self.full_at.saturating_duration_since(Instant::now() + self.tolerance)
     }
 }

@@ -35,10 +35,8 @@ pub async fn resolve_policy(settings: &RoleSettings, upstream: &Upstream) -> Res
     };
     let policy =
         Policy { default_arn: default.map(|name| base.expand(&name)), base, settings: settings.clone() };
-    for (flag, arn) in [("--default-role", policy.default_arn.clone()), ("--hub-role", policy.hub_arn())] {
-        if let Some(arn) = arn.filter(|arn| !is_role_arn(arn)) {
-            return Err(Error::RoleFlag { flag, arn });
-        }
+    if let Some(arn) = policy.default_arn.clone().filter(|arn| !is_role_arn(arn)) {
+        return Err(Error::DefaultRole(arn));
     }
     if settings.restrictions.is_none() {
         tracing::warn!(

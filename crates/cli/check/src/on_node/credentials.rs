@@ -28,7 +28,7 @@ pub fn fetch_credentials(address: SocketAddr) -> Result<String> {
         };
         let response = runtime.block_on(exchange).ok().context("no answer")??;
         let body = String::from_utf8_lossy(response.body());
-        ensure!(response.status().is_success(), "{}: {:.200}", response.status(), body.trim());
+        ensure!(response.status().is_success(), "{}: {:.800}", response.status(), body.trim());
         Ok(body.into_owned())
     };
     let for_token = Request::put("/latest/api/token").header("x-aws-ec2-metadata-token-ttl-seconds", 60);

@@ -34,8 +34,9 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
         .commands
         .kubectl(reference.namespace(), "logs --prefix -l app.kubernetes.io/component=iam-server");
     let read_logs = || Fix::new("Their logs say why.", [logs]);
+    let labels = model::iam::server_labels(&server);
     let add_nodes =
-        || Fix::advice("Give more nodes the labels that the servers select, or change --iam-server-nodes.");
+        || Fix::advice(format!("Label more trusted nodes {labels}, or change --iam-server-nodes."));
     let (severity, found, impact, fix) = match (ready, wanted) {
         (_, 0) => {
             (Critical, "No node has the labels to run a credentials server.".to_owned(), OUTAGE, add_nodes())

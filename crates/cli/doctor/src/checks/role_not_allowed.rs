@@ -8,7 +8,10 @@ const ADVICE: &str = "Allow the roles that they should have, and no others. Wher
                       edit it; a refused pod's Events say what is wrong.";
 
 pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
-    let rules = RoleRules::of(daemon);
+    let mut pods = daemon.pods.iter().flatten().flatten();
+    let reported = pods
+        .find_map(|pod| iam_config::Base::parse(pod.state.as_ref().ok()?.roles.base_arn.as_deref()?).ok());
+    let rules = RoleRules::of(daemon).with_base(reported);
     if daemon.program != Program::NodegateIam || rules.enforcement == Enforcement::None {
         return;
     }

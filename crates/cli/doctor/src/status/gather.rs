@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use model::{Source, revisions};
+use model::{ObjectRef, Source, Workload, revisions};
 
-use super::report::{ComponentStatus, NodeStatus, Run, Status};
+use super::report::{ComponentStatus, NodeStatus, Run, Servers, Status};
 use super::suspects;
 use crate::commands::Commands;
 use crate::input::DaemonPod;
@@ -123,7 +123,22 @@ fn component_status(cluster: &Cluster, component: Component) -> anyhow::Result<O
         run,
         other_nodes,
         nodes,
+        servers: ours
+            .iter()
+            .find_map(|it| model::iam::server_of(it))
+            .map(|it| servers(cluster, &it))
+            .transpose()?,
     }))
+}
+
+fn servers(cluster: &Cluster, daemon_set: &ObjectRef) -> Result<Servers, model::Error> {
+    match cluster.source.require::<Workload>(daemon_set) {
+        Ok(Workload { daemon_set_status: it, .. }) => {
+            Ok(Servers { wanted: it.desired_number_scheduled, ready: it.number_ready })
+        }
+        Err(model::Error::NotInCluster(_)) => Ok(Servers::default()),
+        Err(other) => Err(other),
+    }
 }
 
 fn node_status(pod: &DaemonPod, max_data_age: Duration) -> NodeStatus {

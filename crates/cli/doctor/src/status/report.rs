@@ -46,6 +46,22 @@ pub struct ComponentStatus {
     /// How many nodes another program serves, or that the agent is kept off.
     pub other_nodes: usize,
     pub nodes: Vec<NodeStatus>,
+    /// The credentials servers, if the agent uses any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub servers: Option<Servers>,
+}
+
+/// How many nodes should run a credentials server, and how many have one that is ready.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Servers {
+    pub wanted: i32,
+    pub ready: i32,
+}
+
+impl Servers {
+    fn are_healthy(self) -> bool {
+        self.ready >= self.wanted.max(1)
+    }
 }
 
 /// A change that `install` or `uninstall` has not brought to every node.
@@ -88,6 +104,7 @@ impl Status {
         };
         let health = if components.is_empty()
             || components.iter().any(is_half_done)
+            || components.iter().filter_map(|it| it.servers).any(|it| !it.are_healthy())
             || nodes().any(|it| !it.problems.is_empty())
         {
             Health::Unhealthy
@@ -162,6 +179,10 @@ impl ComponentStatus {
         if self.other_nodes > 0 {
             page.line(2, format_args!("It is not meant to run on {}.", counted(self.other_nodes, "node")));
         }
+        if let Some(servers @ Servers { wanted, ready }) = self.servers {
+            let style = if servers.are_healthy() { Style::Good } else { Style::Bad };
+            page.styled(2, style, format_args!("Credentials servers: {ready} of {wanted} ready"));
+        }
         let with_suspects = self.nodes.iter().filter(|it| it.suspect_endpoints > Some(0));
         suspects::write(
             &Vec::from_iter(with_suspects.map(|it| (it.node.as_str(), it.suspects.as_deref()))),
@@ -216,6 +237,7 @@ mod tests {
             outdated_nodes: 0,
             other_nodes: 0,
             nodes,
+            servers: None,
         };
         Status::new(String::new(), vec![proxy])
     }

@@ -12,6 +12,8 @@ pub struct Agent {
     pub principal: Option<String>,
     /// Whether it has a pod on the node. `None` in files, and for a pod that has no node yet.
     pub covers_node: Option<bool>,
+    /// Whether it uses credentials servers, and none is known to be ready. False in files.
+    pub lacks_server: bool,
     /// Whether that pod has answered.
     pub has_reported: bool,
 }
@@ -43,9 +45,12 @@ impl Agent {
             .api()
             .zip(pods.as_deref())
             .and_then(|(api, pods)| ask(api, pods, &daemon, "app-port", 8181));
-        let caller = match iam::server_of(&daemon) {
-            Some(server) => source.api().and_then(|api| ask_server(api, &server)),
-            None => state.clone(),
+        let (caller, lacks_server) = match (iam::server_of(&daemon), source.api()) {
+            (Some(server), Some(api)) => match api.get::<Workload>(&server)? {
+                Some(server) => (ask_server(api, &server), server.daemon_set_status.number_ready == 0),
+                None => (None, true),
+            },
+            _ => (state.clone(), false),
         };
         let resolved = Resolved::new(daemon, PerNodeFlags::Sample, &|it| source.require(it));
         let policy = AgentPolicy::new(&resolved, state.as_ref())
@@ -55,6 +60,7 @@ impl Agent {
             policy,
             principal: caller.and_then(|it| it.principal),
             covers_node: pods.filter(|_| node.is_some()).map(|pods| !pods.is_empty()),
+            lacks_server,
             has_reported: state.is_some(),
         })
     }
@@ -79,7 +85,6 @@ fn ask(
     api.proxy_get(&pods.first()?.reference, port, "/state").ok()
 }
 
-fn ask_server(api: &Api, server: &ObjectRef) -> Option<RoleState> {
-    let server: Workload = api.get(server).ok()??;
-    ask(api, &pods_of(api, &server, None).ok()?, &Daemon::any(&server), "status-port", 8183)
+fn ask_server(api: &Api, server: &Workload) -> Option<RoleState> {
+    ask(api, &pods_of(api, server, None).ok()?, &Daemon::any(server), "status-port", 8183)
 }

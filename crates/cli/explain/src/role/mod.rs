@@ -5,7 +5,9 @@ mod report;
 mod trust_policy;
 
 use anyhow::{Result, ensure};
-use iam_config::{ACCOUNT_ROLE_KEY, Account, Base, PodFacts, RoleRequest, RoleSource};
+use iam_config::{
+    ACCOUNT_ROLE_KEY, Account, Base, POD_TOKEN_AUDIENCE, POD_TOKEN_VOLUME, PodFacts, RoleRequest, RoleSource,
+};
 use k8s_openapi::api::core::v1::{Namespace, Pod, ServiceAccount};
 use model::iam::{self, AgentPolicy};
 use model::{ObjectRef, Query, Source, Workload};
@@ -145,6 +147,14 @@ fn check_path(pod: &Workload, agent: &Agent, report: &mut RoleReport) {
         (pod.has_finished, "the pod has finished, and is no longer served"),
         (agent.covers_node == Some(false), "no agent runs on its node, where it can get the node's own role"),
         (
+            agent.lacks_server,
+            "no credentials server is ready, so only keys that are cached are served; see `nodegate doctor`",
+        ),
+        (
+            iam::has_pod_token(pod) && !has_right_audience(pod),
+            "the pod's volume eks-pod-identity-token holds no token with the audience pods.eks.amazonaws.com",
+        ),
+        (
             iam::has_pod_token(pod) && !takes_tokens,
             "the pod has a token for the container-credentials protocol, which the agent serves only with \
              --container-credentials. If EKS's own agent serves it, its association decides the role",
@@ -158,4 +168,12 @@ fn check_path(pod: &Workload, agent: &Agent, report: &mut RoleReport) {
     report
         .problems
         .extend(problems.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()));
+}
+
+fn has_right_audience(pod: &Workload) -> bool {
+    let volumes = pod.pod_spec.volumes.iter().flatten().filter(|it| it.name == POD_TOKEN_VOLUME);
+    let sources = volumes.filter_map(|it| it.projected.as_ref()?.sources.as_ref()).flatten();
+    sources
+        .filter_map(|it| it.service_account_token.as_ref()?.audience.as_deref())
+        .any(|it| it == POD_TOKEN_AUDIENCE)
 }

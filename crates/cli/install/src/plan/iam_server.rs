@@ -60,8 +60,10 @@ impl Plan {
         }
         settings.iam_server = Some(server_nodes(nodes));
         self.notes.push(format!(
-            "The flags of kiam's agent and of {} are carried over. Its Service and its TLS Secrets stay, for `uninstall`.",
-            server.workload.reference
+            "The flags of kiam's agent and of {} become these, and no others are carried over: {}. Its Service and its \
+             TLS Secrets stay, for `uninstall`.",
+            server.workload.reference,
+            settings.arguments.join(" ")
         ));
         Ok(())
     }
@@ -92,10 +94,11 @@ impl Plan {
         let nodes =
             Vec::from_iter(self.nodes.iter().filter(|it| server.runs_on(&it.info)).map(|it| it.name()));
         if nodes.is_empty() {
-            return Err(Error::stopped(
-                "no node has the labels for the credentials servers, which by default are the control plane's; name the \
-                 trusted nodes with --iam-server-nodes KEY=VALUE",
-            ));
+            return Err(Error::stopped(format_args!(
+                "no node has the labels for the credentials servers, {}; label the trusted nodes, or name other labels \
+                 with --iam-server-nodes KEY=VALUE",
+                model::iam::server_labels(&server.daemon.workload)
+            )));
         }
         let is_open = |node: &&Node| server.runs_on(&node.info) && !objects.daemon_set.runs_on(&node.info);
         let open = Vec::from_iter(self.nodes.iter().filter(is_open).map(Node::name));

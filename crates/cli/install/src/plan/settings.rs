@@ -50,6 +50,12 @@ struct Base {
 /// The settings of the nodegate that is installed, with each flag as one word.
 pub fn current_settings(snapshot: &Snapshot) -> Result<Settings> {
     let is_changing = |it: &Record| it.fallback.is_some() || it.incumbent.is_some();
+    if snapshot.nodegate.is_empty() && snapshot.record.is_none() {
+        return Err(Error::stopped(format_args!(
+            "{} is not installed; name the daemon with --component proxy or --component iam",
+            snapshot.component.object_name()
+        )));
+    }
     if snapshot.nodegate.len() != 1 || snapshot.record.as_ref().is_some_and(is_changing) {
         return Err(Error::stopped(format_args!(
             "{} is not installed on every node; finish that with `nodegate install --all-nodes`, or choose another \

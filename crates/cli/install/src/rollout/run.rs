@@ -143,7 +143,7 @@ impl Rollout<'_> {
             return self.update_iam_server();
         };
         let verifier = Verifier::new(self, &[]);
-        let baseline = verifier.baseline(canary, true);
+        let baseline = verifier.baseline(canary, true)?;
         self.update_iam_server()?;
         let outcome = verifier.compare_with_new_stand_ins(canary, baseline)?;
         say(Style::Plain, format_args!("iam: the credentials servers are up to date{outcome}."));
@@ -186,7 +186,7 @@ impl Rollout<'_> {
         let (done, failed) = (AtomicUsize::new(0), Mutex::new(BTreeSet::new()));
         let verifier = Verifier::new(self, nodes);
         let update = |node: &Node, is_canary| {
-            let baseline = verifier.baseline(node, is_canary);
+            let baseline = verifier.baseline(node, is_canary)?;
             if is_canary {
                 self.update_iam_server()?;
             }

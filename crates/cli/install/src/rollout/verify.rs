@@ -47,21 +47,32 @@ impl<'a> Verifier<'a> {
         Self { rollout, nodes, traffic: OnceLock::new(), warnings: Mutex::default() }
     }
 
-    /// Call this before the node changes.
-    pub fn baseline(&self, node: &Node, is_canary: bool) -> Baseline<'_> {
+    /// Call this before the node changes. It fails only for a full canary where there are credentials servers, since a
+    /// change to those reaches all nodes at once, and may show only at the pods' next refresh.
+    pub fn baseline(&self, node: &Node, is_canary: bool) -> Result<Baseline<'_>> {
         let Rollout { plan, options, is_rolling_back, .. } = self.rollout;
         // If nothing takes over, the plan has said that nothing will work.
         let is_replaced =
             plan.goal != Goal::Predecessor || plan.predecessor().is_some_and(|it| it.runs_on(&node.info));
         let outcome = match plan.component {
-            _ if *is_rolling_back || !is_replaced => return Baseline::None,
-            Component::Iam if !is_canary => return Baseline::None,
-            _ if options.no_check => return self.skip(node, "--no-check was given"),
-            _ if !node.info.is_ready => return self.skip(node, "the node was not ready"),
+            _ if *is_rolling_back || !is_replaced => Ok(Baseline::None),
+            Component::Iam if !is_canary => Ok(Baseline::None),
+            _ if options.no_check => Ok(self.skip(node, "--no-check was given")),
+            _ if !node.info.is_ready => Ok(self.skip(node, "the node was not ready")),
             Component::Proxy => self.traffic_baseline(node),
             Component::Iam => self.role_baseline(node),
         };
-        outcome.unwrap_or_else(|error| self.skip_for(node, &error))
+        let goals = [Some(&plan.goal), plan.record.fallback.as_ref()];
+        let has_servers =
+            goals.into_iter().flatten().any(|it| it.objects().and_then(|it| it.iam_server()).is_some());
+        match outcome {
+            Err(PodError::NoRoom(cause)) if has_servers => Err(Error::failed(format_args!(
+                "{} has no room for the pods that try the roles ({cause}); choose another node with --canary, or pass \
+                 --no-check",
+                node.name()
+            ))),
+            outcome => Ok(outcome.unwrap_or_else(|error| self.skip_for(node, &error))),
+        }
     }
 
     /// Call this once the node has changed. Returns words for its summary, and fails if something no longer works.

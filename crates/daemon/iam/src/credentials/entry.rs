@@ -8,7 +8,7 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
-use super::issuer::{Issuer, Throttled};
+use super::issuer::{Issuer, Throttled, Ticket};
 use super::types::{Credentials, Request, StsError, StsErrorKind, StsResult, Urgency};
 
 /// The first and the longest time for which an error is cached, so that pods' requests cause no new call.
@@ -16,7 +16,7 @@ const ERROR_TTL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_
 /// The first and the longest delay of background retries.
 const RETRY_DELAY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 /// The range of delays after a server was busy. It is wide, so that a whole cluster's retries are spread out.
-const BUSY_DELAY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(20));
+const BUSY_DELAY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 const MIN_REFRESH_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -38,7 +38,9 @@ impl Entry {
     /// Starts the task, which makes its first call at once.
     pub fn start(issuer: Arc<Throttled<impl Issuer>>, request: Request) -> Self {
         let ((sender, state), demand) = (watch::channel(State::default()), Arc::new(Notify::new()));
-        let task = tokio::spawn(refresh(issuer, request, sender, Arc::clone(&demand))).abort_handle();
+        // The call must count as queued before the task first runs, or a burst of requests would all be admitted.
+        let ticket = issuer.ticket();
+        let task = tokio::spawn(refresh(issuer, ticket, request, sender, Arc::clone(&demand))).abort_handle();
         Self { state, demand, task }
     }
 
@@ -61,7 +63,7 @@ impl Entry {
         if let Some((error, _)) = error.filter(|(_, until)| Instant::now() < *until) {
             return Err(error);
         }
-        // This wakes the task only if it is idle, so a call that is under way is not followed by a second.
+        // This wakes the task only if it is idle or waits for a permit, so a call that is under way is not followed by a second.
         self.demand.notify_waiters();
         drop(state.changed().await);
         self.cached().ok_or_else(|| match &state.borrow().error {
@@ -79,15 +81,25 @@ impl Drop for Entry {
 
 async fn refresh(
     issuer: Arc<Throttled<impl Issuer>>,
+    mut ticket: Ticket,
     request: Request,
     state: watch::Sender<State>,
     demand: Arc<Notify>,
 ) {
     let backoffs = || [ERROR_TTL, RETRY_DELAY].map(|(first, limit)| Backoff::new(first, limit));
     let [mut error_ttl, mut retry_delay] = backoffs();
-    let mut urgency = Urgency::Background;
     loop {
-        let delay = match issuer.assume(&request, urgency).await {
+        // The entry has one receiver, and each pod that waits has another.
+        let mut permit = tokio::select! {
+            permit = issuer.background_permit(), if state.receiver_count() == 1 => permit,
+            () = demand.notified(), if state.receiver_count() == 1 => None,
+            else => None,
+        };
+        let urgency = if permit.is_some() { Urgency::Background } else { Urgency::Awaited };
+        let result = issuer.assume(ticket, &request, urgency).await;
+        // A busy server's pause applies to the agent's other background calls too.
+        permit.take_if(|_| !result.as_ref().is_err_and(|error| error.kind == StsErrorKind::Busy));
+        let delay = match result {
             Ok(credentials) => {
                 [error_ttl, retry_delay] = backoffs();
                 // `Credentials::advertised_expiration` relies on a refresh within 30% of the lifetime.
@@ -108,10 +120,8 @@ async fn refresh(
             }
         };
         // A permanent error lasts until someone changes the configuration, so it is retried only when a pod asks.
-        urgency = match timeout(delay.unwrap_or(Duration::MAX), demand.notified()).await {
-            Ok(()) => Urgency::Awaited,
-            Err(_) => Urgency::Background,
-        };
+        drop(timeout(delay.unwrap_or(Duration::MAX), demand.notified()).await);
+        ticket = issuer.ticket();
     }
 }
 

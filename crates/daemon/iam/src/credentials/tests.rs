@@ -153,35 +153,45 @@ async fn a_role_that_no_pod_wants_is_dropped_with_its_metrics() {
     assert_eq!((sts.count(), has_series()), (1, false));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_busy_server_delays_only_what_no_pod_waits_for() {
-    let (cache, sts) = cache(Duration::from_secs(40));
-    *sts.failure.lock() = Some(StsError::new(StsErrorKind::Busy, "Busy", "no"));
-    cache.prefetch([(role(0), "idle")]);
-    let started = Instant::now();
-    assert!(cache.get(&role(1), "waiting").await.is_ok());
-    assert_eq!(started.elapsed(), 2 * LATENCY);
-    assert!(cache.entry(&role(0), "idle").unwrap().cached().is_none());
-    sts.failure.lock().take();
-    sleep(Duration::from_secs(21)).await;
-    assert!(cache.entry(&role(0), "idle").unwrap().cached().is_some());
+fn cache_with(limits: Limits) -> (Cache<FakeSts>, FakeSts) {
+    let (_, sts) = cache(Duration::ZERO);
+    let lifetimes = Lifetimes { session: Duration::from_hours(1), failure: Duration::from_secs(40) };
+    (Cache::new(sts.clone(), limits, lifetimes, Arc::clone(&sts.metrics)), sts)
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_server_keeps_room_for_pods_that_wait() {
-    let (_, sts) = cache(Duration::ZERO);
-    let lifetimes = Lifetimes { session: Duration::from_hours(1), failure: Duration::ZERO };
-    let cache = Cache::new(sts.clone(), Limits::of_server(150), lifetimes, Arc::clone(&sts.metrics));
+async fn a_busy_server_delays_only_what_no_pod_waits_for() {
+    let (cache, sts) = cache_with(Limits::AGENT_WITH_SERVERS);
+    *sts.failure.lock() = Some(StsError::new(StsErrorKind::Busy, "Busy", "no"));
+    let uids = Vec::from_iter((0..30).map(|number| number.to_string()));
+    cache.prefetch(uids.iter().enumerate().map(|(number, uid)| (role(number), uid.as_str())));
+    sleep(LATENCY / 2).await;
+    // The first has a call under way, and the last waits for a permit.
+    for (number, wait) in [(0, LATENCY * 3 / 2), (29, LATENCY), (30, LATENCY)] {
+        let started = Instant::now();
+        assert!(cache.get(&role(number), "waiting").await.is_ok());
+        assert_eq!(started.elapsed(), wait);
+    }
+    assert!(sts.count() < 12, "the others have paused");
+    sts.failure.lock().take();
+    sleep(Duration::from_secs(20)).await;
+    assert!((0..30).all(|number| cache.entry(&role(number), "idle").unwrap().cached().is_some()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_keeps_room_for_pods_that_wait_and_keeps_its_rate_after_a_stall() {
+    let (cache, sts) = cache_with(Limits::of_server(100));
     let mut admitted = [0, 0];
     for (count, urgency) in admitted.iter_mut().zip([Urgency::Background, Urgency::Awaited]) {
-        for number in 0..2000 {
-            if !cache.is_busy(&role(number), urgency) {
-                *count += 1;
-                cache.entry(&role(number), &number.to_string());
-                tokio::task::yield_now().await;
-            }
+        for number in (0..2000).filter(|number| !cache.is_busy(&role(*number), urgency)) {
+            *count += 1;
+            cache.entry(&role(number), &number.to_string());
         }
     }
-    // A burst of 50, and then the calls of 200 ms or of 5 s.
-    assert_eq!(admitted, [50 + 30, 50 + 750]);
+    assert_eq!(admitted, [20, 500], "those are the calls of 200 ms and of 5 s");
+    sleep(Duration::from_millis(1)).await;
+    let before = sts.count();
+    tokio::time::advance(Duration::from_secs(10)).await;
+    sleep(Duration::from_millis(1)).await;
+    assert_eq!([before, sts.count() - before], [34, 35], "each is a burst");
 }

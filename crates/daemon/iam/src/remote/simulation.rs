@@ -26,7 +26,7 @@ impl SimulatedAgent {
         let directory = directory::parse(entries);
         let source = Source::Servers(Servers::new(node, token_file, watch::channel(directory).1));
         let lifetimes = Lifetimes { session: Duration::ZERO, failure: Duration::ZERO };
-        Self { cache: Cache::new(source, Limits::AGENT, lifetimes, Arc::new(Metrics::new())) }
+        Self { cache: Cache::new(source, Limits::AGENT_WITH_SERVERS, lifetimes, Arc::new(Metrics::new())) }
     }
 
     /// Fetches ahead for these pods, each with its role's ARN, as an agent does every 10 s.
