@@ -156,14 +156,18 @@ fn an_agent_that_restarts_in_an_api_outage_finds_its_server(fixture: &mut Fixtur
 
 fn a_server_whose_role_is_not_trusted_is_passed_over(fixture: &mut Fixture) {
     let mut servers = Servers::new(fixture, 2);
+    let token = servers.set_up.add_agent_pod("elsewhere");
+    let pod =
+        reference(&fixture.api.create(pod_object(fixture.node.name(), "web", "elsewhere", Some("app"))));
+    fixture.aws.revoke_assume_role(&servers.nodes[0]);
     servers.start();
-    fixture.agent.start();
-    let first = busiest(&servers, 2);
-    fixture.aws.revoke_assume_role(&servers.nodes[first]);
-    servers.daemons[first].start();
-    fixture.agent.start();
-    assert_eq!(fixture.role_of(&fixture.pod("app")), role("app"));
-    assert_eq!(Vec::from_iter(servers.nodes.iter().map(|node| fixture.aws.sts_calls(node).len())), [1, 1]);
+    // A client's name decides which server it asks first.
+    let has_asked_the_untrusted = (0..100).any(|number| {
+        let (client, arn) = (servers.client(&number.to_string(), &token), format!("{BASE_ARN}app"));
+        assert_eq!(fixture.node.run(|| runtime().block_on(client.ask_server(&pod, &arn))), Ok(()));
+        !fixture.aws.sts_calls(&servers.nodes[0]).is_empty()
+    });
+    assert!(has_asked_the_untrusted);
 }
 
 fn a_changed_default_role_cuts_no_pod_off(fixture: &mut Fixture) {
@@ -204,8 +208,7 @@ fn connections_without_a_token_displace_no_agent(fixture: &mut Fixture) {
     servers.start();
     fixture.agent.start();
     let server = SocketAddr::new(servers.nodes[0].ip(Family::V4), 8182);
-    let of_agent =
-        || run(&fixture.node, &format!("ss --no-header --tcp --numeric state established dst {server}"));
+    let of_agent = || run(&fixture.node, "ss --no-header --tcp --numeric state established dport = :8182");
     let before = of_agent();
     assert_eq!(before.lines().count(), 1, "{before}");
     let connect = |_| TcpStream::connect(server).expect("the server accepts");

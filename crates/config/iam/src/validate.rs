@@ -315,9 +315,10 @@ mod tests {
     #[test]
     fn flags_that_cannot_work_together_are_refused() {
         for (line, problem) in [
-            ("--hub-role=hub --iam-role-session-ttl=31m", Problem::ChainedSessionTooLong),
+            ("--hub-role=arn:aws:iam::1:role/hub --iam-role-session-ttl=31m", Problem::ChainedSessionTooLong),
             ("--pod-roles=false --service-account-roles=false", Problem::NoRoleSource),
             ("--iam-server-namespace=a --auto-discover-default-role", Problem::NodeRoleWithServer),
+            ("--hub-role=hub", Problem::InvalidHubRole),
             ("--external-id-prefix=a&b", Problem::InvalidExternalIdPrefix),
             ("--cluster-name=a", Problem::ClusterWithoutTags),
             ("--container-credentials", Problem::ContainerCredentialsWithoutHostIp),
