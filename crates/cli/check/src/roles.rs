@@ -9,7 +9,7 @@ use std::time::Duration;
 use kube::core::ObjectMeta;
 use model::daemon::{Daemon, has_variable};
 use model::roles::{RoleRules, RoleUse};
-use model::{Query, Source, StringMap, Workload, WorkloadKind, iam};
+use model::{Source, StringMap, Workload, WorkloadKind, iam};
 use node_pods::{Failure, PodError, Runner, RunningPod};
 
 /// How many combinations of namespace and role are tried.
@@ -50,7 +50,7 @@ impl RoleCheck {
             return Err(PodError::Failed(Failure::new("cannot be told the agent's --metadata-addr", "")));
         }
         let mut wanted = roles_in_use(runner, node, agent)?;
-        if agent.flag("default-role").is_some() || agent.is_on("auto-discover-default-role") {
+        if iam::has_default_role(agent) {
             wanted.push(StandIn {
                 who: "a pod with the default role".to_owned(),
                 namespace: runner.image.namespace.clone(),
@@ -99,7 +99,7 @@ fn roles_in_use(runner: &Runner, node: &str, agent: &Daemon) -> Result<Vec<Stand
     let rules = RoleRules::of(agent);
     let keys = [&*rules.role_key, agent.flag("iam-external-id").unwrap_or("iam.amazonaws.com/external-id")];
     let accounts = match agent.program.is_nodegate() {
-        true => iam::account_roles(&Source::Cluster(runner.api.clone()), &Query::all())?,
+        true => iam::account_roles(&Source::Cluster(runner.api.clone()))?,
         false => BTreeMap::new(),
     };
     let role_of = |pod: &Workload| match pod.pod_annotations.get(&rules.role_key) {

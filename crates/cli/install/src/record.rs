@@ -261,6 +261,10 @@ impl Goal {
         self.objects().map(|it| &*it.daemon_set)
     }
 
+    pub fn iam_server(&self) -> Option<DaemonSet> {
+        self.objects()?.iam_server()
+    }
+
     /// The objects other than the DaemonSet.
     pub fn supporting(&self) -> &[Object] {
         if let Self::Nodegate { objects, .. } = self { &objects.supporting } else { &[] }

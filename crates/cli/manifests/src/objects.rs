@@ -2,7 +2,7 @@
 
 use iam_config::SERVER_NAME;
 use model::{
-    Component, IAM_SERVER_PERMISSIONS, IAM_SERVERS_PERMISSION, Object, Permission, STARTUP_TAINT_PERMISSION,
+    Component, IAM_SERVER_PERMISSIONS, Object, Permission, SERVER_LIST_PERMISSION, STARTUP_TAINT_PERMISSION,
     StringMap,
 };
 use serde_json::{Value, json};
@@ -92,7 +92,7 @@ impl Settings {
         );
         if self.component == Component::Iam {
             let for_taint = self.startup_taint.as_ref().map(|_| &STARTUP_TAINT_PERMISSION);
-            let for_servers = self.iam_server.as_ref().map(|_| &IAM_SERVERS_PERMISSION);
+            let for_servers = self.iam_server.as_ref().map(|_| &SERVER_LIST_PERMISSION);
             objects.push(owner.role(self.component.permissions().iter().chain(for_taint).chain(for_servers)));
         }
         objects.push(owner.binding(self.component.cluster_role()));

@@ -11,8 +11,8 @@ use crate::{Error, Query, Source, Workload};
 pub type AccountRoles = BTreeMap<(String, String), String>;
 
 /// Reads the ServiceAccounts that name a role.
-pub fn account_roles(source: &Source, query: &Query<ServiceAccount>) -> Result<AccountRoles, Error> {
-    let roles = source.filter_map(query, |ServiceAccount { metadata, .. }| {
+pub fn account_roles(source: &Source) -> Result<AccountRoles, Error> {
+    let roles = source.filter_map(&Query::all(), |ServiceAccount { metadata, .. }| {
         let role = metadata.annotations?.remove(ACCOUNT_ROLE_KEY)?;
         Some(((metadata.namespace.unwrap_or_default(), metadata.name?), role))
     });

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use client::{Execution, Failure, Identity, OperatorContext, Session};
+use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::version;
 use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
 use kube::core::subresource::LogParams;
@@ -19,7 +20,6 @@ use yaml::tree::Node;
 
 use crate::query::{FieldSelector, set_type};
 use crate::{Error, ObjectRef, Query, Typed};
-use k8s_openapi::api::core::v1 as core;
 
 const PAGE_SIZE: u32 = 500;
 /// For how long a request is retried while the server is unreachable or overloaded.

@@ -2,8 +2,8 @@
 //! share this.
 
 use iam_config::{
-    Account, AllowedRoles, Base, Discoverable, NamespaceAnnotations, NoRole, PERMITTED_KEY, PodFacts, Policy,
-    RoleRequest, RoleSource, SERVER_NAME, SESSION_NAME_KEY, Settings,
+    Account, AllowedRoles, Base, Discoverable, NoRole, PodFacts, Policy, RoleRequest, RoleSource,
+    SERVER_NAME, SESSION_NAME_KEY, Settings,
 };
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Namespace;
@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Namespace;
 pub use crate::accounts::{AccountRoles, account_roles, has_pod_token, has_web_identity};
 use crate::daemon::{Daemon, Resolved};
 use crate::placement::OS_LABEL;
-use crate::roles::{Enforcement, RoleRules, UNKNOWN_BASE};
+use crate::roles::{Enforcement, RoleRules, UNKNOWN_BASE, role_annotations};
 use crate::{ObjectRef, StringMap, Workload};
 
 /// The part of an agent's or a server's `/state` that is about roles. Earlier releases report none of it.
@@ -26,6 +26,23 @@ pub struct RoleState {
     pub principal: Option<String>,
     /// False if a flag or RBAC keeps it from reading them.
     pub reads_service_accounts: bool,
+}
+
+impl RoleState {
+    /// The base ARN, if a valid one is reported.
+    pub fn base(&self) -> Option<Base> {
+        Base::parse(self.base_arn.as_deref()?).ok()
+    }
+}
+
+/// Whether the flags let a daemon read roles from ServiceAccounts. RBAC may still keep it from doing so.
+pub fn wants_account_roles(daemon: &Daemon) -> bool {
+    daemon.boolean("service-account-roles") != Some(false)
+}
+
+/// Whether an agent has a role, named or discovered, for pods that name none.
+pub fn has_default_role(agent: &Daemon) -> bool {
+    agent.flag("default-role").is_some() || agent.is_on("auto-discover-default-role")
 }
 
 /// The DaemonSet of the servers that an agent uses, if it uses any.
@@ -57,7 +74,7 @@ impl AgentPolicy {
         let (_, settings) = iam_config::parse(&agent.arguments.words)?;
         let mut roles = settings.roles.clone();
         roles.restrictions.take_if(|_| RoleRules::of(&agent.daemon).enforcement == Enforcement::None);
-        let reported = state.and_then(|it| Base::parse(it.base_arn.as_deref()?).ok());
+        let reported = state.and_then(RoleState::base);
         let known = match &roles.base {
             Discoverable::Given(base) => Some(reported.unwrap_or_else(|| base.clone())),
             Discoverable::Discover => reported,
@@ -95,11 +112,8 @@ impl AgentPolicy {
         account: Account<'_>,
         namespace: Option<&Namespace>,
     ) -> Result<(RoleRequest, RoleSource), NoRole> {
-        let annotation = |key: &str| namespace?.metadata.annotations.as_ref()?.get(key).cloned();
-        let allowed = AllowedRoles::from(NamespaceAnnotations {
-            allowed_roles: annotation(&self.settings.callers.keys.allowed_roles),
-            permitted: annotation(PERMITTED_KEY),
-        });
+        let allowed =
+            AllowedRoles::from(role_annotations(namespace, &self.settings.callers.keys.allowed_roles));
         let account = if self.reads_accounts && !pod.is_static { account } else { Account::NoRole };
         self.policy.assign(pod, account, Some(&allowed))
     }

@@ -40,7 +40,7 @@ pub use image::Image;
 pub use lossless::{Lossless, Object};
 pub use names::is_dns_label;
 pub use parallel::{parallel, parallel_up_to};
-pub use permissions::{IAM_SERVER_PERMISSIONS, IAM_SERVERS_PERMISSION, Permission, STARTUP_TAINT_PERMISSION};
+pub use permissions::{IAM_SERVER_PERMISSIONS, Permission, SERVER_LIST_PERMISSION, STARTUP_TAINT_PERMISSION};
 pub use query::Query;
 pub use reference::ObjectRef;
 pub use source::Source;

@@ -24,7 +24,7 @@ pub const STARTUP_TAINT_PERMISSION: Permission =
     Permission { verbs: &["list", "patch"], ..list_and_watch("", "nodes") };
 
 /// What the IAM agent also needs with `--iam-server-namespace`.
-pub const IAM_SERVERS_PERMISSION: Permission =
+pub const SERVER_LIST_PERMISSION: Permission =
     Permission { name: Some(iam_config::SERVER_NAME), ..list_and_watch("", "configmaps") };
 
 /// What `nodegate iam-server` needs.
@@ -33,7 +33,7 @@ pub const IAM_SERVER_PERMISSIONS: &[Permission] = &[
     list_and_watch("", "namespaces"),
     ACCOUNTS,
     API_SERVERS,
-    Permission { verbs: &["list", "watch", "patch"], ..IAM_SERVERS_PERMISSION },
+    Permission { verbs: &["list", "watch", "patch"], ..SERVER_LIST_PERMISSION },
 ];
 
 const ACCOUNTS: Permission =
@@ -74,7 +74,7 @@ const fn list_and_watch(group: &'static str, resource: &'static str) -> Permissi
 }
 
 impl Component {
-    /// The permissions that it needs, apart from [`STARTUP_TAINT_PERMISSION`] and [`IAM_SERVERS_PERMISSION`].
+    /// The permissions that it needs, apart from [`STARTUP_TAINT_PERMISSION`] and [`SERVER_LIST_PERMISSION`].
     pub fn permissions(self) -> &'static [Permission] {
         match self {
             Self::Proxy => PROXY,

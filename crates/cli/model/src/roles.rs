@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::accounts::{account_roles, has_web_identity};
 use crate::daemon::{Daemon, Program};
-use crate::{Api, Error, Query, Source, Workload, WorkloadKind};
+use crate::{Api, Error, Source, Workload, WorkloadKind};
 
 /// Stands for a base ARN that the agent discovers on its node. No account has this number.
 pub(crate) const UNKNOWN_BASE: &str = "arn:aws:iam::000000000000:role/";
@@ -97,7 +97,7 @@ impl RoleUse {
 
     /// The pods whose role is their ServiceAccount's. Templates do not count, since only a pod shows whether IRSA serves it.
     pub fn list_of_accounts(api: &Api, rules: &RoleRules) -> Result<Vec<Self>, Error> {
-        let (accounts, mut uses) = (account_roles(&Source::Cluster(api.clone()), &Query::all())?, Vec::new());
+        let (accounts, mut uses) = (account_roles(&Source::Cluster(api.clone()))?, Vec::new());
         for namespace in BTreeSet::from_iter(accounts.keys().map(|(namespace, _)| namespace)) {
             api.for_each(&WorkloadKind::Pod.within(namespace), |pod| {
                 let role = accounts.get(&(namespace.clone(), pod.service_account().to_owned()));
@@ -193,11 +193,7 @@ impl RoleRules {
     }
 
     fn annotations(&self, namespace: Option<&Namespace>) -> NamespaceAnnotations {
-        let annotation = |key: &str| namespace?.metadata.annotations.as_ref()?.get(key).cloned();
-        NamespaceAnnotations {
-            allowed_roles: annotation(&self.namespace_key),
-            permitted: annotation(PERMITTED_KEY),
-        }
+        role_annotations(namespace, &self.namespace_key)
     }
 
     fn is_default(&self, role: &str) -> bool {
@@ -213,5 +209,17 @@ impl RoleRules {
                 Enforcement::AsKiam { is_anchored } => allowed.passes_kiam(&arn, &self.base, is_anchored),
                 Enforcement::Strict => allowed.check(&arn, self.format, &self.base).is_ok(),
             }
+    }
+}
+
+/// What a namespace says about its pods' roles. `allowed_roles_key` is the agent's `--namespace-key`.
+pub(crate) fn role_annotations(
+    namespace: Option<&Namespace>,
+    allowed_roles_key: &str,
+) -> NamespaceAnnotations {
+    let annotation = |key: &str| namespace?.metadata.annotations.as_ref()?.get(key).cloned();
+    NamespaceAnnotations {
+        allowed_roles: annotation(allowed_roles_key),
+        permitted: annotation(PERMITTED_KEY),
     }
 }

@@ -173,7 +173,7 @@ impl Workload {
 
     /// Whether the object is the API's mirror of a static pod.
     pub fn is_static_pod(&self) -> bool {
-        self.is_pod() && self.pod_annotations.contains_key("kubernetes.io/config.mirror")
+        self.is_pod() && self.pod_annotations.contains_key(iam_config::MIRROR_KEY)
     }
 
     /// Whether the object is being deleted.

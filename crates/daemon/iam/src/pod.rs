@@ -9,7 +9,7 @@ use iam_config::{
 };
 use serde::{Deserialize, Serialize};
 
-/// STS takes no longer ARN, and no external ID that is nearly as long.
+/// STS's limit for a role ARN. Its limit for an external ID is lower.
 const MAX_ANNOTATION_LEN: usize = 2048;
 const MAX_SESSION_NAME_LEN: usize = 64;
 
@@ -19,7 +19,7 @@ pub fn bounded(annotation: &str) -> String {
     if annotation.len() > MAX_ANNOTATION_LEN { "too long" } else { annotation }.to_owned()
 }
 
-/// One pod for good: a later pod of the same name has another UID.
+/// Names exactly one pod: a later pod of the same name has another UID.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are the pod's own")]
 pub struct PodRef {

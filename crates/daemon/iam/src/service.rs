@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::callers::{Store, is_older_than};
+use crate::callers::{Store, check_staleness, is_older_than};
 use crate::credentials::{Cache, Credentials, Request, StsError, StsResult};
 use crate::denials::{Channel, Reason};
 use crate::pod::{Pod, PodRef};
@@ -85,11 +85,7 @@ impl Service {
 
     /// The pod that a token or an agent names.
     pub fn find(&self, store: &Store, wanted: &PodRef) -> Result<Arc<Pod>, Refusal> {
-        if self.settings.max_staleness.is_some_and(|age| is_older_than(&self.client, age)) {
-            return Err(Refusal::Unconfirmed(
-                "the API has been out of reach for longer than --max-staleness",
-            ));
-        }
+        check_staleness(&self.client, &self.settings).map_err(Refusal::Unconfirmed)?;
         let is_over = |end: i64| Timestamp::now().as_second() > end.saturating_add(DELETION_LEEWAY_SECONDS);
         match store.pod(wanted) {
             Some(pod) if pod.deleted_at.is_some_and(is_over) => Err(Refusal::UnknownPod),

@@ -9,8 +9,7 @@ const ADVICE: &str = "Allow the roles that they should have, and no others. Wher
 
 pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
     let mut pods = daemon.pods.iter().flatten().flatten();
-    let reported = pods
-        .find_map(|pod| iam_config::Base::parse(pod.state.as_ref().ok()?.roles.base_arn.as_deref()?).ok());
+    let reported = pods.find_map(|pod| pod.state.as_ref().ok()?.roles.base());
     let rules = RoleRules::of(daemon).with_base(reported);
     if daemon.program != Program::NodegateIam || rules.enforcement == Enforcement::None {
         return;
@@ -50,8 +49,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
 
 /// No command is offered: no earlier agent gave these roles, so only the operator can say which are right.
 fn check_accounts(cluster: &Cluster, daemon: &NodeDaemon, rules: &RoleRules, out: &mut Findings) {
-    let Some(api) = cluster.source.api().filter(|_| daemon.boolean("service-account-roles") != Some(false))
-    else {
+    let Some(api) = cluster.source.api().filter(|_| model::iam::wants_account_roles(daemon)) else {
         return;
     };
     let Some((uses, namespaces)) =

@@ -4,7 +4,7 @@
 
 use iam_config::{Account, AssumeReport, PodFacts, RoleRequest, SERVER_NAME};
 use model::iam::{self, AgentPolicy};
-use model::{Api, BINARY, Query, Workload, placement};
+use model::{Api, BINARY, Workload, placement};
 
 use crate::input::DaemonPod;
 use crate::prelude::*;
@@ -58,7 +58,7 @@ pub fn check(cluster: &Cluster, daemon: &NodeDaemon, out: &mut Findings) {
 /// The hub role, and the calls that the servers would make for some workloads. A worker could send the same tags and
 /// external ID, so a trust policy's conditions do not keep it out.
 fn roles_in_use(cluster: &Cluster, agent: &AgentPolicy) -> Result<Vec<RoleRequest>, model::Error> {
-    let accounts = iam::account_roles(&cluster.source, &Query::all())?;
+    let accounts = iam::account_roles(&cluster.source)?;
     let namespaces = cluster.namespaces.as_ref().map_err(Clone::clone)?;
     let namespaces = BTreeMap::from_iter(namespaces.iter().map(|it| (it.metadata.name.as_deref(), it)));
     let mut by_arn = BTreeMap::new();

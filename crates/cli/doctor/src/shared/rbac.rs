@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::rbac::v1::ClusterRole;
-use model::{Api, Error, IAM_SERVERS_PERMISSION, Permission, STARTUP_TAINT_PERMISSION};
+use model::{Api, Error, Permission, SERVER_LIST_PERMISSION, STARTUP_TAINT_PERMISSION};
 
 use crate::prelude::*;
 
@@ -19,10 +19,8 @@ pub fn needed(daemon: &NodeDaemon) -> Vec<Permission> {
     if daemon.program == Program::NodegateIam && daemon.flag("startup-taint").is_some() {
         permissions.push(STARTUP_TAINT_PERMISSION);
     }
-    permissions.extend(model::iam::server_of(daemon).map(|_| IAM_SERVERS_PERMISSION));
-    permissions.retain(|it| {
-        it.resource != "serviceaccounts" || daemon.boolean("service-account-roles") != Some(false)
-    });
+    permissions.extend(model::iam::server_of(daemon).map(|_| SERVER_LIST_PERMISSION));
+    permissions.retain(|it| it.resource != "serviceaccounts" || model::iam::wants_account_roles(daemon));
     permissions
 }
 

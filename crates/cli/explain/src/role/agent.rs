@@ -14,7 +14,7 @@ pub struct Agent {
     pub covers_node: Option<bool>,
     /// Whether it uses credentials servers, and none is known to be ready. False in files.
     pub lacks_server: bool,
-    /// Whether that pod has answered.
+    /// Whether a pod of the agent has reported its state.
     pub has_reported: bool,
 }
 

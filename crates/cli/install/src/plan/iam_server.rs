@@ -88,7 +88,8 @@ impl Plan {
         )))
     }
 
-    /// Fails if no node would run a server. `current` is the agent in use.
+    /// Fails if no node would run a server, or, except in a staged install, if one would run it without the agent.
+    /// `current` is the agent in use.
     pub(super) fn check_iam_server(&mut self, objects: &Objects, current: Option<&DaemonSet>) -> Result<()> {
         let Some(server) = objects.iam_server() else { return Ok(()) };
         let nodes =

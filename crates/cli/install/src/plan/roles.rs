@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use model::daemon::Program;
 use model::roles::{Enforcement, RoleRules, RoleUse};
-use model::{Object, ObjectRef};
+use model::{Object, ObjectRef, iam};
 use terminal::{counted, shell_word, short_list};
 
 use super::state::{Change, NamespaceAnnotation, Plan, RoleChange};
@@ -31,12 +31,10 @@ impl Plan {
         serving_objects: &[Object],
         wanted: &DaemonSet,
     ) {
-        let reads = |it: &DaemonSet| it.daemon.boolean("service-account-roles") != Some(false);
+        let reads = |it: &DaemonSet| iam::wants_account_roles(&it.daemon);
         let mut rules = serving_objects.iter().filter_map(|it| it.cast::<ClusterRole>()?.rules).flatten();
         let may_read = rules.any(|rule| rule.resources.iter().flatten().any(|it| it == "serviceaccounts"));
-        let has_default = serving.daemon.flag("default-role").is_some()
-            || serving.daemon.is_on("auto-discover-default-role");
-        if has_default && reads(wanted) && !(may_read && reads(serving)) {
+        if iam::has_default_role(&serving.daemon) && reads(wanted) && !(may_read && reads(serving)) {
             self.first_account_roles = Some(RoleRules::of(&wanted.daemon));
         }
     }

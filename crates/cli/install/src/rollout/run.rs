@@ -134,7 +134,7 @@ impl Rollout<'_> {
 
     /// For a change that touches no agent. The roles are still tried, from the node that would be the canary.
     fn update_only_iam_server(&self) -> Result<()> {
-        if self.plan.goal.objects().and_then(|it| it.iam_server()).is_none() {
+        if self.plan.goal.iam_server().is_none() {
             return Ok(());
         }
         let mut nodes = self.list_nodes()?;
@@ -218,6 +218,7 @@ impl Rollout<'_> {
             update(canary, true)?;
             verifier.warn();
         }
+        // After a canary, this confirms that the servers are still ready.
         self.update_iam_server()?;
         self.for_each(rest, parallelism, |node| update(node, false))?;
         verifier.warn();

@@ -14,7 +14,7 @@ impl Rollout<'_> {
     /// Applies the DaemonSet of nodegate's servers, and waits until they are up to date. Its controller replaces one at
     /// a time, so a version that does not start leaves the others serving.
     pub(super) fn update_iam_server(&self) -> Result<()> {
-        let Some(server) = self.plan.goal.objects().and_then(|it| it.iam_server()) else { return Ok(()) };
+        let Some(server) = self.plan.goal.iam_server() else { return Ok(()) };
         if !self.plan.record.is_helm_release {
             self.api.apply(server.reference(), &server.object)?;
         }

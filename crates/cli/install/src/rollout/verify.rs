@@ -63,8 +63,7 @@ impl<'a> Verifier<'a> {
             Component::Iam => self.role_baseline(node),
         };
         let goals = [Some(&plan.goal), plan.record.fallback.as_ref()];
-        let has_servers =
-            goals.into_iter().flatten().any(|it| it.objects().and_then(|it| it.iam_server()).is_some());
+        let has_servers = goals.into_iter().flatten().any(|it| it.iam_server().is_some());
         match outcome {
             Err(PodError::NoRoom(cause)) if has_servers => Err(Error::failed(format_args!(
                 "{} has no room for the pods that try the roles ({cause}); choose another node with --canary, or pass \

@@ -14,7 +14,7 @@ use super::bindings::SandboxMatch;
 use super::rollout_state::RolloutState;
 use super::state_file::{SavedState, StateFile};
 use super::store::Store;
-use super::watches::{is_older_than, start_store};
+use super::watches::{check_staleness, is_older_than, start_store};
 use crate::metrics::Metrics;
 use crate::pod::Pod;
 use crate::redirect::Reconciler;
@@ -194,9 +194,7 @@ impl Callers {
     fn look_up(&self, store: &Store, address: IpAddr) -> Result<Caller, IdentifyError> {
         let unconfirmed = |cause: &str| IdentifyError::Unconfirmed(address, cause.to_owned());
         let unknown = |cause: &str| IdentifyError::Unknown(address, cause.to_owned());
-        if self.settings.max_staleness.is_some_and(|age| is_older_than(&self.client, age)) {
-            return Err(unconfirmed("the API has been out of reach for longer than --max-staleness"));
-        }
+        check_staleness(&self.client, &self.settings).map_err(unconfirmed)?;
         let owners = self.owners(store, address).map_err(|error| unconfirmed(&error.to_string()))?;
         let (pod, sandbox) = match (&owners[..], store.pods_at(address)) {
             ([owner], _) => *owner,

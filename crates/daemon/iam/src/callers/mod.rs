@@ -17,4 +17,4 @@ pub use identify::{Caller, Callers, IdentifyError};
 pub use rollout_state::RolloutState;
 pub use state_file::{SavedState, StateFile};
 pub use store::Store;
-pub use watches::{is_older_than, start_store};
+pub use watches::{check_staleness, is_older_than, start_store};

@@ -17,6 +17,14 @@ pub fn is_older_than(client: &Client, age: Duration) -> bool {
     client.statistics().data_age > age.max(WATCH_RENEWAL_TIME)
 }
 
+/// Fails, with the cause, while the watches are further behind than `--max-staleness` allows.
+pub fn check_staleness(client: &Client, settings: &CallerSettings) -> Result<(), &'static str> {
+    if settings.max_staleness.is_some_and(|age| is_older_than(client, age)) {
+        return Err("the API has been out of reach for longer than --max-staleness");
+    }
+    Ok(())
+}
+
 /// Starts the watches that the settings call for, and returns the store that they fill. The caller adds the pods.
 pub fn start_store(client: &Client, settings: &CallerSettings) -> watch::Sender<Store> {
     let store = watch::Sender::new(Store::new(settings));

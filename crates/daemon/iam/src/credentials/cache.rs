@@ -56,6 +56,11 @@ impl<I: Issuer> Cache<I> {
     /// Starts fetching credentials for these requests, each with its pod's UID, and evicts idle entries.
     pub fn prefetch<'a>(&self, needed: impl IntoIterator<Item = (Request, &'a str)>) {
         needed.into_iter().for_each(|(request, uid)| drop(self.entry(&request, uid)));
+        self.evict_idle();
+    }
+
+    /// Drops the entries that no pod has needed lately, with their metrics.
+    pub fn evict_idle(&self) {
         let mut entries = self.entries.lock();
         entries.retain(|_, (_, needed_at)| needed_at.elapsed() < IDLE_TIMEOUT);
         self.pod_rates.lock().retain(|_, rate| !rate.is_full());

@@ -52,7 +52,7 @@ impl Replica {
         self.failed_at.lock().is_some_and(|time| time.elapsed() < PENALTY)
     }
 
-    pub fn record(&self, has_failed: bool) {
+    pub fn set_failed(&self, has_failed: bool) {
         *self.failed_at.lock() = has_failed.then(Instant::now);
     }
 
@@ -71,7 +71,7 @@ impl Replica {
         let attempts = Vec::from_iter(self.entry.addresses.clone().into_iter().map(attempt));
         let result = client::race(attempts).await.map_err(|causes| causes.join("; "));
         *connection = Some(result.clone().map_err(|cause| (Instant::now(), cause)));
-        result.inspect_err(|_| self.record(true))
+        result.inspect_err(|_| self.set_failed(true))
     }
 
     /// Trusts the entry's own certificates and nothing else.

@@ -72,7 +72,7 @@ impl Servers {
         result.unwrap_or_else(|_| Err(unreachable(&format!("no answer within {CALL_TIMEOUT:?}"))))
     }
 
-    /// A verdict is final. Any other failure may be particular to one server, so the next is tried.
+    /// Asks the servers in turn, until one gives credentials or a refusal that the others would give too.
     async fn try_each(&self, request: &http::Request<Full<Bytes>>, urgency: Urgency) -> StsResult<Bytes> {
         let (mut remaining, mut causes, mut last_refusal) = (self.ranked(), Vec::new(), None);
         if remaining.is_empty() {
@@ -105,7 +105,7 @@ impl Servers {
                     continue;
                 }
                 Ok(verdict) => {
-                    denial.iter().for_each(|(first, _)| first.record(verdict.is_ok()));
+                    denial.iter().for_each(|(first, _)| first.set_failed(verdict.is_ok()));
                     self.record_answer(&replica);
                     return verdict;
                 }
@@ -114,7 +114,7 @@ impl Servers {
                     remaining.extend(std::iter::repeat_n(Arc::clone(&replica), std::mem::take(&mut retries)));
                 }
             }
-            replica.record(true);
+            replica.set_failed(true);
         }
         Err(denial.map(|(_, it)| it).or(last_refusal).unwrap_or_else(|| unreachable(&causes.join("; "))))
     }
@@ -137,13 +137,13 @@ impl Servers {
     }
 
     fn record_answer(&self, replica: &Replica) {
-        replica.record(false);
+        replica.set_failed(false);
         if self.0.in_use.lock().replace(replica.name.clone()).as_ref() != Some(&replica.name) {
             tracing::info!("Using the credentials server on {}", replica.name);
         }
     }
 
-    /// The kubelet renews the token, so it is read for each call. It lies in memory.
+    /// The kubelet renews the token, so it is read for each call. Its volume is a tmpfs, so reading does not block.
     fn authorization(&self) -> StsResult<HeaderValue> {
         let path = &self.0.token_file;
         let fail = |cause: &dyn std::fmt::Display| {
@@ -199,7 +199,7 @@ mod tests {
         for number in 0..900 {
             let servers = Servers::new(&format!("worker-{number}"), PathBuf::new(), directory.clone());
             let first = servers.ranked().remove(0);
-            first.record(true);
+            first.set_failed(true);
             assert_eq!(servers.ranked()[2].name, first.name);
             *counts.entry(first.name.clone()).or_default() += 1;
         }

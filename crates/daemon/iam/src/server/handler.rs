@@ -73,7 +73,7 @@ impl Server {
 
     /// Forgets the cache entries and the rate limits that are no longer in use.
     pub fn evict(&self) {
-        self.service.cache.prefetch([]);
+        self.service.cache.evict_idle();
         self.node_rates.lock().retain(|_, rate| !rate.is_full());
     }
 
