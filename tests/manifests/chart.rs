@@ -232,6 +232,11 @@ fn it_refuses_what_would_be_unsafe_or_never_start() {
             "a worker can give itself",
         ),
         (with_servers(json!({"env": [{"name": "AWS_ACCESS_KEY_ID", "value": "a"}]})), "on every worker"),
+        (with_servers(json!({"envFrom": [{"secretRef": {"name": "aws"}}]})), "envFrom would put the Secret"),
+        (
+            with_servers(json!({"volumeMounts": [{"name": "a", "mountPath": "/root/.aws"}]})),
+            "on every worker",
+        ),
         (with_servers(json!({"args": ["--auto-discover-default-role"]})), "cannot go with iamServer"),
         (json!({"image": ""}), "image is missing"),
         (json!({"image": "https://a/b"}), "image"),

@@ -60,6 +60,16 @@ metadata:
     {{- fail (printf "env: %s would put the servers' AWS keys on every worker; remove it, and give the servers' nodes an instance profile" .name) }}
   {{- end }}
 {{- end }}
+{{- range .Values.volumeMounts }}
+  {{- if has ".aws" (splitList "/" (toString .mountPath)) }}
+    {{- fail (printf "volumeMounts: %q would put the servers' AWS keys on every worker; remove it, and give the servers' nodes an instance profile" .mountPath) }}
+  {{- end }}
+{{- end }}
+{{- range .Values.envFrom }}
+  {{- with .secretRef }}
+    {{- fail (printf "envFrom would put the Secret %q on every worker, with any AWS keys in it; remove it, and list the other variables that you need in env" .name) }}
+  {{- end }}
+{{- end }}
 {{- $flags := include "nodegate.flags" . | fromJson }}
 {{- if and (hasKey $flags "auto-discover-default-role") (not (regexMatch `^(0|f|F|false|False|FALSE)$` (get $flags "auto-discover-default-role"))) }}
   {{- fail "args: --auto-discover-default-role cannot go with iamServer, since it would hand out the servers' own role; name one with --default-role" }}

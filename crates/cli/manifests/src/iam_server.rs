@@ -210,11 +210,23 @@ pub(crate) fn check(settings: &Settings, problems: &mut Vec<String>) {
             quoted(&Vec::from_iter(nodes.keys().cloned()).join(","))
         ));
     }
-    if let Some(variable) = settings.env.iter().find(|it| AWS_KEY_VARIABLES.contains(&&*it.name)) {
+    let variables = settings.env.iter().filter(|it| AWS_KEY_VARIABLES.contains(&&*it.name));
+    let variables = variables.map(|it| format!("the variable {}", it.name));
+    let mounts =
+        settings.volume_mounts.iter().filter(|it| it.mount_path.split('/').any(|part| part == ".aws"));
+    let mounts = mounts.map(|it| format!("the mount at {}", quoted(&it.mount_path)));
+    if let Some(source) = variables.chain(mounts).next() {
         problems.push(format!(
-            "--iam-server: the variable {} would put the servers' AWS keys on every worker; remove it, and give the \
-             servers' nodes an instance profile",
-            variable.name
+            "--iam-server: {source} would put the servers' AWS keys on every worker; remove it, and give the servers' \
+             nodes an instance profile"
+        ));
+    }
+    // The Secret is not read, so its variables are unknown.
+    if let Some(secret) = settings.env_from.iter().find_map(|it| it.secret_ref.as_ref()) {
+        problems.push(format!(
+            "--iam-server: envFrom would put the Secret {} on every worker, with any AWS keys in it; remove it, and \
+             list the other variables that you need in env",
+            quoted(&secret.name)
         ));
     }
 }
@@ -225,4 +237,32 @@ fn is_kubelets_label(key: &str) -> bool {
         |parent: &str| domain.strip_suffix(parent).is_some_and(|it| it.is_empty() || it.ends_with('.'));
     let is_reserved = is_within("kubernetes.io") || is_within("k8s.io");
     !is_reserved || KUBELETS_LABELS.contains(&key) || KUBELETS_DOMAINS.into_iter().any(is_within)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn aws_keys_are_kept_from_workers() {
+        let problems = |env_from: Value, mount_path: &str| {
+            let mount = json!({"name": "a", "mountPath": mount_path});
+            let settings = Settings {
+                iam_server: Some(server_nodes(Default::default())),
+                env_from: vec![serde_json::from_value(env_from).unwrap()],
+                volume_mounts: vec![serde_json::from_value(mount).unwrap()],
+                ..Settings::new(Component::Iam, "nodegate")
+            };
+            let mut problems = Vec::new();
+            check(&settings, &mut problems);
+            problems.concat()
+        };
+        let config_map = || json!({"configMapRef": {"name": "more"}});
+        assert_eq!(problems(config_map(), "/etc/my.aws"), "");
+        assert!(problems(config_map(), "/root/.aws/credentials").contains("AWS keys on every worker"));
+        assert!(
+            problems(json!({"secretRef": {"name": "aws"}}), "/etc/ssl")
+                .contains("envFrom would put the Secret")
+        );
+    }
 }
